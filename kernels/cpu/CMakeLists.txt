@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(tailrace_cpu LANGUAGES CXX)
+
+set(TAILRACE_AVX512_FLAGS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni"
+  CACHE STRING "Empty when the tests emulate these instructions")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# One source, built once for each instruction set. The remaining arguments are its compiler flags.
+function(add_kernel_set name)
+  string(TOUPPER ${name} upper)
+  nanobind_add_module(_${name} NOMINSIZE NB_SUPPRESS_WARNINGS native/module.cpp)
+  target_compile_definitions(_${name} PRIVATE
+    TAILRACE_${upper} TAILRACE_SET=tailrace_${name} TAILRACE_MODULE=_${name})
+  target_compile_options(_${name} PRIVATE
+    -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_link_libraries(_${name} PRIVATE Threads::Threads)
+  install(TARGETS _${name} LIBRARY DESTINATION tailrace/kernels/cpu)
+endfunction()
+
+add_kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+  add_kernel_set(avx2 ${avx2})
+  add_kernel_set(avx512 ${avx2} ${TAILRACE_AVX512_FLAGS})
+endif()

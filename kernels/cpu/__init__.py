@@ -1,0 +1,1 @@
+"""Native CPU kernels, and the tape that replays them."""

@@ -1,0 +1,31 @@
+"""Zeroed memory on huge pages, which becomes resident only when it is touched."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+_CHUNK = 256 << 20
+_CACHE_LINE = 64
+
+
+def map_bytes(size: int) -> Tensor:
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # Huge pages are only a request.
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=torch.uint8)
+
+
+class Arena:
+    """Lays matrices end to end: most are smaller than a huge page, and a step reads them in order."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        size += -size % _CACHE_LINE
+        if size > len(self._rest):
+            self._rest = map_bytes(max(size, _CHUNK))
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken

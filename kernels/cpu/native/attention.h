@@ -1,0 +1,207 @@
+// The paged KV cache and causal attention over it.
+//
+// A query's arithmetic depends only on its position. Softmax is merged over spans that start at
+// multiples of kSpan, and a key that the query may not see has a weight of exactly zero, so the
+// other queries of a tile change nothing.
+#pragma once
+
+#include "rowwise.h"
+#include "tile.h"
+
+namespace TAILRACE_SET {
+
+static_assert(kBlockSize == kPanel, "a block of keys is one panel");
+constexpr int kSpan = 4 * kBlockSize;
+constexpr int kMaxHeadDim = 256;
+constexpr int kTaskQueries = 48;
+
+// One layer's cache. In a block, each head has its keys as one panel, [head_dim][kBlockSize], then
+// its values as panels of kPanel dimensions, [panel][kBlockSize][kPanel].
+struct Cache {
+  f16* data;
+  int64_t block_stride;
+  int heads, head_dim;
+
+  static int head_size(int head_dim) {
+    return (head_dim + round_up(head_dim, kPanel)) * kBlockSize;
+  }
+
+  f16* keys(int block, int head) const {
+    return data + block * block_stride + head * head_size(head_dim);
+  }
+  f16* values(int block, int head, int dim) const {
+    return keys(block, head) + (head_dim + dim / kPanel * kPanel) * kBlockSize + dim % kPanel;
+  }
+};
+
+// The cache holds finite values only: a stale one is later multiplied by a weight of zero.
+ALWAYS_INLINE halves to_cache(f32v v) {
+  return narrow(min(max(v, splat(-kLargestF16)), splat(kLargestF16)));
+}
+
+// `angles` holds head_dim / 2 cosines, then as many sines.
+inline void rotate_head(float* head, const float* angles, int head_dim) {
+  for (int i = 0, half = head_dim / 2; i < half; i += kLanes) {
+    const int left = half - i;
+    const f32v a = load_some(head + i, left), b = load_some(head + half + i, left);
+    const f32v cos = load_some(angles + i, left), sin = load_some(angles + half + i, left);
+    store_some(head + i, a * cos - b * sin, left);
+    store_some(head + half + i, b * cos + a * sin, left);
+  }
+}
+
+inline void store_kv(Pool& pool, float* qkv, int tokens, int query_heads, Cache cache,
+                     const int32_t* positions, const int32_t* slots, const float* rope,
+                     const float* query_norm, const float* key_norm, float eps) {
+  const int dim = cache.head_dim;
+  // Neighbouring tokens share the cache lines of their keys, so long runs stay on one thread.
+  pool.run_rows(tokens, std::clamp(tokens / (2 * pool.threads()), 1, kBlockSize), [&](int t) {
+    float* head = qkv + int64_t{t} * (query_heads + 2 * cache.heads) * dim;
+    for (int h = 0; h < query_heads + cache.heads; ++h) {
+      if (const float* weight = h < query_heads ? query_norm : key_norm)
+        normalize(head + h * dim, head + h * dim, dim, weight, nullptr, eps, false);
+      if (rope) rotate_head(head + h * dim, rope + int64_t{positions[t]} * dim, dim);
+    }
+    const int block = slots[t] / kBlockSize, offset = slots[t] % kBlockSize;
+    for (int h = 0; h < cache.heads; ++h) {
+      const float* key = head + (query_heads + h) * dim;
+      const float* value = key + cache.heads * dim;
+      f16* keys = cache.keys(block, h) + offset;
+      for (int i = 0; i < dim; i += kLanes) {
+        f16 lanes[kLanes];
+        store(lanes, to_cache(load_some(key + i, dim - i)));
+        for (int j = 0; j < std::min(kLanes, dim - i); ++j) keys[(i + j) * kBlockSize] = lanes[j];
+        store(cache.values(block, h, i) + offset * kPanel, to_cache(load_some(value + i, dim - i)));
+      }
+    }
+  });
+}
+
+// The running softmax of one query.
+struct Query {
+  f32v output[kMaxHeadDim / kLanes];
+  f32v weight_sum;
+  float largest;
+  int first_key, last_key;
+
+  // Turns scores[begin:end] of the span at `base` into weights. Returns the factor by which the
+  // output so far must shrink.
+  ALWAYS_INLINE f32v weigh(float* scores, int base, int begin, int end) {
+    const bool masked = base + begin < first_key || base + end - 1 > last_key;
+    f32v top = splat(largest);
+    for (int i = begin; i < end; i += kLanes) {
+      f32v score = load(scores + i);
+      if (masked) {
+        const i32v key = lane_indices() + (base + i);
+        score = ((key >= first_key) & (key <= last_key)) ? score : splat(-kInfinity);
+        store(scores + i, score);
+      }
+      top = max(top, score);
+    }
+    const float now = max_lanes(top);
+    const f32v shrink = exp2(splat(largest - now));
+    f32v sum = weight_sum * shrink;
+    for (int i = begin; i < end; i += kLanes) {
+      const f32v weight = exp2(load(scores + i) - now);
+      store(scores + i, weight);
+      sum += weight;
+    }
+    largest = now, weight_sum = sum;
+    return shrink;
+  }
+};
+
+// R queries of one sequence, in order of position, against the span of keys at `base`.
+template <int R>
+void attend_span(Query* queries, const float* q, const Cache& cache, const int32_t* blocks,
+                 int head, int base) {
+  constexpr int V = tile_vectors(R);
+  const int dim = cache.head_dim;
+  const int begin = std::max(0, queries[0].first_key - base) / kBlockSize * kBlockSize;
+  const int end = std::min(kSpan, queries[R - 1].last_key + 1 - base);
+  if (begin >= end) return;
+  const auto block_at = [&](int key) { return blocks[(base + key) / kBlockSize]; };
+  const auto fetch = [](const f16* from) {
+    return Lookahead{reinterpret_cast<const char*>(from), kPanel * sizeof(f16)};
+  };
+
+  alignas(64) float scores[R][kSpan];
+  for (int key = begin; key < end; key += kBlockSize) {
+    const Lookahead ahead = fetch(cache.values(block_at(key), head, 0));
+    for (int offset = 0; offset < kBlockSize; offset += V * kLanes) {
+      f32v sums[R][V] = {};
+      accumulate(sums, q, kMaxHeadDim, cache.keys(block_at(key), head) + offset, dim, ahead);
+  UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int v = 0; v < V; ++v) store(&scores[r][key + offset + v * kLanes], sums[r][v]);
+    }
+  }
+
+  f32v shrink[R];
+  for (int r = 0; r < R; ++r)
+    shrink[r] = queries[r].weigh(scores[r], base, begin, round_up(end, kBlockSize));
+
+  for (int d = 0; d < dim; d += V * kLanes) {
+    f32v sums[R][V];
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = queries[r].output[d / kLanes + v] * shrink[r];
+    for (int key = begin; key < end; key += kBlockSize) {
+      const int later = std::min(key + kSpan, queries[R - 1].last_key - base);
+      const Lookahead ahead = fetch(cache.keys(block_at(later), head) + d / kPanel * kPanel * kBlockSize);
+      accumulate(sums, scores[0] + key, kSpan, cache.values(block_at(key), head, d),
+                 std::min(kBlockSize, end - key), ahead);
+    }
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int v = 0; v < V; ++v) queries[r].output[d / kLanes + v] = sums[r][v];
+  }
+}
+
+// `window` is the number of keys a query sees, itself included; 0 means all.
+inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int query_heads, Cache cache,
+                   const int32_t* rows, const int32_t* positions, const int32_t* block_table,
+                   int table_width, float scale, int window) {
+  // The queries that share a KV head are numbered token * group + member.
+  const int dim = cache.head_dim, group = query_heads / cache.heads, total = tokens * group;
+  const int share = std::max(1, total * cache.heads / (4 * pool.threads()));
+  const int per_task = std::min(kTaskQueries, round_up(share, share > kFloatRows ? kFloatRows : group));
+  const int tasks = ceil_div(total, per_task);
+
+  pool.run(cache.heads * tasks, [&](int task, int) {
+    const int head = task / tasks, stop = std::min(total, (task % tasks + 1) * per_task);
+    const auto offset_in = [&](int heads_per_token, int index) {
+      return (int64_t{index / group} * heads_per_token + head * group + index % group) * dim;
+    };
+    Query queries[kTaskQueries];
+    alignas(64) float q[kTaskQueries][kMaxHeadDim];
+
+    for (int first = task % tasks * per_task, count; first < stop; first += count) {
+      const int row = rows[first / group];
+      for (count = 0; first + count < stop && rows[(first + count) / group] == row; ++count) {
+        Query& query = queries[count];
+        query.last_key = positions[(first + count) / group];
+        query.first_key = window ? std::max(0, query.last_key + 1 - window) : 0;
+        query.largest = std::numeric_limits<float>::lowest();
+        query.weight_sum = f32v{};
+        std::fill_n(query.output, round_up(dim, kPanel) / kLanes, f32v{});
+        const float* from = qkv + offset_in(query_heads + 2 * cache.heads, first + count);
+        for (int i = 0; i < dim; i += kLanes)
+          store(q[count] + i, load_some(from + i, dim - i) * (scale * kLog2E));
+      }
+
+      const int32_t* blocks = block_table + int64_t{row} * table_width;
+      for (int base = queries[0].first_key / kSpan * kSpan; base <= queries[count - 1].last_key; base += kSpan)
+        for (int at = 0; at < count; at += kFloatRows)
+          with_rows<kFloatRows>(count - at, [&]<int R>() {
+            attend_span<R>(queries + at, q[at], cache, blocks, head, base);
+          });
+
+      for (int at = 0; at < count; ++at) {
+        float* to = out + offset_in(query_heads, first + at);
+        const float inverse = 1 / sum_lanes(queries[at].weight_sum);
+        for (int i = 0; i < dim; i += kLanes)
+          store_some(to + i, queries[at].output[i / kLanes] * inverse, dim - i);
+      }
+    }
+  });
+}
+
+}  // namespace TAILRACE_SET

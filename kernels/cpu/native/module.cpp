@@ -1,0 +1,130 @@
+// The Python face of one kernel set, and the tape that replays its launches.
+//
+// Each set is an extension module of its own, so the linker can never hand one set a function that
+// was compiled for another. Buffers arrive as addresses: kernels/cpu/backend.py checks them and
+// keeps them alive.
+#include <nanobind/nanobind.h>
+
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "attention.h"
+#include "linear.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+
+namespace TAILRACE_SET {
+
+struct Tape {
+  std::vector<std::function<void(Pool&)>> launches;
+};
+
+struct Device {
+  explicit Device(int threads) : pool(threads) {}
+
+  template <class Work>
+  void run(const Work& work) {
+    nb::gil_scoped_release release;
+    std::lock_guard lock(busy);
+    work(pool);
+  }
+
+  Pool pool;
+  std::mutex busy;
+  Tape* recording = nullptr;
+};
+
+template <class T>
+using Argument = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+
+template <class T>
+T from_argument(Argument<T> argument) {
+  if constexpr (std::is_pointer_v<T>) return reinterpret_cast<T>(argument);
+  else return argument;
+}
+
+// A method that runs the op, or adds it to the tape being recorded.
+template <class... Args>
+auto launcher(void (*op)(Pool&, Args...)) {
+  return [op](Device& device, Argument<Args>... args) {
+    const auto launch = [=](Pool& pool) { op(pool, from_argument<Args>(args)...); };
+    if (device.recording) device.recording->launches.emplace_back(launch);
+    else device.run(launch);
+  };
+}
+
+// The kernel sets that this processor and its operating system can run, best first.
+nb::list runnable_sets() {
+  nb::list sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vnni"))
+      sets.append("avx512");
+    sets.append("avx2");
+  }
+#endif
+  sets.append("portable");
+  return sets;
+}
+
+void define(nb::module_& module) {
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.def("runnable_sets", runnable_sets);
+  module.def("cache_head_size", Cache::head_size);
+  module.def("linear_scratch_bytes", linear_scratch_bytes);
+  module.def("sampler_scratch_floats", sampler_scratch_floats);
+
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("int8", Format::int8);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Format format, int n, int k) { new (self) Matrix{format, n, k}; })
+      .def_prop_ro("bytes", &Matrix::bytes)
+      .def("place", [](Matrix& self, uintptr_t data) { self.data = from_argument<char*>(data); });
+
+  nb::class_<Cache>(module, "Cache")
+      .def("__init__",
+           [](Cache* self, uintptr_t data, int64_t block_stride, int heads, int head_dim) {
+             new (self) Cache{from_argument<f16*>(data), block_stride, heads, head_dim};
+           });
+
+  nb::class_<Tape>(module, "Tape").def(nb::init<>());
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<int>())
+      .def(
+          "record", [](Device& self, Tape* tape) { self.recording = tape; }, nb::arg("tape").none())
+      .def("replay",
+           [](Device& self, const Tape& tape) {
+             self.run([&](Pool& pool) {
+               for (const auto& launch : tape.launches) launch(pool);
+             });
+           })
+      .def("pack", launcher(pack))
+      .def("prepare", launcher(prepare))
+      .def("embed", launcher(embed))
+      .def("norm", launcher(norm))
+      .def("linear", launcher(linear))
+      .def("store_kv", launcher(store_kv))
+      .def("attend", launcher(attend))
+      .def("activate", launcher(activate))
+      .def("select", launcher(select))
+      .def("sample", launcher(sample));
+}
+
+}  // namespace TAILRACE_SET
+
+#define DEFINE_MODULE(name) NB_MODULE(name, module)
+DEFINE_MODULE(TAILRACE_MODULE) {
+  // An engine that is still open at exit is not a leak worth a warning.
+  nb::set_leak_warnings(false);
+  TAILRACE_SET::define(module);
+}

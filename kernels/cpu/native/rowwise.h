@@ -1,0 +1,88 @@
+// Ops that treat each token by itself: input building, norms, activations and row selection.
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+namespace TAILRACE_SET {
+
+constexpr int kBlockSize = 32;
+constexpr int kPaddingRow = 0;
+constexpr int kRowsPerTile = 4;
+
+inline void prepare(Pool&, int32_t* tokens, int32_t* rows, int32_t* positions, int32_t* slots,
+                    const int32_t* entry_rows, const int32_t* starts, int entries, int32_t* lengths,
+                    const int32_t* last_tokens, const int32_t* block_table, int table_width) {
+  for (int entry = 0; entry < entries; ++entry) {
+    const int row = entry_rows[entry];
+    const int32_t* blocks = block_table + int64_t{row} * table_width;
+    for (int t = starts[entry]; t < starts[entry + 1]; ++t) {
+      const int position = row == kPaddingRow ? 0 : lengths[row]++;
+      if (tokens[t] < 0) tokens[t] = last_tokens[row];
+      rows[t] = row;
+      positions[t] = position;
+      slots[t] = blocks[position / kBlockSize] * kBlockSize + position % kBlockSize;
+    }
+  }
+}
+
+// RMS norm of one vector, or layer norm if `centered`. `out` may be `x`.
+inline void normalize(float* out, const float* x, int width, const float* weight, const float* bias,
+                      float eps, bool centered) {
+  float mean = 0;
+  if (centered) {
+    f32v sum = {};
+    for (int i = 0; i < width; i += kLanes) sum += load_some(x + i, width - i);
+    mean = sum_lanes(sum) / static_cast<float>(width);
+  }
+  f32v squares = {};
+  for (int i = 0; i < width; i += kLanes) {
+    const f32v v = load_some(x + i, width - i, mean) - mean;
+    squares = fma(v, v, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / static_cast<float>(width) + eps);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    const f32v shift = bias ? load_some(bias + i, left) : f32v{};
+    store_some(out + i,
+               fma((load_some(x + i, left) - mean) * scale, load_some(weight + i, left), shift),
+               left);
+  }
+}
+
+inline void norm(Pool& pool, float* out, float* residual, const float* delta, int rows, int width,
+                 const float* weight, const float* bias, float eps, bool centered) {
+  pool.run_rows(rows, kRowsPerTile, [&](int row) {
+    const int64_t start = int64_t{row} * width;
+    float* x = residual + start;
+    for (int i = 0; delta && i < width; i += kLanes)
+      store_some(x + i, load_some(x + i, width - i) + load_some(delta + start + i, width - i),
+                 width - i);
+    normalize(out + start, x, width, weight, bias, eps, centered);
+  });
+}
+
+// SiLU and the tanh form of GELU are both x * sigmoid(x * (linear + cubic * x^2)).
+inline void activate(Pool& pool, float* out, const float* x, int rows, int width, bool gated,
+                     float linear, float cubic) {
+  pool.run_rows(rows, kRowsPerTile, [&](int row) {
+    const float* from = x + int64_t{row} * width * (gated ? 2 : 1);
+    float* to = out + int64_t{row} * width;
+    const f32v a = splat(-kLog2E * linear), b = splat(-kLog2E * cubic);
+    for (int i = 0, n = width; i < n; i += kLanes) {
+      const f32v v = load_some(from + i, n - i);
+      f32v y = v / (1.f + exp2(min(v * fma(v * v, b, a), splat(100.f))));
+      if (gated) y *= load_some(from + n + i, n - i);
+      store_some(to + i, y, n - i);
+    }
+  });
+}
+
+inline void select(Pool& pool, float* out, const float* x, const int32_t* indices, int rows,
+                   int width) {
+  pool.run_rows(rows, 8 * kRowsPerTile, [&](int row) {
+    std::copy_n(x + int64_t{indices[row]} * width, width, out + int64_t{row} * width);
+  });
+}
+
+}  // namespace TAILRACE_SET

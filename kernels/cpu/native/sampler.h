@@ -1,0 +1,163 @@
+// The sampler: the argmax of the filtered logits plus Gumbel noise.
+//
+// Top-k, top-p and min-p each keep the logits at or above some cutoff, so the three come down to
+// one number, found by bisection over a short list of candidates. Nothing is sorted.
+#pragma once
+
+#include "rowwise.h"
+
+namespace TAILRACE_SET {
+
+constexpr int kNoToken = -1;
+
+template <class T>
+ALWAYS_INLINE T mix(T x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+// A function of (stream, position, token) alone. kernels/reference/sampler.py restates it.
+struct Noise {
+  uint32_t first, second;
+
+  Noise(uint64_t stream, uint32_t position)
+      : first(mix(static_cast<uint32_t>(stream) ^ mix(position + 0x9e3779b9u))),
+        second(mix(static_cast<uint32_t>(stream >> 32) + first)) {}
+
+  ALWAYS_INLINE f32v gumbel(i32v tokens) const {
+    const u32v bits = mix(mix((u32v)tokens ^ first) + second);
+    const f32v u = min((to_float((i32v)(bits >> 1)) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
+    // Small u makes the winners, so -log(1 - u) must not round it away.
+    return -log(u < 0.25f ? twice_atanh(u / (2.f - u)) : -log(1.f - u));
+  }
+};
+
+// The largest cutoff in [low, high] for which the values at or above it weigh at least `target`.
+// Without `weights` each value weighs 1. Both arrays are padded to whole vectors.
+inline float cutoff(const float* values, const float* weights, int count, float low, float high,
+                    float target) {
+  // Maps floats to integers in the same order, and back.
+  const auto flip = [](int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+  const auto value_at = [&](int64_t rank) {
+    return std::bit_cast<float>(flip(static_cast<int32_t>(rank)));
+  };
+  int64_t enough = flip(std::bit_cast<int32_t>(low)), most = flip(std::bit_cast<int32_t>(high));
+  while (enough < most) {
+    const int64_t middle = enough + (most - enough + 1) / 2;
+    const float trial = value_at(middle);
+    f32v sum = {};
+    for (int i = 0; i < count; i += kLanes)
+      sum += load(values + i) >= trial ? (weights ? load(weights + i) : splat(1.f)) : f32v{};
+    if (sum_lanes(sum) >= target) enough = middle;
+    else most = middle - 1;
+  }
+  return value_at(enough);
+}
+
+// One row of logits.
+struct Logits {
+  static constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+  const float* data;
+  int size;
+
+  ALWAYS_INLINE f32v at(int i) const { return load_some(data + i, size - i, -kInfinity); }
+
+  f32v lane_maxima(int begin, int end) const {
+    f32v top[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
+    int i = begin;
+    for (; i + 4 * kLanes <= end; i += 4 * kLanes) UNROLL for (int j = 0; j < 4; ++j) top[j] = max(load(data + i + j * kLanes), top[j]);
+    for (; i < end; i += kLanes) top[0] = max(at(i), top[0]);
+    return max(max(top[0], top[1]), max(top[2], top[3]));
+  }
+
+  int first_at_least(float floor) const {
+    for (int i = 0; i < size; i += kLanes)
+      if (const uint32_t hits = lanes_at_least(at(i), splat(floor))) return i + std::countr_zero(hits);
+    return kNoToken;
+  }
+
+  // Copies out the logits at or above `floor`, and pads them to a whole vector.
+  int collect(float* to, float floor) const {
+    int count = 0;
+    for (int i = 0; i < size; i += kLanes)
+      for (uint32_t hits = lanes_at_least(at(i), splat(floor)); hits; hits &= hits - 1)
+        to[count++] = data[i + std::countr_zero(hits)];
+    store(to + count, splat(-kInfinity));
+    return count;
+  }
+
+  // The maxima of disjoint stretches are distinct logits, so the k-th largest of them is a floor
+  // that leaves little more than k candidates.
+  float top_k_floor(int k, float top, float* values) const {
+    const int stretch = std::max(1, size / 8 / k) * kLanes;
+    int count = 0;
+    for (int i = 0; i < size; i += stretch, count += kLanes)
+      store(values + count, lane_maxima(i, std::min(size, i + stretch)));
+    const float rough = cutoff(values, nullptr, count, kLowest, top, static_cast<float>(k));
+    return cutoff(values, nullptr, collect(values, rough), rough, top, static_cast<float>(k));
+  }
+
+  // The nucleus of the logits at or above `floor`.
+  float top_p_floor(float p, float floor, float top, float temperature, float* values, float* weights) const {
+    const auto weight = [&](f32v logits) { return exp2((logits - top) / temperature * kLog2E); };
+    f32v sum = {};
+    for (int i = 0; i < size; i += kLanes) {
+      const f32v logits = at(i);
+      if (lanes_at_least(logits, splat(floor))) sum += logits >= floor ? weight(logits) : f32v{};
+    }
+    const float total = sum_lanes(sum);
+    // All the tokens below this together weigh less than what the nucleus leaves out.
+    const float negligible = top + temperature * std::log((1 - p) * total / 2 / static_cast<float>(size));
+    floor = std::max(floor, negligible);
+    const int count = collect(values, floor);
+    for (int i = 0; i < count; i += kLanes) store(weights + i, weight(load(values + i)));
+    return cutoff(values, weights, count, floor, top, p * total);
+  }
+
+  int noisy_argmax(float floor, float top, float temperature, Noise noise) const {
+    float best = -kInfinity;
+    int token = kNoToken;
+    for (int i = 0; i < size; i += kLanes) {
+      const f32v logits = at(i);
+      const uint32_t kept = lanes_at_least(logits, splat(floor));
+      if (!kept) continue;
+      const f32v scores = (logits - top) / temperature + noise.gumbel(lane_indices() + i);
+      for (uint32_t hits = kept & lanes_at_least(scores, splat(best)); hits; hits &= hits - 1)
+        if (const int lane = std::countr_zero(hits); scores[lane] > best) best = scores[lane], token = i + lane;
+    }
+    return token;
+  }
+};
+
+inline int sampler_scratch_floats(int vocab) { return 2 * (round_up(vocab, kLanes) + kLanes); }
+
+// Without `temperatures`, every row is greedy. `scratch` has a part for each thread.
+inline void sample(Pool& pool, int32_t* out, const float* all_logits, int count, int stride, int vocab,
+                   const int32_t* picks, const int32_t* rows, const int32_t* positions,
+                   int32_t* last_tokens, const float* temperatures, const int32_t* top_ks,
+                   const float* top_ps, const float* min_ps, const uint64_t* streams, float* scratch) {
+  pool.run(count, [&](int i, int thread) {
+    const Logits logits{all_logits + int64_t{i} * stride, vocab};
+    const int row = rows[picks[i]];
+    const float top = max_lanes(logits.lane_maxima(0, vocab));
+    const float temperature = temperatures ? temperatures[row] : 0;
+    int token = kNoToken;
+    if (std::isfinite(top) && temperature == 0) {
+      token = logits.first_at_least(top);
+    } else if (std::isfinite(top)) {
+      float* values = scratch + int64_t{thread} * sampler_scratch_floats(vocab);
+      float* weights = values + sampler_scratch_floats(vocab) / 2;
+      float floor = Logits::kLowest;
+      if (top_ks[row] > 0 && top_ks[row] < vocab) floor = logits.top_k_floor(top_ks[row], top, values);
+      if (top_ps[row] < 1) floor = logits.top_p_floor(top_ps[row], floor, top, temperature, values, weights);
+      if (min_ps[row] > 0) floor = std::max(floor, top + temperature * std::log(min_ps[row]));
+      token = logits.noisy_argmax(floor, top, temperature, Noise(streams[row], positions[picks[i]]));
+    }
+    out[i] = token;
+    if (row != kPaddingRow) last_tokens[row] = std::max(token, 0);
+  });
+}
+
+}  // namespace TAILRACE_SET

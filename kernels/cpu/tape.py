@@ -1,0 +1,45 @@
+"""The CPU's graph: native kernel launches over fixed buffers, replayed in one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tailrace.kernels.interface import CaptureError
+
+
+class _ViewsOnly(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first view imports torch's whole compiler.
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not func.is_view:
+            raise CaptureError(
+                f"{func} ran during capture, and a replay would not run it again; "
+                "a captured region may hold only kernels and views"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+class Tape:
+    def __init__(self, device: Any, launches: Any) -> None:
+        self._device = device
+        self._launches = launches
+        # The launches hold bare addresses, so the tape keeps their memory alive.
+        self.buffers: dict[int, Tensor] = {}
+
+    def record(self, region: Callable[[], None]) -> None:
+        """Kernels are only recorded here, not run."""
+        self._device.record(self._launches)
+        try:
+            with _ViewsOnly():  # type: ignore[no-untyped-call]
+                region()
+        finally:
+            self._device.record(None)
+
+    def replay(self) -> None:
+        self._device.replay(self._launches)

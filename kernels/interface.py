@@ -1,0 +1,151 @@
+"""What a model may ask of a device.
+
+Kernels write into buffers that they are given and read whatever varies between steps from buffers,
+so any sequence of them can be captured once and replayed. Shapes use T for a step's tokens, S for
+its entries (one per request) and N for the tokens it samples. Indices are int32.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 32
+"""Tokens in one block of the KV cache."""
+PADDING_ROW = 0
+"""The row of padding entries. It stays at position 0, and its one block is block 0."""
+LAST_TOKEN = -1
+"""An input token that stands for the row's latest sample, which the host may not have seen yet."""
+NO_TOKEN = -1
+"""The sample from logits with no finite maximum."""
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class CaptureError(RuntimeError):
+    """Something happened inside a captured region that a replay would not repeat."""
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor  # [width]
+    eps: float
+    bias: Tensor | None = None  # [width]
+    centered: bool = False  # Layer norm rather than RMS norm.
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """One layer's attention, apart from its projections."""
+
+    count: int  # Query heads; the cache knows the KV heads.
+    scale: float
+    window: int | None = None  # Keys that a query sees, its own included.
+    rope: Tensor | None = None  # [positions, head_dim]: cosines, then sines
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Each request's state on the device, by its row."""
+
+    lengths: Tensor  # [rows]: tokens in the cache
+    last_tokens: Tensor  # [rows]
+    block_table: Tensor  # [rows, blocks per request]
+    temperatures: Tensor  # [rows] float32; 0 is greedy
+    top_ks: Tensor  # [rows]; 0 is off
+    top_ps: Tensor  # [rows] float32
+    min_ps: Tensor  # [rows] float32
+    streams: Tensor  # [rows] int64: the key of the sampling noise
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's tokens. The host fills the first four fields, and `prepare` the rest."""
+
+    entry_rows: Tensor  # [S]
+    starts: Tensor  # [S + 1]: entry i owns tokens starts[i] to starts[i + 1]
+    tokens: Tensor  # [T]
+    picks: Tensor  # [N]: the tokens whose successors are sampled
+    rows: Tensor  # [T]
+    positions: Tensor  # [T]
+    slots: Tensor  # [T]: block * BLOCK_SIZE + offset
+    state: Rows
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
+Matrix = TypeVar("Matrix")
+"""A weight matrix and its bias, in the back end's own layout."""
+Cache = TypeVar("Cache")
+"""One layer of the KV cache, in the back end's own layout."""
+
+
+class Kernels(Protocol[Matrix, Cache]):
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # Of activations.
+
+    def pack(self, weight: Tensor, bias: Tensor | None, *, int8: bool) -> Matrix:
+        """Takes an [outputs, inputs] matrix, and keeps its precision unless `int8`."""
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        """The memory of one block across all layers."""
+
+    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
+        """A zeroed cache for each layer."""
+
+    def reserve(self, tokens: int, vocab: int) -> None:
+        """Allocates all scratch, for the matrices packed so far and steps of up to `tokens`."""
+
+    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+        """Writes host values into a flat buffer, in order with the kernels."""
+
+    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+        """Starts reading a buffer back. The result waits for the values it has at this point."""
+
+    def capture(self, region: Callable[[], None]) -> Graph:
+        """Records the kernels that `region` launches."""
+
+    def prepare(self, batch: Batch) -> None:
+        """Completes the batch from the rows' state, and advances their lengths."""
+
+    def embed(self, out: Tensor, table: Matrix, ids: Tensor) -> None:
+        """out[t] = table[ids[t]]"""
+
+    def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+        """residual += delta; out = norm(residual)"""
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """out = x @ weight.T + bias"""
+
+    def store_kv(self, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
+        """Norms and rotates queries and keys in place, and caches the keys and values."""
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
+        """Causal attention of the queries in `qkv`. Every key and value comes from the cache."""
+
+    def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
+        """out = kind(x), or kind(first half) * second half if `x` is twice as wide."""
+
+    def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
+        """out[i] = x[indices[i]]"""
+
+    def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
+        """Draws from logits[:, :vocab] into `out` and the rows' last tokens.
+
+        Top-k applies first, then top-p over what is left, then min-p; each keeps all ties.
+        `greedy` promises that every row has temperature 0.
+        """

@@ -1,0 +1,149 @@
+"""The kernel interface in plain torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.interface import (
+    BLOCK_SIZE,
+    LAST_TOKEN,
+    PADDING_ROW,
+    Activation,
+    Batch,
+    CacheShape,
+    CaptureError,
+    Heads,
+    Norm,
+)
+from tailrace.kernels.reference import sampler
+from tailrace.kernels.reference.int8 import round_trip
+
+
+@dataclass(frozen=True, slots=True)
+class DenseMatrix:
+    weight: Tensor  # [outputs, inputs]; with int8, what quantization leaves of it
+    bias: Tensor | None
+    int8: bool
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centered:
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+class ReferenceKernels:
+    """A layer's cache is a [slots, 2, kv_heads, head_dim] tensor of keys and values."""
+
+    name = "reference"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def pack(self, weight: Tensor, bias: Tensor | None, *, int8: bool) -> DenseMatrix:
+        weight = round_trip(weight.float(), activations=False) if int8 else weight.float()
+        return DenseMatrix(weight, None if bias is None else bias.float(), int8)
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
+
+    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
+        size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
+        return list(torch.zeros(size, dtype=torch.float16))
+
+    def reserve(self, tokens: int, vocab: int) -> None:
+        """Plain torch allocates as it goes."""
+
+    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+        buffer[start : start + len(values)] = torch.tensor(values, dtype=buffer.dtype)
+
+    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+        return buffer.clone().tolist
+
+    def capture(self, region: Callable[[], None]) -> NoReturn:
+        raise CaptureError("the reference kernels run eagerly only")
+
+    def prepare(self, batch: Batch) -> None:
+        state, starts = batch.state, batch.starts.tolist()
+        for row, start, end in zip(batch.entry_rows.tolist(), starts, starts[1:], strict=False):
+            tokens = batch.tokens[start:end]
+            tokens[tokens == LAST_TOKEN] = state.last_tokens[row]
+            positions = state.lengths[row] + torch.arange(end - start)
+            if row != PADDING_ROW:
+                state.lengths[row] += end - start
+            batch.rows[start:end] = row
+            batch.positions[start:end] = positions
+            blocks = state.block_table[row, positions // BLOCK_SIZE]
+            batch.slots[start:end] = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+
+    def embed(self, out: Tensor, table: DenseMatrix, ids: Tensor) -> None:
+        out[:] = table.weight[ids, : out.shape[1]]
+
+    def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+        if delta is not None:
+            residual += delta
+        out[:] = _normalize(residual, norm)
+
+    def linear(self, out: Tensor, x: Tensor, matrix: DenseMatrix) -> None:
+        x = round_trip(x, activations=True) if matrix.int8 else x
+        out[:] = functional.linear(x, matrix.weight, matrix.bias)
+
+    def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+        kv_heads, head_dim = cache.shape[2:]
+        by_head = qkv.view(len(qkv), -1, head_dim)
+        queries, keys, values = torch.split(by_head, [heads.count, kv_heads, kv_heads], dim=1)
+        for part, norm in ((queries, heads.query_norm), (keys, heads.key_norm)):
+            if norm:
+                part[:] = _normalize(part, norm)
+            if heads.rope is not None:
+                cos, sin = heads.rope[batch.positions, None].chunk(2, dim=2)
+                a, b = part.chunk(2, dim=2)
+                part[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+        limit = torch.finfo(cache.dtype).max
+        cache[batch.slots] = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+        starts = batch.starts.tolist()
+        queries = qkv.view(len(qkv), -1, cache.shape[3])[:, : heads.count]
+        for row, start, end in zip(batch.entry_rows.tolist(), starts, starts[1:], strict=False):
+            positions = batch.positions[start:end, None]
+            past = torch.arange(int(positions.max()) + 1)
+            slots = (
+                batch.state.block_table[row, past // BLOCK_SIZE] * BLOCK_SIZE + past % BLOCK_SIZE
+            )
+            keys, values = cache[slots].float().permute(1, 2, 0, 3)  # [kv_heads, past, head_dim]
+            visible = (past <= positions) & (past > positions - (heads.window or len(past)))
+            attended = functional.scaled_dot_product_attention(
+                queries[start:end].transpose(0, 1),
+                keys,
+                values,
+                attn_mask=visible,
+                scale=heads.scale,
+                enable_gqa=True,
+            )
+            out[start:end] = attended.transpose(0, 1).flatten(1)
+
+    def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
+        gate, up = x[:, : out.shape[1]], x[:, out.shape[1] :]
+        y = functional.silu(gate) if kind == "silu" else functional.gelu(gate, approximate="tanh")
+        out[:] = y * up if up.numel() else y
+
+    def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
+        out[:] = x[indices]
+
+    def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
+        state = batch.state
+        for i, pick in enumerate(batch.picks.tolist()):
+            row, scores = int(batch.rows[pick]), logits[i, :vocab]
+            temperature = 0 if greedy else float(state.temperatures[row])
+            if temperature and scores.max().isfinite():
+                top_p, min_p = float(state.top_ps[row]), float(state.min_ps[row])
+                scores = sampler.filtered(scores, temperature, int(state.top_ks[row]), top_p, min_p)
+                stream, position = int(state.streams[row]), int(batch.positions[pick])
+                scores += sampler.gumbel_noise(stream, position, vocab)
+            out[i] = token = sampler.draw(scores)
+            if row != PADDING_ROW:
+                state.last_tokens[row] = max(token, 0)

@@ -1,0 +1,44 @@
+"""The definition of sampling: the noise function, and the filters done the slow way, by sorting."""
+
+import math
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import NO_TOKEN
+
+_WORD = 0xFFFFFFFF
+_Bits = TypeVar("_Bits", int, Tensor)
+
+
+def _mix(x: _Bits) -> _Bits:
+    x = (x ^ x >> 16) * 0x7FEB352D & _WORD
+    x = (x ^ x >> 15) * 0x846CA68B & _WORD
+    return x ^ x >> 16
+
+
+def gumbel_noise(stream: int, position: int, vocab: int) -> Tensor:
+    """The noise of every token id, for the successor of the token at `position`."""
+    first = _mix(stream & _WORD ^ _mix(position + 0x9E3779B9 & _WORD))
+    second = _mix((stream >> 32) + first & _WORD)
+    bits = _mix(_mix(torch.arange(vocab) ^ first) + second & _WORD)
+    uniform = (((bits >> 1).double() + 0.5) / 2**31).clamp_max(1 - 2**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """Log-weights, with minus infinity for the tokens that the filters drop."""
+    scores = (logits.double() - logits.max()) / temperature
+    ranked = scores.sort(descending=True).values
+    if 0 < top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[top_k - 1]]
+    if top_p < 1:
+        shares = ranked.softmax(0)
+        ranked = ranked[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
+    floor = max(float(ranked[-1]), math.log(min_p) if min_p else -math.inf)
+    return scores.masked_fill(scores < floor, -math.inf)
+
+
+def draw(scores: Tensor) -> int:
+    return int(scores.argmax()) if scores.max().isfinite() else NO_TOKEN

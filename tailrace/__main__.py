@@ -1,0 +1,3 @@
+from tailrace.service.cli import main
+
+main(prog_name="tailrace")
