@@ -1,0 +1,1 @@
+"""Batching, caching and running a model. Speaks token ids only."""

@@ -1,0 +1,98 @@
+"""The engine thread: it plans, launches and commits steps."""
+
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from tailrace.engine.errors import EngineError, one_line
+from tailrace.engine.plan import StepPlan, StepResult
+from tailrace.engine.request import Failure, Output, Request
+from tailrace.engine.scheduler import Scheduler
+
+_log = logging.getLogger(__name__)
+
+
+class StepRunner(Protocol):
+    steps_in_flight: int
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Starts a step. The callable waits for its result."""
+
+
+class Listener(Protocol):
+    """Called on the engine thread, so it should only hand over."""
+
+    def on_step(self, outputs: list[Output | Failure]) -> None: ...
+
+    def on_exit(self, error: EngineError) -> None:
+        """The thread has ended, and requests that are still open will never finish."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Cancel:
+    request_id: str
+
+
+class Core:
+    """`submit`, `cancel` and `stop` may be called from any thread."""
+
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, listener: Listener) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._listener = listener
+        self._inbox: queue.SimpleQueue[Request | _Cancel | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, request: Request) -> None:
+        self._inbox.put(request)
+
+    def cancel(self, request_id: str) -> None:
+        self._inbox.put(_Cancel(request_id))
+
+    def stop(self, timeout: float = 60) -> None:
+        self._inbox.put(None)
+        self._thread.join(timeout)
+        if self._thread.is_alive():
+            raise EngineError(f"the engine's current step did not end within {timeout:g} s")
+
+    def _run(self) -> None:
+        try:
+            self._loop()
+        except Exception as error:
+            _log.exception("the engine failed")
+            self._listener.on_exit(EngineError(f"the engine failed: {one_line(error)}"))
+        else:
+            self._listener.on_exit(EngineError("the engine is closed"))
+
+    def _loop(self) -> None:
+        in_flight: deque[Callable[[], StepResult]] = deque()
+        idle = True
+        while self._read_inbox(wait=idle):
+            plan = self._scheduler.plan()
+            if plan:
+                in_flight.append(self._runner.launch(plan))
+            idle = not in_flight
+            if in_flight and (not plan or len(in_flight) == self._runner.steps_in_flight):
+                outputs = self._scheduler.commit(in_flight.popleft()())
+                if outputs:
+                    self._listener.on_step(outputs)
+
+    def _read_inbox(self, wait: bool) -> bool:
+        """Returns False when it is time to stop."""
+        while wait or not self._inbox.empty():
+            wait = False
+            match self._inbox.get():
+                case Request() as request:
+                    self._scheduler.add(request)
+                case _Cancel(request_id):
+                    self._scheduler.cancel(request_id)
+                case None:
+                    return False
+        return True

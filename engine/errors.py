@@ -1,0 +1,23 @@
+"""The three ways that Tailrace says no."""
+
+
+class StartupError(Exception):
+    """The model, the settings or the machine rule out serving. The message is one line."""
+
+
+class RequestError(ValueError):
+    """A request that can't be served as it stands."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(RuntimeError):
+    """A valid request was not completed, because the engine failed or was closed."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to be quoted in ours."""
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,1 @@
+"""Accounting for the paged KV cache. The tensors belong to the runner."""

@@ -1,0 +1,122 @@
+"""Who holds which KV block, and which blocks hold a known prefix."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# A full block is known by the serial number of the prefix before it and by its own tokens. Serials
+# are never reused and the tokens are compared whole, so a hit can't be a collision.
+_Key = tuple[int, tuple[int, ...]]
+_EMPTY_PREFIX = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Cached:
+    block: int
+    serial: int
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """One sequence's hold on its blocks."""
+
+    blocks: list[int] = field(default_factory=list)
+    known: int = 0  # Leading blocks whose tokens the prefix cache knows.
+    serial: int = _EMPTY_PREFIX  # Of the prefix that those blocks hold.
+
+
+@dataclass(frozen=True, slots=True)
+class BlockUse:
+    total: int
+    active: int  # Held by a sequence.
+    cached: int  # Held only by the prefix cache, and reclaimed on demand.
+
+
+class BlockPool:
+    """Blocks are numbered from 1. Block 0 takes the writes of padding."""
+
+    def __init__(self, total: int, block_size: int, prefix_cache: bool) -> None:
+        self.total = total
+        self.block_size = block_size
+        self._prefix_cache = prefix_cache
+        # A stack, so that memory which is already resident is used first.
+        self._free = list(range(total, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but unheld, oldest first.
+        self._holders: dict[int, int] = {}
+        self._cached: dict[_Key, _Cached] = {}
+        self._keys: dict[int, _Key] = {}
+        self._serials = itertools.count(_EMPTY_PREFIX + 1)
+
+    @property
+    def use(self) -> BlockUse:
+        return BlockUse(self.total, len(self._holders), len(self._idle))
+
+    def open(self, tokens: Sequence[int]) -> BlockTable | None:
+        """Blocks for all of `tokens`, starting with any cached ones; None if there aren't enough.
+
+        The last token is never taken from the cache, since its logits are needed.
+        """
+        table = BlockTable()
+        while (table.known + 1) * self.block_size < len(tokens) and (
+            hit := self._cached.get(self._next_key(table, tokens))
+        ):
+            table.blocks.append(hit.block)
+            table.known, table.serial = table.known + 1, hit.serial
+        revived = sum(block in self._idle for block in table.blocks)
+        if self._missing(table, len(tokens)) + revived > self._available():
+            return None
+        for block in table.blocks:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+        self.grow(table, len(tokens))
+        return table
+
+    def grow(self, table: BlockTable, length: int) -> bool:
+        """Makes room for `length` tokens, or changes nothing and returns False."""
+        missing = self._missing(table, length)
+        if missing > self._available():
+            return False
+        for _ in range(missing):
+            block = self._free.pop() if self._free else self._evict()
+            self._holders[block] = 1
+            table.blocks.append(block)
+        return True
+
+    def publish(self, table: BlockTable, tokens: Sequence[int], computed: int) -> None:
+        """Offers the full blocks among the first `computed` tokens to later requests."""
+        while self._prefix_cache and (table.known + 1) * self.block_size <= computed:
+            key = self._next_key(table, tokens)
+            if key not in self._cached:  # Otherwise a neighbour computed the same block first.
+                block = table.blocks[table.known]
+                self._cached[key] = _Cached(block, next(self._serials))
+                self._keys[block] = key
+            table.known, table.serial = table.known + 1, self._cached[key].serial
+
+    def release(self, table: BlockTable) -> None:
+        """The only way back for a block. The tail goes first, so it is evicted before its prefix."""
+        while table.blocks:
+            block = table.blocks.pop()
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._keys:
+                self._idle[block] = None
+            else:
+                self._free.append(block)
+
+    def _available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def _missing(self, table: BlockTable, length: int) -> int:
+        return -(-length // self.block_size) - len(table.blocks)
+
+    def _next_key(self, table: BlockTable, tokens: Sequence[int]) -> _Key:
+        start = table.known * self.block_size
+        return table.serial, tuple(tokens[start : start + self.block_size])
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._cached[self._keys.pop(block)]
+        return block

@@ -1,0 +1,88 @@
+"""Sizes the context, the batch and the KV cache to fit the model and the memory."""
+
+from dataclasses import dataclass
+
+from tailrace.engine.errors import StartupError
+from tailrace.engine.models.decoder import Activations
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.settings import EngineSettings, Resolved
+from tailrace.kernels.interface import BLOCK_SIZE
+
+_HEADROOM = 256 << 20  # For the tokenizer, the server and requests in flight.
+_DEFAULT_CACHE_BYTES = 4 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    context: int
+    rows: int
+    step_tokens: int
+    blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """In bytes."""
+
+    available: int
+    weights: int
+    block: int
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def fit_limits(
+    settings: EngineSettings, spec: ModelSpec, memory: Memory, threads: int
+) -> tuple[Limits, dict[str, Resolved]]:
+    """An explicit setting is kept or refused, never adjusted. Also explains the other ones."""
+    why: dict[str, Resolved] = {}
+
+    def choose(name: str, default: int, reason: str) -> int:
+        given: int | None = getattr(settings, name)
+        if given is None:
+            why[name] = Resolved(default, reason)
+        return given or default
+
+    rows = min(32 * threads, 256, settings.max_num_batched_tokens or 256)
+    rows = choose("max_num_seqs", rows, "32 for each thread, within 256 and a step's tokens")
+    tokens = max(rows, min(128 * max(threads, 2), 2048))
+    tokens = choose("max_num_batched_tokens", tokens, "128 for each thread, from 256 to 2,048")
+    if rows > tokens:
+        raise StartupError(
+            f"--max-num-seqs {rows} is above --max-num-batched-tokens {tokens}, "
+            "and every running request needs a token in each step"
+        )
+
+    context = settings.max_model_len or spec.context
+    if context > spec.context:
+        raise StartupError(f"--max-model-len {context} is above the model's {spec.context}")
+
+    buffers = 4 * (tokens * sum(Activations.widths(spec)) + rows * spec.vocab)
+    fixed = memory.weights + buffers + _HEADROOM
+    room = (memory.available - fixed) // memory.block
+    least = _blocks(settings.kv_cache_tokens or settings.max_model_len or min(context, 512))
+    if least > room:
+        raise StartupError(
+            f"not enough memory: {_size(memory.available)} is available, but the weights need "
+            f"{_size(memory.weights)}, a KV cache of {least * BLOCK_SIZE} tokens "
+            f"{_size(least * memory.block)} and buffers {_size(buffers + _HEADROOM)}; "
+            "try --weights int8, or a smaller --kv-cache-tokens or --max-model-len"
+        )
+
+    # The prefix cache fills whatever it is given, so the default leaves the machine usable.
+    modest = min(room // 2, _DEFAULT_CACHE_BYTES // memory.block, rows * _blocks(context))
+    blocks = max(modest, min(_blocks(context), room * 9 // 10), least)
+    reason = "half of the free memory, within 4 GiB and a full batch; more if one context needs it"
+    capacity = choose("kv_cache_tokens", blocks * BLOCK_SIZE, reason)
+
+    if settings.max_model_len and context > capacity:
+        raise StartupError(f"--max-model-len {context} is above --kv-cache-tokens {capacity}")
+    reason = "the model's context" if context <= capacity else "all that the KV cache holds"
+    context = choose("max_model_len", min(context, capacity), reason)
+    return Limits(context, rows, tokens, _blocks(capacity)), why
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

@@ -1,0 +1,126 @@
+"""Finds a model's files, in a folder or on the hub, and reads its configuration."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from transformers import AutoConfig
+
+from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.models.families import FAMILIES
+from tailrace.engine.models.tensors import TensorFiles
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    _INDEX,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise StartupError(f"{path} is missing") from None
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} can't be read as JSON: {one_line(error)}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} should hold a JSON object")
+    return content
+
+
+class Checkpoint:
+    """Opening one fetches only small files, so that a model is refused before its weights arrive."""
+
+    def __init__(self, model: str) -> None:
+        local = Path(model).expanduser()
+        if local.is_file():
+            raise StartupError(f"{model} is a file; give the folder that holds config.json")
+        self._repository = None if local.is_dir() else model
+        self.folder = local if local.is_dir() else self._download(_SMALL_FILES)
+
+        path = self.folder / "config.json"
+        raw = read_json(path)
+        self.family = raw.pop("model_type", None)
+        if not isinstance(self.family, str) or self.family not in FAMILIES:
+            raise StartupError(
+                f"architecture {self.family!r} (model_type in {path}) is not supported; "
+                f"these are: {', '.join(FAMILIES)}"
+            )
+        if raw.get("quantization_config"):
+            raise StartupError(
+                f"{model} is already quantized; serve the unquantized model, with --weights int8"
+            )
+        try:
+            self.config = AutoConfig.for_model(self.family, **raw)
+            self.spec = FAMILIES[self.family](self.config)
+        except StartupError:
+            raise
+        except Exception as error:  # transformers' validators raise many kinds.
+            raise StartupError(f"{path} is not valid: {one_line(error)}") from None
+        if self.spec.kv_heads < 1 or self.spec.heads % self.spec.kv_heads:
+            raise StartupError(
+                f"{path} has {self.spec.heads} attention heads, "
+                f"which {self.spec.kv_heads} KV heads can't share evenly"
+            )
+
+    def end_tokens(self) -> set[int]:
+        """Those of config.json and generation_config.json. The tokenizer may name another."""
+        found = [self.config.eos_token_id]
+        if (path := self.folder / "generation_config.json").exists():
+            found.append(read_json(path).get("eos_token_id"))
+        lists = (ids if isinstance(ids, list) else [ids] for ids in found)
+        return {token for ids in lists for token in ids if isinstance(token, int)}
+
+    def tensors(self) -> TensorFiles:
+        """Downloads the weights if need be. As in transformers, a whole file beats an index."""
+        index = None
+        if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
+            index = self._read_index()
+        files = sorted(set(index.values())) if index else [_WEIGHTS]
+        if self._repository:
+            self._download(files, revision=self.folder.name)
+        for file in files:
+            if not (self.folder / file).is_file():
+                cause = f"{_INDEX} lists it" if index else "only safetensors weights are served"
+                raise StartupError(f"{self.folder / file} is missing ({cause})")
+        paths = {name: self.folder / file for name, file in index.items()} if index else None
+        return TensorFiles([self.folder / file for file in files], paths)
+
+    def _read_index(self) -> dict[str, str]:
+        index = read_json(self.folder / _INDEX).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
+            raise StartupError(f"{self.folder / _INDEX} has no weight_map from tensors to files")
+        return index
+
+    def _download(self, files: list[str], revision: str | None = None) -> Path:
+        name = self._repository
+        assert name is not None
+        try:
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=files
+            )
+        except HFValidationError:
+            raise StartupError(f"{name} is neither a folder nor a hub name") from None
+        except RepositoryNotFoundError:
+            raise StartupError(
+                f"{name} is not a folder, and the hub has no such model that you may read; "
+                "for a private or gated one, set HF_TOKEN"
+            ) from None
+        except Exception as error:  # The hub client's transports raise many kinds.
+            raise StartupError(
+                f"{name} is not a folder, and it could not be downloaded: {one_line(error)}"
+            ) from None
+        return Path(folder)

@@ -1,0 +1,87 @@
+"""The decoder-only transformer, written once against the kernel interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.kernels.interface import Batch, Heads, Kernels, Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Activations:
+    residual: Tensor  # [T, hidden]
+    normed: Tensor  # [T, hidden]
+    delta: Tensor  # [T, hidden]: what the next norm adds to the residual
+    qkv: Tensor  # [T, qkv_width]
+    attended: Tensor  # [T, heads * head_dim]
+    expanded: Tensor  # [T, mlp_in_width]
+    activated: Tensor  # [T, intermediate]
+
+    @staticmethod
+    def widths(spec: ModelSpec) -> list[int]:
+        attention = [spec.qkv_width, spec.heads * spec.head_dim]
+        return [spec.hidden] * 3 + attention + [spec.mlp_in_width, spec.intermediate]
+
+    @classmethod
+    def allocate(cls, kernels: Kernels[Any, Any], spec: ModelSpec, tokens: int) -> Self:
+        dtype, device = kernels.dtype, kernels.device
+        return cls(*(torch.zeros(tokens, w, dtype=dtype, device=device) for w in cls.widths(spec)))
+
+    def first(self, tokens: int) -> Self:
+        return type(self)(*(getattr(self, name)[:tokens] for name in self.__slots__))
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """Matrices are whatever the back end's `pack` returned."""
+
+    attention_norm: Norm
+    qkv: object
+    heads: Heads
+    attention_out: object
+    mlp_norm: Norm
+    mlp_in: object
+    mlp_out: object
+
+
+@dataclass(frozen=True, slots=True)
+class Decoder:
+    kernels: Kernels[Any, Any]
+    spec: ModelSpec
+    embedding: object
+    positions: object | None
+    layers: list[Layer]
+    final_norm: Norm
+    head: object
+
+    def forward(
+        self, logits: Tensor, batch: Batch, caches: Sequence[object], buffers: Activations
+    ) -> None:
+        """Caches the batch's tokens, and writes the logits [N, vocab] of its picks."""
+        k, x = self.kernels, buffers.first(len(batch.tokens))
+        k.embed(x.residual, self.embedding, batch.tokens)
+        delta = None
+        if self.positions is not None:
+            k.embed(delta := x.delta, self.positions, batch.positions)
+
+        for layer, cache in zip(self.layers, caches, strict=True):
+            k.norm(x.normed, x.residual, delta, layer.attention_norm)
+            k.linear(x.qkv, x.normed, layer.qkv)
+            k.store_kv(x.qkv, cache, layer.heads, batch)
+            k.attend(x.attended, x.qkv, cache, layer.heads, batch)
+            k.linear(x.delta, x.attended, layer.attention_out)
+
+            k.norm(x.normed, x.residual, x.delta, layer.mlp_norm)
+            k.linear(x.expanded, x.normed, layer.mlp_in)
+            k.activate(x.activated, x.expanded, self.spec.activation)
+            k.linear(delta := x.delta, x.activated, layer.mlp_out)
+
+        if len(batch.picks):
+            k.norm(x.normed, x.residual, x.delta, self.final_norm)
+            picked = x.delta[: len(batch.picks)]
+            k.select(picked, x.normed, batch.picks)
+            k.linear(logits, picked, self.head)

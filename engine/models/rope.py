@@ -1,0 +1,80 @@
+"""Rotary position embeddings: each scaling rule comes down to frequencies and one amplitude."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.errors import StartupError
+
+_Parameters = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    frequencies: Tensor  # [head_dim / 2], in radians per position
+    amplitude: float = 1.0
+
+    def table(self, positions: int) -> Tensor:
+        """[positions, head_dim]: cosines, then sines."""
+        # The angles are float32, as in training. Their sines are float64, so that an entry's bits
+        # don't depend on where the table's size puts it in a vector loop.
+        angles = torch.outer(torch.arange(positions).float(), self.frequencies).double()
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude).float()
+
+
+def _blend(plain: Tensor, factor: float, share_slowed: Tensor) -> Tensor:
+    return torch.lerp(plain, plain / factor, share_slowed.clamp(0, 1))
+
+
+def _llama3(plain: Tensor, given: _Parameters) -> Rope:
+    turns = plain * given["original_max_position_embeddings"] / math.tau
+    slow, fast = given["low_freq_factor"], given["high_freq_factor"]
+    return Rope(_blend(plain, given["factor"], (fast - turns) / (fast - slow)))
+
+
+def _yarn(plain: Tensor, given: _Parameters) -> Rope:
+    """Peng et al., arXiv 2309.00071."""
+    trained, pairs = given["original_max_position_embeddings"], len(plain)
+    factor = given.get("factor") or given["max_position_embeddings"] / trained
+
+    def pair_that_makes(turns: float) -> float:
+        return pairs * math.log(trained / turns / math.tau, given["rope_theta"])
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first = pair_that_makes(given.get("beta_fast") or 32)
+    last = pair_that_makes(given.get("beta_slow") or 1)
+    if given.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    amplitude = given.get("attention_factor")
+    if amplitude is None:
+        own, shared = given.get("mscale"), given.get("mscale_all_dim")
+        amplitude = gain(own) / gain(shared) if own and shared else gain(1)
+    ramp = (torch.arange(pairs) - first) / (last - first or 1e-3)
+    return Rope(_blend(plain, factor, ramp), amplitude)
+
+
+_RULES: dict[str, Callable[[Tensor, _Parameters], Rope]] = {
+    "default": lambda plain, _: Rope(plain),
+    "linear": lambda plain, given: Rope(plain / given["factor"]),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def read_rope(config: Any, head_dim: int) -> Rope:
+    """transformers has already folded `rope_theta` and `rope_scaling` into `rope_parameters`."""
+    given = {"max_position_embeddings": config.max_position_embeddings, **config.rope_parameters}
+    kind = given.get("rope_type", "default")
+    if kind not in _RULES:
+        raise StartupError(f"rope type {kind!r} is not supported; these are: {', '.join(_RULES)}")
+    if given.get("partial_rotary_factor") not in (None, 1):
+        raise StartupError("a partial_rotary_factor other than 1 is not supported")
+    plain = 1 / given["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    return _RULES[kind](plain, given)

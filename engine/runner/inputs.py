@@ -1,0 +1,86 @@
+"""The static buffers through which a step plan reaches the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.plan import StepPlan
+from tailrace.kernels.interface import LAST_TOKEN, PADDING_ROW, Batch, Kernels, Rows
+
+
+@dataclass(slots=True)
+class Shape:
+    entries: int
+    tokens: int
+    picks: int
+
+
+class Inputs:
+    def __init__(self, kernels: Kernels[Any, Any], rows: int, tokens: int, blocks: int) -> None:
+        """Room for `rows` requests of up to `blocks` blocks each, and steps of up to `tokens`."""
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=kernels.device)
+
+        count = rows + 1  # With the padding row.
+        self.state = Rows(
+            lengths=zeros(count),
+            last_tokens=zeros(count),
+            block_table=zeros(count, blocks),
+            temperatures=zeros(count, dtype=torch.float32),
+            top_ks=zeros(count),
+            top_ps=zeros(count, dtype=torch.float32),
+            min_ps=zeros(count, dtype=torch.float32),
+            streams=zeros(count, dtype=torch.int64),
+        )
+        self._kernels = kernels
+        # A batch's host-filled fields, end to end, so that one copy brings a whole step.
+        self._staged = zeros(3 * rows + 1 + tokens)
+        self._derived = zeros(3, tokens)
+
+    def clear(self) -> None:
+        for name in Rows.__slots__:
+            getattr(self.state, name).zero_()
+        self._staged.zero_()
+        self._derived.zero_()
+
+    def stage(self, plan: StepPlan, padding: int) -> Shape:
+        """Uploads the plan, followed by `padding` entries of one token each."""
+        self._update_rows(plan)
+        rows, starts, picks = [], [0], []
+        tokens: list[int] = []
+        for entry in plan.entries:
+            rows.append(entry.row)
+            tokens += entry.tokens or (LAST_TOKEN,)
+            starts.append(len(tokens))
+            if entry.samples:
+                picks.append(len(tokens) - 1)
+        for _ in range(padding):
+            rows.append(PADDING_ROW)
+            picks.append(len(tokens))
+            tokens.append(0)
+            starts.append(len(tokens))
+        self._kernels.upload(self._staged, 0, rows + starts + tokens + picks)
+        return Shape(len(rows), len(tokens), len(picks))
+
+    def batch(self, shape: Shape) -> Batch:
+        """Views of the staged step. The same shape always gives the same memory."""
+        sizes = [shape.entries, shape.entries + 1, shape.tokens, shape.picks]
+        entry_rows, starts, tokens, picks = torch.split(self._staged[: sum(sizes)], sizes)
+        rows, positions, slots = self._derived[:, : shape.tokens].unbind()
+        return Batch(entry_rows, starts, tokens, picks, rows, positions, slots, self.state)
+
+    def _update_rows(self, plan: StepPlan) -> None:
+        state, upload = self.state, self._kernels.upload
+        for admission in plan.admissions:
+            row, sampling = admission.row, admission.sampling
+            upload(state.lengths, row, [admission.length])
+            upload(state.temperatures, row, [sampling.temperature])
+            upload(state.top_ks, row, [sampling.top_k])
+            upload(state.top_ps, row, [sampling.top_p])
+            upload(state.min_ps, row, [sampling.min_p])
+            upload(state.streams, row, [sampling.stream])
+        for grant in plan.grants:
+            upload(state.block_table[grant.row], grant.first, grant.blocks)

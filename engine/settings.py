@@ -1,0 +1,23 @@
+"""The engine's share of the settings. `None` and "auto" are resolved once, at start."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: int | None = None
+    weights: Literal["auto", "int8"] = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    graphs: Literal["auto", "off"] = "auto"
+    prefix_cache: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    value: object
+    reason: str

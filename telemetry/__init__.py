@@ -1,0 +1,1 @@
+"""OpenTelemetry set-up, and the records that spans are made from."""
