@@ -1,0 +1,58 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+NATIVE := $(wildcard kernels/cpu/native/*)
+BUILD_INPUTS := pyproject.toml kernels/cpu/CMakeLists.txt $(NATIVE)
+FORMATTED := $(NATIVE) tests/kernels/emulated/immintrin.h
+CMAKE = PATH="$(CURDIR)/$(BIN):$$PATH" cmake
+CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+.PHONY: serve test test-install test-avx512 check format bench
+
+serve: .venv/installed
+	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+# Builds a wheel and clones the repository, and serves from each outside the checkout.
+test-install: .venv/installed
+	$(BIN)/pytest -m install $(ARGS)
+
+# For hosts without AVX-512: that set's own source, over emulated instructions.
+test-avx512: .venv/installed
+	$(CONFIGURE) -B build/emulated -DCMAKE_CXX_FLAGS="-I'$(CURDIR)/tests/kernels/emulated' -Wno-psabi" \
+		-DTAILRACE_AVX512_FLAGS=
+	$(CMAKE) --build build/emulated --target _avx512
+	$(BIN)/pytest tests/kernels tests/engine --emulated-avx512=build/emulated -k avx512 $(ARGS)
+
+check: .venv/installed
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+	$(CONFIGURE) -B build/check -DCMAKE_CXX_FLAGS=-Werror
+	$(CMAKE) --build build/check
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(FORMATTED)
+
+bench: .venv/installed
+	$(BIN)/python -m loadtest.compare --model "$(MODEL)" $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A torch that is already in the environment, such as a CPU build, is kept.
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks that speak HTTP and import no engine."""

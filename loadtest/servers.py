@@ -1,0 +1,66 @@
+"""Starts a server on loopback for the length of a benchmark."""
+
+import contextlib
+import http.client
+import json
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_START_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    port: int
+    ready_seconds: float
+
+
+def get(port: int, path: str) -> Any:
+    with contextlib.closing(
+        http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    ) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise ConnectionError(f"{path} answered {response.status}")
+        return json.load(response)
+
+
+def _healthy(port: int) -> bool:
+    try:
+        get(port, "/health")
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def running(command: list[str]) -> Iterator[Server]:
+    """Adds --host and --port to the command, and waits for /health."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    started = time.perf_counter()
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            while not _healthy(port):
+                if process.poll() is not None or time.perf_counter() - started > _START_SECONDS:
+                    log.seek(0)
+                    said = log.read().decode(errors="replace")[-2000:]
+                    raise RuntimeError(f"{command[0]} did not become ready:\n{said}")
+                time.sleep(0.1)
+            yield Server(process.pid, port, time.perf_counter() - started)
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()

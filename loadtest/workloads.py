@@ -1,0 +1,84 @@
+"""The three workloads, against any server with a streaming /v1/completions."""
+
+import http.client
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+_TIMEOUT = 600
+_TOKEN_IDS = range(1000, 30000)  # Ordinary tokens in any common vocabulary.
+
+
+@dataclass(frozen=True)
+class Timing:
+    sent: float
+    first_token: float
+    last_token: float
+
+
+def stream(port: int, prompt: list[int], output: int) -> Timing:
+    """The client shares the server's cores, so it parses nothing until the stream has ended."""
+    body = {
+        "prompt": prompt,
+        "max_tokens": output,
+        "ignore_eos": True,
+        "temperature": 0.7,
+        "top_k": 50,
+        "top_p": 0.9,
+        "min_p": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT)
+    try:
+        sent = time.perf_counter()
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"HTTP {response.status}: {response.read().decode()}")
+        lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data:")]
+    finally:
+        connection.close()
+
+    if not lines or lines[-1][1].split() != [b"data:", b"[DONE]"]:
+        raise RuntimeError(f"the stream ended without [DONE], after {lines[-1:]}")
+    events = [(at, json.loads(line.removeprefix(b"data:"))) for at, line in lines[:-1]]
+    usage = events[-1][1].get("usage") or {}
+    counted = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    if counted != (len(prompt), output):
+        raise RuntimeError(f"asked for {len(prompt)} + {output} tokens, but usage says {counted}")
+    times = [at for at, event in events if event["choices"]]
+    return Timing(sent, times[0], times[-1])
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    streams: int
+    prompt: int
+    output: int
+
+    def run(self, port: int, rng: random.Random) -> float:
+        """Tokens per second. Prompts are fresh random ids, so no prefix is ever cached."""
+        prompts = [rng.choices(_TOKEN_IDS, k=self.prompt) for _ in range(self.streams)]
+        with ThreadPoolExecutor(self.streams) as pool:
+            return self.rate(list(pool.map(lambda p: stream(port, p, self.output), prompts)))
+
+    def rate(self, timings: list[Timing]) -> float:
+        if self.streams > 1:
+            wall = max(t.last_token for t in timings) - min(t.sent for t in timings)
+            return self.streams * self.output / wall
+        (timing,) = timings
+        if self.output == 1:
+            return self.prompt / (timing.first_token - timing.sent)
+        return (self.output - 1) / (timing.last_token - timing.first_token)
+
+
+WORKLOADS = (
+    Workload("single", streams=1, prompt=64, output=128),
+    Workload("batch", streams=16, prompt=128, output=128),
+    Workload("prefill", streams=1, prompt=1024, output=1),
+)

@@ -1,0 +1,75 @@
+"""The `tailrace` command. It imports little until the settings and the port are known to be good."""
+
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import click
+
+from tailrace.engine.errors import EngineError, StartupError
+from tailrace.service.settings import Given, Settings, build_settings, from_environment, from_file
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="tailrace")
+def main() -> None:
+    """Serve language models over the OpenAI API."""
+
+
+@main.command()
+@click.argument("model", required=False)
+@click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]")
+@click.option("--port", metavar="N", help="Port to listen on; 0 picks one.  [default: 8000]")
+@click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs.")
+@click.option("--threads", metavar="N", help="Kernel threads.  [default: the usable cores]")
+@click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision.")
+@click.option("--max-model-len", metavar="N", help="Most tokens in a prompt and its reply.")
+@click.option("--max-num-seqs", metavar="N", help="Most requests running at once.")
+@click.option("--max-num-batched-tokens", metavar="N", help="Most tokens in one step.")
+@click.option("--kv-cache-tokens", metavar="N", help="Tokens that the KV cache holds.")
+@click.option("--graphs", metavar="auto|off", help="Replay captured decode steps.")
+@click.option(
+    "--prefix-cache/--no-prefix-cache", default=None, help="Reuse shared prefixes.  [default: on]"
+)
+@click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]")
+@click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats.")
+@click.option("--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings.")
+def serve(config: str | None, **flags: object) -> None:
+    """Serve MODEL, a folder or a name on the Hugging Face hub.
+
+    Flags win over TAILRACE_* variables (such as TAILRACE_PORT), and those over --config.
+    Sizes default to what fits the machine.
+    """
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises these again once it has drained.
+        signal.signal(stop, lambda *_: sys.exit(0))
+    try:
+        given = from_file(Path(config).expanduser()) if config else {}
+        given |= from_environment(os.environ)
+        for name, value in flags.items():
+            if value is not None:
+                flag = "MODEL" if name == "model" else "--" + name.replace("_", "-")
+                given[name] = Given(value, flag)
+        settings = build_settings(given)
+        with _listen(settings) as listener:
+            from tailrace.service.server import run
+
+            run(settings, listener)
+    except (StartupError, EngineError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family)
+    except (OSError, TypeError) as error:  # TypeError is for a name that is not valid IDNA.
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"can't listen on {settings.host} port {settings.port}: {cause}; "
+            "choose another --port or --host"
+        ) from None

@@ -1,0 +1,73 @@
+"""`tailrace.Engine`: the server's engine, inside another program."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Self
+
+from tailrace.engine.errors import RequestError, StartupError
+from tailrace.service.reply import Chunk
+from tailrace.service.schemas import ChatRequest, CompletionRequest, Generation, parse
+from tailrace.service.served import ServedModel
+from tailrace.service.settings import Given, build_settings
+
+
+class Engine:
+    """Loads `model`, a folder or a hub name, and raises StartupError if it can't be served.
+
+    Keywords are the flags of `tailrace serve`, such as `weights="int8"`. Close the engine when you
+    are done with it, or use it in a `with` or `async with` block.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
+        if {"host", "port"} & settings.keys():
+            raise StartupError("an Engine has no host or port; `tailrace serve` does")
+        given = {
+            name: Given(os.fspath(value) if isinstance(value, os.PathLike) else value, name)
+            for name, value in {"model": model, **settings}.items()
+        }
+        self._model = ServedModel(build_settings(given))
+
+    def generate(self, prompt: str | Sequence[int], **fields: Any) -> AsyncGenerator[Chunk, None]:
+        """Continues a text or token ids. Keywords are the fields of /v1/completions.
+
+        Iterating raises RequestError for a bad request, and EngineError if the engine fails.
+        Leaving the loop early cancels the request.
+        """
+        return self._stream(CompletionRequest, fields, prompt=prompt)
+
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]], **fields: Any
+    ) -> AsyncGenerator[Chunk, None]:
+        """Like `generate`, for the assistant's next turn."""
+        return self._stream(ChatRequest, fields, messages=messages)
+
+    def close(self) -> None:
+        """Requests that are still open end with an EngineError."""
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _stream(
+        self, kind: type[ChatRequest | CompletionRequest], fields: dict[str, Any], **content: object
+    ) -> AsyncGenerator[Chunk, None]:
+        known = Generation.__struct_fields__
+        for name in fields:
+            if name not in known:
+                raise RequestError(f"`{name}` is not a field; these are: {', '.join(known)}", name)
+        reply = await self._model.admit(parse(fields | content, kind))
+        try:
+            async for chunk in reply:
+                yield chunk
+        finally:
+            reply.close()

@@ -1,0 +1,74 @@
+"""What is running and why: the body of /v1/runtime, and the summary printed at start."""
+
+import json
+import shlex
+from importlib.metadata import version
+from typing import Any
+
+from tailrace.engine.settings import Resolved
+from tailrace.kernels.interface import BLOCK_SIZE
+from tailrace.service.served import ServedModel
+from tailrace.service.settings import TYPES
+
+
+def _settings(model: ServedModel) -> dict[str, Resolved]:
+    settings = model.settings
+    given = {
+        name: Resolved(getattr(settings, name), "default")
+        if name not in settings.origins
+        else Resolved(getattr(settings, name), f"set by {settings.origins[name]}")
+        for name in TYPES
+    }
+    return given | model.engine.resolved
+
+
+def report(model: ServedModel) -> dict[str, Any]:
+    """Counts are read while the engine runs, so they may be a step apart."""
+    engine = model.engine
+    blocks = engine.scheduler.blocks.use
+    return {
+        "version": version("tailrace"),
+        "model": model.name,
+        "family": model.checkpoint.family,
+        "kernels": engine.kernels,
+        "weight_bytes": engine.memory.weights,
+        "settings": _settings(model),
+        "kv_cache": {
+            "block_tokens": BLOCK_SIZE,
+            "block_bytes": engine.memory.block,
+            "total_blocks": blocks.total,
+            "active_blocks": blocks.active,
+            "cached_blocks": blocks.cached,
+        },
+        "requests": {
+            "running": engine.scheduler.running,
+            "waiting": engine.scheduler.waiting,
+            "preemptions": engine.scheduler.preemptions,
+        },
+        "eager_steps": engine.runner.eager_steps,
+        "graphs": [
+            {**key._asdict(), "captures": captured.captures, "replays": captured.replays}
+            for key, captured in sorted(engine.runner.graphs.items())
+        ],
+    }
+
+
+def summary(model: ServedModel, url: str) -> str:
+    engine, settings = model.engine, _settings(model)
+    limits, graphs = engine.limits, engine.runner.graphs
+    route, body = "completions", json.dumps({"prompt": "Once upon a time"})
+    if model.tokenizer.has_chat_template:
+        route = "chat/completions"
+        body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    largest = max((key.size for key in graphs), default=0)
+    lines = {
+        "model": f"{model.name} ({model.checkpoint.family}, {settings['weights'].value}, "
+        f"{engine.memory.weights / 2**20:,.0f} MiB, context {limits.context:,})",
+        "kernels": f"{engine.kernels}, threads: {settings['threads'].value}",
+        "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
+        f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
+        "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",
+        "try": f"curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(body)}",
+    }
+    return "\n".join([f"Tailrace is ready at {url}", *(f"  {k:9}{v}" for k, v in lines.items())])

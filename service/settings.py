@@ -1,0 +1,102 @@
+"""The settings, filled from flags, then TAILRACE_* variables, then a TOML file, then defaults."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.settings import EngineSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(EngineSettings):
+    model: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_name: str | None = None
+    chat_template: str | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)  # Where each given value came from.
+
+
+TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if f.name != "origins"}
+
+_RANGES = {
+    "port": (0, 65535),
+    "threads": (1, 1024),
+    "max_model_len": (2, 2**24),
+    "max_num_seqs": (1, 2**14),
+    "max_num_batched_tokens": (1, 2**18),
+    "kv_cache_tokens": (2, 2**30),
+}
+_CHOICES = {"device": "auto, cpu or cuda", "weights": "auto or int8", "graphs": "auto or off"}
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    value: object
+    origin: str  # Such as "--port" or "TAILRACE_PORT".
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"{path} can't be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def from_file(path: Path) -> dict[str, Given]:
+    """Keys are the flags' names, with hyphens or underscores. Paths start at the file's folder."""
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{path} is not valid TOML: {one_line(error)}") from None
+    given: dict[str, Given] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name in given:
+            raise StartupError(f"{path} sets {name} twice")
+        if isinstance(value, str) and value and name in ("model", "chat_template"):
+            beside = path.parent / Path(value).expanduser()
+            value = str(beside) if name == "chat_template" or beside.is_dir() else value
+        given[name] = Given(value, f"{key} in {path}")
+    return given
+
+
+def from_environment(environment: Mapping[str, str]) -> dict[str, Given]:
+    variables = {name: f"TAILRACE_{name.upper()}" for name in TYPES}
+    return {
+        name: Given(environment[variable].strip(), variable)
+        for name, variable in variables.items()
+        if environment.get(variable, "").strip()
+    }
+
+
+def build_settings(given: Mapping[str, Given]) -> Settings:
+    values = {name: _check(name, setting) for name, setting in given.items()}
+    if not values.get("model"):
+        raise StartupError("no model was given; name a folder or a model on the hub")
+    return Settings(**values, origins={name: setting.origin for name, setting in given.items()})
+
+
+def _check(name: str, given: Given) -> Any:
+    if name not in TYPES:
+        raise StartupError(f"{given.origin} is not a setting; these are: {', '.join(TYPES)}")
+    value = None if given.value == "auto" and TYPES[name] == int | None else given.value
+    low, high = _RANGES.get(name, (0, 0))
+    try:
+        value = msgspec.convert(value, TYPES[name], strict=not isinstance(value, str))
+        valid = low <= value <= high if high and value is not None else value != ""
+    except msgspec.ValidationError:
+        valid = False
+    if not valid:
+        expected = _CHOICES.get(name, "true or false" if TYPES[name] is bool else "some text")
+        if high:
+            expected = f"a whole number from {low} to {high}"
+        raise StartupError(f"{given.origin} is {given.value!r}, but must be {expected}")
+    return value

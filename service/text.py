@@ -1,0 +1,66 @@
+"""Turns a reply's tokens into text, piece by piece, holding back whatever may yet change."""
+
+from collections.abc import Callable, Sequence
+
+_BROKEN = "\ufffd"
+_CONTEXT = 8  # Enough prompt tokens to reach the start of its last character.
+_LONGEST_WAIT = 64  # Tokens; beyond this the bytes are not a character, and decoding grows costly.
+
+
+class Detokenizer:
+    """A token's text depends on the one before it, and a character may span several tokens."""
+
+    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
+        """`context` is the text that the reply continues, if it continues any."""
+        self._decode = decode
+        self._settled = list(context[-_CONTEXT:])
+        # A tail that starts or ends inside a character would swallow the bytes that follow it.
+        while _BROKEN in (text := decode(self._settled)):
+            del self._settled[0]
+        self._settled_length = len(text)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self.rest()
+        if (not text or text.endswith(_BROKEN)) and len(self._pending) < _LONGEST_WAIT:
+            return ""
+        if text:
+            self._settled = self._pending
+            self._settled_length = len(self._decode(self._settled))
+        self._pending = []
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that are being held."""
+        return self._decode(self._settled + self._pending)[self._settled_length :]
+
+
+class StopFilter:
+    """Ends the text before the first stop string, and never lets part of one through."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def add(self, text: str, final: bool) -> str:
+        text = self._held + text
+        # The one that is complete first wins, so the result doesn't depend on how text was split.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]
+        safe = len(text)
+        if not final:
+            safe = min((_partial_match(text, stop) for stop in self._stops), default=safe)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    at = text.find(stop[0], max(0, len(text) - len(stop)))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
