@@ -9,7 +9,7 @@ import psutil
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's groups and their ancestors, in version 1 and 2. Any of them may set a limit."""
+    """This process's groups, version 1 or 2, and their ancestors. Any of them may set a limit."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)

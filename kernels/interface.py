@@ -98,8 +98,14 @@ class Kernels(Protocol[Matrix, Cache]):
     device: torch.device
     dtype: torch.dtype  # Of activations.
 
-    def pack(self, weight: Tensor, bias: Tensor | None, *, int8: bool) -> Matrix:
-        """Takes an [outputs, inputs] matrix, and keeps its precision unless `int8`."""
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+    ) -> Matrix:
+        """Takes an [outputs, inputs] matrix, and keeps its precision unless `int8`.
+
+        `damping` [inputs] is below 1 for inputs that are known to be large. It changes no product,
+        but int8 then stores their weights more finely.
+        """
 
     def block_bytes(self, shape: CacheShape) -> int:
         """The memory of one block across all layers."""

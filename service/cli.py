@@ -1,4 +1,4 @@
-"""The `tailrace` command. It imports little until the settings and the port are known to be good."""
+"""The `tailrace` command. It imports little until the settings and the port have proved good."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The asyncio side of the engine thread: it admits and cancels requests, and streams their tokens."""
+"""The asyncio side of the engine thread: it admits, cancels and streams requests."""
 
 import asyncio
 import contextlib

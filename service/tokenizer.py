@@ -1,4 +1,4 @@
-"""The model's tokenizer and chat template. Encoding may take long, so keep it off the event loop."""
+"""The model's tokenizer and chat template. Encoding may take long: keep it off the event loop."""
 
 from collections.abc import Sequence
 from pathlib import Path

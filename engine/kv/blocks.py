@@ -94,7 +94,7 @@ class BlockPool:
             table.known, table.serial = table.known + 1, self._cached[key].serial
 
     def release(self, table: BlockTable) -> None:
-        """The only way back for a block. The tail goes first, so it is evicted before its prefix."""
+        """The only way back for a block. The tail goes first, to be evicted before its prefix."""
         while table.blocks:
             block = table.blocks.pop()
             self._holders[block] -= 1

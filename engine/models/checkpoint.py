@@ -42,7 +42,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """Opening one fetches only small files, so that a model is refused before its weights arrive."""
+    """Opening one fetches only small files, so a model is refused before its weights arrive."""
 
     def __init__(self, model: str) -> None:
         local = Path(model).expanduser()

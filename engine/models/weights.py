@@ -34,11 +34,11 @@ class WeightLoader:
             self._layer(f"{prefix}{names.layers}.{index}.", layer, rope)
             for index, layer in enumerate(spec.layers)
         ]
-        embedding, head = self._tables()
         final_norm = self._norm(prefix + names.final_norm, spec.hidden)
+        embedding, head = self._tables(final_norm)
         return Decoder(self._kernels, spec, embedding, positions, layers, final_norm, head)
 
-    def _tables(self) -> tuple[object, object]:
+    def _tables(self, final_norm: Norm) -> tuple[object, object]:
         """As in transformers, a tied pair needs only one tensor, and stays apart if they differ."""
         spec = self._spec
         names = [f"{self._prefix}{spec.names.embedding}.weight", f"{spec.names.head}.weight"]
@@ -47,8 +47,11 @@ class WeightLoader:
         tables = [self._files.read(name, spec.vocab, spec.hidden) for name in names]
         if len(tables) == 2 and torch.equal(*tables):
             tables.pop()
-        packed = [self._kernels.pack(table, None, int8=self._int8) for table in tables]
-        return packed[0], packed[-1]
+        # GPT-2's final norm makes a few inputs of the head a hundred times larger than the rest.
+        gains = final_norm.weight.abs().cpu()
+        damping = (gains.median() / gains).nan_to_num(1).clamp(1 / 32, 1)
+        head = self._kernels.pack(tables.pop(), None, int8=self._int8, damping=damping)
+        return self._kernels.pack(tables[0], None, int8=self._int8) if tables else head, head
 
     def _layer(self, at: str, layer: LayerSpec, rope: Tensor | None) -> Layer:
         spec, names = self._spec, self._spec.names

@@ -84,15 +84,19 @@ class CpuKernels:
             )
         return self._at(buffer, buffer.dtype)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, *, int8: bool) -> PackedMatrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+    ) -> PackedMatrix:
         weight = weight.contiguous()
         outputs, inputs = weight.shape
         if bias is not None:
             _expect(bias := bias.float(), outputs)
         source = self._native.Format[str(weight.dtype).removeprefix("torch.")]
         native = self._native.Matrix(self._native.Format.int8 if int8 else source, outputs, inputs)
-        memory = self._arena.take(native.bytes)
-        native.place(memory.data_ptr())
+        memory = self._arena.take(native.bytes + 4 * inputs)
+        if damping is not None:
+            damping = memory[native.bytes :].view(torch.float32)[:inputs].copy_(damping)
+        native.place(memory.data_ptr(), self._at(damping))
         self._device.pack(native, weight.data_ptr(), source, self._at(bias))
         if int8:
             self._widest_int8 = max(self._widest_int8, inputs)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tailrace.kernels.interface import CaptureError
 
 
-class _ViewsOnly(TorchDispatchMode):
+class _ViewsOnly(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first view imports torch's whole compiler.

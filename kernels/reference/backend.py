@@ -28,6 +28,7 @@ class DenseMatrix:
     weight: Tensor  # [outputs, inputs]; with int8, what quantization leaves of it
     bias: Tensor | None
     int8: bool
+    damping: Tensor  # [inputs]
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -43,9 +44,15 @@ class ReferenceKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None, *, int8: bool) -> DenseMatrix:
-        weight = round_trip(weight.float(), activations=False) if int8 else weight.float()
-        return DenseMatrix(weight, None if bias is None else bias.float(), int8)
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+    ) -> DenseMatrix:
+        weight = weight.float()
+        if not int8 or damping is None:
+            damping = torch.ones(weight.shape[1])
+        if int8:
+            weight = round_trip(weight / damping, activations=False)
+        return DenseMatrix(weight, None if bias is None else bias.float(), int8, damping)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
@@ -80,7 +87,7 @@ class ReferenceKernels:
             batch.slots[start:end] = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
     def embed(self, out: Tensor, table: DenseMatrix, ids: Tensor) -> None:
-        out[:] = table.weight[ids, : out.shape[1]]
+        out[:] = table.weight[ids, : out.shape[1]] * table.damping
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         if delta is not None:
@@ -88,7 +95,7 @@ class ReferenceKernels:
         out[:] = _normalize(residual, norm)
 
     def linear(self, out: Tensor, x: Tensor, matrix: DenseMatrix) -> None:
-        x = round_trip(x, activations=True) if matrix.int8 else x
+        x = round_trip(x * matrix.damping, activations=True) if matrix.int8 else x
         out[:] = functional.linear(x, matrix.weight, matrix.bias)
 
     def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:

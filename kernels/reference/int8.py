@@ -12,8 +12,8 @@ def round_trip(x: Tensor, *, activations: bool) -> Tensor:
     """What is left of each row of `x` after quantization, padded to whole groups."""
     hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 5).to(x)
     padded = torch.nn.functional.pad(x, (0, -x.shape[1] % GROUP))
-    groups = padded.unflatten(1, (GROUP, -1)).transpose(1, 2) @ hadamard  # [rows, groups, 32]
-    pairs = groups.unflatten(2, (8, 2, 2))  # [rows, groups, quad, half, byte]
+    groups: Tensor = padded.reshape(len(x), GROUP, -1).transpose(1, 2) @ hadamard  # [rows, groups, 32]
+    pairs = groups.view(len(x), -1, 8, 2, 2)  # [rows, groups, quad, half, byte]
     largest = groups.abs().amax(2)
     if activations:
         largest = largest.maximum(pairs.sum(4).abs().amax((2, 3)))
@@ -23,4 +23,4 @@ def round_trip(x: Tensor, *, activations: bool) -> Tensor:
         unit = scales.amax(1, keepdim=True) / 32766
         scales = (scales / unit + 0.501).round() * unit
     rounded = (groups / scales[..., None]).round() * scales[..., None]
-    return (rounded @ hadamard / GROUP).transpose(1, 2).flatten(1)
+    return torch.flatten((rounded @ hadamard / GROUP).transpose(1, 2), 1)

@@ -68,10 +68,16 @@ inline Int8Chunk* chunks_of_row(void* scratch, int row, int k) {
   return static_cast<Int8Chunk*>(scratch) + int64_t{row - within} * chunk_count(k) + within;
 }
 
-inline void quantize_row(Int8Chunk* to, const float* x, int k) {
+inline void quantize_row(Int8Chunk* to, const float* x, const Matrix& matrix) {
+  const int k = matrix.k;
   for (int first = 0; first < group_count(k); first += kLanes, to += kInt8Rows) {
     Groups groups;
     groups.gather(x, k, first);
+    if (matrix.damping) {
+      Groups factors;
+      factors.gather(matrix.damping, k, first);
+      for (int i = 0; i < kGroup; ++i) groups.values[i] *= factors.values[i];
+    }
     groups.rotate();
     const f32v scale = groups.scale<true>(), inverse = 1.f / scale;
     i32v sums[2] = {};
@@ -117,7 +123,7 @@ inline void int8_linear(Pool& pool, float* out, const float* x, const Matrix& ma
                         void* scratch) {
   const int k = matrix.k;
   pool.run_rows(rows, kInt8Rows, [&](int row) {
-    quantize_row(chunks_of_row(scratch, row, k), x + int64_t{row} * k, k);
+    quantize_row(chunks_of_row(scratch, row, k), x + int64_t{row} * k, matrix);
   });
   for_each_tile<kInt8Rows>(pool, matrix, rows, group_count(k), [&](int panel, int row, int count, Lookahead ahead) {
     constexpr int kAll = ceil_div(sizeof(Int8Block), kCacheLine), kSome = ceil_div(kAll, 3);

@@ -37,11 +37,13 @@ struct Int8Block {
 };
 
 // An [n, k] matrix in memory that the caller owns and has zeroed: its panels, then for each padded
-// column a bias, then likewise a unit.
+// column a bias, then likewise a unit. With `damping`, an int8 matrix multiplies input i by
+// damping[i] before it is quantized, and stores that input's weights divided by the same.
 struct Matrix {
   Format format;
   int n, k;
   char* data = nullptr;
+  const float* damping = nullptr;
 
   int panel_width() const { return format == Format::int8 ? kInt8Panel : kPanel; }
   int panels() const { return ceil_div(n, panel_width()); }
@@ -97,7 +99,8 @@ inline void pack(Pool& pool, Matrix matrix, const void* source, Format source_fo
       const W* weights = static_cast<const W*>(source) + int64_t{column} * matrix.k;
       if (matrix.format == Format::int8) {
         std::vector<float> wide(matrix.k);
-        for (int k = 0; k < matrix.k; ++k) wide[k] = as_float(weights[k]);
+        for (int k = 0; k < matrix.k; ++k)
+          wide[k] = as_float(weights[k]) / (matrix.damping ? matrix.damping[k] : 1);
         pack_int8_column(matrix, column, wide.data());
       } else {
         W* to = matrix.panel<W>(column / kPanel) + panel_slot<W>(column % kPanel);
@@ -125,6 +128,7 @@ inline void unpack_int8_column(const Matrix& matrix, int column, float* out) {
       store_some(out + at, chunk.values[i] * matrix.units()[column],
                  std::min(count, matrix.k - at));
   }
+  for (int i = 0; matrix.damping && i < matrix.k; ++i) out[i] *= matrix.damping[i];
 }
 
 // Reads embeddings from the packed form, so that a tied output head is stored once.

@@ -88,7 +88,10 @@ void define(nb::module_& module) {
       .def("__init__",
            [](Matrix* self, Format format, int n, int k) { new (self) Matrix{format, n, k}; })
       .def_prop_ro("bytes", &Matrix::bytes)
-      .def("place", [](Matrix& self, uintptr_t data) { self.data = from_argument<char*>(data); });
+      .def("place", [](Matrix& self, uintptr_t data, uintptr_t damping) {
+        self.data = from_argument<char*>(data);
+        self.damping = from_argument<const float*>(damping);
+      });
 
   nb::class_<Cache>(module, "Cache")
       .def("__init__",

@@ -1,0 +1,87 @@
+import functools
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for variable in [name for name in os.environ if name.startswith(("TAILRACE_", "OTEL_"))]:
+    del os.environ[variable]
+
+from tailrace.engine.errors import StartupError  # noqa: E402
+from tailrace.kernels.cpu import backend  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+NOTES = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulated-avx512", type=Path, help="folder with an emulated build")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--emulated-avx512"):
+        name = "tailrace.kernels.cpu._avx512"
+        spec = importlib.util.spec_from_file_location(name, next(folder.glob("_avx512*.so")))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        native = [name for name in backend.runnable_sets() if name != "avx512"]
+        backend.runnable_sets = lambda: [*native, "avx512"]
+
+
+def pytest_generate_tests(metafunc):
+    if "kernel_set" in metafunc.fixturenames:
+        metafunc.parametrize("kernel_set", backend.runnable_sets(), scope="session")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for note in NOTES:
+        terminalreporter.write_line(note)
+
+
+@pytest.fixture(scope="session")
+def note():
+    """Adds a line to the end of the test report."""
+    return NOTES.append
+
+
+@pytest.fixture
+def kernels(kernel_set):
+    return backend.CpuKernels(kernel_set, threads=3)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of a named kind. Copy it before changing it."""
+    from tests.support.checkpoints import save_tiny
+
+    return functools.cache(lambda kind="llama": save_tiny(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def real_model(note):
+    from tailrace.engine.models.checkpoint import Checkpoint
+
+    try:
+        Checkpoint(SMOLLM).tensors()
+    except StartupError as error:
+        if "hub" not in str(error) and "downloaded" not in str(error):
+            raise
+        note(f"{SMOLLM} is not available, so the tests used {DISTILGPT2}: {error}")
+        return DISTILGPT2
+    return SMOLLM
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """A real `tailrace serve` process with the tiny Llama, shared by every test."""
+    from tests.support.servers import serving
+
+    with serving(tiny(), "--served-model-name", "tiny", "--max-num-seqs", "4") as running:
+        yield running

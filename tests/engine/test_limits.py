@@ -1,0 +1,108 @@
+import os
+
+import pytest
+
+from tailrace import StartupError
+from tailrace.engine import host
+from tailrace.engine.limits import Memory, fit_limits
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.settings import EngineSettings
+from tests.support.engines import Driver
+
+MIB = 2**20
+
+
+@pytest.fixture
+def fit(tiny):
+    spec = Checkpoint(str(tiny())).spec  # Its context is 16,384 tokens, or 512 blocks.
+
+    def fit(available_mib, **settings):
+        memory = Memory(available=available_mib * MIB, weights=1000 * MIB, block=MIB)
+        return fit_limits(EngineSettings(**settings), spec, memory, threads=2)
+
+    return fit
+
+
+def test_the_default_cache_leaves_a_large_machine_usable(fit):
+    limits, _ = fit(100_000)
+    assert (limits.blocks, limits.context) == (4096, 16384)
+    assert 1000 < fit(3500)[0].blocks < 1250
+
+
+def test_the_default_context_shrinks_to_the_memory_and_says_so(fit):
+    limits, why = fit(1400)
+    assert 100 < limits.blocks < 144
+    assert limits.context == limits.blocks * 32
+    assert why["max_model_len"].reason == "all that the KV cache holds"
+
+
+def test_explicit_values_are_kept(fit):
+    limits, why = fit(1400, kv_cache_tokens=1000, max_num_seqs=700)
+    assert (limits.blocks, limits.context, limits.rows, limits.step_tokens) == (32, 1000, 700, 700)
+    assert set(why) == {"max_model_len", "max_num_batched_tokens"}
+
+
+@pytest.mark.parametrize(
+    ("available", "settings", "words"),
+    [
+        (900, {}, "not enough memory: 900 MiB is available, but the weights need 1000 MiB"),
+        (1400, {"max_model_len": 16384}, "a KV cache of 16384 tokens 512 MiB"),
+        (9000, {"kv_cache_tokens": 10**6}, "not enough memory"),
+        (9000, {"max_model_len": 16385}, "--max-model-len 16385 is above the model's 16384"),
+        (9000, {"max_model_len": 99, "kv_cache_tokens": 98}, "above --kv-cache-tokens 98"),
+        (9000, {"max_num_seqs": 9, "max_num_batched_tokens": 8}, "--max-num-seqs 9 is above"),
+    ],
+)
+def test_what_cannot_work_is_refused(fit, available, settings, words):
+    with pytest.raises(StartupError, match=words):
+        fit(available, **settings)
+
+
+def test_too_little_memory_is_found_before_the_weights_are_fetched(tiny, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: MIB)
+    monkeypatch.setattr(Checkpoint, "tensors", lambda _: pytest.fail("the weights were fetched"))
+    with pytest.raises(StartupError, match="not enough memory"):
+        Driver(tiny())
+
+
+def machine(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+    return root
+
+
+V1 = {
+    "proc/self/cgroup": "4:memory:/box\n1:cpu,cpuacct:/box\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+    "sys/fs/cgroup/cpu/box/cpu.cfs_quota_us": "350000",
+    "sys/fs/cgroup/cpu/box/cpu.cfs_period_us": "100000",
+    "sys/fs/cgroup/memory/box/memory.limit_in_bytes": "5000",
+    "sys/fs/cgroup/memory/box/memory.usage_in_bytes": "3000",
+    "sys/fs/cgroup/memory/box/memory.stat": "inactive_file 1\ntotal_inactive_file 500\n",
+}
+V2_WITH_THE_LIMIT_ON_A_PARENT = {
+    "proc/self/cgroup": "0::/pod/box\n",
+    "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+    "sys/fs/cgroup/pod/box/memory.max": "max",
+    "sys/fs/cgroup/pod/box/memory.current": "10",
+    "sys/fs/cgroup/pod/cpu.max": "350000 100000",
+    "sys/fs/cgroup/pod/memory.max": "5000",
+    "sys/fs/cgroup/pod/memory.current": "3000",
+    "sys/fs/cgroup/pod/memory.stat": "anon 2500\nactive_file 200\ninactive_file 300\n",
+}
+
+
+@pytest.mark.parametrize("files", [V1, V2_WITH_THE_LIMIT_ON_A_PARENT], ids=["v1", "v2"])
+def test_cgroup_limits_bound_the_cores_and_the_memory(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    root = machine(tmp_path, files)
+    assert (host.usable_cores(root), host.available_memory(root)) == (3, 2500)
+
+
+def test_threads_of_one_core_count_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 4}, raising=False)
+    path = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files = {path.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
+    assert host.usable_cores(machine(tmp_path, files)) == 2

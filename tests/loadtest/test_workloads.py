@@ -1,0 +1,26 @@
+import random
+
+import pytest
+
+from loadtest import workloads
+from loadtest.workloads import WORKLOADS, Timing
+
+
+def test_each_workload_reports_its_own_figure():
+    single, batch, prefill = WORKLOADS
+    assert single.rate([Timing(0, 1, 3)]) == 127 / 2
+    assert batch.rate([Timing(1, 2, 3), Timing(2, 3, 5)]) == 16 * 128 / 4
+    assert prefill.rate([Timing(1, 3, 9)]) == 1024 / 2
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_workloads_run_against_a_real_server(server, workload, monkeypatch):
+    monkeypatch.setattr(workloads, "_TOKEN_IDS", range(3, 259))
+    before = server.steps()
+    assert workload.run(server.http.base_url.port, random.Random(0)) > 0
+    assert server.steps() - before >= workload.output
+
+
+def test_a_refused_request_is_not_a_measurement(server):
+    with pytest.raises(RuntimeError, match="HTTP 400"):
+        workloads.stream(server.http.base_url.port, [999999], 1)

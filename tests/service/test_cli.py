@@ -1,0 +1,87 @@
+import signal
+import socket
+
+import pytest
+from click.testing import CliRunner
+
+from tailrace.service import cli
+from tailrace.service.settings import TYPES
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Runs the command up to the point of loading. Returns its settings, or its error line."""
+    seen = []
+    monkeypatch.setattr("tailrace.service.server.run", lambda settings, _: seen.append(settings))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def serve(*arguments, **env):
+        env = {"TAILRACE_PORT": "0"} | env
+        result = CliRunner().invoke(cli.main, ["serve", *map(str, arguments)], env=env)
+        if result.exit_code == 0:
+            return seen.pop()
+        assert (result.exit_code, result.stderr.count("\n")) == (1, 1), result.exception
+        return result.stderr
+
+    return serve
+
+
+def test_every_setting_has_a_flag():
+    assert {parameter.name for parameter in cli.serve.params} == {*TYPES, "config"}
+
+
+def test_flags_beat_variables_which_beat_the_file(serve, tmp_path):
+    (path := tmp_path / "t.toml").write_text(
+        'model = "a/b"\nthreads = 1\nmax-num-seqs = 1\nmax_model_len = 64\nprefix_cache = false'
+    )
+    settings = serve(
+        "--config", path, "--threads", 3, TAILRACE_THREADS="2", TAILRACE_MAX_NUM_SEQS="2"
+    )
+    assert (settings.threads, settings.max_num_seqs, settings.max_model_len) == (3, 2, 64)
+    assert (settings.model, settings.prefix_cache, settings.host) == ("a/b", False, "127.0.0.1")
+    assert settings.origins["max_num_seqs"] == "TAILRACE_MAX_NUM_SEQS"
+    overridden = serve("--prefix-cache", "--threads", "auto", TAILRACE_CONFIG=str(path))
+    assert (overridden.prefix_cache, overridden.threads) == (True, None)
+
+
+def test_a_config_as_windows_saves_it_finds_the_files_beside_it(serve, tmp_path):
+    (tmp_path / "mön modèle").mkdir()
+    text = '\ufeffmodel = "mön modèle"\r\nchat-template = "t.jinja"\r\nthreads = "4"\r\n'
+    (path := tmp_path / "t.toml").write_bytes(text.encode())
+    settings = serve("--config", path)
+    assert settings.model == str(tmp_path / "mön modèle")
+    assert (settings.chat_template, settings.threads) == (str(tmp_path / "t.jinja"), 4)
+
+
+def test_names_that_look_like_other_types_stay_text(serve):
+    assert serve("m", "--served-model-name", "null").served_model_name == "null"
+    assert serve("123").model == "123"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"prot = 1", "prot in {} is not a setting"),
+        (b"threads = 0", "threads in {} is 0, but must be a whole number from 1 to 1024"),
+        (b"threads = true", "threads in {} is True"),
+        (b"weights = int8", "{} is not valid TOML"),
+        (b"max-num-seqs = 1\nmax_num_seqs = 2", "{} sets max_num_seqs twice"),
+        ("port = 1".encode("utf-16"), "{} is not UTF-8"),
+    ],
+)
+def test_a_bad_config_names_the_file_and_the_cause(serve, tmp_path, content, words):
+    (path := tmp_path / "t.toml").write_bytes(content)
+    assert words.format(path) in serve("m", "--config", path)
+
+
+def test_bad_values_name_where_they_came_from(serve, tmp_path):
+    assert "--weights is 'int4', but must be auto or int8" in serve("m", "--weights", "int4")
+    assert "TAILRACE_PORT is 'http'" in serve("m", TAILRACE_PORT="http")
+    assert "No such file" in serve("m", "--config", tmp_path / "absent")
+    assert "no model was given" in serve()
+
+
+def test_a_busy_port_fails_before_the_model_is_looked_at(serve):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in serve("absent", "--port", port)

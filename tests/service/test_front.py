@@ -1,0 +1,108 @@
+"""The asyncio front over a real engine thread, with a runner that the test steps by hand."""
+
+import asyncio
+import threading
+
+import pytest
+
+from tailrace import EngineError
+from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.plan import StepResult
+from tailrace.engine.request import Request
+from tailrace.engine.scheduler import Scheduler
+from tailrace.service.front import Front
+from tests.support.servers import wait_for
+
+
+class GatedRunner:
+    """A step samples its own number, once the test lets it finish."""
+
+    def __init__(self, steps_in_flight):
+        self.steps_in_flight = steps_in_flight
+        self.gate, self.plans, self.fail_at = threading.Semaphore(0), [], None
+
+    def launch(self, plan):
+        self.plans.append(plan)
+
+        def result():
+            assert self.gate.acquire(timeout=60)
+            if plan.number == self.fail_at:
+                raise RuntimeError("the device\nfell off")
+            return StepResult(plan.number, [plan.number for e in plan.entries if e.samples])
+
+        return result
+
+
+@pytest.fixture(params=[1, 2], ids=["one step in flight", "two"])
+def runner(request):
+    return GatedRunner(request.param)
+
+
+@pytest.fixture
+def scheduler():
+    return Scheduler(BlockPool(64, 4, True), rows=1, step_tokens=8)
+
+
+@pytest.fixture
+def front(scheduler, runner):
+    yield (front := Front(scheduler, runner))
+    runner.gate.release(1000)
+    front.close()
+
+
+async def test_each_token_arrives_before_the_next_step_ends(front, runner):
+    stream = front.admit(Request("a", (1,), 3))
+    for token, reason in enumerate([None, None, "length"]):
+        assert stream.outputs.empty()
+        runner.gate.release()
+        output = await stream.next()
+        assert (output.token, output.finish_reason) == (token, reason)
+
+
+async def test_steps_are_launched_ahead_up_to_the_runners_limit(front, runner):
+    stream = front.admit(Request("a", (1,), 50))
+    runner.gate.release()
+    await stream.next()
+    wait_for(lambda: len(runner.plans) == 1 + runner.steps_in_flight)
+    assert [entry.tokens for entry in runner.plans[-1].entries] == [None]
+
+
+@pytest.mark.parametrize("prompt", [1, 100], ids=["decode", "prefill"])
+async def test_a_released_request_gets_no_further_step(front, runner, scheduler, prompt):
+    front.admit(Request("running", (1,) * prompt, 50))
+    front.admit(Request("queued", (2,), 50))
+    wait_for(lambda: len(runner.plans) == runner.steps_in_flight)
+    front.release("queued")
+    front.release("running")
+    runner.gate.release(100)
+    wait_for(lambda: not (scheduler.blocks.use.active or scheduler.waiting))
+    assert len(runner.plans) == runner.steps_in_flight
+
+
+async def test_a_reader_that_stalls_holds_up_no_one(front, runner):
+    stalled, reader = (front.admit(Request(name, (1,), 20)) for name in "ab")
+    runner.gate.release(100)
+    assert [await reader.next() for _ in range(20)][-1].finish_reason == "length"
+    assert [(await stalled.next()).token for _ in range(20)] == list(range(20))
+
+
+async def test_a_failed_step_fails_every_open_request_and_all_later_ones(front, runner):
+    running, queued = (front.admit(Request(name, (1,), 20)) for name in "ab")
+    runner.fail_at = 1
+    runner.gate.release(2)
+    assert (await running.next()).token == 0
+    for stream in (running, queued):
+        with pytest.raises(EngineError, match="the engine failed: the device fell off"):
+            await stream.next()
+    with pytest.raises(EngineError, match="fell off"):
+        front.admit(Request("late", (1,), 1))
+
+
+async def test_a_request_whose_loop_has_closed_harms_no_other(front, runner):
+    async def abandon():
+        front.admit(Request("abandoned", (1,), 2))
+
+    await asyncio.to_thread(asyncio.run, abandon())
+    stream = front.admit(Request("a", (1,), 1))
+    runner.gate.release(3)
+    assert (await stream.next()).token == 2
