@@ -25,12 +25,12 @@ test: .venv/installed
 test-install: .venv/installed
 	$(BIN)/pytest -m install $(ARGS)
 
-# For hosts without AVX-512: that set's own source, over emulated instructions.
+# For hosts without AVX-512 VNNI: that set's own source, over emulated instructions.
 test-avx512: .venv/installed
 	$(CONFIGURE) -B build/emulated -DCMAKE_CXX_FLAGS="-I'$(CURDIR)/tests/kernels/emulated' -Wno-psabi" \
 		-DTAILRACE_AVX512_FLAGS=
 	$(CMAKE) --build build/emulated --target _avx512
-	$(BIN)/pytest tests/kernels tests/engine --emulated-avx512=build/emulated -k avx512 $(ARGS)
+	$(BIN)/pytest tests/kernels tests/engine --emulated-avx512=build/emulated -k 'avx512 and not avx512bw' $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff format --check .

@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.18...3.31)
 project(tailrace_cpu LANGUAGES CXX)
 
-set(TAILRACE_AVX512_FLAGS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni"
+set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(TAILRACE_AVX512_FLAGS "${avx512};-mavx512vnni"
   CACHE STRING "Empty when the tests emulate these instructions")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -28,5 +29,6 @@ add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   add_kernel_set(avx2 ${avx2})
+  add_kernel_set(avx512bw ${avx2} ${avx512})
   add_kernel_set(avx512 ${avx2} ${TAILRACE_AVX512_FLAGS})
 endif()

@@ -131,8 +131,9 @@ void attend_span(Query* queries, const float* q, const Cache& cache, const int32
     for (int offset = 0; offset < kBlockSize; offset += V * kLanes) {
       f32v sums[R][V] = {};
       accumulate(sums, q, kMaxHeadDim, cache.keys(block_at(key), head) + offset, dim, ahead);
-  UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < V; ++v) store(&scores[r][key + offset + v * kLanes], sums[r][v]);
+      UNROLLED_FOR (int r = 0; r < R; ++r)
+        UNROLLED_FOR (int v = 0; v < V; ++v)
+          store(&scores[r][key + offset + v * kLanes], sums[r][v]);
     }
   }
 
@@ -142,27 +143,30 @@ void attend_span(Query* queries, const float* q, const Cache& cache, const int32
 
   for (int d = 0; d < dim; d += V * kLanes) {
     f32v sums[R][V];
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = queries[r].output[d / kLanes + v] * shrink[r];
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      UNROLLED_FOR (int v = 0; v < V; ++v)
+        sums[r][v] = queries[r].output[d / kLanes + v] * shrink[r];
     for (int key = begin; key < end; key += kBlockSize) {
       const int later = std::min(key + kSpan, queries[R - 1].last_key - base);
-      const Lookahead ahead = fetch(cache.keys(block_at(later), head) + d / kPanel * kPanel * kBlockSize);
+      const Lookahead ahead =
+          fetch(cache.keys(block_at(later), head) + d / kPanel * kPanel * kBlockSize);
       accumulate(sums, scores[0] + key, kSpan, cache.values(block_at(key), head, d),
                  std::min(kBlockSize, end - key), ahead);
     }
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int v = 0; v < V; ++v) queries[r].output[d / kLanes + v] = sums[r][v];
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      UNROLLED_FOR (int v = 0; v < V; ++v) queries[r].output[d / kLanes + v] = sums[r][v];
   }
 }
 
 // `window` is the number of keys a query sees, itself included; 0 means all.
-inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int query_heads, Cache cache,
-                   const int32_t* rows, const int32_t* positions, const int32_t* block_table,
-                   int table_width, float scale, int window) {
+inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int query_heads,
+                   Cache cache, const int32_t* rows, const int32_t* positions,
+                   const int32_t* block_table, int table_width, float scale, int window) {
   // The queries that share a KV head are numbered token * group + member.
   const int dim = cache.head_dim, group = query_heads / cache.heads, total = tokens * group;
   const int share = std::max(1, total * cache.heads / (4 * pool.threads()));
-  const int per_task = std::min(kTaskQueries, round_up(share, share > kFloatRows ? kFloatRows : group));
+  const int per_task =
+      std::min(kTaskQueries, round_up(share, share > kFloatRows ? kFloatRows : group));
   const int tasks = ceil_div(total, per_task);
 
   pool.run(cache.heads * tasks, [&](int task, int) {
@@ -188,7 +192,8 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
       }
 
       const int32_t* blocks = block_table + int64_t{row} * table_width;
-      for (int base = queries[0].first_key / kSpan * kSpan; base <= queries[count - 1].last_key; base += kSpan)
+      for (int base = queries[0].first_key / kSpan * kSpan; base <= queries[count - 1].last_key;
+           base += kSpan)
         for (int at = 0; at < count; at += kFloatRows)
           with_rows<kFloatRows>(count - at, [&]<int R>() {
             attend_span<R>(queries + at, q[at], cache, blocks, head, base);

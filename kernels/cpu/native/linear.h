@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix.h"
+#include "quad.h"
 
 namespace TAILRACE_SET {
 
@@ -41,10 +42,10 @@ void float_tile(float* out, const float* x, const Matrix& matrix, int panel, Loo
   for (int offset = 0; offset < kPanel; offset += V * kLanes) {
     f32v sums[R][V] = {};
     accumulate(sums, x, matrix.k, matrix.panel<W>(panel) + offset, matrix.k, ahead);
-  UNROLL for (int v = 0; v < V; ++v) {
+    UNROLLED_FOR (int v = 0; v < V; ++v) {
       const int column = panel * kPanel + offset + v * kLanes;
       const f32v bias = load(matrix.bias() + column);
-      UNROLL for (int r = 0; r < R; ++r)
+      UNROLLED_FOR (int r = 0; r < R; ++r)
         store_some(out + int64_t{r} * matrix.n + column, sums[r][v] + bias, matrix.n - column);
     }
   }
@@ -95,27 +96,28 @@ void int8_tile(float* out, const Int8Chunk* x, const Matrix& matrix, int panel, 
     for (int g = 0, count = std::min(left, kLanes); g < count; ++g, ++block) {
       ahead.step<Lines>();
       i32v sums[R][2];
-      UNROLL for (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[g]);
-      UNROLL for (int q = 0; q < kQuads; ++q) {
+      UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[g]);
+      UNROLLED_FOR (int q = 0; q < kQuads; ++q) {
         const i32v w[2] = {load<i32v>(block->quads[q]), load<i32v>(block->quads[q] + kLanes)};
-        UNROLL for (int r = 0; r < R; ++r) {
+        UNROLLED_FOR (int r = 0; r < R; ++r) {
           const i32v quad = splat(x[r].quads[q][g]);
-          UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
+          UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
         }
       }
       const QuadScale scales[2] = {quad_scale(block->scales), quad_scale(block->scales + kLanes)};
-      UNROLL for (int r = 0; r < R; ++r) {
+      UNROLLED_FOR (int r = 0; r < R; ++r) {
         const f32v scale = splat(x[r].scales[g]);
-        UNROLL for (int v = 0; v < 2; ++v)
+        UNROLLED_FOR (int v = 0; v < 2; ++v)
           totals[r][v] = fma(quad_total(sums[r][v], scales[v]), scale, totals[r][v]);
       }
     }
   }
-  UNROLL for (int v = 0; v < 2; ++v) {
+  UNROLLED_FOR (int v = 0; v < 2; ++v) {
     const int column = panel * kInt8Panel + v * kLanes;
     const f32v unit = load(matrix.units() + column), bias = load(matrix.bias() + column);
-    UNROLL for (int r = 0; r < R; ++r)
-      store_some(out + int64_t{r} * matrix.n + column, fma(totals[r][v], unit, bias), matrix.n - column);
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      store_some(out + int64_t{r} * matrix.n + column, fma(totals[r][v], unit, bias),
+                 matrix.n - column);
   }
 }
 
@@ -125,23 +127,27 @@ inline void int8_linear(Pool& pool, float* out, const float* x, const Matrix& ma
   pool.run_rows(rows, kInt8Rows, [&](int row) {
     quantize_row(chunks_of_row(scratch, row, k), x + int64_t{row} * k, matrix);
   });
-  for_each_tile<kInt8Rows>(pool, matrix, rows, group_count(k), [&](int panel, int row, int count, Lookahead ahead) {
-    constexpr int kAll = ceil_div(sizeof(Int8Block), kCacheLine), kSome = ceil_div(kAll, 3);
-    with_rows<kInt8Rows>(count, [&]<int R>() {
-      const auto tile = ahead.stride > kSome * kCacheLine ? int8_tile<R, kAll> : int8_tile<R, kSome>;
-      tile(out + int64_t{row} * matrix.n, chunks_of_row(scratch, row, k), matrix, panel, ahead);
-    });
-  });
+  for_each_tile<kInt8Rows>(
+      pool, matrix, rows, group_count(k), [&](int panel, int row, int count, Lookahead ahead) {
+        constexpr int kAll = ceil_div(sizeof(Int8Block), kCacheLine), kSome = ceil_div(kAll, 3);
+        with_rows<kInt8Rows>(count, [&]<int R>() {
+          const auto tile =
+              ahead.stride > kSome * kCacheLine ? int8_tile<R, kAll> : int8_tile<R, kSome>;
+          tile(out + int64_t{row} * matrix.n, chunks_of_row(scratch, row, k), matrix, panel, ahead);
+        });
+      });
 }
 
 inline void linear(Pool& pool, float* out, const float* x, Matrix matrix, int rows, void* scratch) {
   if (matrix.format == Format::int8) return int8_linear(pool, out, x, matrix, rows, scratch);
   with_element(matrix.format, [&]<class W>() {
-    for_each_tile<kFloatRows>(pool, matrix, rows, matrix.k, [&](int panel, int row, int count, Lookahead ahead) {
-      with_rows<kFloatRows>(count, [&]<int R>() {
-        float_tile<R, W>(out + int64_t{row} * matrix.n, x + int64_t{row} * matrix.k, matrix, panel, ahead);
-      });
-    });
+    for_each_tile<kFloatRows>(
+        pool, matrix, rows, matrix.k, [&](int panel, int row, int count, Lookahead ahead) {
+          with_rows<kFloatRows>(count, [&]<int R>() {
+            float_tile<R, W>(out + int64_t{row} * matrix.n, x + int64_t{row} * matrix.k, matrix,
+                             panel, ahead);
+          });
+        });
   });
 }
 

@@ -43,7 +43,7 @@ struct Groups {
   template <bool Activations>
   ALWAYS_INLINE f32v scale() const {
     f32v largest[2] = {}, squares[2] = {};
-    UNROLL for (int i = 0; i < kGroup; i += 2) {
+    UNROLLED_FOR (int i = 0; i < kGroup; i += 2) {
       const f32v a = values[i], b = values[i + 1];
       f32v size = max(abs(a), abs(b));
       if constexpr (Activations) size = max(size, abs(a + b));
@@ -58,7 +58,7 @@ struct Groups {
   // Quad q of each group as four signed bytes. Adds the codes to the sums of their halves.
   ALWAYS_INLINE u32v quad(int q, f32v inverse_scale, i32v (&sums)[2]) const {
     u32v bytes = {};
-    UNROLL for (int i = 0; i < 4; ++i) {
+    UNROLLED_FOR (int i = 0; i < 4; ++i) {
       const i32v code = round_to_int(values[4 * q + i] * inverse_scale);
       sums[i / 2] += code;
       bytes |= ((u32v)code & 0xff) << 8 * i;
@@ -70,15 +70,15 @@ struct Groups {
   template <int Count, int Stride>
   static ALWAYS_INLINE void butterflies(f32v* at) {
     f32v v[Count];
-    UNROLL for (int i = 0; i < Count; ++i) v[i] = at[i * Stride];
-    UNROLL for (int distance : {1, 2, 4}) {
-      UNROLL for (int i = 0; i + distance < Count; ++i) {
+    UNROLLED_FOR (int i = 0; i < Count; ++i) v[i] = at[i * Stride];
+    UNROLLED_FOR (int distance : {1, 2, 4}) {
+      UNROLLED_FOR (int i = 0; i + distance < Count; ++i) {
         if (i & distance) continue;
         const f32v a = v[i], b = v[i + distance];
         v[i] = a + b, v[i + distance] = a - b;
       }
     }
-    UNROLL for (int i = 0; i < Count; ++i) at[i * Stride] = v[i];
+    UNROLLED_FOR (int i = 0; i < Count; ++i) at[i * Stride] = v[i];
   }
 };
 

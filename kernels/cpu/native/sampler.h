@@ -67,14 +67,16 @@ struct Logits {
   f32v lane_maxima(int begin, int end) const {
     f32v top[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
     int i = begin;
-    for (; i + 4 * kLanes <= end; i += 4 * kLanes) UNROLL for (int j = 0; j < 4; ++j) top[j] = max(load(data + i + j * kLanes), top[j]);
+    for (; i + 4 * kLanes <= end; i += 4 * kLanes)
+      UNROLLED_FOR (int j = 0; j < 4; ++j) top[j] = max(load(data + i + j * kLanes), top[j]);
     for (; i < end; i += kLanes) top[0] = max(at(i), top[0]);
     return max(max(top[0], top[1]), max(top[2], top[3]));
   }
 
   int first_at_least(float floor) const {
     for (int i = 0; i < size; i += kLanes)
-      if (const uint32_t hits = lanes_at_least(at(i), splat(floor))) return i + std::countr_zero(hits);
+      if (const uint32_t hits = lanes_at_least(at(i), splat(floor)))
+        return i + std::countr_zero(hits);
     return kNoToken;
   }
 
@@ -100,7 +102,8 @@ struct Logits {
   }
 
   // The nucleus of the logits at or above `floor`.
-  float top_p_floor(float p, float floor, float top, float temperature, float* values, float* weights) const {
+  float top_p_floor(float p, float floor, float top, float temperature, float* values,
+                    float* weights) const {
     const auto weight = [&](f32v logits) { return exp2((logits - top) / temperature * kLog2E); };
     f32v sum = {};
     for (int i = 0; i < size; i += kLanes) {
@@ -109,7 +112,8 @@ struct Logits {
     }
     const float total = sum_lanes(sum);
     // All the tokens below this together weigh less than what the nucleus leaves out.
-    const float negligible = top + temperature * std::log((1 - p) * total / 2 / static_cast<float>(size));
+    const float negligible =
+        top + temperature * std::log((1 - p) * total / 2 / static_cast<float>(size));
     floor = std::max(floor, negligible);
     const int count = collect(values, floor);
     for (int i = 0; i < count; i += kLanes) store(weights + i, weight(load(values + i)));
@@ -125,7 +129,8 @@ struct Logits {
       if (!kept) continue;
       const f32v scores = (logits - top) / temperature + noise.gumbel(lane_indices() + i);
       for (uint32_t hits = kept & lanes_at_least(scores, splat(best)); hits; hits &= hits - 1)
-        if (const int lane = std::countr_zero(hits); scores[lane] > best) best = scores[lane], token = i + lane;
+        if (const int lane = std::countr_zero(hits); scores[lane] > best)
+          best = scores[lane], token = i + lane;
     }
     return token;
   }
@@ -134,10 +139,11 @@ struct Logits {
 inline int sampler_scratch_floats(int vocab) { return 2 * (round_up(vocab, kLanes) + kLanes); }
 
 // Without `temperatures`, every row is greedy. `scratch` has a part for each thread.
-inline void sample(Pool& pool, int32_t* out, const float* all_logits, int count, int stride, int vocab,
-                   const int32_t* picks, const int32_t* rows, const int32_t* positions,
+inline void sample(Pool& pool, int32_t* out, const float* all_logits, int count, int stride,
+                   int vocab, const int32_t* picks, const int32_t* rows, const int32_t* positions,
                    int32_t* last_tokens, const float* temperatures, const int32_t* top_ks,
-                   const float* top_ps, const float* min_ps, const uint64_t* streams, float* scratch) {
+                   const float* top_ps, const float* min_ps, const uint64_t* streams,
+                   float* scratch) {
   pool.run(count, [&](int i, int thread) {
     const Logits logits{all_logits + int64_t{i} * stride, vocab};
     const int row = rows[picks[i]];
@@ -150,10 +156,13 @@ inline void sample(Pool& pool, int32_t* out, const float* all_logits, int count,
       float* values = scratch + int64_t{thread} * sampler_scratch_floats(vocab);
       float* weights = values + sampler_scratch_floats(vocab) / 2;
       float floor = Logits::kLowest;
-      if (top_ks[row] > 0 && top_ks[row] < vocab) floor = logits.top_k_floor(top_ks[row], top, values);
-      if (top_ps[row] < 1) floor = logits.top_p_floor(top_ps[row], floor, top, temperature, values, weights);
+      if (top_ks[row] > 0 && top_ks[row] < vocab)
+        floor = logits.top_k_floor(top_ks[row], top, values);
+      if (top_ps[row] < 1)
+        floor = logits.top_p_floor(top_ps[row], floor, top, temperature, values, weights);
       if (min_ps[row] > 0) floor = std::max(floor, top + temperature * std::log(min_ps[row]));
-      token = logits.noisy_argmax(floor, top, temperature, Noise(streams[row], positions[picks[i]]));
+      token =
+          logits.noisy_argmax(floor, top, temperature, Noise(streams[row], positions[picks[i]]));
     }
     out[i] = token;
     if (row != kPaddingRow) last_tokens[row] = std::max(token, 0);

@@ -1,6 +1,6 @@
-// The vector primitives: all that differs between kernel sets. Everything else is written once,
-// with the compiler's vector extensions, and built with contraction off, so that a multiply and an
-// add fuse only where `fma` says so.
+// The vector primitives: with quad.h, all that differs between kernel sets. Everything else is
+// written once, with the compiler's vector extensions, and built with contraction off, so that a
+// multiply and an add fuse only where `fma` says so.
 #pragma once
 
 #include <algorithm>
@@ -10,17 +10,17 @@
 #include <cstring>
 #include <limits>
 
-#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX2)
+#if !defined(TAILRACE_PORTABLE)
 #include <immintrin.h>
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 namespace TAILRACE_SET {
 
 // kFloatRows and kInt8Rows are the tallest tiles, two vectors wide, that stay in registers.
-#if defined(TAILRACE_AVX512)
+#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
 constexpr int kLanes = 16, kFloatRows = 12, kInt8Rows = 6;
 #elif defined(TAILRACE_AVX2)
 constexpr int kLanes = 8, kFloatRows = 6, kInt8Rows = 4;
@@ -64,34 +64,30 @@ ALWAYS_INLINE f32v abs(f32v v) { return (f32v)((i32v)v & 0x7fffffff); }
 
 ALWAYS_INLINE i32v lane_indices() {
   i32v v = {};
-  UNROLL for (int i = 0; i < kLanes; ++i) v[i] = i;
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) v[i] = i;
   return v;
 }
 
 // Reads up to `count` floats and fills the other lanes, so a row's tail needs no scalar twin.
 ALWAYS_INLINE f32v load_some(const float* from, int count, float fill = 0) {
-  if (count >= kLanes) [[likely]] return load(from);
+  if (count >= kLanes) [[likely]]
+    return load(from);
   float lanes[kLanes];
   for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
   return load(lanes);
 }
 
 ALWAYS_INLINE void store_some(float* to, f32v v, int count) {
-  if (count >= kLanes) [[likely]] return store(to, v);
+  if (count >= kLanes) [[likely]]
+    return store(to, v);
   float lanes[kLanes];
   store(lanes, v);
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
-// Each set defines the following. `max` and `min` return `b` when either argument is NaN.
-//
-// The int8 product works on quads, four bytes to a lane. A sum starts at `quad_bias`, which cancels
-// the +128 that makes the weights unsigned; `quad_dot` adds a quad of weights times a quad of
-// activations; `quad_total` multiplies by the weights' scale. Without VNNI a lane holds two 16-bit
-// sums, one for bytes 0-1 and one for bytes 2-3, and quantize.h keeps both in range.
-#if defined(TAILRACE_AVX512)
+// Each width defines the following. `max` and `min` return `b` when either argument is NaN.
+#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
 
-using QuadScale = f32v;
 ALWAYS_INLINE f32v fma(f32v a, f32v b, f32v c) { return _mm512_fmadd_ps(a, b, c); }
 // The masked forms with every lane set are the plain instructions; GCC 12 warns about the others.
 ALWAYS_INLINE f32v max(f32v a, f32v b) { return _mm512_maskz_max_ps(0xffff, a, b); }
@@ -106,23 +102,8 @@ ALWAYS_INLINE f32v widen(const f16* from) {
 ALWAYS_INLINE halves narrow(f32v v) {
   return (halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
 }
-ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum) { return (low_sum + high_sum) * -128; }
-ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
-  return (i32v)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
-}
-ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
-  return to_float((i32v)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)));
-}
-ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) { return to_float(sum) * scale; }
 
-#else
-
-using QuadScale = i32v;
-ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum) {
-  return (i32v)(((u32v)(low_sum * -128) & 0xffff) | (u32v)(high_sum * -128) << 16);
-}
-
-#if defined(TAILRACE_AVX2)
+#elif defined(TAILRACE_AVX2)
 
 ALWAYS_INLINE f32v fma(f32v a, f32v b, f32v c) { return _mm256_fmadd_ps(a, b, c); }
 ALWAYS_INLINE f32v max(f32v a, f32v b) { return _mm256_max_ps(a, b); }
@@ -135,19 +116,6 @@ ALWAYS_INLINE f32v widen(const f16* from) { return _mm256_cvtph_ps(load<__m128i>
 ALWAYS_INLINE halves narrow(f32v v) {
   return (halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 }
-ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
-  sum = (i32v)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
-  asm("" : "+x"(sum));  // Or the compiler regroups the sums into a tree and spills every product.
-  return sum;
-}
-ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
-  const u32v both_halves = (u32v)lane_indices() * 0x02020202 + 0x01000100;
-  return (i32v)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)),
-                                   (__m256i)both_halves);
-}
-ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
-  return to_float((i32v)_mm256_madd_epi16((__m256i)sum, (__m256i)scale));
-}
 
 #else
 
@@ -155,7 +123,7 @@ ALWAYS_INLINE f32v fma(f32v a, f32v b, f32v c) { return a * b + c; }
 ALWAYS_INLINE f32v max(f32v a, f32v b) { return a > b ? a : b; }
 ALWAYS_INLINE f32v min(f32v a, f32v b) { return a < b ? a : b; }
 ALWAYS_INLINE f32v sqrt(f32v a) {
-  UNROLL for (int i = 0; i < kLanes; ++i) a[i] = std::sqrt(a[i]);
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) a[i] = std::sqrt(a[i]);
   return a;
 }
 ALWAYS_INLINE uint32_t lanes_at_least(f32v a, f32v b) {
@@ -177,25 +145,14 @@ ALWAYS_INLINE halves narrow(f32v v) {
   const i32v bits = (size < (113 << 23) ? subnormal : normal) | ((i32v)v >> 16 & 0x8000);
   return __builtin_convertvector(bits, halves);
 }
-ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
-  const u16v even = (u16v)((i16v)((u16v)x << 8) >> 8), odd = (u16v)((i16v)x >> 8);
-  return (i32v)((u16v)sum + ((u16v)weights & 0xff) * even + ((u16v)weights >> 8) * odd);
-}
-ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
-  return __builtin_convertvector(load<halves>(from), i32v);
-}
-ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
-  return to_float(((i32v)((u32v)sum << 16) >> 16) + (sum >> 16)) * to_float(scale);
-}
 
-#endif
 #endif
 
 // Lane i of the result is lane i ^ Distance of `v`.
 template <int Distance>
 ALWAYS_INLINE f32v swap_lanes(f32v v) {
   f32v swapped = {};
-  UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ Distance];
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ Distance];
   return swapped;
 }
 
@@ -220,7 +177,7 @@ ALWAYS_INLINE i32v round_to_int(f32v v) { return (i32v)(v + kRounder) - (i32v)sp
 ALWAYS_INLINE f32v exp2(f32v x) {
   const f32v shifted = x + kRounder, f = x - (shifted - kRounder);
   f32v p = splat(1.3264727e-3f);
-  UNROLL for (float c : {9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f})
+  UNROLLED_FOR (float c : {9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f})
     p = fma(p, f, splat(c));
   return (f32v)(((u32v)p + ((u32v)shifted << 23)) & (u32v)(x > -100.f));
 }
@@ -228,7 +185,7 @@ ALWAYS_INLINE f32v exp2(f32v x) {
 // 2 atanh(s) = log((1 + s) / (1 - s)), for |s| up to 0.18.
 ALWAYS_INLINE f32v twice_atanh(f32v s) {
   f32v p = splat(2.f / 9);
-  UNROLL for (float c : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) p = fma(p, s * s, splat(c));
+  UNROLLED_FOR (float c : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) p = fma(p, s * s, splat(c));
   return p * s;
 }
 

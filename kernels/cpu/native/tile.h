@@ -44,7 +44,7 @@ struct Lookahead {
 
   template <int Lines>
   ALWAYS_INLINE void step() {
-    UNROLL for (int line = 0; line < Lines; ++line)
+    UNROLLED_FOR (int line = 0; line < Lines; ++line)
       __builtin_prefetch(next + line * kCacheLine, 0, 2);
     next += stride;
   }
@@ -57,10 +57,10 @@ ALWAYS_INLINE void accumulate(f32v (&sums)[R][V], const float* x, int64_t x_stri
   for (int k = 0; k < depth; ++k, panel += kPanel) {
     ahead.step<kPanel * sizeof(W) / kCacheLine>();
     f32v w[V];
-    UNROLL for (int v = 0; v < V; v += 2) widen_pair(panel + v * kLanes, w + v);
-    UNROLL for (int r = 0; r < R; ++r) {
+    UNROLLED_FOR (int v = 0; v < V; v += 2) widen_pair(panel + v * kLanes, w + v);
+    UNROLLED_FOR (int r = 0; r < R; ++r) {
       const f32v factor = splat(x[r * x_stride + k]);
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(factor, w[v], sums[r][v]);
+      UNROLLED_FOR (int v = 0; v < V; ++v) sums[r][v] = fma(factor, w[v], sums[r][v]);
     }
   }
 }
