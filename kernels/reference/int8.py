@@ -12,7 +12,7 @@ def round_trip(x: Tensor, *, activations: bool) -> Tensor:
     """What is left of each row of `x` after quantization, padded to whole groups."""
     hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 5).to(x)
     padded = torch.nn.functional.pad(x, (0, -x.shape[1] % GROUP))
-    groups: Tensor = padded.reshape(len(x), GROUP, -1).transpose(1, 2) @ hadamard  # [rows, groups, 32]
+    groups = padded.reshape(len(x), GROUP, -1).transpose(1, 2) @ hadamard  # [rows, groups, 32]
     pairs = groups.view(len(x), -1, 8, 2, 2)  # [rows, groups, quad, half, byte]
     largest = groups.abs().amax(2)
     if activations:
