@@ -8,7 +8,7 @@ from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
 
-_HEADROOM = 256 << 20  # For the tokenizer, the server and requests in flight.
+_HEADROOM = 256 << 20  # For the server and requests in flight, or on a GPU the self-check.
 _DEFAULT_CACHE_BYTES = 4 << 30
 
 
@@ -27,6 +27,7 @@ class Memory:
     available: int
     weights: int
     block: int
+    measured: int = 0  # On a GPU, all but the cache: weights, buffers, libraries and graphs.
 
 
 def _size(count: float) -> str:
@@ -34,9 +35,12 @@ def _size(count: float) -> str:
 
 
 def fit_limits(
-    settings: EngineSettings, spec: ModelSpec, memory: Memory, threads: int
+    settings: EngineSettings, spec: ModelSpec, memory: Memory, threads: int | None
 ) -> tuple[Limits, dict[str, Resolved]]:
-    """An explicit setting is kept or refused, never adjusted. Also explains the other ones."""
+    """An explicit setting is kept or refused, never adjusted. Also explains the other ones.
+
+    `threads` is None on a GPU.
+    """
     why: dict[str, Resolved] = {}
 
     def choose(name: str, default: int, reason: str) -> int:
@@ -45,10 +49,12 @@ def fit_limits(
             why[name] = Resolved(default, reason)
         return given or default
 
-    rows = min(32 * threads, 256, settings.max_num_batched_tokens or 256)
-    rows = choose("max_num_seqs", rows, "32 for each thread, within 256 and a step's tokens")
-    tokens = max(rows, min(128 * max(threads, 2), 2048))
-    tokens = choose("max_num_batched_tokens", tokens, "128 for each thread, from 256 to 2,048")
+    rows = min(32 * threads if threads else 256, 256, settings.max_num_batched_tokens or 256)
+    reason = "32 for each thread, within 256 and" if threads else "256 on a GPU, within"
+    rows = choose("max_num_seqs", rows, f"{reason} a step's tokens")
+    tokens = max(rows, min(128 * max(threads, 2), 2048) if threads else 2048)
+    reason = "128 for each thread, from 256 to 2,048" if threads else "2,048 on a GPU"
+    tokens = choose("max_num_batched_tokens", tokens, reason)
     if rows > tokens:
         raise StartupError(
             f"--max-num-seqs {rows} is above --max-num-batched-tokens {tokens}, "
@@ -60,21 +66,26 @@ def fit_limits(
         raise StartupError(f"--max-model-len {context} is above the model's {spec.context}")
 
     buffers = 4 * (tokens * sum(Activations.widths(spec)) + rows * spec.vocab)
+    buffers = max(buffers, memory.measured - memory.weights)
     fixed = memory.weights + buffers + _HEADROOM
     room = (memory.available - fixed) // memory.block
     least = _blocks(settings.kv_cache_tokens or settings.max_model_len or min(context, 512))
     if least > room:
+        kind = "memory" if threads else "GPU memory within --gpu-memory-utilization"
         raise StartupError(
-            f"not enough memory: {_size(memory.available)} is available, but the weights need "
+            f"not enough {kind}: {_size(memory.available)} is available, but the weights need "
             f"{_size(memory.weights)}, a KV cache of {least * BLOCK_SIZE} tokens "
             f"{_size(least * memory.block)} and buffers {_size(buffers + _HEADROOM)}; "
             "try --weights int8, or a smaller --kv-cache-tokens or --max-model-len"
         )
 
-    # The prefix cache fills whatever it is given, so the default leaves the machine usable.
-    modest = min(room // 2, _DEFAULT_CACHE_BYTES // memory.block, rows * _blocks(context))
-    blocks = max(modest, min(_blocks(context), room * 9 // 10), least)
-    reason = "half of the free memory, within 4 GiB and a full batch; more if one context needs it"
+    blocks = min(room, rows * _blocks(context))
+    reason = "the GPU memory that weights, buffers and graphs leave, within a full batch"
+    if threads:
+        # The prefix cache fills whatever it is given, so the default leaves the machine usable.
+        modest = min(blocks, room // 2, _DEFAULT_CACHE_BYTES // memory.block)
+        blocks = max(modest, min(_blocks(context), room * 9 // 10), least)
+        reason = "half of the free memory, within 4 GiB and a full batch, or one whole context"
     capacity = choose("kv_cache_tokens", blocks * BLOCK_SIZE, reason)
 
     if settings.max_model_len and context > capacity:

@@ -40,6 +40,10 @@ class StepPlan:
     entries: list[Entry]
     variant: Variant
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(entry.tokens) if entry.tokens else 1 for entry in self.entries)
+
 
 @dataclass(frozen=True, slots=True)
 class StepResult:

@@ -15,6 +15,9 @@ class EngineSettings:
     kv_cache_tokens: int | None = None
     graphs: Literal["auto", "off"] = "auto"
     prefix_cache: bool = True
+    deterministic: bool = False
+    gpu_memory_utilization: float = 0.9
+    load_format: Literal["auto", "random"] = "auto"
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,24 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
-from tailrace.engine import host
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits, Memory, fit_limits
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.tensors import RandomTensors, Tensors
 from tailrace.engine.models.weights import WeightLoader
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.settings import EngineSettings, Resolved
-from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
-from tailrace.kernels.interface import BLOCK_SIZE, Kernels
-
-_INT8_BYTES = 34 / 32  # With the scale of each group.
+from tailrace.engine.targets import Target, choose_target
+from tailrace.kernels.interface import BLOCK_SIZE
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,55 +25,88 @@ class Loaded:
     runner: Runner
     scheduler: Scheduler
     kernels: str
+    processor: str
     limits: Limits
     memory: Memory
     resolved: dict[str, Resolved]  # Only the settings that were left to the engine.
 
 
 def load(
-    checkpoint: Checkpoint,
-    settings: EngineSettings,
-    vocab: int,
-    kernels: Kernels[Any, Any] | None = None,
+    checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: Target | None = None
 ) -> Loaded:
-    """Ids from `vocab` on are never sampled. `kernels` overrides the best for this machine."""
-    spec, int8 = checkpoint.spec, settings.weights == "int8"
-    resolved = {}
-    if settings.device == "cuda":
-        raise StartupError("--device cuda: this release has no GPU kernels; use --device cpu")
-    if settings.device == "auto":
-        resolved["device"] = Resolved("cpu", "this release has no GPU kernels")
-    threads = settings.threads or host.usable_cores()
-    if settings.threads is None:
-        resolved["threads"] = Resolved(threads, "physical cores within the affinity and CPU quota")
-    backend = kernels or CpuKernels(runnable_sets()[0], threads)
-
-    def measure(dtype: torch.dtype) -> Memory:
-        weights = int(spec.matrix_parameters * (_INT8_BYTES if int8 else dtype.itemsize))
-        return Memory(host.available_memory(), weights, backend.block_bytes(spec.cache_shape))
-
-    # First with the narrowest precision, to refuse a hopeless model before it is downloaded.
-    fit_limits(settings, spec, measure(torch.bfloat16), threads)
-    files = checkpoint.tensors()
-    memory = measure(files.dtype)
-    limits, why = fit_limits(settings, spec, memory, threads)
-    resolved |= why
-    if not int8:
-        precision = str(files.dtype).removeprefix("torch.")
-        resolved["weights"] = Resolved(precision, "the checkpoint's precision")
-
+    """Ids from `vocab` on are never sampled. `target` overrides the one that the settings name."""
     try:
         with _torch_pool_idle():
-            model = WeightLoader(files, spec, backend, int8).load(limits.context)
-            runner = Runner(model, limits, min(vocab, spec.vocab))
-            if settings.graphs == "auto":
-                runner.capture()
-                resolved["graphs"] = Resolved("on", "decode steps replay a captured tape")
-    except (MemoryError, OSError, ValueError) as error:
+            return _load(checkpoint, settings, vocab, target or choose_target(settings))
+    except StartupError:
+        raise
+    except Exception as error:  # Memory, files, the driver and the compiler each have their own.
         raise StartupError(f"could not load {checkpoint.folder}: {one_line(error)}") from error
-    blocks = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
-    scheduler = Scheduler(blocks, limits.rows, limits.step_tokens)
-    return Loaded(runner, scheduler, backend.name, limits, memory, resolved)
+
+
+def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: Target) -> Loaded:
+    spec, int8 = checkpoint.spec, settings.weights == "int8"
+    vocab, resolved = min(vocab, spec.vocab), dict(target.resolved)
+
+    def estimate(dtype: torch.dtype) -> Memory:
+        kernels = target.kernels(dtype)
+        weights = int(spec.matrix_parameters * (kernels.int8_bytes if int8 else dtype.itemsize))
+        return Memory(target.available_memory(), weights, kernels.block_bytes(spec.cache_shape))
+
+    # First with the narrowest precision, to refuse a hopeless model before it is downloaded.
+    fit_limits(settings, spec, estimate(torch.bfloat16), target.threads)
+    tensors: Tensors
+    if settings.load_format == "random":
+        device = target.kernels(checkpoint.dtype).device
+        tensors = RandomTensors(spec.names, checkpoint.dtype, device)
+    else:
+        tensors = checkpoint.tensors()
+    kernels, memory = target.kernels(tensors.dtype), estimate(tensors.dtype)
+    limits, why = fit_limits(settings, spec, memory, target.threads)
+
+    free = target.gpu.free_memory() if target.gpu else 0
+    model = WeightLoader(tensors, spec, kernels, int8).load(limits.context)
+    if target.gpu:
+        with _rehearsal(model, limits, vocab, settings) as blocks:
+            measured = free - target.gpu.free_memory() - blocks * memory.block
+        target.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
+        memory = replace(memory, measured=measured)
+        limits, why = fit_limits(settings, spec, memory, target.threads)
+
+    runner = Runner(model, limits, vocab)
+    if settings.graphs == "auto":
+        runner.capture()
+        resolved["graphs"] = Resolved("on", "steps replay what was captured at start")
+    if target.gpu:
+        from tailrace.engine.runner.selfcheck import self_check
+
+        self_check(runner, model, limits)
+
+    if not int8:
+        precision = str(tensors.dtype).removeprefix("torch.")
+        resolved["weights"] = Resolved(precision, "the checkpoint's precision")
+    pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
+    scheduler = Scheduler(pool, limits.rows, limits.step_tokens)
+    return Loaded(
+        runner, scheduler, kernels.name, target.description, limits, memory, resolved | why
+    )
+
+
+@contextlib.contextmanager
+def _rehearsal(
+    model: Decoder, limits: Limits, vocab: int, settings: EngineSettings
+) -> Iterator[int]:
+    """Compiles and captures everything over a small cache, and holds it while it is measured.
+
+    Graphs hold the cache's address, so the real ones come after its size has been chosen.
+    """
+    blocks = min(limits.blocks, limits.rows)
+    runner = Runner(model, replace(limits, blocks=blocks), vocab)
+    runner.warm_up()
+    model.kernels.freeze()
+    if settings.graphs == "auto":
+        runner.capture()
+    yield blocks
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ so any sequence of them can be captured once and replayed. Shapes use T for a st
 its entries (one per request) and N for the tokens it samples. Indices are int32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
@@ -22,10 +22,16 @@ NO_TOKEN = -1
 """The sample from logits with no finite maximum."""
 
 Activation = Literal["silu", "gelu_tanh"]
+SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
+"""Each activation is x * sigmoid(x * (linear + cubic * x**2)), with these two terms."""
 
 
 class CaptureError(RuntimeError):
     """Something happened inside a captured region that a replay would not repeat."""
+
+
+class UnusableGpuError(RuntimeError):
+    """The GPU, its driver or a package that it needs is missing or too old."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +90,10 @@ class Batch:
 
 
 class Graph(Protocol):
+    @property
+    def nodes(self) -> Mapping[str, int]:
+        """What it holds, counted by name, as its device reports it."""
+
     def replay(self) -> None: ...
 
 
@@ -96,7 +106,9 @@ Cache = TypeVar("Cache")
 class Kernels(Protocol[Matrix, Cache]):
     name: str
     device: torch.device
-    dtype: torch.dtype  # Of activations.
+    dtype: torch.dtype  # Of activations. The residual and the logits are always float32.
+    asynchronous: bool  # Calls only queue their work.
+    int8_bytes: float  # For each weight, with its share of the scales.
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
@@ -113,8 +125,14 @@ class Kernels(Protocol[Matrix, Cache]):
     def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
         """A zeroed cache for each layer."""
 
-    def reserve(self, tokens: int, vocab: int) -> None:
-        """Allocates all scratch, for the matrices packed so far and steps of up to `tokens`."""
+    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
+        """Allocates all scratch, for the matrices packed so far and steps of up to this size."""
+
+    def freeze(self) -> None:
+        """From here on, a kernel that has yet to be compiled is a CaptureError."""
+
+    def synchronize(self) -> None:
+        """Waits for all queued work. Never part of a step."""
 
     def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
         """Writes host values into a flat buffer, in order with the kernels."""
@@ -122,8 +140,11 @@ class Kernels(Protocol[Matrix, Cache]):
     def download(self, buffer: Tensor) -> Callable[[], list[int]]:
         """Starts reading a buffer back. The result waits for the values it has at this point."""
 
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        """Launches `work`. The result waits for the seconds that it took on the device."""
+
     def capture(self, region: Callable[[], None]) -> Graph:
-        """Records the kernels that `region` launches."""
+        """Records the kernels that `region` launches, without running them."""
 
     def prepare(self, batch: Batch) -> None:
         """Completes the batch from the rows' state, and advances their lengths."""

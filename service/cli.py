@@ -23,16 +23,25 @@ def main() -> None:
 @click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", metavar="N", help="Port to listen on; 0 picks one.  [default: 8000]")
 @click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs.")
-@click.option("--threads", metavar="N", help="Kernel threads.  [default: the usable cores]")
+@click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]")
 @click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision.")
 @click.option("--max-model-len", metavar="N", help="Most tokens in a prompt and its reply.")
 @click.option("--max-num-seqs", metavar="N", help="Most requests running at once.")
 @click.option("--max-num-batched-tokens", metavar="N", help="Most tokens in one step.")
 @click.option("--kv-cache-tokens", metavar="N", help="Tokens that the KV cache holds.")
-@click.option("--graphs", metavar="auto|off", help="Replay captured decode steps.")
+@click.option("--graphs", metavar="auto|off", help="Replay captured steps.")
 @click.option(
     "--prefix-cache/--no-prefix-cache", default=None, help="Reuse shared prefixes.  [default: on]"
 )
+@click.option(
+    "--deterministic/--no-deterministic",
+    default=None,
+    help="On a GPU, make a request's tokens independent of the batch. On a CPU they always are.",
+)
+@click.option(
+    "--gpu-memory-utilization", metavar="SHARE", help="Of the GPU's free memory.  [default: 0.9]"
+)
+@click.option("--load-format", metavar="auto|random", help="random makes up weights, for timing.")
 @click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]")
 @click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats.")
 @click.option("--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings.")

@@ -31,6 +31,7 @@ def report(model: ServedModel) -> dict[str, Any]:
         "model": model.name,
         "family": model.checkpoint.family,
         "kernels": engine.kernels,
+        "processor": engine.processor,
         "weight_bytes": engine.memory.weights,
         "settings": _settings(model),
         "kv_cache": {
@@ -46,8 +47,15 @@ def report(model: ServedModel) -> dict[str, Any]:
             "preemptions": engine.scheduler.preemptions,
         },
         "eager_steps": engine.runner.eager_steps,
+        "busy_seconds": engine.runner.busy_seconds,
         "graphs": [
-            {**key._asdict(), "captures": captured.captures, "replays": captured.replays}
+            {
+                **key._asdict(),
+                "captures": captured.captures,
+                "replays": captured.replays,
+                "pieces": len(captured.pieces),
+                "nodes": captured.nodes,
+            }
             for key, captured in sorted(engine.runner.graphs.items())
         ],
     }
@@ -60,11 +68,12 @@ def summary(model: ServedModel, url: str) -> str:
     if model.tokenizer.has_chat_template:
         route = "chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    largest = max((key.size for key in graphs), default=0)
+    random = "random " if model.settings.load_format == "random" else ""
+    largest = max((key.size for key in graphs if key.phase == "decode"), default=0)
     lines = {
-        "model": f"{model.name} ({model.checkpoint.family}, {settings['weights'].value}, "
+        "model": f"{model.name} ({model.checkpoint.family}, {random}{settings['weights'].value}, "
         f"{engine.memory.weights / 2**20:,.0f} MiB, context {limits.context:,})",
-        "kernels": f"{engine.kernels}, threads: {settings['threads'].value}",
+        "kernels": f"{engine.kernels}, {engine.processor}",
         "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
         "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",

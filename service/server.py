@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+import sys
 
 import uvicorn
 
@@ -52,6 +53,9 @@ def run(settings: Settings, listener: socket.socket) -> None:
     try:
         # A full collection would walk all of torch and transformers, and stall every stream.
         gc.freeze()
+        if model.engine.runner.steps_in_flight > 1:
+            # By default the engine thread may wait 5 ms for the GIL, which is several GPU steps.
+            sys.setswitchinterval(1e-4)
         _Server(model, f"http://{host}:{listener.getsockname()[1]}").run([listener])
         if model.front.error:
             raise model.front.error

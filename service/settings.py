@@ -24,15 +24,21 @@ class Settings(EngineSettings):
 
 TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if f.name != "origins"}
 
-_RANGES = {
+_RANGES: dict[str, tuple[float, float]] = {
     "port": (0, 65535),
     "threads": (1, 1024),
     "max_model_len": (2, 2**24),
     "max_num_seqs": (1, 2**14),
     "max_num_batched_tokens": (1, 2**18),
     "kv_cache_tokens": (2, 2**30),
+    "gpu_memory_utilization": (0.01, 1),
 }
-_CHOICES = {"device": "auto, cpu or cuda", "weights": "auto or int8", "graphs": "auto or off"}
+_CHOICES = {
+    "device": "auto, cpu or cuda",
+    "weights": "auto or int8",
+    "graphs": "auto or off",
+    "load_format": "auto or random",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +103,6 @@ def _check(name: str, given: Given) -> Any:
     if not valid:
         expected = _CHOICES.get(name, "true or false" if TYPES[name] is bool else "some text")
         if high:
-            expected = f"a whole number from {low} to {high}"
+            expected = f"a {'' if TYPES[name] is float else 'whole '}number from {low} to {high}"
         raise StartupError(f"{given.origin} is {given.value!r}, but must be {expected}")
     return value

@@ -10,6 +10,9 @@ from hypothesis import settings
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for variable in [name for name in os.environ if name.startswith(("TAILRACE_", "OTEL_"))]:
     del os.environ[variable]
+ON_GPU = os.environ.setdefault("TRITON_INTERPRET", "1") == "0"
+if not ON_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from tailrace.engine.errors import StartupError  # noqa: E402
 from tailrace.kernels.cpu import backend  # noqa: E402

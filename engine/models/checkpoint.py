@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import torch
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from transformers import AutoConfig
 
@@ -75,6 +76,12 @@ class Checkpoint:
                 f"{path} has {self.spec.heads} attention heads, "
                 f"which {self.spec.kv_heads} KV heads can't share evenly"
             )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that config.json claims. The tensors may have another."""
+        claimed: torch.dtype = self.config.dtype
+        return claimed if claimed in (torch.float16, torch.float32) else torch.bfloat16
 
     def end_tokens(self) -> set[int]:
         """Those of config.json and generation_config.json. The tokenizer may name another."""

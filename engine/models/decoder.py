@@ -1,7 +1,8 @@
 """The decoder-only transformer, written once against the kernel interface."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.kernels.interface import Batch, Heads, Kernels, Norm
 
+Attention = Callable[[Batch], None]
+"""Launches one layer's attention for a step."""
+
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    residual: Tensor  # [T, hidden]
+    residual: Tensor  # [T, hidden] float32
     normed: Tensor  # [T, hidden]
     delta: Tensor  # [T, hidden]: what the next norm adds to the residual
     qkv: Tensor  # [T, qkv_width]
@@ -28,8 +32,11 @@ class Activations:
 
     @classmethod
     def allocate(cls, kernels: Kernels[Any, Any], spec: ModelSpec, tokens: int) -> Self:
-        dtype, device = kernels.dtype, kernels.device
-        return cls(*(torch.zeros(tokens, w, dtype=dtype, device=device) for w in cls.widths(spec)))
+        zeros = partial(torch.zeros, tokens, device=kernels.device)
+        residual, *others = cls.widths(spec)
+        return cls(
+            zeros(residual, dtype=torch.float32), *(zeros(w, dtype=kernels.dtype) for w in others)
+        )
 
     def first(self, tokens: int) -> Self:
         return type(self)(*(getattr(self, name)[:tokens] for name in self.__slots__))
@@ -58,10 +65,14 @@ class Decoder:
     final_norm: Norm
     head: object
 
-    def forward(
-        self, logits: Tensor, batch: Batch, caches: Sequence[object], buffers: Activations
-    ) -> None:
-        """Caches the batch's tokens, and writes the logits [N, vocab] of its picks."""
+    def trunk(
+        self, batch: Batch, caches: Sequence[object], buffers: Activations
+    ) -> Iterator[Attention]:
+        """Caches the batch's tokens, and leaves their final states in `buffers.normed`.
+
+        The caller launches each attention that it yields. All else depends only on the number of
+        tokens, so it can be captured in pieces for steps of any make-up.
+        """
         k, x = self.kernels, buffers.first(len(batch.tokens))
         k.embed(x.residual, self.embedding, batch.tokens)
         delta = None
@@ -72,7 +83,7 @@ class Decoder:
             k.norm(x.normed, x.residual, delta, layer.attention_norm)
             k.linear(x.qkv, x.normed, layer.qkv)
             k.store_kv(x.qkv, cache, layer.heads, batch)
-            k.attend(x.attended, x.qkv, cache, layer.heads, batch)
+            yield partial(k.attend, x.attended, x.qkv, cache, layer.heads)
             k.linear(x.delta, x.attended, layer.attention_out)
 
             k.norm(x.normed, x.residual, x.delta, layer.mlp_norm)
@@ -80,8 +91,10 @@ class Decoder:
             k.activate(x.activated, x.expanded, self.spec.activation)
             k.linear(delta := x.delta, x.activated, layer.mlp_out)
 
-        if len(batch.picks):
-            k.norm(x.normed, x.residual, x.delta, self.final_norm)
-            picked = x.delta[: len(batch.picks)]
-            k.select(picked, x.normed, batch.picks)
-            k.linear(logits, picked, self.head)
+        k.norm(x.normed, x.residual, x.delta, self.final_norm)
+
+    def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> None:
+        """After the trunk, writes the logits [N, vocab] of the batch's picks."""
+        picked = buffers.delta[: len(batch.picks)]
+        self.kernels.select(picked, buffers.normed, batch.picks)
+        self.kernels.linear(logits, picked, self.head)

@@ -1,17 +1,46 @@
-"""A checkpoint's safetensors files, sharded or not."""
+"""Where weights come from: a checkpoint's safetensors files, sharded or not, or chance."""
 
 import math
+import zlib
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.models.spec import Names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Tensors(Protocol):
+    dtype: torch.dtype
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+
+class RandomTensors:
+    """For measuring speed. Each tensor depends only on its name and on the kind of device."""
+
+    def __init__(self, names: Names, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self._embedding = f"{names.prefix}{names.embedding}.weight"
+        self._random = torch.Generator(device)
+
+    def __contains__(self, name: str) -> bool:
+        """Whatever is optional is absent."""
+        return name == self._embedding
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        self._random.manual_seed(zlib.crc32(name.encode()))
+        gain = len(shape) == 1 and name.endswith(".weight")
+        tensor = torch.empty(shape, dtype=self.dtype, device=self._random.device)
+        return tensor.normal_(float(gain), 0.02, generator=self._random)
 
 
 def _open(path: Path) -> Any:

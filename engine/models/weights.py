@@ -9,13 +9,13 @@ from torch import Tensor
 from tailrace.engine.errors import StartupError
 from tailrace.engine.models.decoder import Decoder, Layer
 from tailrace.engine.models.spec import LayerSpec, ModelSpec
-from tailrace.engine.models.tensors import TensorFiles
+from tailrace.engine.models.tensors import Tensors
 from tailrace.kernels.interface import Heads, Kernels, Norm
 
 
 class WeightLoader:
     def __init__(
-        self, files: TensorFiles, spec: ModelSpec, kernels: Kernels[Any, Any], int8: bool
+        self, files: Tensors, spec: ModelSpec, kernels: Kernels[Any, Any], int8: bool
     ) -> None:
         names = spec.names
         bare = f"{names.embedding}.weight" in files
@@ -48,7 +48,7 @@ class WeightLoader:
         if len(tables) == 2 and torch.equal(*tables):
             tables.pop()
         # GPT-2's final norm makes a few inputs of the head a hundred times larger than the rest.
-        gains = final_norm.weight.abs().cpu()
+        gains = final_norm.weight.abs()
         damping = (gains.median() / gains).nan_to_num(1).clamp(1 / 32, 1)
         head = self._kernels.pack(tables.pop(), None, int8=self._int8, damping=damping)
         return self._kernels.pack(tables[0], None, int8=self._int8) if tables else head, head

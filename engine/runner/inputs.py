@@ -37,7 +37,7 @@ class Inputs:
         )
         self._kernels = kernels
         # A batch's host-filled fields, end to end, so that one copy brings a whole step.
-        self._staged = zeros(3 * rows + 1 + tokens)
+        self._staged = zeros(tokens + 3 * count)
         self._derived = zeros(3, tokens)
 
     def clear(self) -> None:
@@ -46,8 +46,8 @@ class Inputs:
         self._staged.zero_()
         self._derived.zero_()
 
-    def stage(self, plan: StepPlan, padding: int) -> Shape:
-        """Uploads the plan, followed by `padding` entries of one token each."""
+    def stage(self, plan: StepPlan, padding: int = 0, sampled: bool = True) -> Shape:
+        """Uploads the plan and `padding` more tokens: an entry each if `sampled`, else just one."""
         self._update_rows(plan)
         rows, starts, picks = [], [0], []
         tokens: list[int] = []
@@ -57,18 +57,22 @@ class Inputs:
             starts.append(len(tokens))
             if entry.samples:
                 picks.append(len(tokens) - 1)
-        for _ in range(padding):
+        first = len(tokens)
+        tokens += [0] * padding
+        if sampled:
+            rows += [PADDING_ROW] * padding
+            starts += range(first + 1, len(tokens) + 1)
+            picks += range(first, len(tokens))
+        elif padding:
             rows.append(PADDING_ROW)
-            picks.append(len(tokens))
-            tokens.append(0)
             starts.append(len(tokens))
-        self._kernels.upload(self._staged, 0, rows + starts + tokens + picks)
+        self._kernels.upload(self._staged, 0, tokens + rows + starts + picks)
         return Shape(len(rows), len(tokens), len(picks))
 
     def batch(self, shape: Shape) -> Batch:
-        """Views of the staged step. The same shape always gives the same memory."""
-        sizes = [shape.entries, shape.entries + 1, shape.tokens, shape.picks]
-        entry_rows, starts, tokens, picks = torch.split(self._staged[: sum(sizes)], sizes)
+        """Views of the staged step. Those with one value for each token never move."""
+        sizes = [shape.tokens, shape.entries, shape.entries + 1, shape.picks]
+        tokens, entry_rows, starts, picks = torch.split(self._staged[: sum(sizes)], sizes)
         rows, positions, slots = self._derived[:, : shape.tokens].unbind()
         return Batch(entry_rows, starts, tokens, picks, rows, positions, slots, self.state)
 

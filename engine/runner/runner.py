@@ -11,63 +11,110 @@ from tailrace.engine.plan import StepPlan, StepResult
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.sampling.params import Variant
-from tailrace.kernels.interface import BLOCK_SIZE
+from tailrace.kernels.interface import BLOCK_SIZE, Batch
 
 
 class Runner:
-    steps_in_flight = 1  # CPU kernels return when they are done, so there is nothing to overlap.
-
     def __init__(self, model: Decoder, limits: Limits, vocab: int) -> None:
         """Only ids below `vocab` are sampled."""
-        kernels, spec = model.kernels, model.spec
+        kernels, spec, device = model.kernels, model.spec, model.kernels.device
+        self.vocab = vocab
         self.graphs: dict[GraphKey, Captured] = {}
         self.eager_steps = 0
+        self.busy_seconds = 0.0
         self.inputs = Inputs(
             kernels, limits.rows, limits.step_tokens, -(-limits.context // BLOCK_SIZE)
         )
         self.caches = kernels.allocate_cache(spec.cache_shape, limits.blocks + 1)
-        self.logits = torch.zeros(limits.rows, spec.vocab, device=kernels.device)
-        self._samples = torch.zeros(limits.rows, dtype=torch.int32, device=kernels.device)
+        self.logits = torch.zeros(limits.rows, spec.vocab, dtype=torch.float32, device=device)
+        self._samples = torch.zeros(limits.rows, dtype=torch.int32, device=device)
         self._activations = Activations.allocate(kernels, spec, limits.step_tokens)
+        # Kernels that return only when they are done leave nothing to overlap, and are too long
+        # in a mixed step for its padding to pay.
+        self.steps_in_flight = 2 if kernels.asynchronous else 1
+        mixed_tokens = limits.step_tokens if kernels.asynchronous else 0
         # Every running request holds a block of its own.
-        self._buckets = Buckets(min(limits.rows, limits.blocks))
+        self._buckets = Buckets(min(limits.rows, limits.blocks), mixed_tokens)
         self._kernels = kernels
         self._model = model
-        self._vocab = vocab
-        kernels.reserve(limits.step_tokens, vocab)
+        kernels.reserve(limits.step_tokens, limits.rows, vocab)
+
+    def warm_up(self) -> None:
+        """Runs every size of step, so that all is compiled. It leaves dummy keys in the cache."""
+        for key, plan in self._buckets.dummy_steps():
+            self._compute(self._model, self._stage(plan, key), plan.variant)
 
     def capture(self) -> None:
         """Captures every graph. Call it before the first step."""
-        for plan in self._buckets.dummy_plans():
-            key = self._buckets.key(plan)
-            assert key is not None
-            region = partial(self._compute, self._stage(plan, key), plan.variant)
-            self.graphs[key] = Captured(self._kernels.capture(region))
+        self._kernels.freeze()
+        for key, plan in self._buckets.dummy_steps():
+            shape = self._stage(plan, key)
+            if key.phase == "decode":
+                region = partial(self._compute, self._model, shape, plan.variant)
+                self.graphs[key] = Captured([self._kernels.capture(region)])
+            else:
+                trunk = self._model.trunk(self.inputs.batch(shape), self.caches, self._activations)
+                self.graphs[key] = Captured.piecewise(self._kernels, trunk)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every row, and the counts of steps."""
+        self._kernels.synchronize()
         self.inputs.clear()
+        self.eager_steps, self.busy_seconds = 0, 0.0
+        for captured in self.graphs.values():
+            captured.replays = 0
+
+    def key(self, plan: StepPlan) -> GraphKey | None:
+        return self._buckets.key(plan) if self.graphs else None
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        key = self._buckets.key(plan) if self.graphs else None
+        """Waits for nothing. The callable waits for the result."""
+        key = self.key(plan)
         shape = self._stage(plan, key)
-        if key:
-            captured = self.graphs[key]
-            captured.graph.replay()
-            captured.replays += 1
-        else:
-            self._compute(shape, plan.variant)
-            self.eager_steps += 1
-        count = len(plan.entries) if key else shape.picks
+        seconds = self._kernels.timed(partial(self._run, key, shape, plan.variant))
         samples = self._kernels.download(self._samples)
-        return lambda: StepResult(plan.number, samples()[:count])
+        count = len(plan.entries) if key and key.phase == "decode" else shape.picks
+
+        def result() -> StepResult:
+            tokens = samples()[:count]
+            self.busy_seconds += seconds()
+            return StepResult(plan.number, tokens)
+
+        return result
+
+    def run_eagerly(self, plan: StepPlan, model: Decoder) -> None:
+        """What `launch` does, padding and all, but with no graph and on this model's kernels."""
+        self._compute(model, self._stage(plan, self.key(plan)), plan.variant)
 
     def _stage(self, plan: StepPlan, key: GraphKey | None) -> Shape:
-        return self.inputs.stage(plan, padding=key.size - len(plan.entries) if key else 0)
+        if key is None:
+            return self.inputs.stage(plan)
+        return self.inputs.stage(plan, key.size - plan.tokens, sampled=key.phase == "decode")
 
-    def _compute(self, shape: Shape, variant: Variant) -> None:
+    def _run(self, key: GraphKey | None, shape: Shape, variant: Variant) -> None:
+        if key is None:
+            self._compute(self._model, shape, variant)
+            self.eager_steps += 1
+            return
+        captured = self.graphs[key]
+        if key.phase == "decode":
+            captured.pieces[0].replay()
+        else:
+            self._kernels.prepare(batch := self.inputs.batch(shape))
+            captured.replay_around(batch)
+            self._sample(self._model, batch, variant)
+        captured.replays += 1
+
+    def _compute(self, model: Decoder, shape: Shape, variant: Variant) -> None:
         """From staged inputs to sampled tokens. Only kernels and views, so it can be captured."""
-        batch = self.inputs.batch(shape)
-        self._kernels.prepare(batch)
-        logits = self.logits[: shape.picks]
-        self._model.forward(logits, batch, self.caches, self._activations)
-        if shape.picks:
-            samples = self._samples[: shape.picks]
-            self._kernels.sample(samples, logits, self._vocab, batch, variant == "greedy")
+        model.kernels.prepare(batch := self.inputs.batch(shape))
+        for attend in model.trunk(batch, self.caches, self._activations):
+            attend(batch)
+        self._sample(model, batch, variant)
+
+    def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> None:
+        if picks := len(batch.picks):
+            logits, samples = self.logits[:picks], self._samples[:picks]
+            model.score(logits, batch, self._activations)
+            model.kernels.sample(samples, logits, self.vocab, batch, variant == "greedy")

@@ -11,11 +11,18 @@ from torch import Tensor
 
 from tailrace.kernels.cpu.memory import Arena, map_bytes
 from tailrace.kernels.cpu.tape import Tape
-from tailrace.kernels.interface import Activation, Batch, CacheShape, CaptureError, Heads, Norm
+from tailrace.kernels.interface import (
+    SIGMOID_TERMS,
+    Activation,
+    Batch,
+    CacheShape,
+    CaptureError,
+    Heads,
+    Norm,
+)
+from tailrace.kernels.synchronous import SynchronousKernels
 
 _INDEX = torch.int32
-# The (linear, cubic) terms of x * sigmoid(x * (linear + cubic * x**2)).
-_SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
 
 
 def _extension(kernel_set: str) -> Any:
@@ -48,10 +55,7 @@ class LayerCache:
     shape: CacheShape
 
 
-class CpuKernels:
-    device = torch.device("cpu")
-    dtype = torch.float32
-
+class CpuKernels(SynchronousKernels):
     def __init__(self, kernel_set: str, threads: int) -> None:
         if kernel_set not in runnable_sets():
             raise ValueError(f"this processor runs {runnable_sets()}, not {kernel_set!r}")
@@ -125,20 +129,13 @@ class CpuKernels:
             for start in starts
         ]
 
-    def reserve(self, tokens: int, vocab: int) -> None:
+    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
         size = self._native.linear_scratch_bytes(tokens, self._widest_int8)
         self._linear_scratch = torch.empty(size, dtype=torch.uint8)
         self._sampler_scratch = torch.empty(self._sampler_floats(vocab))
 
     def _sampler_floats(self, vocab: int) -> int:
         return self._threads * int(self._native.sampler_scratch_floats(vocab))
-
-    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
-        buffer.numpy()[start : start + len(values)] = values
-
-    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
-        values = buffer.tolist()
-        return lambda: values
 
     def capture(self, region: Callable[[], None]) -> Tape:
         tape = self._tape = Tape(self._device, self._native.Tape())
@@ -228,7 +225,7 @@ class CpuKernels:
         rows, width = out.shape
         gated = x.shape[1] != width
         _expect(x, rows, 2 * width if gated else width)
-        self._device.activate(self._at(out), self._at(x), rows, width, gated, *_SIGMOID_TERMS[kind])
+        self._device.activate(self._at(out), self._at(x), rows, width, gated, *SIGMOID_TERMS[kind])
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         _expect(out, len(indices), x.shape[1])

@@ -32,6 +32,10 @@ class Tape:
         # The launches hold bare addresses, so the tape keeps their memory alive.
         self.buffers: dict[int, Tensor] = {}
 
+    @property
+    def nodes(self) -> dict[str, int]:
+        return {"kernel": len(self._launches)}
+
     def record(self, region: Callable[[], None]) -> None:
         """Kernels are only recorded here, not run."""
         self._device.record(self._launches)

@@ -21,6 +21,7 @@ from tailrace.kernels.interface import (
 )
 from tailrace.kernels.reference import sampler
 from tailrace.kernels.reference.int8 import round_trip
+from tailrace.kernels.synchronous import SynchronousKernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +38,10 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
-class ReferenceKernels:
+class ReferenceKernels(SynchronousKernels):
     """A layer's cache is a [slots, 2, kv_heads, head_dim] tensor of keys and values."""
 
     name = "reference"
-    device = torch.device("cpu")
-    dtype = torch.float32
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
@@ -61,14 +60,8 @@ class ReferenceKernels:
         size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
         return list(torch.zeros(size, dtype=torch.float16))
 
-    def reserve(self, tokens: int, vocab: int) -> None:
+    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
         """Plain torch allocates as it goes."""
-
-    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
-        buffer[start : start + len(values)] = torch.tensor(values, dtype=buffer.dtype)
-
-    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
-        return buffer.clone().tolist
 
     def capture(self, region: Callable[[], None]) -> NoReturn:
         raise CaptureError("the reference kernels run eagerly only")
@@ -78,8 +71,9 @@ class ReferenceKernels:
         for row, start, end in zip(batch.entry_rows.tolist(), starts, starts[1:], strict=False):
             tokens = batch.tokens[start:end]
             tokens[tokens == LAST_TOKEN] = state.last_tokens[row]
-            positions = state.lengths[row] + torch.arange(end - start)
+            positions = torch.zeros(end - start, dtype=torch.int64)
             if row != PADDING_ROW:
+                positions = state.lengths[row] + torch.arange(end - start)
                 state.lengths[row] += end - start
             batch.rows[start:end] = row
             batch.positions[start:end] = positions

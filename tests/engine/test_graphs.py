@@ -74,7 +74,7 @@ def test_capture_leaves_nothing_behind(tiny):
 
 
 def test_dummy_requests_reach_each_variant_by_their_parameters():
-    plans = [(p.variant, {a.sampling for a in p.admissions}) for p in Buckets(1).dummy_plans()]
+    plans = [(p.variant, {a.sampling for a in p.admissions}) for _, p in Buckets(1).dummy_steps()]
     assert plans == [("greedy", {Sampling()}), ("general", {Sampling(0.7, 50, 0.9)})]
 
 

@@ -13,7 +13,7 @@ formats = pytest.mark.parametrize(("dtype", "int8"), FORMATS, ids=["fp32", "fp16
 
 def multiplier(kernels, weight, bias, int8, damping=None):
     matrix = kernels.pack(weight, bias, int8=int8, damping=damping)
-    kernels.reserve(300, 1)
+    kernels.reserve(300, 1, 1)
 
     def multiply(x):
         # The spare row shows a write past the end.
@@ -109,7 +109,7 @@ def test_embeddings_are_read_from_the_packed_matrix(kernels, dtype, int8, width)
 
 def test_a_wrong_buffer_is_refused_before_native_code_sees_it(kernels):
     matrix = kernels.pack(randn(8, 4), None, int8=True)
-    kernels.reserve(2, 1)
+    kernels.reserve(2, 1, 1)
     with pytest.raises(ValueError, match="shape"):
         kernels.linear(torch.zeros(2, 7), torch.zeros(2, 4), matrix)
     with pytest.raises(ValueError, match="contiguous"):

@@ -7,20 +7,8 @@ from transformers import generation
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.kernels.interface import NO_TOKEN
 from tailrace.kernels.reference.backend import ReferenceKernels
-from tests.support.batches import Sequences, randn
-
-
-def draw(kernels, logits, samplings, vocab=None, greedy=False, positions=1):
-    """[positions, rows] tokens."""
-    vocab = vocab or logits.shape[1]
-    kernels.reserve(1, vocab)
-    sequences = Sequences(kernels, len(samplings), positions, samplings)
-    tokens = torch.zeros(positions, len(samplings), dtype=torch.int32)
-    for out in tokens:
-        batch = sequences.step({row + 1: [0] for row in range(len(samplings))})
-        kernels.sample(out, logits, vocab, batch, greedy)
-        assert torch.equal(batch.state.last_tokens[1:], out.clamp_min(0))
-    return tokens
+from tests.support.batches import randn
+from tests.support.sampling import draw
 
 
 @pytest.mark.parametrize("vocab", [3, 259, 20011])

@@ -23,11 +23,11 @@ class Sequences:
         grants = [Grant(row, 0, own.tolist()) for row, own in enumerate(order.split(per_row), 1)]
         samplings = samplings or [Sampling()] * rows
         admissions = [Admission(row, 0, sampling) for row, sampling in enumerate(samplings, 1)]
-        self._inputs.stage(StepPlan(0, admissions, grants, [], "general"), padding=0)
+        self._inputs.stage(StepPlan(0, admissions, grants, [], "general"))
 
-    def step(self, tokens_by_row, pick_all=False, padding=0):
+    def step(self, tokens_by_row, pick_all=False, padding=0, sampled=True):
         entries = [Entry(row, tokens, True) for row, tokens in tokens_by_row.items()]
-        shape = self._inputs.stage(StepPlan(0, [], [], entries, "general"), padding)
+        shape = self._inputs.stage(StepPlan(0, [], [], entries, "general"), padding, sampled)
         batch = self._inputs.batch(shape)
         self._kernels.prepare(batch)
         if pick_all:

@@ -1,11 +1,14 @@
 """Drives the scheduler and the runner without a thread, so that tests can see the logits."""
 
 import itertools
+import queue
 import random
 from collections import defaultdict
+from types import SimpleNamespace
 
 import torch
 
+from tailrace.engine.core import Core
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.decoder import Activations
 from tailrace.engine.models.weights import WeightLoader
@@ -13,15 +16,17 @@ from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
+from tailrace.engine.targets import cpu_target, gpu_target
 from tests.support.batches import Sequences
 from tests.support.checkpoints import VOCAB
 
 
 class Driver:
-    def __init__(self, folder, kernels=None, vocab=VOCAB, **settings):
-        settings = {"max_model_len": 256, "max_num_seqs": 16} | settings
-        loaded = load(Checkpoint(str(folder)), EngineSettings(**settings), vocab, kernels)
-        self.scheduler, self.runner = loaded.scheduler, loaded.runner
+    def __init__(self, folder, kernels=None, vocab=VOCAB, gpu=None, **settings):
+        settings = EngineSettings(**{"max_model_len": 256, "max_num_seqs": 16} | settings)
+        target = gpu_target(settings, gpu) if gpu else cpu_target(settings, kernels)
+        self.loaded = load(Checkpoint(str(folder)), settings, vocab, target)
+        self.scheduler, self.runner = self.loaded.scheduler, self.loaded.runner
         self.tokens, self.logits = defaultdict(list), defaultdict(list)
 
     def step(self):
@@ -68,7 +73,7 @@ def scorer(model, kernels, int8=False):
     spec = checkpoint.spec
     decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8).load(512)
     buffers = Activations.allocate(kernels, spec, 150)
-    kernels.reserve(150, spec.vocab)
+    kernels.reserve(150, 1, spec.vocab)
 
     def score(tokens):
         sequences = Sequences(kernels, 1, len(tokens))
@@ -77,7 +82,31 @@ def scorer(model, kernels, int8=False):
         cuts = sorted({0, *range(150, len(tokens), 150), *range(len(tokens) - 3, len(tokens) + 1)})
         for start, end in itertools.pairwise(cuts):
             batch = sequences.step({1: tokens[start:end]}, pick_all=True)
-            decoder.forward(logits[start:end], batch, caches, buffers)
+            for attend in decoder.trunk(batch, caches, buffers):
+                attend(batch)
+            decoder.score(logits[start:end], batch, buffers)
+        kernels.synchronize()
         return logits.cpu()
 
     return score
+
+
+def run_overlapped(driver, requests, runner=None):
+    """Each request's tokens from the real engine thread, which keeps its steps in flight."""
+    outputs = queue.SimpleQueue()
+    listener = SimpleNamespace(on_step=outputs.put, on_exit=outputs.put)
+    core = Core(driver.scheduler, runner or driver.runner, listener)
+    for asked in requests:
+        core.submit(asked)
+    core.start()
+    tokens, left = defaultdict(list), len(requests)
+    try:
+        while left:
+            if isinstance(step := outputs.get(timeout=600), Exception):
+                raise step
+            for output in step:
+                tokens[output.request_id].append(output.token)
+                left -= output.finish_reason is not None
+    finally:
+        core.stop()
+    return tokens

@@ -1,0 +1,76 @@
+"""Before a GPU serves: a short mixed batch by replay, then op by op beside the reference."""
+
+import copy
+import random
+from dataclasses import fields, replace
+from typing import Any, cast
+
+from tailrace.engine.errors import StartupError
+from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.limits import Limits
+from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.plan import StepPlan, StepResult
+from tailrace.engine.request import Request
+from tailrace.engine.runner.runner import Runner
+from tailrace.engine.sampling.params import Sampling, noise_stream
+from tailrace.engine.scheduler import Scheduler
+from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.gpu.checked import CheckedKernels, MismatchError, row_error
+from tailrace.kernels.interface import BLOCK_SIZE
+
+# (prompt, reply, sampling): a chunked prompt beside decodes, then general and greedy decode steps.
+_REQUESTS = (
+    (37, 5, Sampling()),
+    (5, 3, Sampling(0.9, top_k=20, top_p=0.95, stream=noise_stream(1))),
+    (22, 3, Sampling(1.6, top_p=0.97, min_p=0.001, stream=noise_stream(2))),
+)
+_STEP_TOKENS = 48
+_BLOCKS = 4
+# A replay runs the very same kernels, but cuBLAS may choose differently on the capture's stream.
+_TOLERANCE = 0.05
+
+
+def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
+    """Raises StartupError, or leaves the runner as it was."""
+    pool = BlockPool(min(limits.blocks, _BLOCKS), BLOCK_SIZE, prefix_cache=False)
+    scheduler = Scheduler(pool, limits.rows, min(limits.step_tokens, _STEP_TOKENS))
+    for index, (prompt, reply, sampling) in enumerate(_REQUESTS):
+        reply = min(reply, limits.context - 1)
+        tokens = random.Random(index).choices(range(runner.vocab), k=prompt)
+        scheduler.add(Request(str(index), tuple(tokens[: limits.context - reply]), reply, sampling))
+
+    places = {id(model.final_norm): "the output head"}
+    for index, layer in enumerate(model.layers):
+        places[id(layer.attention_norm)] = f"layer {index}'s attention"
+        places[id(layer.mlp_norm)] = f"layer {index}'s MLP"
+    checked = CheckedKernels(cast(GpuKernels, model.kernels), places)
+    try:
+        while plan := scheduler.plan():
+            scheduler.commit(_step(runner, model, checked, plan))
+    except MismatchError as error:
+        raise StartupError(f"the GPU self-check failed: {error}") from None
+
+    runner.reset()
+    for cache in runner.caches:
+        cache[: (pool.total + 1) * BLOCK_SIZE].zero_()
+
+
+def _step(runner: Runner, model: Decoder, checked: CheckedKernels, plan: StepPlan) -> StepResult:
+    state = runner.inputs.state
+    before = copy.deepcopy(state)
+    result = runner.launch(plan)()
+    logits = runner.logits[: len(result.tokens)]
+    replayed, after = logits.clone(), copy.deepcopy(state)
+
+    for field in fields(state):
+        getattr(state, field.name).copy_(getattr(before, field.name))
+    runner.run_eagerly(plan, replace(model, kernels=cast(Any, checked)))
+
+    graph = f"the graph for {key}" if (key := runner.key(plan)) else "an eager step"
+    if result.tokens and (error := row_error(replayed, logits)) > _TOLERANCE:
+        raise MismatchError(f"{graph} gives logits that differ from its kernels' by {error:.0%}")
+    if not after.lengths.equal(state.lengths):
+        raise MismatchError(f"{graph} leaves other lengths than its kernels do")
+    if result.tokens != checked.draw(replayed, runner.vocab):
+        raise MismatchError(f"{graph} draws other tokens from its logits than the reference")
+    return result

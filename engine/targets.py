@@ -1,0 +1,70 @@
+"""The processor that a model runs on: which one, with what kernels, and in how much memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from tailrace.engine import host
+from tailrace.engine.errors import StartupError
+from tailrace.engine.settings import EngineSettings, Resolved
+from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tailrace.kernels.gpu.device import Device
+from tailrace.kernels.interface import Kernels, UnusableGpuError
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    description: str
+    kernels: Callable[[torch.dtype], Kernels[Any, Any]]  # For a checkpoint's precision.
+    available_memory: Callable[[], int]
+    resolved: dict[str, Resolved]
+    threads: int | None = None  # On a CPU.
+    gpu: Device | None = None
+
+
+def cpu_target(settings: EngineSettings, kernels: Kernels[Any, Any] | None = None) -> Target:
+    """`kernels` overrides the best set for this machine."""
+    threads, resolved = settings.threads or host.usable_cores(), {}
+    if settings.threads is None:
+        resolved["threads"] = Resolved(threads, "physical cores within the affinity and CPU quota")
+    if not settings.deterministic:
+        resolved["deterministic"] = Resolved(True, "the CPU kernels always are")
+    chosen = kernels or CpuKernels(runnable_sets()[0], threads)
+    return Target(f"threads: {threads}", lambda _: chosen, host.available_memory, resolved, threads)
+
+
+def gpu_target(settings: EngineSettings, device: Device) -> Target:
+    from tailrace.kernels.gpu.backend import GpuKernels
+
+    kernels = cache(partial(GpuKernels, device, deterministic=settings.deterministic))
+    budget = int(device.free_memory() * settings.gpu_memory_utilization)
+    return Target(device.name, kernels, lambda: budget, {}, gpu=device)
+
+
+def _open_gpu() -> Device:
+    try:
+        from tailrace.kernels.gpu import backend, cuda  # noqa: F401 (it needs Triton)
+    except ModuleNotFoundError as error:
+        raise UnusableGpuError(f"the Python package {error.name} is not installed") from None
+    return cuda.CudaDevice()
+
+
+def choose_target(settings: EngineSettings) -> Target:
+    if settings.device == "cpu":
+        return cpu_target(settings)
+    try:
+        # Asking torch first keeps Triton and the driver's bindings out of a CPU server.
+        if settings.device == "auto" and not torch.cuda.is_available():
+            raise UnusableGpuError("torch finds no GPU")
+        target = gpu_target(settings, _open_gpu())
+        choice = Resolved("cuda", f"{target.description} is usable")
+    except UnusableGpuError as error:
+        if settings.device == "cuda":
+            raise StartupError(f"--device cuda can't work: {error}") from None
+        target, choice = cpu_target(settings), Resolved("cpu", str(error))
+    if settings.device == "auto":
+        return replace(target, resolved={"device": choice, **target.resolved})
+    return target

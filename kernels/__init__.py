@@ -1,1 +1,0 @@
-"""One kernel interface and its back ends."""

@@ -1,0 +1,1 @@
+"""Triton kernels, and the CUDA graphs that replay them."""

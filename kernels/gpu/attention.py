@@ -1,0 +1,203 @@
+"""Causal attention over the paged KV cache.
+
+The queries that share a KV head are numbered token * group + member, and a program takes a tile of
+them from one entry. Tiles of keys start at fixed positions, and one that a query can't see leaves
+its sums exactly as they were. So without splits, a query's bits depend only on its own position.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
+from tailrace.kernels.gpu.linear import product
+from tailrace.kernels.gpu.rowwise import BLOCK_SIZE
+from tailrace.kernels.interface import Batch, Heads
+
+MAX_HEAD_DIM = 256
+_MOST_SPLITS = 32
+_DECODE_QUERIES = 16
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not NaN.
+
+
+@triton.jit
+def _find_tile(
+    starts: tl.tensor, entries: tl.tensor, GROUP: tl.constexpr, TILE_Q: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's entry, and its tile in it. Entry e's first tile is its first query // TILE_Q
+    + e, which leaves every entry enough tiles, and some of them one to spare.
+    """
+    low, high = entries * 0, entries
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) * GROUP // TILE_Q + middle <= tl.program_id(0)
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low, tl.program_id(0) - (tl.load(starts + low) * GROUP // TILE_Q + low)
+
+
+@triton.jit(do_not_specialize=["entry_rows", "starts", "positions", "entries", "table_width"])
+def attend_kernel(
+    out: tl.tensor,
+    partials: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    block_table: tl.tensor,
+    entry_rows: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    entries: tl.tensor,
+    table_width: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    DECODE: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if DECODE:
+        entry = tl.program_id(0) // tl.cdiv(GROUP, TILE_Q)
+        tile = tl.program_id(0) % tl.cdiv(GROUP, TILE_Q)
+        start, end = entry, entry + 1
+    else:
+        entry, tile = _find_tile(starts, entries, GROUP, TILE_Q)
+        start, end = tl.load(starts + entry), tl.load(starts + entry + 1)
+        if (end - start) * GROUP <= tile * TILE_Q:
+            return
+
+    # Spare lanes repeat the entry's last query.
+    index = start * GROUP + tile * TILE_Q + tl.arange(0, TILE_Q)
+    is_query = index < end * GROUP
+    index = tl.minimum(index, end * GROUP - 1)
+    token, head = (index // GROUP).to(tl.int64), kv_head * GROUP + index % GROUP
+    d = tl.arange(0, TILE_D)[None, :]
+    q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d, d < DIM, 0.0)
+    position = tl.load(positions + token)
+    blocks = block_table + tl.load(entry_rows + entry).to(tl.int64) * table_width
+
+    keys_end = tl.max(position) + 1
+    first, last = keys_end * 0, tl.cdiv(keys_end, TILE_K)
+    if WINDOW is not None:
+        first = tl.maximum(tl.min(position) + 1 - WINDOW, 0) // TILE_K
+    share = tl.cdiv(last - first, splits)
+    first += split * share
+
+    top = tl.full((TILE_Q,), _NO_SCORE, tl.float32)
+    weight_sum = tl.zeros((TILE_Q,), tl.float32)
+    total = tl.zeros((TILE_Q, TILE_D), tl.float32)
+    for span in range(first, tl.minimum(first + share, last)):
+        key = span * TILE_K + tl.arange(0, TILE_K)
+        block = tl.load(blocks + key // BLOCK_SIZE, key < keys_end, 0).to(tl.int64)
+        slot = block * BLOCK_SIZE + key % BLOCK_SIZE
+        source = cache + ((slot * 2 * KV_HEADS + kv_head) * DIM)[:, None] + d
+        stored = (key < keys_end)[:, None] & (d < DIM)
+        k = tl.load(source, stored, 0.0).to(q.dtype)
+        v = tl.load(source + KV_HEADS * DIM, stored, 0.0).to(q.dtype)
+
+        scores = product(q, tl.trans(k), tl.zeros((TILE_Q, TILE_K), tl.float32)) * scale
+        visible = key[None, :] <= position[:, None]
+        if WINDOW is not None:
+            visible &= key[None, :] > position[:, None] - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shrink, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+        weight_sum = weight_sum * shrink + tl.sum(weights, 1)
+        total = product(weights.to(q.dtype), v, total * shrink[:, None])
+        top = new_top
+
+    written = is_query[:, None] & (d < DIM)
+    query = token * HEADS + head
+    if splits == 1:
+        tl.store(out + (query * DIM)[:, None] + d, total / weight_sum[:, None], written)
+    elif DECODE:
+        # Each is DIM sums, then the top score and the sum of weights.
+        partial = partials + (query * splits + split) * (DIM + 4)
+        tl.store(partial[:, None] + d, total, written)
+        tl.store(partial + DIM, top, is_query)
+        tl.store(partial + DIM + 1, weight_sum, is_query)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    out: tl.tensor,
+    partials: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    TILE_S: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    query, split, d = tl.program_id(0), tl.arange(0, TILE_S), tl.arange(0, TILE_D)
+    partial = partials + (query * splits + split) * (DIM + 4)
+    top = tl.load(partial + DIM, split < splits, _NO_SCORE)
+    weight_sums = tl.load(partial + DIM + 1, split < splits, 0.0)
+    totals = tl.load(
+        partial[:, None] + d[None, :], (split < splits)[:, None] & (d < DIM)[None, :], 0.0
+    )
+    shrink = tl.exp2(top - tl.max(top))
+    merged = tl.sum(totals * shrink[:, None], 0) / tl.sum(weight_sums * shrink)
+    tl.store(out + query * DIM + d, merged, d < DIM)
+
+
+def scratch_floats(multiprocessors: int) -> int:
+    """Splits stop at a fixed number of programs, whatever the model."""
+    return _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors * _DECODE_QUERIES * (MAX_HEAD_DIM + 4)
+
+
+def attend(
+    launch: Launcher,
+    out: Tensor,
+    qkv: Tensor,
+    cache: Tensor,
+    heads: Heads,
+    batch: Batch,
+    scratch: Tensor | None,
+) -> None:
+    """Without `scratch`, decode steps run the very kernel that prompts do, and no key is split."""
+    kv_heads, dim = cache.shape[2:]
+    entries, group = len(batch.entry_rows), heads.count // kv_heads
+    decode = scratch is not None and len(qkv) == entries
+    wide = padded(dim) * qkv.itemsize > 256  # Smaller tiles then, to fit in shared memory.
+    tile_q = _DECODE_QUERIES if decode or qkv.itemsize == 4 else 64
+    if decode:
+        programs = entries * tiles(group, tile_q)
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * launch.device.multiprocessors
+        splits = max(1, min(_MOST_SPLITS, wanted // (programs * kv_heads)))
+    else:
+        programs, splits = len(qkv) * group // tile_q + entries, 1
+    table = batch.state.block_table
+    launch(
+        attend_kernel,
+        (programs, kv_heads, splits),
+        *(out, scratch if decode else None, qkv, cache, table),
+        *(batch.entry_rows, batch.starts, batch.positions, entries, table.shape[1]),
+        heads.scale * math.log2(math.e),
+        HEADS=heads.count,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        WINDOW=heads.window,
+        DECODE=decode,
+        TILE_Q=tile_q,
+        TILE_K=32 if wide else 64,
+        TILE_D=padded(dim),
+        num_warps=4,
+        num_stages=1 if qkv.itemsize == 4 else 3,
+    )
+    if splits > 1:
+        grid = (entries * heads.count,)
+        launch(
+            merge_kernel,
+            grid,
+            out,
+            scratch,
+            splits,
+            DIM=dim,
+            TILE_S=_MOST_SPLITS,
+            TILE_D=padded(dim),
+        )

@@ -1,0 +1,123 @@
+"""The kernel interface over the Triton kernels and one device's queue."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.gpu import attention, linear, matrix, rowwise, sampler
+from tailrace.kernels.gpu.cache import store_kv
+from tailrace.kernels.gpu.device import Device
+from tailrace.kernels.gpu.launcher import Launcher
+from tailrace.kernels.gpu.matrix import Matrix
+from tailrace.kernels.gpu.staging import Downloads, Uploads
+from tailrace.kernels.interface import (
+    BLOCK_SIZE,
+    Activation,
+    Batch,
+    CacheShape,
+    CaptureError,
+    Graph,
+    Heads,
+    Norm,
+)
+
+
+class GpuKernels:
+    name = "gpu-triton"
+    asynchronous = True
+    int8_bytes = 1 + 4 / matrix.GROUP
+
+    def __init__(self, device: Device, dtype: torch.dtype, deterministic: bool) -> None:
+        """With `deterministic`, no kernel's arithmetic depends on the batch."""
+        self.device, self.dtype = device.place, dtype
+        self._queue = device
+        self._deterministic = deterministic
+        self._launch = Launcher(device)
+        self._uploads, self._downloads = Uploads(device), Downloads(device)
+        self._partials: Tensor | None = None
+        self._sampler_scratch: sampler.Scratch | None = None
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+    ) -> Matrix:
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        bias = None if bias is None else bias.to(like, copy=True)
+        if int8:
+            return matrix.quantize(weight, bias, damping, like)
+        return Matrix(len(weight), weight.shape[1], weight.to(like).contiguous(), bias)
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
+
+    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
+        if shape.head_dim > attention.MAX_HEAD_DIM:
+            raise ValueError(f"head size {shape.head_dim} is above {attention.MAX_HEAD_DIM}")
+        size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
+        dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16
+        return list(torch.zeros(size, dtype=dtype, device=self.device))
+
+    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
+        self._sampler_scratch = sampler.Scratch.allocate(picks, vocab, self.device)
+        if not self._deterministic:
+            floats = attention.scratch_floats(self._queue.multiprocessors)
+            self._partials = torch.zeros(floats, dtype=torch.float32, device=self.device)
+
+    def freeze(self) -> None:
+        self.synchronize()
+        self._launch.frozen = True
+
+    def synchronize(self) -> None:
+        self._queue.wait(self._queue.event())
+
+    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+        self._uploads.upload(buffer, start, values)
+
+    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+        return self._downloads.download(buffer)
+
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        start = self._queue.event()
+        work()
+        end = self._queue.event()
+
+        def seconds() -> float:
+            self._queue.wait(end)
+            return start.elapsed_time(end) / 1000
+
+        return seconds
+
+    def capture(self, region: Callable[[], None]) -> Graph:
+        if not self._launch.frozen:
+            raise CaptureError("the kernels must be warmed up and frozen before a capture")
+        return self._queue.capture(region)
+
+    def prepare(self, batch: Batch) -> None:
+        rowwise.prepare(self._launch, batch)
+
+    def embed(self, out: Tensor, table: Matrix, ids: Tensor) -> None:
+        matrix.embed(self._launch, out, table, ids)
+
+    def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+        rowwise.norm(self._launch, out, residual, delta, norm)
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        linear.linear(self._launch, out, x, matrix, self._deterministic)
+
+    def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+        store_kv(self._launch, qkv, cache, heads, batch)
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+        attention.attend(self._launch, out, qkv, cache, heads, batch, self._partials)
+
+    def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
+        rowwise.activate(self._launch, out, x, kind)
+
+    def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
+        rowwise.select(self._launch, out, x, indices)
+
+    def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
+        scratch = self._sampler_scratch
+        if scratch is None or not scratch.holds(len(logits), vocab):
+            raise CaptureError(f"no scratch was reserved for {len(logits)} rows of {vocab} logits")
+        sampler.sample(self._launch, out, logits, vocab, batch, greedy, scratch)

@@ -1,0 +1,33 @@
+"""What the back ends share whose kernels run on the host and return when they are done."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class SynchronousKernels:
+    device = torch.device("cpu")
+    dtype = torch.float32
+    asynchronous = False
+    int8_bytes = 34 / 32
+
+    def freeze(self) -> None:
+        """Nothing is compiled at run time."""
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""
+
+    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+        buffer.numpy()[start : start + len(values)] = values
+
+    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+        values = buffer.tolist()
+        return lambda: values
+
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+        return lambda: seconds

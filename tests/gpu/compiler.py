@@ -1,0 +1,123 @@
+"""Compiles every kernel variant that the engine launches for a model, with no GPU or driver.
+
+Usage: python -m tests.gpu.compiler CAPABILITY FOLDER [int8] [deterministic]. It is a process of
+its own because Triton decides between compiling and interpreting when it is imported.
+"""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.limits import Limits
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.request import Request
+from tailrace.engine.runner.runner import Runner
+from tailrace.engine.sampling.params import Sampling
+from tailrace.engine.scheduler import Scheduler
+from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.interface import BLOCK_SIZE
+from tests.support.devices import InterpretedDevice
+
+
+class CompilingDevice(InterpretedDevice):
+    """Tensors have addresses but no memory. Triton specializes on them as it would on a GPU."""
+
+    place = torch.device("meta")
+    multiprocessors = 132
+
+    def __init__(self, capability):
+        super().__init__()
+        self.compiled = {}
+        driver = SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+        )
+        triton.runtime.driver.set_active(driver)
+
+    def launch(self, kernel, grid, arguments, constants):
+        assert 0 < grid[0] < 2**31
+        assert all(0 < size < 2**16 for size in grid[1:])
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        self.compiled[compiled.hash] = compiled, constants
+        return compiled.hash
+
+    def multiply(self, out, x, weight, bias):
+        assert out.dtype == x.dtype == weight.dtype
+
+    def copy(self, to, source):
+        assert to.shape == source.shape
+
+
+class Shapes:
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def __contains__(self, name):
+        return name.startswith("lm_head.weight")
+
+    def read(self, name, *shape):
+        return torch.empty(shape, dtype=self.dtype, device="meta")
+
+
+def serve_random_traffic(runner, limits):
+    rng = random.Random(0)
+    pool = BlockPool(limits.blocks, BLOCK_SIZE, prefix_cache=False)
+    scheduler = Scheduler(pool, limits.rows, limits.step_tokens)
+    for step in range(150):
+        for index in range(rng.choice([0, 0, 0, 0, 0, 1, 1, 2, 3, 90 * (step % 3 == 0)])):
+            prompt = (1,) * rng.choice([1, 2, 15, 16, 17, 40, rng.randrange(1, 900)])
+            sampling = Sampling(float(rng.random() < 0.05))
+            scheduler.add(Request(f"{step} {index}", prompt, rng.randint(1, 9), sampling))
+        if plan := scheduler.plan():
+            scheduler.commit(runner.launch(plan)())
+
+
+def resources(compiled, constants):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = compiled.asm["ptx"]
+    return {
+        "kernel": compiled.metadata.name,
+        "constants": {name: constants[name] for name in constants if name.isupper()},
+        "target": re.search(r"\.target (sm_\d+)", ptx)[1],
+        "shared": compiled.metadata.shared,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]),
+        "tensor_cores": "mma." in ptx,
+        "pipelined": "cp.async" in ptx,
+    }
+
+
+def main(capability, folder, *options):
+    checkpoint, device = Checkpoint(folder), CompilingDevice(int(capability))
+    kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
+    loader = WeightLoader(Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options)
+    model, vocab = loader.load(1024), checkpoint.spec.vocab
+    Runner(model, Limits(1024, rows=256, step_tokens=2048, blocks=256), vocab).warm_up()
+    kernels.freeze()
+
+    # As at start, the sizes that are served differ from those of the warm-up.
+    limits = Limits(999, rows=255, step_tokens=2047, blocks=3001)
+    runner = Runner(model, limits, vocab)
+    serve_random_traffic(runner, limits)
+    runner.capture()
+    serve_random_traffic(runner, limits)
+    print(json.dumps([resources(*variant) for variant in device.compiled.values()]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

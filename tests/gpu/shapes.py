@@ -1,0 +1,30 @@
+"""The sizes of published models, as folders that `--load-format random` can load."""
+
+import json
+
+_LLAMA_3 = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+}
+
+
+def _llama_3(hidden, intermediate, layers, tied):
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
+    return _LLAMA_3 | sizes | {"tie_word_embeddings": tied}
+
+
+SHAPES = {
+    "Llama-3.2-1B": _llama_3(2048, 8192, 16, tied=True),
+    "Llama-3.1-8B": _llama_3(4096, 14336, 32, tied=False),
+}
+
+
+def save_shape(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,263 @@
+"""Each Triton kernel against the reference, on inputs that both can hold exactly."""
+
+import random
+from dataclasses import astuple
+
+import pytest
+import torch
+
+from tailrace.engine.models.rope import Rope
+from tailrace.engine.sampling.params import Sampling, noise_stream
+from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.interface import NO_TOKEN, CacheShape, Heads, Norm
+from tailrace.kernels.reference.backend import ReferenceKernels
+from tailrace.kernels.reference.sampler import filtered
+from tests.support.batches import Sequences, randn, same_bits
+from tests.support.sampling import draw
+
+REFERENCE = ReferenceKernels()
+LENGTH = 200
+
+
+def put(kernels, x, dtype=None):
+    return None if x is None else x.to(kernels.device, dtype or kernels.dtype, copy=True)
+
+
+def get(kernels, x):
+    kernels.synchronize()
+    return x.cpu()
+
+
+def assert_close(actual, expected, dtype, roundings=1):
+    """Within so many roundings to `dtype`, of the largest value."""
+    step = max(torch.finfo(dtype).eps, 3e-6) * float(expected.abs().max())
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=roundings * step)
+
+
+def norm_of(kernels, width, centered=False):
+    weight, bias = randn(width, seed=1) * 0.2 + 1.5, randn(width, seed=2) if centered else None
+    return Norm(
+        put(kernels, weight, torch.float32), 1e-3, put(kernels, bias, torch.float32), centered
+    )
+
+
+@pytest.mark.parametrize("width", [5, 75, 2048])
+@pytest.mark.parametrize(("centered", "added"), [(False, False), (False, True), (True, True)])
+def test_residual_and_norm(kernels, dtype, width, centered, added):
+    def run(k):
+        out, residual = put(k, torch.zeros(3, width)), put(k, randn(3, width) + 3, torch.float32)
+        delta = put(k, randn(3, width, seed=3).to(dtype)) if added else None
+        k.norm(out, residual, delta, norm_of(k, width, centered))
+        return get(k, out), get(k, residual)
+
+    (out, residual), expected = run(kernels), run(REFERENCE)
+    assert_close(out, expected[0], dtype)
+    assert torch.equal(residual, expected[1])
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activations_out_to_extreme_inputs(kernels, dtype, kind, gated):
+    x = (randn(3, 1100 * (1 + gated)) * 4).to(dtype)
+    x[0, :5] = torch.tensor([0, 90, -90, 3e3, -3e3])
+    ours, theirs = put(kernels, torch.zeros(3, 1100)), torch.zeros(3, 1100)
+    kernels.activate(ours, put(kernels, x), kind)
+    REFERENCE.activate(theirs, x.float(), kind)
+    rtol = max(torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(get(kernels, ours).float(), theirs, rtol=rtol, atol=1e-5)
+
+
+def test_select_copies_the_named_rows(kernels):
+    x, out = put(kernels, randn(9, 1030)), put(kernels, torch.zeros(3, 1030))
+    kernels.select(out, x, put(kernels, torch.tensor([8, 0, 8]), torch.int32))
+    assert torch.equal(get(kernels, out), x[[8, 0, 8]].cpu())
+
+
+@pytest.mark.parametrize("sampled", [True, False])
+def test_inputs_are_built_from_the_rows_state(device, sampled):
+    def run(k):
+        sequences = Sequences(k, 6, 400)
+        first = sequences.step({2: [5] * 32, 1: [6] * 3})
+        k.upload(first.state.last_tokens, 2, [77])
+        batch = sequences.step({1: [8] * 300, 2: None, 3: [9]}, padding=3, sampled=sampled)
+        k.synchronize()
+        return astuple(batch)
+
+    ours = run(GpuKernels(device, torch.float16, False))
+    torch.testing.assert_close(ours, run(REFERENCE), rtol=0, atol=0, check_device=False)
+
+
+def multiply(kernels, matrix, x, out_dtype=None):
+    # The spare row shows a write past the end.
+    out = put(kernels, torch.full((len(x) + 1, matrix.outputs), 7.0), out_dtype)
+    kernels.linear(out[:-1], put(kernels, x), matrix)
+    assert (get(kernels, out)[-1] == 7).all()
+    return get(kernels, out)[:-1]
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(45, 7), (150, 300)])
+@pytest.mark.parametrize("rows", [1, 17, 270])
+@pytest.mark.parametrize("head", [False, True], ids=["layer", "head"])
+def test_dense_products(kernels, dtype, outputs, inputs, rows, head):
+    weight, bias = randn(outputs, inputs).to(dtype), randn(outputs, seed=1).to(dtype)
+    x, out_dtype = randn(rows, inputs, seed=2).to(dtype), torch.float32 if head else dtype
+    ours = multiply(kernels, kernels.pack(weight, bias, int8=False), x, out_dtype)
+    assert_close(ours, x.float() @ weight.float().T + bias.float(), out_dtype, roundings=2)
+
+
+@pytest.mark.parametrize("rows", [1, 17, 270])
+@pytest.mark.parametrize("damped", [False, True])
+def test_int8_products_and_embeddings(kernels, dtype, rows, damped):
+    weight, bias = randn(70, 300).to(dtype), randn(70, seed=1).to(dtype)
+    x, damping = randn(rows, 300, seed=2).to(dtype), torch.linspace(0.3, 1, 300) if damped else None
+    matrix = kernels.pack(weight, bias, int8=True, damping=damping)
+    ids = put(kernels, torch.arange(70).flip(0), torch.int32)
+    stored = put(kernels, torch.zeros(70, 300), torch.float32)
+    kernels.embed(stored, matrix, ids)
+    stored = get(kernels, stored).flip(0)
+    assert 0.002 < (stored - weight).norm() / weight.float().norm() < 0.01
+    assert torch.equal(stored, matrix.rows(ids).cpu().flip(0))
+    assert_close(multiply(kernels, matrix, x), x.float() @ stored.T + bias.float(), dtype, 2)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_deterministic_products_ignore_the_batch(invariant_kernels, dtype, int8):
+    """Over 512 rows, programs take more than one band of tiles."""
+    k, weight, x = invariant_kernels, randn(83, 200).to(dtype), randn(600, 200, seed=1).to(dtype)
+    matrix = k.pack(weight, None, int8=int8)
+    whole = multiply(k, matrix, x)
+    assert_close(whole, x.float() @ weight.float().T, torch.bfloat16 if int8 else dtype, 2)
+    for rows in (1, 16, 70):
+        assert same_bits(multiply(k, matrix, x[-rows:]), whole[-rows:])
+
+
+def attend(kernels, dtype, geometry, steps, window=None, qkv=None):
+    """Runs steps of {row: token count}. Returns each row's outputs, and the cache."""
+    count, kv_heads, head_dim = geometry
+    norm = norm_of(kernels, head_dim) if window else None
+    rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2)).table(LENGTH).to(kernels.device)
+    heads = Heads(count, head_dim**-0.5, window, None if head_dim % 2 else rope, norm, norm)
+    sequences = Sequences(kernels, 3, LENGTH)
+    kernels.reserve(LENGTH, 1, 1)
+    cache = kernels.allocate_cache(CacheShape(2, kv_heads, head_dim), sequences.blocks)[1]
+    if qkv is None:
+        qkv = randn(4, LENGTH, (count + 2 * kv_heads) * head_dim)
+    outputs = torch.zeros(4, LENGTH, count * head_dim)
+    for step in steps:
+        batch = sequences.step({row: [0] * tokens for row, tokens in step.items()})
+        at = get(kernels, batch.rows), get(kernels, batch.positions)
+        mixed, out = put(kernels, qkv[at].to(dtype)), put(kernels, outputs[at])
+        kernels.store_kv(mixed, cache, heads, batch)
+        kernels.attend(out, mixed, cache, heads, batch)
+        outputs[at] = get(kernels, out).float()
+    return outputs, get(kernels, cache).float()
+
+
+# (query heads, KV heads, head size), and the window
+SHAPES = [
+    ((6, 2, 64), None),
+    ((2, 2, 13), 1),
+    ((7, 1, 80), 45),
+    ((19, 1, 8), 100),
+    ((2, 1, 256), None),
+]
+
+
+@pytest.mark.parametrize(("geometry", "window"), SHAPES, ids=str)
+def test_ragged_prefill_and_split_decode(kernels, dtype, geometry, window):
+    steps = [{1: 129, 2: 1, 3: 3}, {3: 1, 1: 2, 2: 62}, {1: 1}, {1: 1, 2: 1, 3: 1}, {2: 1, 1: 1}]
+    (ours, cache), theirs = (
+        attend(k, dtype, geometry, steps, window) for k in (kernels, REFERENCE)
+    )
+    rounded = torch.float16 if dtype == torch.float32 else dtype
+    assert_close(cache, theirs[1], rounded)
+    assert_close(ours, theirs[0], rounded, roundings=3)
+
+
+def test_a_full_decode_batch_needs_no_split(device):
+    device.multiprocessors = 1
+    steps = [{1: 70, 2: 3}, {1: 1, 2: 1}]
+    ours, theirs = (
+        attend(k, torch.float16, (4, 2, 16), steps)[0]
+        for k in (GpuKernels(device, torch.float16, False), REFERENCE)
+    )
+    assert_close(ours, theirs, torch.float16, roundings=3)
+
+
+@pytest.mark.parametrize("window", [None, 45])
+def test_deterministic_attention_ignores_chunks_and_neighbours(invariant_kernels, dtype, window):
+    def first_row(steps):
+        return attend(invariant_kernels, dtype, (3, 1, 32), steps, window)[0][1]
+
+    crowded = [{2: 5, 1: size, 3: 1} for size in (7, 56, 1, 60)]
+    assert same_bits(first_row([*crowded, *[{1: 1}] * 6]), first_row([{1: 130}]))
+
+
+def test_a_later_nan_in_the_same_block_reaches_no_earlier_query(kernels, dtype):
+    qkv = randn(4, LENGTH, 3 * 16)
+    qkv[1, 9] = torch.nan
+    assert attend(kernels, dtype, (1, 1, 16), [{1: 10}], qkv=qkv)[0][1, :9].isfinite().all()
+
+
+@pytest.fixture
+def sampler(device):
+    return GpuKernels(device, torch.float16, False)
+
+
+@pytest.mark.parametrize("vocab", [3, 259, 6011])
+def test_tokens_match_the_reference_for_every_mix_of_filters(sampler, vocab):
+    rng = random.Random(vocab)
+    samplings = [
+        Sampling(rng.choice([0.3, 1, 5]), top_k, top_p, rng.choice([0, 0, 0.05]), noise_stream(i))
+        for i, (top_k, top_p) in enumerate(
+            (k, p) for k in (0, 2, 50, 1000, 2**31 - 1) for p in (1, 0.95, 0.5, 0)
+        )
+    ]
+    samplings += [Sampling(0, 5, 0.5), Sampling(1, min_p=1), Sampling(1, top_k=1)]
+    logits = randn(len(samplings), vocab + 9) * 3 - 20
+    logits[::3] = logits[::3].round()  # Many ties.
+    logits[:, vocab:] = 100  # Ids that the tokenizer lacks.
+    expected = draw(REFERENCE, logits, samplings, vocab)
+    assert torch.equal(draw(sampler, logits, samplings, vocab), expected)
+
+
+@pytest.mark.parametrize(
+    "given", [{"top_k": 70}, {"top_p": 0.4}, {"top_k": 9, "top_p": 0.6}], ids=str
+)
+def test_the_floor_keeps_exactly_the_references_tokens(sampler, given):
+    """A token at the edge seldom wins, so matching tokens alone would miss a floor one off."""
+    logits = randn(1, 5000)
+    draw(sampler, logits, [Sampling(0.8, **given)])
+    floor = get(sampler, sampler._sampler_scratch.bounds)[0, 0]
+    expected = filtered(logits[0], 0.8, given.get("top_k", 0), given.get("top_p", 1), 0)
+    assert torch.equal(logits[0] >= floor, expected.isfinite())
+
+
+def test_the_noise_follows_the_seed_and_the_position(sampler):
+    logits, samplings = (
+        torch.zeros(6, 3000),
+        [Sampling(1, stream=noise_stream(i)) for i in range(6)],
+    )
+    expected = draw(REFERENCE, logits, samplings, positions=4)
+    assert len(expected.unique()) > 20
+    assert torch.equal(draw(sampler, logits, samplings, positions=4), expected)
+
+
+@pytest.mark.parametrize("temperature", [1e-4, 1e-44])
+def test_a_tiny_temperature_is_greedy(sampler, temperature):
+    logits = randn(2, 1000) * 30
+    samplings = [Sampling(temperature, top_p=0.9, min_p=0.1), Sampling(temperature)]
+    assert draw(sampler, logits, samplings)[0].tolist() == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_greedy_ties_go_to_the_lowest_id(sampler, greedy):
+    logits = torch.zeros(1, 5000)
+    logits[0, [4900, 2100, 2101, 2140]] = 1
+    assert draw(sampler, logits, [Sampling()], greedy=greedy).item() == 2100
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_no_token(sampler, temperature):
+    logits = torch.tensor([[0] * 19 + [torch.nan], [-torch.inf] * 20, [0] * 19 + [torch.inf]])
+    assert draw(sampler, logits, [Sampling(temperature, 3, 0.5)] * 3).tolist() == [[NO_TOKEN] * 3]

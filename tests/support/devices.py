@@ -1,0 +1,106 @@
+"""Stand-ins for CUDA, under the real GPU back end."""
+
+import gc
+import warnings
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass
+
+import numpy
+import torch
+
+GRAPH_BYTES = 1 << 20
+
+
+@dataclass
+class Event:
+    passed_at: int | None = None
+
+    def query(self):
+        return self.passed_at is not None
+
+    def elapsed_time(self, end):
+        return float(end.passed_at - self.passed_at)
+
+
+class Graph:
+    """Like a CUDA graph, it keeps the addresses and the by-value arguments of its capture."""
+
+    def __init__(self, queue, work):
+        self._queue, self.work = queue, work
+        self.nodes = Counter(name for name, _ in work)
+
+    def replay(self):
+        self._queue.extend(self.work)
+
+
+class InterpretedDevice:
+    """Triton's interpreter behind a queue that does its work as late as it may.
+
+    So a staging buffer that is rewritten too soon, or a result read too soon, gives wrong values.
+    Its clock advances a millisecond for each piece of work.
+    """
+
+    name = "an interpreted GPU"
+    place = torch.device("cpu")
+    multiprocessors = 8
+
+    def __init__(self, memory=1 << 30):
+        self.queue, self.clock, self.waits, self.pinned_count = deque(), 0, 0, 0
+        self.graphs = weakref.WeakSet()
+        self._sink, self._memory = self.queue, memory
+        self._baseline = None
+
+    def launch(self, kernel, grid, arguments, constants):
+        def run():
+            with numpy.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                kernel[grid](*arguments, **constants)
+
+        self._sink.append((kernel.fn.__name__, run))
+        kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
+        return kernel.fn.__name__, kinds, tuple(constants.items())
+
+    def multiply(self, out, x, weight, bias):
+        def run():
+            out[:] = x.float() @ weight.float().T + (0 if bias is None else bias)
+
+        self._sink.append(("multiply", run))
+
+    def pinned(self, size):
+        self.pinned_count += 1
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def copy(self, to, source):
+        self._sink.append(("memcpy", lambda: to.copy_(source)))
+
+    def event(self):
+        event = Event()
+        self._sink.append(("event", lambda: setattr(event, "passed_at", self.clock)))
+        return event
+
+    def wait(self, event):
+        assert self._sink is self.queue, "a wait during a capture"
+        self.waits += 1
+        while not event.query():
+            name, run = self.queue.popleft()
+            self.clock += name != "event"
+            run()
+
+    def capture(self, region):
+        self._sink = work = []
+        try:
+            region()
+        finally:
+            self._sink = self.queue
+        self.graphs.add(graph := Graph(self.queue, work))
+        return graph
+
+    def free_memory(self):
+        """Counts every tensor made since the first call, and a fixed size for each graph."""
+        self.wait(self.event())
+        gc.collect()
+        storages = (o.untyped_storage() for o in gc.get_objects() if type(o) is torch.Tensor)
+        used = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        if self._baseline is None:
+            self._baseline = used
+        return self._memory - (used - self._baseline) - GRAPH_BYTES * len(self.graphs)
