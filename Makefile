@@ -13,7 +13,7 @@ CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_T
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: serve test test-install test-avx512 check format bench
+.PHONY: serve test test-install test-avx512 test-triton gpu-check check format bench
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -31,6 +31,19 @@ test-avx512: .venv/installed
 		-DTAILRACE_AVX512_FLAGS=
 	$(CMAKE) --build build/emulated --target _avx512
 	$(BIN)/pytest tests/kernels tests/engine --emulated-avx512=build/emulated -k 'avx512 and not avx512bw' $(ARGS)
+
+# The GPU path without a GPU: interpreted, and compiled for real chips.
+test-triton: .venv/installed
+	$(BIN)/pytest tests/gpu $(ARGS)
+
+# Uses the host's own packages, and neither installs nor builds anything.
+gpu-check: export TRITON_INTERPRET = 0
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check: GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) -c 'from tailrace.kernels.gpu.cuda import CudaDevice; print(CudaDevice().name)'
+	$(GPU_PYTHON) -m pytest tests/gpu -q -n 4 --dist worksteal -o filterwarnings= $(ARGS)
+	$(GPU_PYTHON) -m tests.gpu.benchmark
 
 check: .venv/installed
 	$(BIN)/ruff format --check .

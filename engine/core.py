@@ -58,6 +58,8 @@ class Core:
 
     def stop(self, timeout: float = 60) -> None:
         self._inbox.put(None)
+        if threading.current_thread() is self._thread:
+            return  # The garbage collector may close an engine from any thread.
         self._thread.join(timeout)
         if self._thread.is_alive():
             raise EngineError(f"the engine's current step did not end within {timeout:g} s")
@@ -70,6 +72,7 @@ class Core:
             self._listener.on_exit(EngineError(f"the engine failed: {one_line(error)}"))
         else:
             self._listener.on_exit(EngineError("the engine is closed"))
+        del self._runner  # The listener and this refer to each other, and would keep the weights.
 
     def _loop(self) -> None:
         in_flight: deque[Callable[[], StepResult]] = deque()

@@ -36,8 +36,9 @@ def load(
 ) -> Loaded:
     """Ids from `vocab` on are never sampled. `target` overrides the one that the settings name."""
     try:
-        with _torch_pool_idle():
-            return _load(checkpoint, settings, vocab, target or choose_target(settings))
+        target = target or choose_target(settings)
+        with contextlib.nullcontext() if target.gpu else _torch_pool_idle():
+            return _load(checkpoint, settings, vocab, target)
     except StartupError:
         raise
     except Exception as error:  # Memory, files, the driver and the compiler each have their own.

@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self
 
-from tailrace.engine.errors import RequestError, StartupError
+from tailrace.engine.errors import EngineError, RequestError, StartupError
 from tailrace.service.reply import Chunk
 from tailrace.service.schemas import ChatRequest, CompletionRequest, Generation, parse
 from tailrace.service.served import ServedModel
@@ -26,7 +27,10 @@ class Engine:
             name: Given(os.fspath(value) if isinstance(value, os.PathLike) else value, name)
             for name, value in {"model": model, **settings}.items()
         }
-        self._model = ServedModel(build_settings(given))
+        self._model: ServedModel | None = ServedModel(build_settings(given))
+        self._process = os.getpid()
+        # Also at exit, where a thread that is still inside a kernel would abort the process.
+        self._close = weakref.finalize(self, self._model.close)
 
     def generate(self, prompt: str | Sequence[int], **fields: Any) -> AsyncGenerator[Chunk, None]:
         """Continues a text or token ids. Keywords are the fields of /v1/completions.
@@ -43,8 +47,9 @@ class Engine:
         return self._stream(ChatRequest, fields, messages=messages)
 
     def close(self) -> None:
-        """Requests that are still open end with an EngineError."""
-        self._model.close()
+        """Frees the model. Requests that are still open end with an EngineError."""
+        self._model = None
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -65,6 +70,10 @@ class Engine:
         for name in fields:
             if name not in known:
                 raise RequestError(f"`{name}` is not a field; these are: {', '.join(known)}", name)
+        if self._model is None:
+            raise EngineError("the engine is closed")
+        if os.getpid() != self._process:
+            raise EngineError("an Engine does not survive a fork; make one in each process")
         reply = await self._model.admit(parse(fields | content, kind))
         try:
             async for chunk in reply:

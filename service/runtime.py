@@ -51,7 +51,7 @@ def report(model: ServedModel) -> dict[str, Any]:
         "graphs": [
             {
                 **key._asdict(),
-                "captures": captured.captures,
+                "captures": engine.runner.captures[key],
                 "replays": captured.replays,
                 "pieces": len(captured.pieces),
                 "nodes": captured.nodes,

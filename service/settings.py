@@ -45,6 +45,7 @@ _CHOICES = {
 class Given:
     value: object
     origin: str  # Such as "--port" or "TAILRACE_PORT".
+    typed: str | None = None  # A path as it was written, before it was resolved.
 
 
 def read_text(path: Path) -> str:
@@ -67,10 +68,11 @@ def from_file(path: Path) -> dict[str, Given]:
         name = key.replace("-", "_")
         if name in given:
             raise StartupError(f"{path} sets {name} twice")
+        given[name] = Given(value, f"{key} in {path}")
         if isinstance(value, str) and value and name in ("model", "chat_template"):
             beside = path.parent / Path(value).expanduser()
-            value = str(beside) if name == "chat_template" or beside.is_dir() else value
-        given[name] = Given(value, f"{key} in {path}")
+            if name == "chat_template" or beside.is_dir():
+                given[name] = Given(str(beside), f"{key} in {path}", typed=value)
     return given
 
 
@@ -87,6 +89,7 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
     values = {name: _check(name, setting) for name, setting in given.items()}
     if not values.get("model"):
         raise StartupError("no model was given; name a folder or a model on the hub")
+    values.setdefault("served_model_name", given["model"].typed)
     return Settings(**values, origins={name: setting.origin for name, setting in given.items()})
 
 

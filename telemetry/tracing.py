@@ -45,7 +45,10 @@ class Tracing:
     @classmethod
     def from_environment(cls) -> Self | None:
         wanted = _otlp_setting("ENDPOINT") and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
-        return cls(_exporter()) if wanted else None
+        try:
+            return cls(_exporter()) if wanted else None
+        except ValueError as error:
+            raise TracingError(f"an OTEL_* variable is not valid: {error}") from None
 
     def __init__(self, exporter: SpanExporter) -> None:
         resource = Resource.create({SERVICE_NAME: "tailrace"})

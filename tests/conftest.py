@@ -14,7 +14,6 @@ ON_GPU = os.environ.setdefault("TRITON_INTERPRET", "1") == "0"
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-from tailrace.engine.errors import StartupError  # noqa: E402
 from tailrace.kernels.cpu import backend  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -69,13 +68,11 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model(note):
-    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.engine.models.checkpoint import Checkpoint, DownloadError
 
     try:
         Checkpoint(SMOLLM).tensors()
-    except StartupError as error:
-        if "hub" not in str(error) and "downloaded" not in str(error):
-            raise
+    except DownloadError as error:
         note(f"{SMOLLM} is not available, so the tests used {DISTILGPT2}: {error}")
         return DISTILGPT2
     return SMOLLM

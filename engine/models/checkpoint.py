@@ -1,12 +1,17 @@
 """Finds a model's files, in a folder or on the hub, and reads its configuration."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from transformers import AutoConfig
 
 from tailrace.engine.errors import StartupError, one_line
@@ -15,6 +20,7 @@ from tailrace.engine.models.tensors import TensorFiles
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_HUB_SECONDS = 10
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -28,6 +34,10 @@ _SMALL_FILES = [
     "merges.txt",
     "chat_template.jinja",
 ]
+
+
+class DownloadError(StartupError):
+    """The hub did not provide the model."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -50,6 +60,7 @@ class Checkpoint:
         if local.is_file():
             raise StartupError(f"{model} is a file; give the folder that holds config.json")
         self._repository = None if local.is_dir() else model
+        self._offline = False
         self.folder = local if local.is_dir() else self._download(_SMALL_FILES)
 
         path = self.folder / "config.json"
@@ -64,6 +75,9 @@ class Checkpoint:
             raise StartupError(
                 f"{model} is already quantized; serve the unquantized model, with --weights int8"
             )
+        for name in map(str, raw.get("architectures") or ()):
+            if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
+                raise StartupError(f"{path} describes a {name}, which does not generate text")
         try:
             self.config = AutoConfig.for_model(self.family, **raw)
             self.spec = FAMILIES[self.family](self.config)
@@ -71,7 +85,11 @@ class Checkpoint:
             raise
         except Exception as error:  # transformers' validators raise many kinds.
             raise StartupError(f"{path} is not valid: {one_line(error)}") from None
-        if self.spec.kv_heads < 1 or self.spec.heads % self.spec.kv_heads:
+        sizes = {field.name: getattr(self.spec, field.name) for field in fields(self.spec)}
+        for name, size in (sizes | {"layers": len(self.spec.layers)}).items():
+            if type(size) is int and size < 1:
+                raise StartupError(f"{path} is not valid: it gives the size of `{name}` as {size}")
+        if self.spec.heads % self.spec.kv_heads:
             raise StartupError(
                 f"{path} has {self.spec.heads} attention heads, "
                 f"which {self.spec.kv_heads} KV heads can't share evenly"
@@ -116,18 +134,32 @@ class Checkpoint:
         name = self._repository
         assert name is not None
         try:
+            self._offline = self._offline or not _hub_answers(name)
             folder = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=files
+                name, revision=revision, allow_patterns=files, local_files_only=self._offline
             )
         except HFValidationError:
             raise StartupError(f"{name} is neither a folder nor a hub name") from None
+        except LocalEntryNotFoundError:
+            raise DownloadError(
+                f"{name} is not a folder or in the cache, and the hub is out of reach"
+            ) from None
         except RepositoryNotFoundError:
-            raise StartupError(
+            raise DownloadError(
                 f"{name} is not a folder, and the hub has no such model that you may read; "
                 "for a private or gated one, set HF_TOKEN"
             ) from None
         except Exception as error:  # The hub client's transports raise many kinds.
-            raise StartupError(
+            raise DownloadError(
                 f"{name} is not a folder, and it could not be downloaded: {one_line(error)}"
             ) from None
         return Path(folder)
+
+
+def _hub_answers(name: str) -> bool:
+    """A download's first call has no deadline, so a silent hub would hang a cached model too."""
+    try:
+        huggingface_hub.model_info(name, timeout=_HUB_SECONDS)
+    except Exception as error:
+        return getattr(error, "response", None) is not None
+    return True

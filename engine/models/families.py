@@ -55,10 +55,11 @@ def _activation(name: str) -> Activation:
 
 def _llama_like(config: Any, windows: list[int | None]) -> ModelSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = read_rope(config, head_dim)
     return ModelSpec(
         names=_LLAMA_NAMES,
         vocab=config.vocab_size,
-        context=config.max_position_embeddings,
+        context=max(config.max_position_embeddings, rope.reach),
         hidden=config.hidden_size,
         intermediate=config.intermediate_size,
         heads=config.num_attention_heads,
@@ -68,7 +69,7 @@ def _llama_like(config: Any, windows: list[int | None]) -> ModelSpec:
         activation=_activation(config.hidden_act),
         norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
-        rope=read_rope(config, head_dim),
+        rope=rope,
     )
 
 

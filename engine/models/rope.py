@@ -17,6 +17,7 @@ _Parameters = Mapping[str, Any]
 class Rope:
     frequencies: Tensor  # [head_dim / 2], in radians per position
     amplitude: float = 1.0
+    reach: int = 0  # Positions that the scaling is for, if the rule implies a number.
 
     def table(self, positions: int) -> Tensor:
         """[positions, head_dim]: cosines, then sines."""
@@ -57,7 +58,7 @@ def _yarn(plain: Tensor, given: _Parameters) -> Rope:
         own, shared = given.get("mscale"), given.get("mscale_all_dim")
         amplitude = gain(own) / gain(shared) if own and shared else gain(1)
     ramp = (torch.arange(pairs) - first) / (last - first or 1e-3)
-    return Rope(_blend(plain, factor, ramp), amplitude)
+    return Rope(_blend(plain, factor, ramp), amplitude, int(factor * trained))
 
 
 _RULES: dict[str, Callable[[Tensor, _Parameters], Rope]] = {

@@ -88,4 +88,7 @@ class TensorFiles:
             raise StartupError(
                 f"{name} is {tensor.dtype}; bfloat16, float16 and float32 are served"
             )
+        # A kernel's maximum may skip a NaN, and int8 would round one to an ordinary weight.
+        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise StartupError(f"{name} in {self._paths[name]} holds NaN or infinite values")
         return tensor

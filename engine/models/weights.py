@@ -24,6 +24,11 @@ class WeightLoader:
 
     def load(self, context: int) -> Decoder:
         spec, names, prefix = self._spec, self._spec.names, self._prefix
+        beyond = f"{prefix}{names.layers}.{len(spec.layers)}.{names.attention_norm}.weight"
+        if beyond in self._files:
+            raise StartupError(
+                f"the checkpoint has {beyond}, but its config has {len(spec.layers)} layers"
+            )
         rope = spec.rope.table(context).to(self._kernels.device) if spec.rope else None
         positions = None
         if names.positions:

@@ -36,7 +36,6 @@ class Captured:
 
     pieces: list[Graph]
     between: list[Attention] = field(default_factory=list)
-    captures: int = 1
     replays: int = 0
 
     @classmethod

@@ -1,5 +1,6 @@
 """Runs step plans, by replaying a graph where there is one and eagerly otherwise."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -20,6 +21,7 @@ class Runner:
         kernels, spec, device = model.kernels, model.spec, model.kernels.device
         self.vocab = vocab
         self.graphs: dict[GraphKey, Captured] = {}
+        self.captures: Counter[GraphKey] = Counter()
         self.eager_steps = 0
         self.busy_seconds = 0.0
         self.inputs = Inputs(
@@ -55,6 +57,7 @@ class Runner:
             else:
                 trunk = self._model.trunk(self.inputs.batch(shape), self.caches, self._activations)
                 self.graphs[key] = Captured.piecewise(self._kernels, trunk)
+            self.captures[key] += 1
         self.reset()
 
     def reset(self) -> None:

@@ -69,7 +69,8 @@ class CheckedKernels:
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         # On the device, since the weights would take long to copy.
         parts = []
-        for ids in torch.arange(matrix.outputs, device=x.device).split(_SLICE // matrix.inputs):
+        outputs = torch.arange(matrix.outputs, device=x.device)
+        for ids in torch.split(outputs, _SLICE // matrix.inputs):
             bias = None if matrix.bias is None else matrix.bias[ids]
             dense = self._reference.pack(matrix.rows(ids), bias, int8=False)
             parts.append(x.new_empty((len(x), len(ids)), dtype=torch.float32))

@@ -68,7 +68,7 @@ class CudaDevice:
 
     def wait(self, event: torch.cuda.Event) -> None:
         deadline = time.monotonic() + _WAIT_SECONDS
-        while not event.query():
+        while not event.query():  # type: ignore[no-untyped-call]
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{self.name} did not finish a step within {_WAIT_SECONDS} s")
             time.sleep(_POLL_SECONDS)

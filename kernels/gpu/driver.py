@@ -22,7 +22,7 @@ def _ask(function: Any, *arguments: object) -> list[Any]:
     status, *answers = function(*arguments)
     if status != cuda.CUresult.CUDA_SUCCESS:
         raise UnusableGpuError(f"the driver answered {function.__name__} with {status.name}")
-    return answers
+    return list(answers)
 
 
 def _text(name: bytes) -> str:
@@ -54,7 +54,7 @@ def inspect_gpu(torch_cuda: str | None) -> Gpu:
     name = _text(_ask(cuda.cuDeviceGetName, 256, device)[0])
 
     def attribute(suffix: str) -> int:
-        kind = cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{suffix}"]
+        kind = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{suffix}")
         return int(_ask(cuda.cuDeviceGetAttribute, kind, device)[0])
 
     major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")

@@ -1,6 +1,6 @@
 """The kernel interface in plain torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 

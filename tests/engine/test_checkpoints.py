@@ -1,6 +1,10 @@
 """Checkpoints as they are really published, and as they really break."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -65,6 +69,11 @@ def test_the_older_rope_fields_give_the_same_logits(tiny, tmp_path):
     assert same_bits(logits(copy_of(tiny("rope-yarn"), tmp_path, **old)), logits(tiny("rope-yarn")))
 
 
+def test_yarn_extends_the_context_as_model_cards_describe(tiny, tmp_path):
+    folder = copy_of(tiny("rope-yarn"), tmp_path, max_position_embeddings=64)
+    assert Checkpoint(str(folder)).spec.context == 4 * 64
+
+
 def test_the_index_decides_between_duplicates_and_a_missing_shard_is_named(tiny, tmp_path):
     save_tiny(tmp_path, "llama", max_shard_size="100KB")
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
@@ -98,6 +107,10 @@ def test_end_tokens_come_from_both_configs(tiny, tmp_path):
         ({"num_key_value_heads": 4}, "can't share evenly"),
         ({"intermediate_size": 128}, "has shape [100, 72], but config.json implies [128, 72]"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2."),
+        ({"num_hidden_layers": 1}, "has model.layers.1.input_layernorm.weight, but its config"),
+        ({"num_hidden_layers": 0}, "size of `layers` as 0"),
+        ({"max_position_embeddings": -5}, "size of `context` as -5"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
     ],
     ids=str,
 )
@@ -112,8 +125,10 @@ def test_a_config_that_cannot_be_served_is_refused_in_one_line(tiny, tmp_path, c
         (lambda t: t.pop(NORM), f"no tensor {NORM}"),
         (lambda t: t.update({HEAD: torch.zeros(VOCAB, 72, dtype=torch.int8)}), "torch.int8"),
         (lambda t: t.update({"model.layers.0.mlp.up_proj.bias": randn(100)}), "up_proj.bias"),
+        (lambda t: t[HEAD][7, 3:4].fill_(float("nan")), "holds NaN or infinite"),
+        (lambda t: t[NORM][:1].fill_(-float("inf")), "holds NaN or infinite"),
     ],
-    ids=["untied without a head", "no norm", "integers", "a stray bias"],
+    ids=["untied without a head", "no norm", "integers", "a stray bias", "NaN", "infinity"],
 )
 def test_an_unloaded_parameter_is_never_served(tiny, tmp_path, change, words):
     edit_tensors(copy_of(tiny(), tmp_path) / "model.safetensors", change)
@@ -141,14 +156,32 @@ def test_only_the_needed_files_are_fetched_from_the_hub(tmp_path, monkeypatch):
         (published / name).write_text("unneeded")
     (snapshot := tmp_path / "revision").mkdir()
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, local_files_only):
         for pattern in allow_patterns:
             for path in published.glob(pattern):
                 (snapshot / path.name).write_bytes(path.read_bytes())
         return snapshot
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.model_info", lambda name, timeout: None)
     checkpoint = Checkpoint("someone/tiny")
     assert not list(snapshot.glob("*.safetensors")), "weights came before the config was accepted"
     checkpoint.tensors()
     assert {path.name for path in snapshot.iterdir()} == needed
+
+
+def test_a_silent_hub_leaves_cached_models_usable_and_refuses_the_others(tiny, tmp_path):
+    cached, revision = tmp_path / "models--someone--cached", "a" * 40
+    copy_of(tiny(), cached / "snapshots" / revision)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(revision)
+    code = (
+        "from tailrace.engine.models import checkpoint as c; c._HUB_SECONDS = 0.2;"
+        "print(c.Checkpoint('someone/cached').tensors().dtype); c.Checkpoint('someone/other')"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "NO_PROXY": "*"}
+        env = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert done.stdout == "torch.float32\n"
+    assert done.stderr.endswith("or in the cache, and the hub is out of reach\n")

@@ -66,7 +66,7 @@ def test_capture_leaves_nothing_behind(tiny):
     driver = Driver(tiny())
     runner, scheduler = driver.runner, driver.scheduler
     assert len(runner.graphs) == 2 * 12
-    assert {(c.captures, c.replays) for c in runner.graphs.values()} == {(1, 0)}
+    assert {(runner.captures[key], c.replays) for key, c in runner.graphs.items()} == {(1, 0)}
     assert not any(tensor.any() for tensor in astuple(runner.inputs.state))
     assert not runner.caches[0].memory.any()
     assert (runner.eager_steps, scheduler.running, scheduler.waiting) == (0, 0, 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import astuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tailrace import StartupError
 from tailrace.engine.runner import selfcheck
+from tailrace.engine.runner.graphs import Captured
 from tailrace.engine.runner.runner import Runner
 from tailrace.kernels.gpu import attention, rowwise
 from tailrace.kernels.gpu.backend import GpuKernels
@@ -48,7 +50,7 @@ def engine(tiny):
 
 def test_warm_up_capture_and_the_self_check_leave_nothing_behind(engine):
     runner = engine[0].runner
-    assert {(c.captures, c.replays) for c in runner.graphs.values()} == {(1, 0)}
+    assert {(runner.captures[key], c.replays) for key, c in runner.graphs.items()} == {(1, 0)}
     assert (runner.eager_steps, runner.busy_seconds) == (0, 0)
     assert not any(tensor.any() for tensor in (*astuple(runner.inputs.state), *runner.caches))
 
@@ -153,22 +155,21 @@ def test_a_wrong_kernel_is_refused_and_its_layer_named(start_small, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("swapped", "words"),
-    [
-        ((1, "general"), "general decode steps of size 2 (gives logits|leaves other lengths)"),
-        ((2, "greedy"), "general decode steps of size 2 draws other tokens"),
-    ],
-    ids=["another size", "another sampler"],
+    ("stale", "words"), [(True, "gives logits that differ"), (False, "draws other tokens")]
 )
-def test_a_wrong_graph_is_refused_and_named(start_small, monkeypatch, swapped, words):
+def test_a_stale_graph_or_the_wrong_sampler_is_refused_and_named(
+    start_small, monkeypatch, stale, words
+):
     capture = Runner.capture
 
     def capture_and_swap(runner):
         capture(runner)
-        runner.graphs["decode", 2, "general"] = runner.graphs["decode", *swapped]
+        nothing = Captured([SimpleNamespace(replay=lambda: None)])
+        graphs = runner.graphs
+        graphs["decode", 2, "general"] = nothing if stale else graphs["decode", 2, "greedy"]
 
     monkeypatch.setattr(Runner, "capture", capture_and_swap)
-    with pytest.raises(StartupError, match=f"self-check failed: the graph for {words}"):
+    with pytest.raises(StartupError, match=f"the graph for general decode steps of size 2 {words}"):
         start_small()
 
 

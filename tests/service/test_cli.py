@@ -50,6 +50,7 @@ def test_a_config_as_windows_saves_it_finds_the_files_beside_it(serve, tmp_path)
     (path := tmp_path / "t.toml").write_bytes(text.encode())
     settings = serve("--config", path)
     assert settings.model == str(tmp_path / "mön modèle")
+    assert settings.served_model_name == "mön modèle"
     assert (settings.chat_template, settings.threads) == (str(tmp_path / "t.jinja"), 4)
 
 
@@ -79,6 +80,7 @@ def test_bad_values_name_where_they_came_from(serve, tmp_path):
     assert "TAILRACE_PORT is 'http'" in serve("m", TAILRACE_PORT="http")
     assert "No such file" in serve("m", "--config", tmp_path / "absent")
     assert "no model was given" in serve()
+    assert "must be a number from 0.01 to 1" in serve("m", "--gpu-memory-utilization", "90")
 
 
 def test_a_busy_port_fails_before_the_model_is_looked_at(serve):

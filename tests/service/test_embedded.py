@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -97,6 +98,33 @@ async def test_closing_ends_open_requests_with_an_error(tiny):
             await read(late)
 
 
+def test_closing_frees_the_weights_and_so_does_dropping_the_engine(tiny):
+    closed, dropped = Engine(tiny()), Engine(tiny())
+    runners = [weakref.ref(engine._model.engine.runner) for engine in (closed, dropped)]
+    closed.close()
+    del dropped
+    assert [runner() for runner in runners] == [None, None]
+
+
+def test_a_program_may_fork_and_exit_with_a_request_still_running(tiny):
+    code = f"""
+import asyncio, os, tailrace
+engine = tailrace.Engine({str(tiny())!r})
+async def start():
+    return await anext(stream := engine.generate([5] * 9000, max_tokens=7000)), stream
+if not os.fork():
+    try:
+        asyncio.run(start())
+    except tailrace.EngineError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+kept = asyncio.new_event_loop().run_until_complete(start())
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "does not survive a fork" in output
+
+
 @pytest.mark.parametrize("source", ["config.json", "generation_config.json", "tokenizer"])
 async def test_an_end_token_from_any_file_ends_the_reply(tiny, tmp_path, source):
     fields = {"prompt": [9, 8, 7], "seed": 1, "max_tokens": 12}
@@ -114,8 +142,8 @@ async def test_an_end_token_from_any_file_ends_the_reply(tiny, tmp_path, source)
         assert (await read(engine.generate(**fields, ignore_eos=True)))[1] == tokens
 
 
-async def test_a_model_that_gives_nan_fails_the_request_loudly(tiny, tmp_path):
+async def test_a_model_that_overflows_fails_the_request_loudly(tiny, tmp_path):
     weights = copy_of(tiny(), tmp_path) / "model.safetensors"
-    edit_tensors(weights, lambda tensors: tensors[NORM].fill_(float("nan")))
+    edit_tensors(weights, lambda tensors: tensors[NORM].fill_(3e38))
     with Engine(tmp_path) as engine, pytest.raises(EngineError, match="not finite"):
         await read(engine.generate("x"))

@@ -100,7 +100,9 @@ void define(nb::module_& module) {
              new (self) Cache{from_argument<f16*>(data), block_stride, heads, head_dim};
            });
 
-  nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("__len__", [](const Tape& self) { return self.launches.size(); });
+  nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("__len__", [](const Tape& self) {
+    return self.launches.size();
+  });
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<int>())

@@ -1,0 +1,188 @@
+"""Decode speed on a GPU, with random weights: `python -m tests.gpu.benchmark`.
+
+It drives the engine thread directly, since a GPU host need not have the web stack.
+"""
+
+import gc
+import queue
+import random
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import transformers
+
+from tailrace.engine.core import Core
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.request import Request
+from tailrace.engine.sampling.params import Sampling
+from tailrace.engine.settings import EngineSettings
+from tailrace.engine.startup import load
+from tests.gpu.shapes import SHAPES, save_shape
+
+BANDWIDTH_SHARES = {"Llama-3.2-1B": 0.6, "Llama-3.1-8B": 0.8}
+MOST_IDLE = MOST_SAMPLING_COST = 0.05
+GREEDY, GENERAL = Sampling(), Sampling(0.7, top_k=50, top_p=0.9)
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: str = "cuda"
+    streams: int = 64
+    prompt: int = 64
+    output: int = 128
+    turns: int = 3
+    probe_bytes: int = 4 << 30
+    compiled_baseline: bool = True
+
+
+def seconds_of(work, device):
+    def now():
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start = now()
+    work()
+    return now() - start
+
+
+def bandwidth(plan):
+    """Bytes per second: the best of reading and of copying buffers far larger than any cache."""
+    a, b = torch.ones(2, plan.probe_bytes // 8, device=plan.device)
+
+    def rate(work, moved):
+        def repeated():
+            return [work() for _ in range(10)]
+
+        return 10 * moved / min(seconds_of(repeated, plan.device) for _ in range(3))
+
+    return max(rate(a.sum, a.nbytes), rate(lambda: b.copy_(a), 2 * a.nbytes))
+
+
+def decode(engine, plan, streams, sampling):
+    """(tokens/s, the device's idle share), over the steps in which every stream decodes."""
+    steps, runner = queue.SimpleQueue(), engine.runner
+    listener = SimpleNamespace(
+        on_step=lambda outputs: steps.put((outputs, time.perf_counter(), runner.busy_seconds)),
+        on_exit=steps.put,
+    )
+    core = Core(engine.scheduler, runner, listener)
+    for index in range(streams):
+        prompt = tuple(random.choices(range(runner.vocab), k=plan.prompt))
+        core.submit(Request(str(index), prompt, plan.output, replace(sampling, stream=index)))
+    core.start()
+    full, left = [], streams
+    try:
+        while left:
+            if isinstance(step := steps.get(timeout=120), Exception):
+                raise step
+            outputs, *clocks = step
+            left -= sum(output.finish_reason is not None for output in outputs)
+            if len(outputs) == streams:
+                full.append(clocks)
+    finally:
+        core.stop()
+    wall, busy = (last - first for first, last in zip(full[0], full[-1], strict=True))
+    return streams * (len(full) - 1) / wall, 1 - busy / wall
+
+
+def measure_tailrace(folder, plan):
+    """The bytes that one decode step must read, and medians by (streams, sampling)."""
+    checkpoint = Checkpoint(str(folder))
+    spec, context = checkpoint.spec, plan.prompt + plan.output
+    settings = EngineSettings(
+        device=plan.device, load_format="random", max_num_seqs=plan.streams, max_model_len=context
+    )
+    engine = load(checkpoint, settings, spec.vocab)
+    cases = [(streams, sampling) for streams in (1, plan.streams) for sampling in (GREEDY, GENERAL)]
+    turns = [[decode(engine, plan, *case) for case in cases] for _ in range(plan.turns + 1)][1:]
+    medians = {
+        case: [statistics.median(turn[i][figure] for turn in turns) for figure in range(2)]
+        for i, case in enumerate(cases)
+    }
+    looked_up = 0 if spec.tied_head else spec.vocab * spec.hidden  # Not read whole.
+    return (spec.matrix_parameters - looked_up) * checkpoint.dtype.itemsize, medians
+
+
+def measure_transformers(folder, plan):
+    """Tokens/s after the first, with a static cache, which `generate` compiles on a GPU."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device(plan.device):
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    prompt = torch.randint(1, config.vocab_size, (1, plan.prompt), device=plan.device)
+
+    def rate():
+        marks = []
+        model.generate(
+            prompt,
+            max_new_tokens=plan.output,
+            do_sample=False,
+            cache_implementation="static",
+            disable_compile=not plan.compiled_baseline,
+            streamer=SimpleNamespace(put=lambda _: marks.append(time.perf_counter()), end=list),
+        )
+        return (plan.output - 1) / (marks[-1] - marks[1])  # The first mark is the prompt's.
+
+    return statistics.median([rate() for _ in range(plan.turns + 2)][2:])
+
+
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def verdict(line, met):
+    print(f"  {line}: {'met' if met else 'MISSED'}", flush=True)
+    return met
+
+
+def report(name, folder, plan, peak, least_share):
+    step_bytes, medians = measure_tailrace(folder, plan)
+    single, (batch, idle) = medians[1, GREEDY][0], medians[plan.streams, GREEDY]
+    share = single * step_bytes / peak
+    print(name)
+    checks = [
+        verdict(
+            f"1 stream: {single:,.0f} tokens/s, {share:.0%} of bandwidth, target {least_share:.0%}",
+            share >= least_share,
+        ),
+        verdict(
+            f"{plan.streams} streams: {batch:,.0f} tokens/s, idle {idle:.1%}, target under 5%",
+            idle < MOST_IDLE,
+        ),
+    ]
+    for streams in (1, plan.streams):
+        cost = medians[streams, GREEDY][0] / medians[streams, GENERAL][0] - 1
+        line = f"general sampling at {streams}: {cost:+.1%} over greedy, target under 5%"
+        checks.append(verdict(line, cost < MOST_SAMPLING_COST))
+    return single, all(checks)
+
+
+def main(plan, shapes):
+    """Returns 1 if a target is missed. The baselines come last, since they compile for long."""
+    peak = bandwidth(plan)
+    print(f"measured memory bandwidth: {peak / 1e9:,.0f} GB/s")
+    with tempfile.TemporaryDirectory() as root:
+        folders = {name: save_shape(Path(root, name), config) for name, config in shapes.items()}
+        ours = {}
+        for name, folder in folders.items():
+            release()
+            ours[name] = report(name, folder, plan, peak, BANDWIDTH_SHARES[name])
+        for name, folder in folders.items():
+            release()
+            theirs = measure_transformers(folder, plan)
+            ratio = f"Tailrace is {ours[name][0] / theirs:.2f}x"
+            print(f"{name}, transformers: {theirs:,.0f} tokens/s; {ratio}", flush=True)
+    return 0 if all(met for _, met in ours.values()) else 1
+
+
+if __name__ == "__main__":
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    sys.exit(main(Plan(), SHAPES))

@@ -1,0 +1,21 @@
+"""The benchmark's own code runs, on the CPU and a tiny shape, so a GPU's time isn't spent on it."""
+
+import re
+
+import pytest
+
+from tests.conftest import ON_GPU
+from tests.gpu import benchmark
+from tests.gpu.shapes import SHAPES
+
+
+@pytest.mark.skipif(ON_GPU, reason="the benchmark itself follows")
+def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 300}
+    tiny = SHAPES["Llama-3.1-8B"] | sizes | {"num_attention_heads": 8}
+    plan = benchmark.Plan("cpu", 4, 8, 16, turns=1, probe_bytes=1 << 20, compiled_baseline=False)
+    status = benchmark.main(plan, {"Llama-3.1-8B": tiny})
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"[1-9][\d,]* tokens/s", printed)) == 3
+    assert len(re.findall(r"target .*: (met|MISSED)", printed)) == 4
+    assert status == ("MISSED" in printed)
