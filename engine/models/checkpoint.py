@@ -88,7 +88,7 @@ class Checkpoint:
         sizes = {field.name: getattr(self.spec, field.name) for field in fields(self.spec)}
         for name, size in (sizes | {"layers": len(self.spec.layers)}).items():
             if type(size) is int and size < 1:
-                raise StartupError(f"{path} is not valid: it gives the size of `{name}` as {size}")
+                raise StartupError(f"{path} is not valid: its size for `{name}` is below 1")
         if self.spec.heads % self.spec.kv_heads:
             raise StartupError(
                 f"{path} has {self.spec.heads} attention heads, "
