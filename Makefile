@@ -42,8 +42,8 @@ gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 gpu-check:
 	$(GPU_PYTHON) -c 'from tailrace.kernels.gpu.cuda import CudaDevice; print(CudaDevice().name)'
-	$(GPU_PYTHON) -m pytest tests/gpu -q -n 4 --dist worksteal -o filterwarnings= $(ARGS)
-	$(GPU_PYTHON) -m tests.gpu.benchmark
+	$(GPU_PYTHON) -m pytest tests/gpu -q -n 4 --dist worksteal -o filterwarnings= $(ARGS); \
+		tests=$$?; $(GPU_PYTHON) -m tests.gpu.benchmark && exit $$tests
 
 check: .venv/installed
 	$(BIN)/ruff format --check .

@@ -3,9 +3,10 @@
 import logging
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from tailrace.engine.errors import EngineError, one_line
@@ -32,29 +33,37 @@ class Listener(Protocol):
         """The thread has ended, and requests that are still open will never finish."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Cancel:
-    request_id: str
-
-
 class Core:
-    """`submit`, `cancel` and `stop` may be called from any thread."""
+    """Its methods may be called from any thread."""
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner, listener: Listener) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._listener = listener
-        self._inbox: queue.SimpleQueue[Request | _Cancel | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._turn_began: float | None = None  # None while there is nothing to do.
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long it has had work without finishing a step."""
+        began = self._turn_began
+        return 0 if began is None else time.monotonic() - began
 
     def start(self) -> None:
         self._thread.start()
 
     def submit(self, request: Request) -> None:
-        self._inbox.put(request)
+        self._inbox.put(partial(self._scheduler.add, request))
 
     def cancel(self, request_id: str) -> None:
-        self._inbox.put(_Cancel(request_id))
+        self._inbox.put(partial(self._scheduler.cancel, request_id))
+
+    def pause(self, request_id: str) -> None:
+        self._inbox.put(partial(self._scheduler.pause, request_id))
+
+    def resume(self, request_id: str) -> None:
+        self._inbox.put(partial(self._scheduler.resume, request_id))
 
     def stop(self, timeout: float = 60) -> None:
         self._inbox.put(None)
@@ -78,24 +87,24 @@ class Core:
         in_flight: deque[Callable[[], StepResult]] = deque()
         idle = True
         while self._read_inbox(wait=idle):
+            self._turn_began = self._turn_began or time.monotonic()
             plan = self._scheduler.plan()
             if plan:
                 in_flight.append(self._runner.launch(plan))
             idle = not in_flight
             if in_flight and (not plan or len(in_flight) == self._runner.steps_in_flight):
                 outputs = self._scheduler.commit(in_flight.popleft()())
+                self._turn_began = time.monotonic()
                 if outputs:
                     self._listener.on_step(outputs)
+            elif idle and not (self._scheduler.running or self._scheduler.waiting):
+                self._turn_began = None
 
     def _read_inbox(self, wait: bool) -> bool:
         """Returns False when it is time to stop."""
         while wait or not self._inbox.empty():
             wait = False
-            match self._inbox.get():
-                case Request() as request:
-                    self._scheduler.add(request)
-                case _Cancel(request_id):
-                    self._scheduler.cancel(request_id)
-                case None:
-                    return False
+            if (order := self._inbox.get()) is None:
+                return False
+            order()
         return True

@@ -18,6 +18,7 @@ class Limits:
     rows: int
     step_tokens: int
     blocks: int
+    logprobs: int = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ def _size(count: float) -> str:
 
 
 def fit_limits(
-    settings: EngineSettings, spec: ModelSpec, memory: Memory, threads: int | None
+    settings: EngineSettings, spec: ModelSpec, memory: Memory, threads: int | None, vocab: int
 ) -> tuple[Limits, dict[str, Resolved]]:
     """An explicit setting is kept or refused, never adjusted. Also explains the other ones.
 
@@ -47,7 +48,7 @@ def fit_limits(
         given: int | None = getattr(settings, name)
         if given is None:
             why[name] = Resolved(default, reason)
-        return given or default
+        return default if given is None else given
 
     rows = min(32 * threads if threads else 256, 256, settings.max_num_batched_tokens or 256)
     reason = "32 for each thread, within 256 and" if threads else "256 on a GPU, within"
@@ -65,7 +66,12 @@ def fit_limits(
     if context > spec.context:
         raise StartupError(f"--max-model-len {context} is above the model's {spec.context}")
 
-    buffers = 4 * (tokens * sum(Activations.widths(spec)) + rows * spec.vocab)
+    logprobs = choose("max_logprobs", min(20, vocab - 1), "20, and below the vocabulary's size")
+    if logprobs >= vocab:
+        raise StartupError(f"--max-logprobs {logprobs} must be below the vocabulary's {vocab}")
+
+    # For each row and token id: a logit, a count and a bias.
+    buffers = 4 * (tokens * (sum(Activations.widths(spec)) + 2 * logprobs) + 3 * rows * spec.vocab)
     buffers = max(buffers, memory.measured - memory.weights)
     fixed = memory.weights + buffers + _HEADROOM
     room = (memory.available - fixed) // memory.block
@@ -92,7 +98,7 @@ def fit_limits(
         raise StartupError(f"--max-model-len {context} is above --kv-cache-tokens {capacity}")
     reason = "the model's context" if context <= capacity else "all that the KV cache holds"
     context = choose("max_model_len", min(context, capacity), reason)
-    return Limits(context, rows, tokens, _blocks(capacity)), why
+    return Limits(context, rows, tokens, _blocks(capacity), logprobs), why
 
 
 def _blocks(tokens: int) -> int:

@@ -1,17 +1,31 @@
 """What goes into the engine, and what comes out."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
+from tailrace.engine.plan import Score
 from tailrace.engine.sampling.params import Sampling
 from tailrace.telemetry.records import Timeline
 
 FinishReason = Literal["stop", "length"]
 
 
+class GrammarError(Exception):
+    """A grammar can't go on. It fails only its own request."""
+
+
+class Grammar(Protocol):
+    @property
+    def allowed(self) -> bytes:
+        """A bit for each token id that may come next."""
+
+    def advance(self, token: int) -> None:
+        """Raises GrammarError."""
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Already validated: the prompt's ids exist, and prompt plus `max_tokens` fit the context."""
+    """Already validated: its ids exist, and all but its last token fit the context."""
 
     id: str
     prompt: tuple[int, ...]
@@ -19,6 +33,10 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] = frozenset()
     timeline: Timeline = field(default_factory=Timeline)
+    min_tokens: int = 0  # Before an end token may come.
+    grammar: Grammar | None = None
+    logprobs: int | None = None  # Alternatives to list with each token's score; None asks for none.
+    prompt_logprobs: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +44,8 @@ class Output:
     request_id: str
     token: int
     finish_reason: FinishReason | None
+    score: Score | None = None
+    prompt_scores: list[Score] | None = None  # With the first output, from the second token on.
 
 
 @dataclass(frozen=True, slots=True)

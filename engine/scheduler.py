@@ -6,38 +6,14 @@ youngest request gives its own up and is computed again later. The pool holds at
 context, so the oldest request always advances.
 """
 
-import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from tailrace.engine.kv.blocks import BlockPool, BlockTable
-from tailrace.engine.plan import Admission, Entry, Grant, StepPlan, StepResult
-from tailrace.engine.request import Failure, FinishReason, Output, Request
+from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.plan import Admission, Entry, Grant, Mask, StepPlan, StepResult
+from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.sampling.params import variant_of
-
-
-@dataclass(slots=True, eq=False)
-class _Sequence:
-    """A request while it holds a row and blocks."""
-
-    request: Request
-    tokens: list[int]  # The prompt, then the committed samples.
-    row: int
-    table: BlockTable
-    prefill: int  # Tokens that it had on admission; the later ones come from the device.
-    planned: int  # Tokens that are in the cache, or in a step in flight.
-    steps_in_flight: int = 0
-    ended: bool = False
-
-    @property
-    def wants_more(self) -> bool:
-        return self.planned < len(self.request.prompt) + self.request.max_tokens - 1
-
-
-@dataclass(frozen=True, slots=True)
-class _Waiting:
-    request: Request
-    tokens: list[int]
+from tailrace.engine.sequence import Sequence
 
 
 @dataclass(slots=True)
@@ -46,29 +22,28 @@ class _Step:
     budget: int
     admissions: list[Admission] = field(default_factory=list)
     grants: list[Grant] = field(default_factory=list)
+    masks: list[Mask] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-    members: list[tuple[_Sequence, int]] = field(default_factory=list)  # With its length after.
+    members: list[tuple[Sequence, int]] = field(default_factory=list)  # With its length after.
 
-    def add(self, sequence: _Sequence) -> None:
-        start, tokens = sequence.planned, None
-        if start < sequence.prefill:
-            tokens = sequence.tokens[start : start + self.budget]
-        count = len(tokens) if tokens else 1
-        sequence.planned += count
-        sequence.steps_in_flight += 1
-        self.budget -= count
-        self.entries.append(Entry(sequence.row, tokens, sequence.planned >= sequence.prefill))
+    def add(self, sequence: Sequence) -> None:
+        self.entries.append(entry := sequence.next_entry(self.budget))
         self.members.append((sequence, sequence.planned))
+        self.budget -= len(entry.tokens) if entry.tokens else 1
+        if mask := sequence.mask():
+            self.masks.append(mask)
 
 
 class Scheduler:
     def __init__(self, blocks: BlockPool, rows: int, step_tokens: int) -> None:
         self.blocks = blocks
+        self.rows = rows
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._free_rows = list(range(rows, 0, -1))  # Row 0 is padding's.
-        self._waiting: OrderedDict[str, _Waiting] = OrderedDict()
-        self._running: dict[str, _Sequence] = {}  # Oldest first.
+        self._waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self._running: dict[str, Sequence] = {}  # Oldest first.
+        self._paused: dict[str, Sequence] = {}
         self._in_flight: deque[_Step] = deque()
         self._steps = 0
 
@@ -80,14 +55,33 @@ class Scheduler:
     def running(self) -> int:
         return len(self._running)
 
+    @property
+    def paused(self) -> int:
+        return len(self._paused)
+
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = _Waiting(request, list(request.prompt))
+        self._waiting[request.id] = Sequence(request, list(request.prompt))
 
     def cancel(self, request_id: str) -> None:
-        """Does nothing if the request has already ended."""
+        """Like `pause` and `resume`, it does nothing if the request has already ended."""
         self._waiting.pop(request_id, None)
+        self._paused.pop(request_id, None)
         if sequence := self._running.get(request_id):
             self._end(sequence)
+
+    def pause(self, request_id: str) -> None:
+        """The request gives up its row and blocks, and waits apart until it is resumed."""
+        if sequence := self._waiting.pop(request_id, None):
+            self._paused[request_id] = sequence
+        elif sequence := self._running.get(request_id):
+            sequence.paused = True
+            self._unseat_if_due(sequence)
+
+    def resume(self, request_id: str) -> None:
+        if sequence := self._paused.pop(request_id, None):
+            self._wait_first(sequence)
+        if sequence := sequence or self._running.get(request_id):
+            sequence.paused = False
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
@@ -99,31 +93,33 @@ class Scheduler:
         self._steps += 1
         self._in_flight.append(step)
         variant = variant_of(sequence.request.sampling for sequence, _ in step.members)
-        return StepPlan(step.number, step.admissions, step.grants, step.entries, variant)
+        return StepPlan(
+            step.number, step.admissions, step.grants, step.entries, variant, step.masks
+        )
 
     def commit(self, result: StepResult) -> list[Output | Failure]:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
         if result.number != step.number:
             raise RuntimeError(f"expected the result of step {step.number}, not {result.number}")
-        samples = iter(result.tokens)
+        samples, scores = iter(result.tokens), iter(result.scores)
         outputs = []
         for entry, (sequence, computed) in zip(step.entries, step.members, strict=True):
-            token = next(samples) if entry.samples else None
-            sequence.steps_in_flight -= 1
-            if sequence.ended:
-                self._release_if_done(sequence)
-                continue
-            self.blocks.publish(sequence.table, sequence.tokens, computed)
-            if token is not None:
-                outputs.append(self._append(sequence, token))
+            if not sequence.ended:
+                self.blocks.publish(sequence.table, sequence.tokens, computed)
+            if output := sequence.take(entry, samples, scores):
+                outputs.append(output)
+            if output and (isinstance(output, Failure) or output.finish_reason):
+                self._end(sequence)
+            else:
+                self._unseat_if_due(sequence)
         return outputs
 
     def _continue_running(self, step: _Step) -> bool:
         """Returns False if blocks ran short, in which case no one new should be admitted."""
         preemptions = self.preemptions
         for sequence in list(self._running.values()):
-            if not step.budget or sequence.ended or not sequence.wants_more:
+            if not (step.budget and sequence.row and sequence.ready):
                 continue
             held = len(sequence.table.blocks)
             while not self.blocks.grow(sequence.table, sequence.planned + 1):
@@ -137,57 +133,41 @@ class Scheduler:
 
     def _admit_waiting(self, step: _Step) -> None:
         while self._waiting and self._free_rows and step.budget:
-            head = next(iter(self._waiting.values()))
-            table = self.blocks.open(head.tokens)
+            sequence = next(iter(self._waiting.values()))
+            table = self.blocks.open(sequence.tokens, sequence.reusable)
             if table is None:
                 return  # No one overtakes it, or a long prompt could wait for ever.
-            request, cached = head.request, table.known * self.blocks.block_size
-            row = self._free_rows.pop()
-            sequence = _Sequence(request, head.tokens, row, table, len(head.tokens), cached)
-            del self._waiting[request.id]
-            self._running[request.id] = sequence
-            if request.timeline.admitted is None:
-                request.timeline.admitted = time.time_ns()
-                request.timeline.cached_tokens = cached
-            step.admissions.append(Admission(row, cached, request.sampling))
+            self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+            row, cached = self._free_rows.pop(), table.known * self.blocks.block_size
+            step.admissions.append(sequence.seat(row, table, cached))
             step.grants.append(Grant(row, 0, list(table.blocks)))
             step.add(sequence)
 
-    def _preempt_youngest(self) -> _Sequence:
-        victim = next(reversed(self._running.values()))
-        self._end(victim)
-        self._waiting[victim.request.id] = _Waiting(victim.request, victim.tokens)
-        self._waiting.move_to_end(victim.request.id, last=False)
+    def _preempt_youngest(self) -> Sequence:
+        _, victim = self._running.popitem()
+        self._unseat(victim)
+        self._wait_first(victim)
         self.preemptions += 1
         victim.request.timeline.preemptions += 1
         return victim
 
-    def _append(self, sequence: _Sequence, token: int) -> Output | Failure:
-        request = sequence.request
-        if token < 0:
-            self._end(sequence)
-            position = len(sequence.tokens)
-            return Failure(request.id, f"the model's logits at position {position} are not finite")
-        sequence.tokens.append(token)
-        count = len(sequence.tokens) - len(request.prompt)
-        if count == 1:
-            request.timeline.first_token = time.time_ns()
-        reason: FinishReason | None = None
-        if token in request.end_tokens:
-            reason = "stop"
-        elif count == request.max_tokens:
-            reason = "length"
-        if reason:
-            self._end(sequence)
-        return Output(request.id, token, reason)
+    def _wait_first(self, sequence: Sequence) -> None:
+        self._waiting[sequence.request.id] = sequence
+        self._waiting.move_to_end(sequence.request.id, last=False)
 
-    def _end(self, sequence: _Sequence) -> None:
+    def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
         del self._running[sequence.request.id]
-        self._release_if_done(sequence)
+        self._unseat_if_due(sequence)
 
-    def _release_if_done(self, sequence: _Sequence) -> None:
-        """A step in flight may still write to an ended sequence's row and blocks."""
-        if not sequence.steps_in_flight:
-            self.blocks.release(sequence.table)
-            self._free_rows.append(sequence.row)
+    def _unseat_if_due(self, sequence: Sequence) -> None:
+        """A step in flight may still write to the row and blocks of one that has stopped."""
+        if (sequence.ended or sequence.paused) and not sequence.steps_in_flight:
+            self._unseat(sequence)
+            if not sequence.ended:
+                self._paused[sequence.request.id] = self._running.pop(sequence.request.id)
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self.blocks.release(sequence.table)
+        self._free_rows.append(sequence.row)
+        sequence.row = 0

@@ -26,6 +26,7 @@ class Loaded:
     scheduler: Scheduler
     kernels: str
     processor: str
+    vocab: int  # Only ids below it are sampled.
     limits: Limits
     memory: Memory
     resolved: dict[str, Resolved]  # Only the settings that were left to the engine.
@@ -55,7 +56,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: 
         return Memory(target.available_memory(), weights, kernels.block_bytes(spec.cache_shape))
 
     # First with the narrowest precision, to refuse a hopeless model before it is downloaded.
-    fit_limits(settings, spec, estimate(torch.bfloat16), target.threads)
+    fit_limits(settings, spec, estimate(torch.bfloat16), target.threads, vocab)
     tensors: Tensors
     if settings.load_format == "random":
         device = target.kernels(checkpoint.dtype).device
@@ -63,7 +64,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: 
     else:
         tensors = checkpoint.tensors()
     kernels, memory = target.kernels(tensors.dtype), estimate(tensors.dtype)
-    limits, why = fit_limits(settings, spec, memory, target.threads)
+    limits, why = fit_limits(settings, spec, memory, target.threads, vocab)
 
     free = target.gpu.free_memory() if target.gpu else 0
     model = WeightLoader(tensors, spec, kernels, int8).load(limits.context)
@@ -72,7 +73,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: 
             measured = free - target.gpu.free_memory() - blocks * memory.block
         target.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
         memory = replace(memory, measured=measured)
-        limits, why = fit_limits(settings, spec, memory, target.threads)
+        limits, why = fit_limits(settings, spec, memory, target.threads, vocab)
 
     runner = Runner(model, limits, vocab)
     if settings.graphs == "auto":
@@ -89,7 +90,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: 
     pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens)
     return Loaded(
-        runner, scheduler, kernels.name, target.description, limits, memory, resolved | why
+        runner, scheduler, kernels.name, target.description, vocab, limits, memory, resolved | why
     )
 
 

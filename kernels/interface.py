@@ -7,9 +7,10 @@ its entries (one per request) and N for the tokens it samples. Indices are int32
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 BLOCK_SIZE = 32
@@ -21,6 +22,10 @@ LAST_TOKEN = -1
 NO_TOKEN = -1
 """The sample from logits with no finite maximum."""
 
+PENALIZED, BIASED = 1, 2
+"""The bits of a row's `adjustments`."""
+
+Values = Sequence[float] | NDArray[Any]
 Activation = Literal["silu", "gelu_tanh"]
 SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
 """Each activation is x * sigmoid(x * (linear + cubic * x**2)), with these two terms."""
@@ -73,6 +78,18 @@ class Rows:
     top_ps: Tensor  # [rows] float32
     min_ps: Tensor  # [rows] float32
     streams: Tensor  # [rows] int64: the key of the sampling noise
+    adjustments: Tensor  # [rows]: whether its counts and its biases apply
+    penalties: Tensor  # [rows, 3] float32: repetition, frequency, presence
+    masked_until: Tensor  # [rows]: its mask applies to the successors of earlier positions
+
+
+@dataclass(frozen=True, slots=True)
+class Tables:
+    """State for each row and token id. It is garbage unless `Rows` says that it applies."""
+
+    counts: Tensor  # [rows, vocab]: 2 for each time in the reply, plus 1 if in the prompt
+    biases: Tensor  # [rows, vocab] float32
+    masks: Tensor  # [rows, vocab / 32]: bit t % 32 of word t // 32 allows token t
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +104,7 @@ class Batch:
     positions: Tensor  # [T]
     slots: Tensor  # [T]: block * BLOCK_SIZE + offset
     state: Rows
+    tables: Tables
 
 
 class Graph(Protocol):
@@ -134,10 +152,10 @@ class Kernels(Protocol[Matrix, Cache]):
     def synchronize(self) -> None:
         """Waits for all queued work. Never part of a step."""
 
-    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+    def upload(self, buffer: Tensor, start: int, values: Values) -> None:
         """Writes host values into a flat buffer, in order with the kernels."""
 
-    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+    def download(self, buffer: Tensor) -> Callable[[], list[Any]]:
         """Starts reading a buffer back. The result waits for the values it has at this point."""
 
     def timed(self, work: Callable[[], None]) -> Callable[[], float]:
@@ -171,8 +189,16 @@ class Kernels(Protocol[Matrix, Cache]):
         """out[i] = x[indices[i]]"""
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
-        """Draws from logits[:, :vocab] into `out` and the rows' last tokens.
+        """Draws from logits[:, :vocab] into `out`, the rows' last tokens and their counts.
 
-        Top-k applies first, then top-p over what is left, then min-p; each keeps all ties.
-        `greedy` promises that every row has temperature 0.
+        Penalties, biases and the mask adjust a copy of the logits. Then top-k applies, then top-p
+        over what is left, then min-p; each keeps all ties. `greedy` promises that every row has
+        temperature 0.
+        """
+
+    def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
+        """Log-probabilities under the softmax of whole rows, ranked among the ids below `vocab`.
+
+        out[i] is the log-probability of targets[i] and its rank from 1, then (id, log-probability)
+        for the tops[i] likeliest ids, ties in order of id. A row with a negative top is skipped.
         """

@@ -1,10 +1,13 @@
 """What the back ends share whose kernels run on the host and return when they are done."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from tailrace.kernels.interface import Values
 
 
 class SynchronousKernels:
@@ -19,10 +22,10 @@ class SynchronousKernels:
     def synchronize(self) -> None:
         """Nothing is ever queued."""
 
-    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+    def upload(self, buffer: Tensor, start: int, values: Values) -> None:
         buffer.numpy()[start : start + len(values)] = values
 
-    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+    def download(self, buffer: Tensor) -> Callable[[], list[Any]]:
         values = buffer.tolist()
         return lambda: values
 

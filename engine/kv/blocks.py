@@ -52,13 +52,14 @@ class BlockPool:
     def use(self) -> BlockUse:
         return BlockUse(self.total, len(self._holders), len(self._idle))
 
-    def open(self, tokens: Sequence[int]) -> BlockTable | None:
+    def open(self, tokens: Sequence[int], reusable: int | None = None) -> BlockTable | None:
         """Blocks for all of `tokens`, starting with any cached ones; None if there aren't enough.
 
-        The last token is never taken from the cache, since its logits are needed.
+        At most `reusable` tokens come from the cache. By default that is all but the last, whose
+        logits are needed.
         """
-        table = BlockTable()
-        while (table.known + 1) * self.block_size < len(tokens) and (
+        table, most = BlockTable(), len(tokens) - 1 if reusable is None else reusable
+        while (table.known + 1) * self.block_size <= most and (
             hit := self._cached.get(self._next_key(table, tokens))
         ):
             table.blocks.append(hit.block)

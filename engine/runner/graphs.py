@@ -72,7 +72,7 @@ def _dummy_plan(requests: int, prompt: int, step_tokens: int, sampling: Sampling
     pool = BlockPool(requests, BLOCK_SIZE, prefix_cache=False)
     scheduler = Scheduler(pool, requests, step_tokens)
     for index in range(requests):
-        scheduler.add(Request(f"dummy-{index}", (0,) * prompt, 1, sampling))
+        scheduler.add(Request(f"dummy-{index}", (0,) * prompt, 1, sampling, logprobs=0))
     plan = scheduler.plan()
     assert plan is not None
     return plan

@@ -1,13 +1,24 @@
 """The static buffers through which a step plan reaches the device."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from tailrace.engine.plan import StepPlan
-from tailrace.kernels.interface import LAST_TOKEN, PADDING_ROW, Batch, Kernels, Rows
+from tailrace.engine.plan import Admission, Mask, StepPlan
+from tailrace.kernels.interface import (
+    BIASED,
+    LAST_TOKEN,
+    PADDING_ROW,
+    PENALIZED,
+    Batch,
+    Kernels,
+    Rows,
+    Tables,
+)
 
 
 @dataclass(slots=True)
@@ -18,7 +29,9 @@ class Shape:
 
 
 class Inputs:
-    def __init__(self, kernels: Kernels[Any, Any], rows: int, tokens: int, blocks: int) -> None:
+    def __init__(
+        self, kernels: Kernels[Any, Any], rows: int, tokens: int, blocks: int, vocab: int
+    ) -> None:
         """Room for `rows` requests of up to `blocks` blocks each, and steps of up to `tokens`."""
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -34,7 +47,16 @@ class Inputs:
             top_ps=zeros(count, dtype=torch.float32),
             min_ps=zeros(count, dtype=torch.float32),
             streams=zeros(count, dtype=torch.int64),
+            adjustments=zeros(count),
+            penalties=zeros(count, 3, dtype=torch.float32),
+            masked_until=zeros(count),
         )
+        # Never cleared, so that on a CPU they take no memory until a request uses them.
+        empty = partial(torch.empty, count, dtype=torch.int32, device=kernels.device)
+        self.tables = Tables(
+            empty(vocab), empty(vocab, dtype=torch.float32), empty(-(-vocab // 32))
+        )
+        self._vocab = vocab
         self._kernels = kernels
         # A batch's host-filled fields, end to end, so that one copy brings a whole step.
         self._staged = zeros(tokens + 3 * count)
@@ -74,7 +96,9 @@ class Inputs:
         sizes = [shape.tokens, shape.entries, shape.entries + 1, shape.picks]
         tokens, entry_rows, starts, picks = torch.split(self._staged[: sum(sizes)], sizes)
         rows, positions, slots = self._derived[:, : shape.tokens].unbind()
-        return Batch(entry_rows, starts, tokens, picks, rows, positions, slots, self.state)
+        return Batch(
+            entry_rows, starts, tokens, picks, rows, positions, slots, self.state, self.tables
+        )
 
     def _update_rows(self, plan: StepPlan) -> None:
         state, upload = self.state, self._kernels.upload
@@ -86,5 +110,33 @@ class Inputs:
             upload(state.top_ps, row, [sampling.top_p])
             upload(state.min_ps, row, [sampling.min_p])
             upload(state.streams, row, [sampling.stream])
+            upload(state.masked_until, row, [0])
+            self._upload_adjustments(admission)
+        for mask in plan.masks:
+            self._upload_mask(mask)
         for grant in plan.grants:
             upload(state.block_table[grant.row], grant.first, grant.blocks)
+
+    def _upload_adjustments(self, admission: Admission) -> None:
+        row, sampling, upload = admission.row, admission.sampling, self._kernels.upload
+        applies = PENALIZED * sampling.penalized | BIASED * bool(sampling.logit_bias)
+        upload(self.state.adjustments, row, [applies])
+        if sampling.penalized:
+            penalties = [sampling.frequency_penalty, sampling.presence_penalty]
+            upload(self.state.penalties[row], 0, [sampling.repetition_penalty, *penalties])
+            counts = 2 * numpy.bincount(numpy.array(admission.reply, int), minlength=self._vocab)
+            prompt = numpy.array(admission.prompt, int)
+            counts[prompt[prompt < self._vocab]] |= 1
+            upload(self.tables.counts[row], 0, counts)
+        if sampling.logit_bias:
+            ids, values = zip(*sampling.logit_bias, strict=True)
+            upload(self.tables.biases[row], 0, numpy.bincount(ids, values, self._vocab))
+
+    def _upload_mask(self, mask: Mask) -> None:
+        words = self.tables.masks[mask.row]
+        everything = (1 << self._vocab) - 1
+        allowed = int.from_bytes(mask.allowed, "little") if mask.allowed else everything
+        banned = sum(1 << token for token in mask.banned if 0 <= token < self._vocab)
+        bits = (allowed & everything & ~banned or allowed).to_bytes(words.nbytes, "little")
+        self._kernels.upload(words, 0, numpy.frombuffer(bits, "<i4"))
+        self._kernels.upload(self.state.masked_until, mask.row, [mask.until])

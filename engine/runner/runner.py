@@ -8,9 +8,10 @@ import torch
 
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.decoder import Activations, Decoder
-from tailrace.engine.plan import StepPlan, StepResult
+from tailrace.engine.plan import Score, StepPlan, StepResult
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey
 from tailrace.engine.runner.inputs import Inputs, Shape
+from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
 from tailrace.kernels.interface import BLOCK_SIZE, Batch
 
@@ -24,13 +25,13 @@ class Runner:
         self.captures: Counter[GraphKey] = Counter()
         self.eager_steps = 0
         self.busy_seconds = 0.0
-        self.inputs = Inputs(
-            kernels, limits.rows, limits.step_tokens, -(-limits.context // BLOCK_SIZE)
-        )
+        table_width = -(-limits.context // BLOCK_SIZE)
+        self.inputs = Inputs(kernels, limits.rows, limits.step_tokens, table_width, vocab)
         self.caches = kernels.allocate_cache(spec.cache_shape, limits.blocks + 1)
         self.logits = torch.zeros(limits.rows, spec.vocab, dtype=torch.float32, device=device)
         self._samples = torch.zeros(limits.rows, dtype=torch.int32, device=device)
         self._activations = Activations.allocate(kernels, spec, limits.step_tokens)
+        self._scorer = Scorer(limits, vocab, self.logits, self._samples, self._activations)
         # Kernels that return only when they are done leave nothing to overlap, and are too long
         # in a mixed step for its padding to pay.
         self.steps_in_flight = 2 if kernels.asynchronous else 1
@@ -39,12 +40,13 @@ class Runner:
         self._buckets = Buckets(min(limits.rows, limits.blocks), mixed_tokens)
         self._kernels = kernels
         self._model = model
-        kernels.reserve(limits.step_tokens, limits.rows, vocab)
+        kernels.reserve(limits.step_tokens, limits.rows, spec.vocab)
 
     def warm_up(self) -> None:
         """Runs every size of step, so that all is compiled. It leaves dummy keys in the cache."""
         for key, plan in self._buckets.dummy_steps():
-            self._compute(self._model, self._stage(plan, key), plan.variant)
+            self._compute(self._model, shape := self._stage(plan, key), plan.variant)
+            self._score(plan, shape, self._model)()
 
     def capture(self) -> None:
         """Captures every graph. Call it before the first step."""
@@ -75,20 +77,31 @@ class Runner:
         """Waits for nothing. The callable waits for the result."""
         key = self.key(plan)
         shape = self._stage(plan, key)
-        seconds = self._kernels.timed(partial(self._run, key, shape, plan.variant))
+        scores: Callable[[], list[Score]] = list
+
+        def work() -> None:
+            nonlocal scores
+            self._run(key, shape, plan.variant)
+            scores = self._score(plan, shape, self._model)
+
+        seconds = self._kernels.timed(work)
         samples = self._kernels.download(self._samples)
         count = len(plan.entries) if key and key.phase == "decode" else shape.picks
 
         def result() -> StepResult:
             tokens = samples()[:count]
             self.busy_seconds += seconds()
-            return StepResult(plan.number, tokens)
+            return StepResult(plan.number, tokens, scores())
 
         return result
 
     def run_eagerly(self, plan: StepPlan, model: Decoder) -> None:
         """What `launch` does, padding and all, but with no graph and on this model's kernels."""
-        self._compute(model, self._stage(plan, self.key(plan)), plan.variant)
+        self._compute(model, shape := self._stage(plan, self.key(plan)), plan.variant)
+        self._score(plan, shape, model)()
+
+    def _score(self, plan: StepPlan, shape: Shape, model: Decoder) -> Callable[[], list[Score]]:
+        return self._scorer.launch(plan, self.inputs.batch(shape), model) if plan.scored else list
 
     def _stage(self, plan: StepPlan, key: GraphKey | None) -> Shape:
         if key is None:

@@ -1,8 +1,7 @@
 """Before a GPU serves: a short mixed batch by replay, then op by op beside the reference."""
 
-import copy
 import random
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, cast
 
 from tailrace.engine.errors import StartupError
@@ -19,13 +18,15 @@ from tailrace.kernels.gpu.checked import CheckedKernels, MismatchError, row_erro
 from tailrace.kernels.interface import BLOCK_SIZE
 
 # (prompt, reply, sampling): a chunked prompt beside decodes, then general and greedy decode steps.
+# The first is long enough for attention to take several tiles, and to split its keys.
 _REQUESTS = (
-    (37, 5, Sampling()),
-    (5, 3, Sampling(0.9, top_k=20, top_p=0.95, stream=noise_stream(1))),
+    (150, 5, Sampling(repetition_penalty=1.3, frequency_penalty=0.5, presence_penalty=0.5)),
+    (5, 3, Sampling(0.9, top_k=20, top_p=0.95, stream=noise_stream(1), logit_bias=((1, 3.0),))),
     (22, 3, Sampling(1.6, top_p=0.97, min_p=0.001, stream=noise_stream(2))),
 )
 _STEP_TOKENS = 48
-_BLOCKS = 4
+_BLOCKS = 8
+_ROWS = 1 + len(_REQUESTS)  # With padding's.
 # A replay runs the very same kernels, but cuBLAS may choose differently on the capture's stream.
 _TOLERANCE = 0.05
 
@@ -37,13 +38,15 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
     for index, (prompt, reply, sampling) in enumerate(_REQUESTS):
         reply = min(reply, limits.context - 1)
         tokens = random.Random(index).choices(range(runner.vocab), k=prompt)
-        scheduler.add(Request(str(index), tuple(tokens[: limits.context - reply]), reply, sampling))
+        request = Request(str(index), tuple(tokens[: limits.context - reply]), reply, sampling)
+        top = min(index, limits.logprobs)
+        scheduler.add(replace(request, end_tokens=frozenset({0}), min_tokens=reply, logprobs=top))
 
     places = {id(model.final_norm): "the output head"}
     for index, layer in enumerate(model.layers):
         places[id(layer.attention_norm)] = f"layer {index}'s attention"
         places[id(layer.mlp_norm)] = f"layer {index}'s MLP"
-    checked = CheckedKernels(cast(GpuKernels, model.kernels), places)
+    checked = CheckedKernels(cast(GpuKernels, model.kernels), places, _ROWS)
     try:
         while plan := scheduler.plan():
             scheduler.commit(_step(runner, model, checked, plan))
@@ -57,19 +60,20 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
 
 def _step(runner: Runner, model: Decoder, checked: CheckedKernels, plan: StepPlan) -> StepResult:
     state = runner.inputs.state
-    before = copy.deepcopy(state)
+    changing = (state.lengths, state.last_tokens, runner.inputs.tables.counts[:_ROWS])
+    before = [tensor.clone() for tensor in changing]
     result = runner.launch(plan)()
     logits = runner.logits[: len(result.tokens)]
-    replayed, after = logits.clone(), copy.deepcopy(state)
+    replayed, lengths = logits.clone(), state.lengths.clone()
 
-    for field in fields(state):
-        getattr(state, field.name).copy_(getattr(before, field.name))
+    for tensor, saved in zip(changing, before, strict=True):
+        tensor.copy_(saved)
     runner.run_eagerly(plan, replace(model, kernels=cast(Any, checked)))
 
     graph = f"the graph for {key}" if (key := runner.key(plan)) else "an eager step"
     if result.tokens and (error := row_error(replayed, logits)) > _TOLERANCE:
         raise MismatchError(f"{graph} gives logits that differ from its kernels' by {error:.0%}")
-    if not after.lengths.equal(state.lengths):
+    if not lengths.equal(state.lengths):
         raise MismatchError(f"{graph} leaves other lengths than its kernels do")
     if result.tokens != checked.draw(replayed, runner.vocab):
         raise MismatchError(f"{graph} draws other tokens from its logits than the reference")

@@ -15,6 +15,14 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     stream: int = 0  # The key of the noise: see `noise_stream`.
+    repetition_penalty: float = 1.0  # Over the prompt and the reply; the next two, over the reply.
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def penalized(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
 
 
 def noise_stream(seed: int, choice: int = 0) -> int:

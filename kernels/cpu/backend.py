@@ -232,8 +232,9 @@ class CpuKernels(SynchronousKernels):
         self._device.select(self._at(out), self._at(x), self._at(indices, _INDEX), *out.shape)
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
-        state = batch.state
+        state, tables = batch.state, batch.tables
         _expect(out, len(batch.picks))
+        _expect(tables.counts, len(state.lengths), vocab)
         _expect(logits, len(batch.picks), max(vocab, logits.shape[1]))
         self._device.sample(
             self._at(out, _INDEX),
@@ -247,5 +248,19 @@ class CpuKernels(SynchronousKernels):
             self._at(state.top_ps),
             self._at(state.min_ps),
             self._at(state.streams, torch.int64),
+            self._at(state.adjustments, _INDEX),
+            self._at(state.penalties),
+            self._at(state.masked_until, _INDEX),
+            self._at(tables.counts, _INDEX),
+            self._at(tables.biases),
+            self._at(tables.masks, _INDEX),
+            self._scratch(self._sampler_scratch, self._sampler_floats(vocab)),
+        )
+
+    def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
+        _expect(logits, len(out), max(vocab, logits.shape[1]))
+        self._device.rank(
+            *(self._at(out), out.shape[1], self._at(logits), *logits.shape, vocab),
+            *(self._at(targets, _INDEX), self._at(tops, _INDEX)),
             self._scratch(self._sampler_scratch, self._sampler_floats(vocab)),
         )

@@ -1,14 +1,16 @@
 """The kernel interface over the Triton kernels and one device's queue."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.gpu import attention, linear, matrix, rowwise, sampler
+from tailrace.kernels.gpu import attention, linear, logprobs, matrix, rowwise, sampler
 from tailrace.kernels.gpu.cache import store_kv
 from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.gpu.launcher import Launcher
+from tailrace.kernels.gpu.logits import Scratch
 from tailrace.kernels.gpu.matrix import Matrix
 from tailrace.kernels.gpu.staging import Downloads, Uploads
 from tailrace.kernels.interface import (
@@ -20,6 +22,7 @@ from tailrace.kernels.interface import (
     Graph,
     Heads,
     Norm,
+    Values,
 )
 
 
@@ -36,7 +39,7 @@ class GpuKernels:
         self._launch = Launcher(device)
         self._uploads, self._downloads = Uploads(device), Downloads(device)
         self._partials: Tensor | None = None
-        self._sampler_scratch: sampler.Scratch | None = None
+        self._sampler_scratch: Scratch | None = None
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
@@ -58,7 +61,7 @@ class GpuKernels:
         return list(torch.zeros(size, dtype=dtype, device=self.device))
 
     def reserve(self, tokens: int, picks: int, vocab: int) -> None:
-        self._sampler_scratch = sampler.Scratch.allocate(picks, vocab, self.device)
+        self._sampler_scratch = Scratch.allocate(picks, vocab, self.device)
         if not self._deterministic:
             floats = attention.scratch_floats(self._queue.multiprocessors)
             self._partials = torch.zeros(floats, dtype=torch.float32, device=self.device)
@@ -70,10 +73,10 @@ class GpuKernels:
     def synchronize(self) -> None:
         self._queue.wait(self._queue.event())
 
-    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+    def upload(self, buffer: Tensor, start: int, values: Values) -> None:
         self._uploads.upload(buffer, start, values)
 
-    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+    def download(self, buffer: Tensor) -> Callable[[], list[Any]]:
         return self._downloads.download(buffer)
 
     def timed(self, work: Callable[[], None]) -> Callable[[], float]:
@@ -117,7 +120,14 @@ class GpuKernels:
         rowwise.select(self._launch, out, x, indices)
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
-        scratch = self._sampler_scratch
-        if scratch is None or not scratch.holds(len(logits), vocab):
-            raise CaptureError(f"no scratch was reserved for {len(logits)} rows of {vocab} logits")
+        scratch = self._scratch(len(logits), vocab)
         sampler.sample(self._launch, out, logits, vocab, batch, greedy, scratch)
+
+    def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
+        logprobs.rank(self._launch, out, logits, vocab, targets, tops, self._scratch(*logits.shape))
+
+    def _scratch(self, rows: int, vocab: int) -> Scratch:
+        scratch = self._sampler_scratch
+        if scratch is None or not scratch.holds(rows, vocab):
+            raise CaptureError(f"no scratch was reserved for {rows} rows of {vocab} logits")
+        return scratch

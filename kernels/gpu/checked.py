@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.matrix import Matrix
-from tailrace.kernels.interface import BLOCK_SIZE, Activation, Batch, Heads, Norm
+from tailrace.kernels.interface import BLOCK_SIZE, Activation, Batch, Heads, Norm, Tables
 from tailrace.kernels.reference.backend import ReferenceKernels
 
 _TOLERANCE = 0.03  # Of a row's length. Rounding to bf16 costs a tenth of it.
@@ -44,14 +44,16 @@ def _twin(value: _T) -> _T:
 class CheckedKernels:
     """Has the ops of a step. `places` says where each norm is in the model, by its id."""
 
-    def __init__(self, kernels: GpuKernels, places: Mapping[int, str]) -> None:
-        self._kernels, self._reference = kernels, ReferenceKernels()
+    def __init__(self, kernels: GpuKernels, places: Mapping[int, str], rows: int) -> None:
+        """Only the first `rows` rows may be in use."""
+        self._kernels, self._reference, self._rows = kernels, ReferenceKernels(), rows
         self._places, self._place = places, "the inputs"
 
     def prepare(self, batch: Batch) -> None:
         self._place = "the inputs"
         self._kernels.synchronize()  # The uploads.
-        self._batch = _twin(batch)
+        tables = (getattr(batch.tables, name)[: self._rows] for name in Tables.__slots__)
+        self._batch = _twin(replace(batch, tables=Tables(*tables)))
         self._reference.prepare(self._batch)
         self._kernels.prepare(batch)
         for name in ("tokens", "rows", "positions", "slots"):
@@ -102,15 +104,26 @@ class CheckedKernels:
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
         self._place = "the sampler"
-        expected = torch.tensor(self.draw(logits, vocab), dtype=torch.int32)
+        expected, after = _twin(out), _twin(self._batch)
+        self._reference.sample(expected, _twin(logits), vocab, after, greedy=False)
         self._kernels.sample(out, logits, vocab, batch, greedy)
         self._compare("sample", out, expected)
-        self._compare("sample", batch.state.last_tokens, self._batch.state.last_tokens)
+        self._compare("sample", batch.state.last_tokens, after.state.last_tokens)
+        self._compare("sample", batch.tables.counts[: self._rows], after.tables.counts)
+
+    def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
+        self._kernels.synchronize()  # The uploads.
+        expected = _twin(out)
+        self._reference.rank(expected, _twin(logits), vocab, _twin(targets), _twin(tops))
+        self._kernels.rank(out, logits, vocab, targets, tops)
+        self._compare("rank", out[:, :1], expected[:, :1])
+        self._compare("rank", out[:, 3::2], expected[:, 3::2])
+        self._compare("rank", out[:, 2::2].int(), expected[:, 2::2].int())
 
     def draw(self, logits: Tensor, vocab: int) -> list[int]:
         """What the reference draws from these logits, for the latest step's picks."""
         tokens = torch.zeros(len(logits), dtype=torch.int32)
-        self._reference.sample(tokens, _twin(logits), vocab, self._batch, greedy=False)
+        self._reference.sample(tokens, _twin(logits), vocab, _twin(self._batch), greedy=False)
         return tokens.tolist()
 
     def _cache_in_use(self, cache: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class Launcher:
     def __call__(self, kernel: Any, grid: Grid, *arguments: object, **constants: object) -> None:
         # Triton's releases differ in their default for fusing multiplies and adds.
         variant = self.device.launch(
-            kernel, grid, arguments, constants | {"enable_fp_fusion": True}
+            kernel, grid, arguments, {"enable_fp_fusion": True} | constants
         )
         if variant not in self._variants:
             if self.frozen:

@@ -1,55 +1,35 @@
 """The sampler: the argmax of the filtered logits plus Gumbel noise, with no sort.
 
-A row is cut into chunks, one for each program, and `scan` finds each chunk's best logit. A greedy
-batch goes straight on to `choose`. Otherwise `cutoff` turns top-k, top-p and min-p into one floor
-for each row, and `perturb` finds each chunk's best noisy score above that floor.
+A row is cut into chunks, one for each program, and `scan` adjusts each chunk and finds its best
+logit. A greedy batch goes straight on to `choose`. Otherwise `cutoff` turns top-k, top-p and min-p
+into one floor for each row, and `perturb` finds each chunk's best noisy score above it.
 
 `cutoff` has one program for a row, so it can't afford to read the row many times. It works from the
 maxima of short stretches of logits, and reads only the stretches that can reach the floor.
 """
 
-from dataclasses import dataclass
-from typing import Self
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels import interface
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
+from tailrace.kernels.gpu.logits import (
+    CHUNK,
+    INFINITY,
+    LOWEST,
+    STRETCH,
+    STRETCHES,
+    Scratch,
+    best_of,
+    read_chunk,
+)
 from tailrace.kernels.gpu.rowwise import PADDING_ROW
 from tailrace.kernels.interface import Batch
 
-_STRETCH = tl.constexpr(32)
-_STRETCHES = tl.constexpr(64)  # In a chunk, and in a tile of candidates.
-_CHUNK = tl.constexpr(_STRETCH.value * _STRETCHES.value)
 _NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
-_INFINITY = tl.constexpr(float("inf"))
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+_PENALIZED, _BIASED = tl.constexpr(interface.PENALIZED), tl.constexpr(interface.BIASED)
 _COLDEST = tl.constexpr(1e-30)  # Above the subnormals, which a GPU may take for zero.
-
-
-@dataclass(frozen=True, slots=True)
-class Scratch:
-    bests: Tensor  # [rows, chunks]: the best logit, or later the best noisy score
-    winners: Tensor  # [rows, chunks]: its token
-    masses: Tensor  # [rows, chunks]: the chunk's weight, where its best logit weighs 1
-    maxima: Tensor  # [rows, stretches]
-    candidates: Tensor  # [rows, stretches]: the stretches that can reach the floor
-    bounds: Tensor  # [rows, 2]: the floor, and the top logit
-
-    @classmethod
-    def allocate(cls, rows: int, vocab: int, device: torch.device) -> Self:
-        chunks = tiles(vocab, _CHUNK.value)
-        stretches = chunks * _STRETCHES.value
-        real, index = torch.float32, torch.int32
-        columns = [(chunks, real), (chunks, index), (chunks, real)]
-        columns += [(stretches, real), (stretches, index), (2, real)]
-        return cls(*(torch.zeros(rows, n, dtype=dtype, device=device) for n, dtype in columns))
-
-    def holds(self, rows: int, vocab: int) -> bool:
-        return rows <= len(self.bests) and tiles(vocab, _CHUNK.value) <= self.bests.shape[1]
 
 
 @triton.jit
@@ -74,19 +54,16 @@ def gumbel_noise(stream: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> t
 
 
 @triton.jit
-def _chunk(logits: tl.tensor, WIDTH: tl.constexpr, VOCAB: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's tokens and logits, [stretches, stretch]. NaN counts as infinity."""
-    stretch = tl.program_id(1) * _STRETCHES + tl.arange(0, _STRETCHES)
-    tokens = stretch[:, None] * _STRETCH + tl.arange(0, _STRETCH)[None, :]
-    x = tl.load(logits + tl.program_id(0).to(tl.int64) * WIDTH + tokens, tokens < VOCAB, -_INFINITY)
-    return tokens, tl.where(x == x, x, _INFINITY)
-
-
-@triton.jit
-def _best(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Ties go to the lowest token."""
-    best = tl.max(scores)
-    return best, tl.min(tl.where(scores == best, tokens, 2**31 - 1))
+def _adjusted_row(
+    logits: tl.tensor,
+    copies: tl.tensor,
+    copied: tl.tensor,
+    WIDTH: tl.constexpr,
+    VOCAB: tl.constexpr,
+) -> tl.tensor:
+    i = tl.program_id(0).to(tl.int64)
+    copy = copies + i * (tl.cdiv(VOCAB, CHUNK) * CHUNK)
+    return tl.where(tl.load(copied + i) != 0, copy, logits + i * WIDTH)
 
 
 @triton.jit
@@ -94,28 +71,55 @@ def _weight(x: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     return tl.exp((x - top) / tl.maximum(temperature, _COLDEST))
 
 
-@triton.jit(do_not_specialize=["picks", "rows"])
+@triton.jit(do_not_specialize=["picks", "rows", "positions"])
 def scan_kernel(
     bests: tl.tensor,
     winners: tl.tensor,
     masses: tl.tensor,
     maxima: tl.tensor,
     logits: tl.tensor,
+    copies: tl.tensor,
+    copied: tl.tensor,
     picks: tl.tensor,
     rows: tl.tensor,
+    positions: tl.tensor,
+    adjustments: tl.tensor,
+    penalties: tl.tensor,
+    masked_until: tl.tensor,
+    counts: tl.tensor,
+    biases: tl.tensor,
+    masks: tl.tensor,
     temperatures: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    tokens, x = _chunk(logits, WIDTH, VOCAB)
-    best, winner = _best(x, tokens)
+    i = tl.program_id(0).to(tl.int64)
+    at, pick = i * tl.num_programs(1) + tl.program_id(1), tl.load(picks + i)
+    tokens, x = read_chunk(logits + i * WIDTH, VOCAB)
+    row, inside = tl.load(rows + pick).to(tl.int64), tokens < VOCAB
+    applies = tl.load(adjustments + row)
+    masked = tl.load(positions + pick) < tl.load(masked_until + row)
+    if (applies & _PENALIZED) != 0:
+        seen, own = tl.load(counts + row * VOCAB + tokens, inside, 0), penalties + 3 * row
+        x = tl.where(seen > 0, tl.where(x > 0, x / tl.load(own), x * tl.load(own)), x)
+        x -= tl.where(seen > 1, (seen >> 1) * tl.load(own + 1) + tl.load(own + 2), 0.0)
+    if (applies & _BIASED) != 0:
+        x += tl.load(biases + row * VOCAB + tokens, inside, 0.0)
+    if masked:
+        words = tl.load(masks + row * tl.cdiv(VOCAB, 32) + tokens // 32, inside, 0)
+        x = tl.where((words >> tokens % 32 & 1) != 0, x, -INFINITY)
+    changed = (applies != 0) | masked
+    tl.store(copied + i, changed.to(tl.int32))
+    if changed:
+        tl.store(copies + i * tl.num_programs(1) * CHUNK + tokens, x)
+
+    best, winner = best_of(x, tokens)
     tl.store(bests + at, best)
     tl.store(winners + at, winner)
     if temperatures is not None:
-        temperature = tl.load(temperatures + tl.load(rows + tl.load(picks + tl.program_id(0))))
-        tl.store(masses + at, tl.sum(_weight(x, tl.maximum(best, _LOWEST), temperature)))
-        tl.store(maxima + at * _STRETCHES + tl.arange(0, _STRETCHES), tl.max(x, 1))
+        temperature = tl.load(temperatures + row)
+        tl.store(masses + at, tl.sum(_weight(x, tl.maximum(best, LOWEST), temperature)))
+        tl.store(maxima + at * STRETCHES + tl.arange(0, STRETCHES), tl.max(x, 1))
 
 
 @triton.jit
@@ -137,12 +141,12 @@ def _total(
 ) -> tl.tensor:
     """The number, or the weight, of the candidates' logits at or above `floor`."""
     logits, candidates, count, top, temperature = row
-    total = tl.zeros((_STRETCHES, _STRETCH), tl.float32)
-    for first in range(0, count, _STRETCHES):
-        i = first + tl.arange(0, _STRETCHES)
+    total = tl.zeros((STRETCHES, STRETCH), tl.float32)
+    for first in range(0, count, STRETCHES):
+        i = first + tl.arange(0, STRETCHES)
         stretch = tl.load(candidates + i, i < count, 0)
-        tokens = stretch[:, None] * _STRETCH + tl.arange(0, _STRETCH)[None, :]
-        x = tl.load(logits + tokens, (i < count)[:, None] & (tokens < VOCAB), -_INFINITY)
+        tokens = stretch[:, None] * STRETCH + tl.arange(0, STRETCH)[None, :]
+        x = tl.load(logits + tokens, (i < count)[:, None] & (tokens < VOCAB), -INFINITY)
         total += tl.where(x >= floor, _weight(x, top, temperature) if WEIGHTED else 1.0, 0.0)
     return tl.sum(total)
 
@@ -168,7 +172,7 @@ def _highest_floor(
 @triton.jit
 def _below_kth_largest(values: tl.tensor, top: tl.tensor, k: tl.tensor) -> tl.tensor:
     """A floor that keeps at least k values, and no more than it must."""
-    enough, most = _rank(tl.full((), _LOWEST, tl.float32)), _rank(top)
+    enough, most = _rank(tl.full((), LOWEST, tl.float32)), _rank(top)
     while enough < most:
         middle = (enough + most + 1) >> 1
         kept = tl.sum((values >= _unrank(middle)).to(tl.int32))
@@ -185,6 +189,8 @@ def cutoff_kernel(
     masses: tl.tensor,
     maxima: tl.tensor,
     logits: tl.tensor,
+    copies: tl.tensor,
+    copied: tl.tensor,
     picks: tl.tensor,
     rows: tl.tensor,
     temperatures: tl.tensor,
@@ -201,14 +207,14 @@ def cutoff_kernel(
     temperature, k = tl.load(temperatures + row), tl.load(top_ks + row)
     p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
     chunk = tl.arange(0, TILE)
-    best = tl.load(bests + i * CHUNKS + chunk, chunk < CHUNKS, -_INFINITY)
+    best = tl.load(bests + i * CHUNKS + chunk, chunk < CHUNKS, -INFINITY)
     top = tl.max(best)
-    floor = tl.full((), _LOWEST, tl.float32)
+    floor = tl.full((), LOWEST, tl.float32)
     by_k = (k > 0) & (k < VOCAB)
 
-    if (temperature > 0) & (tl.abs(top) < _INFINITY) & (by_k | (p < 1)):
-        stretch, base = tl.arange(0, TILE * _STRETCHES), i * CHUNKS * _STRETCHES
-        highest = tl.load(maxima + base + stretch, stretch < CHUNKS * _STRETCHES, -_INFINITY)
+    if (temperature > 0) & (tl.abs(top) < INFINITY) & (by_k | (p < 1)):
+        stretch, base = tl.arange(0, TILE * STRETCHES), i * CHUNKS * STRETCHES
+        highest = tl.load(maxima + base + stretch, stretch < CHUNKS * STRETCHES, -INFINITY)
         mass = tl.load(masses + i * CHUNKS + chunk, chunk < CHUNKS, 0.0)
         total = tl.sum(mass * _weight(best, top, temperature))
         if by_k:
@@ -222,7 +228,7 @@ def cutoff_kernel(
         tl.store(candidates + base + tl.cumsum(reaches, 0) - 1, stretch, reaches > 0)
         tl.debug_barrier()  # Each thread goes on to read what the others wrote.
         listed = (
-            logits + i.to(tl.int64) * WIDTH,
+            _adjusted_row(logits, copies, copied, WIDTH, VOCAB),
             candidates + base,
             tl.sum(reaches),
             top,
@@ -246,6 +252,8 @@ def perturb_kernel(
     winners: tl.tensor,
     bounds: tl.tensor,
     logits: tl.tensor,
+    copies: tl.tensor,
+    copied: tl.tensor,
     picks: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
@@ -259,16 +267,16 @@ def perturb_kernel(
     row = tl.load(rows + pick)
     temperature = tl.load(temperatures + row)
     floor, top = tl.load(bounds + 2 * i), tl.load(bounds + 2 * i + 1)
-    if (temperature > 0) & (tl.abs(top) < _INFINITY):
-        tokens, x = _chunk(logits, WIDTH, VOCAB)
+    if (temperature > 0) & (tl.abs(top) < INFINITY):
+        tokens, x = read_chunk(_adjusted_row(logits, copies, copied, WIDTH, VOCAB), VOCAB)
         if tl.max(x) >= floor:
             noise = gumbel_noise(tl.load(streams + row), tl.load(positions + pick), tokens)
             scores = (x - top) / tl.maximum(temperature, _COLDEST) + noise
-            best, winner = _best(tl.where(x >= floor, scores, -_INFINITY), tokens)
+            best, winner = best_of(tl.where(x >= floor, scores, -INFINITY), tokens)
             tl.store(bests + at, best)
             tl.store(winners + at, winner)
         else:
-            tl.store(bests + at, -_INFINITY)
+            tl.store(bests + at, -INFINITY)
 
 
 @triton.jit(do_not_specialize=["picks", "rows"])
@@ -279,18 +287,23 @@ def choose_kernel(
     winners: tl.tensor,
     picks: tl.tensor,
     rows: tl.tensor,
+    adjustments: tl.tensor,
+    counts: tl.tensor,
+    VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     i, chunk = tl.program_id(0), tl.arange(0, TILE)
     row = tl.load(rows + tl.load(picks + i))
-    best, token = _best(
-        tl.load(bests + i * CHUNKS + chunk, chunk < CHUNKS, -_INFINITY),
+    best, token = best_of(
+        tl.load(bests + i * CHUNKS + chunk, chunk < CHUNKS, -INFINITY),
         tl.load(winners + i * CHUNKS + chunk, chunk < CHUNKS, 0),
     )
-    token = tl.where(tl.abs(best) < _INFINITY, token, _NO_TOKEN)
+    token = tl.where(tl.abs(best) < INFINITY, token, _NO_TOKEN)
     tl.store(out + i, token)
     tl.store(last_tokens + row, tl.maximum(token, 0), row != PADDING_ROW)
+    count = counts + row.to(tl.int64) * VOCAB + tl.maximum(token, 0)
+    tl.atomic_add(count, 2, (tl.load(adjustments + row) & _PENALIZED) != 0, sem="relaxed")
 
 
 def sample(
@@ -302,15 +315,17 @@ def sample(
     greedy: bool,
     scratch: Scratch,
 ) -> None:
-    state, s = batch.state, scratch
-    count, chunks = len(logits), tiles(vocab, _CHUNK.value)
-    picked = batch.picks, batch.rows
+    state, tables, s = batch.state, batch.tables, scratch
+    count, chunks = len(logits), tiles(vocab, CHUNK.value)
+    picked, sources = (batch.picks, batch.rows), (logits, s.copies, s.copied)
     by_chunk = {"WIDTH": logits.shape[1], "VOCAB": vocab}
     by_row = {"CHUNKS": chunks, "TILE": padded(chunks)}
     launch(
         scan_kernel,
         (count, chunks),
-        *(s.bests, s.winners, s.masses, s.maxima, logits, *picked),
+        *(s.bests, s.winners, s.masses, s.maxima, *sources, *picked, batch.positions),
+        *(state.adjustments, state.penalties, state.masked_until),
+        *(tables.counts, tables.biases, tables.masks),
         None if greedy else state.temperatures,
         **by_chunk,
     )
@@ -318,27 +333,27 @@ def sample(
         launch(
             cutoff_kernel,
             (count,),
-            *(s.bounds, s.candidates, s.bests, s.masses, s.maxima, logits, *picked),
+            *(s.bounds, s.candidates, s.bests, s.masses, s.maxima, *sources, *picked),
             *(state.temperatures, state.top_ks, state.top_ps, state.min_ps),
             **by_chunk,
             **by_row,
             num_warps=8,
+            # Fused into a reduction, a product rounds differently in each thread, and the threads
+            # would then leave the search at different turns.
+            enable_fp_fusion=False,
         )
         launch(
             perturb_kernel,
             (count, chunks),
-            *(s.bests, s.winners, s.bounds, logits, *picked),
+            *(s.bests, s.winners, s.bounds, *sources, *picked),
             *(batch.positions, state.temperatures, state.streams),
             **by_chunk,
         )
     launch(
         choose_kernel,
         (count,),
-        out,
-        state.last_tokens,
-        s.bests,
-        s.winners,
-        *picked,
+        *(out, state.last_tokens, s.bests, s.winners, *picked, state.adjustments, tables.counts),
+        VOCAB=vocab,
         **by_row,
         num_warps=1,
     )

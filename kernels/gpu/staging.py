@@ -1,12 +1,13 @@
 """Pinned memory between the host and the device. None is rewritten while a copy may need it."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from tailrace.kernels.gpu.device import Device, Event
+from tailrace.kernels.interface import Values
 
 PAGE_BYTES = 1 << 20
 _ALIGNMENT = 16
@@ -23,7 +24,7 @@ class Uploads:
             (device.event(), device.pinned(PAGE_BYTES)) for _ in range(3)
         )
 
-    def upload(self, buffer: Tensor, start: int, values: Sequence[float]) -> None:
+    def upload(self, buffer: Tensor, start: int, values: Values) -> None:
         most = PAGE_BYTES // buffer.itemsize
         for first in range(0, len(values), most):
             part = values[first : first + most]
@@ -46,15 +47,17 @@ class Downloads:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._spare = [device.pinned(PAGE_BYTES) for _ in range(2)]
+        self._spare = [device.pinned(PAGE_BYTES) for _ in range(4)]
 
-    def download(self, buffer: Tensor) -> Callable[[], list[int]]:
+    def download(self, buffer: Tensor) -> Callable[[], list[Any]]:
         page = self._spare.pop() if self._spare else self._device.pinned(PAGE_BYTES)
-        staged = page[: buffer.nbytes].view(torch.int32)
+        if len(page) < buffer.nbytes:
+            page = self._device.pinned(2 * buffer.nbytes)
+        staged = page[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)
         self._device.copy(staged, buffer)
         copied = self._device.event()
 
-        def values() -> list[int]:
+        def values() -> list[Any]:
             self._device.wait(copied)
             result = staged.tolist()
             self._spare.append(page)

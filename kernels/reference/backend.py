@@ -12,6 +12,7 @@ from tailrace.kernels.interface import (
     BLOCK_SIZE,
     LAST_TOKEN,
     PADDING_ROW,
+    PENALIZED,
     Activation,
     Batch,
     CacheShape,
@@ -138,13 +139,24 @@ class ReferenceKernels(SynchronousKernels):
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
         state = batch.state
         for i, pick in enumerate(batch.picks.tolist()):
-            row, scores = int(batch.rows[pick]), logits[i, :vocab]
+            row, position = int(batch.rows[pick]), int(batch.positions[pick])
+            scores = sampler.adjusted(logits[i, :vocab], batch, row, position)
             temperature = 0 if greedy else float(state.temperatures[row])
             if temperature and scores.max().isfinite():
                 top_p, min_p = float(state.top_ps[row]), float(state.min_ps[row])
                 scores = sampler.filtered(scores, temperature, int(state.top_ks[row]), top_p, min_p)
-                stream, position = int(state.streams[row]), int(batch.positions[pick])
-                scores += sampler.gumbel_noise(stream, position, vocab)
+                scores += sampler.gumbel_noise(int(state.streams[row]), position, vocab)
             out[i] = token = sampler.draw(scores)
             if row != PADDING_ROW:
                 state.last_tokens[row] = max(token, 0)
+            if state.adjustments[row] & PENALIZED:
+                batch.tables.counts[row, max(token, 0)] += 2
+
+    def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
+        for i, top in enumerate(tops.tolist()):
+            if top >= 0:
+                target, logprobs = max(0, int(targets[i])), logits[i].log_softmax(0)
+                ids = logits[i, :vocab].argsort(descending=True, stable=True)[:top]
+                out[i, 0] = logprobs[target]
+                out[i, 1] = 1 + (logits[i, :vocab] > logits[i, target]).sum()
+                out[i, 2 : 2 + 2 * top] = torch.stack([ids, logprobs[ids]], 1).flatten()

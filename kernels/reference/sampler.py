@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import NO_TOKEN
+from tailrace.kernels.interface import BIASED, NO_TOKEN, PENALIZED, Batch
 
 _WORD = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)
@@ -25,6 +25,20 @@ def gumbel_noise(stream: int, position: int, vocab: int) -> Tensor:
     bits = _mix(_mix(torch.arange(vocab) ^ first) + second & _WORD)
     uniform = (((bits >> 1).double() + 0.5) / 2**31).clamp_max(1 - 2**-24)
     return -torch.log(-torch.log1p(-uniform))
+
+
+def adjusted(logits: Tensor, batch: Batch, row: int, position: int) -> Tensor:
+    state, tables, ids = batch.state, batch.tables, torch.arange(len(logits))
+    if state.adjustments[row] & PENALIZED:
+        repetition, frequency, presence = state.penalties[row]
+        seen, count = tables.counts[row] > 0, tables.counts[row] >> 1
+        repelled = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(seen, repelled, logits) - (count > 0) * (frequency * count + presence)
+    if state.adjustments[row] & BIASED:
+        logits = logits + tables.biases[row]
+    if position < state.masked_until[row]:
+        logits = logits.masked_fill(tables.masks[row, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
+    return logits
 
 
 def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:

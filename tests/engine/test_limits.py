@@ -18,7 +18,7 @@ def fit(tiny):
 
     def fit(available_mib, **settings):
         memory = Memory(available=available_mib * MIB, weights=1000 * MIB, block=MIB)
-        return fit_limits(EngineSettings(**settings), spec, memory, threads=2)
+        return fit_limits(EngineSettings(**settings), spec, memory, threads=2, vocab=spec.vocab)
 
     return fit
 

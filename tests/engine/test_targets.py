@@ -33,6 +33,6 @@ def test_random_weights_need_only_a_config_and_repeat(tiny, tmp_path):
 def test_the_checkouts_folder_does_not_shadow_an_installed_kernels_package(tmp_path):
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels/__init__.py").write_text("print('installed')")
-    code = f"import sys; sys.path.append({str(tmp_path)!r}); import kernels"
+    code = f"import sys; sys.path.insert(1, {str(tmp_path)!r}); import kernels"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
     assert output == b"installed\n"

@@ -4,8 +4,10 @@ It drives the engine thread directly, since a GPU host need not have the web sta
 """
 
 import gc
+import itertools
 import queue
 import random
+import signal
 import statistics
 import sys
 import tempfile
@@ -27,7 +29,12 @@ from tests.gpu.shapes import SHAPES, save_shape
 
 BANDWIDTH_SHARES = {"Llama-3.2-1B": 0.6, "Llama-3.1-8B": 0.8}
 MOST_IDLE = MOST_SAMPLING_COST = 0.05
-GREEDY, GENERAL = Sampling(), Sampling(0.7, top_k=50, top_p=0.9)
+GREEDY = Sampling()
+GENERAL = {
+    "temperature 0.7, top-k 50, top-p 0.9": Sampling(0.7, top_k=50, top_p=0.9),
+    "top-p 0.9 alone": Sampling(1.0, top_p=0.9),  # On random weights, most of the vocabulary.
+}
+BASELINE_SECONDS = 150  # Each; compiling may take longer than all the rest.
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,7 @@ def measure_tailrace(folder, plan):
         device=plan.device, load_format="random", max_num_seqs=plan.streams, max_model_len=context
     )
     engine = load(checkpoint, settings, spec.vocab)
-    cases = [(streams, sampling) for streams in (1, plan.streams) for sampling in (GREEDY, GENERAL)]
+    cases = list(itertools.product((1, plan.streams), (GREEDY, *GENERAL.values())))
     turns = [[decode(engine, plan, *case) for case in cases] for _ in range(plan.turns + 1)][1:]
     medians = {
         case: [statistics.median(turn[i][figure] for turn in turns) for figure in range(2)]
@@ -128,12 +135,31 @@ def measure_transformers(folder, plan):
             disable_compile=not plan.compiled_baseline,
             streamer=SimpleNamespace(put=lambda _: marks.append(time.perf_counter()), end=list),
         )
-        return (plan.output - 1) / (marks[-1] - marks[1])  # The first mark is the prompt's.
+        return (len(marks) - 5) / (marks[-1] - marks[4])  # The prompt and first steps come before.
 
-    return statistics.median([rate() for _ in range(plan.turns + 2)][2:])
+    def too_long(*_):
+        raise TimeoutError
+
+    handler, timer = signal.signal(signal.SIGALRM, too_long), signal.alarm(BASELINE_SECONDS)
+    try:
+        return statistics.median([rate() for _ in range(plan.turns + 2)][2:])
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+        signal.alarm(timer)
+
+
+def memory_share(folder):
+    """Whether a start with the default sizes takes the share of GPU memory that it may."""
+    checkpoint, settings = Checkpoint(str(folder)), EngineSettings(load_format="random")
+    free = torch.cuda.mem_get_info()[0]
+    engine = load(checkpoint, settings, checkpoint.spec.vocab)
+    share, allowed = 1 - torch.cuda.mem_get_info()[0] / free, settings.gpu_memory_utilization
+    line = f"{len(engine.runner.graphs)} graphs, {share:.1%} of free memory, target {allowed:.0%}"
+    return verdict(f"default sizes: {line}", allowed - 0.05 < share <= allowed)
 
 
 def release():
+    torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -158,9 +184,9 @@ def report(name, folder, plan, peak, least_share):
             idle < MOST_IDLE,
         ),
     ]
-    for streams in (1, plan.streams):
-        cost = medians[streams, GREEDY][0] / medians[streams, GENERAL][0] - 1
-        line = f"general sampling at {streams}: {cost:+.1%} over greedy, target under 5%"
+    for streams, (style, sampling) in itertools.product((1, plan.streams), GENERAL.items()):
+        cost = medians[streams, GREEDY][0] / medians[streams, sampling][0] - 1
+        line = f"{style} at {streams}: {cost:+.1%} over greedy, target under 5%"
         checks.append(verdict(line, cost < MOST_SAMPLING_COST))
     return single, all(checks)
 
@@ -175,12 +201,18 @@ def main(plan, shapes):
         for name, folder in folders.items():
             release()
             ours[name] = report(name, folder, plan, peak, BANDWIDTH_SHARES[name])
+        release()
+        fits = plan.device == "cpu" or memory_share(next(iter(folders.values())))
         for name, folder in folders.items():
             release()
-            theirs = measure_transformers(folder, plan)
+            try:
+                theirs = measure_transformers(folder, plan)
+            except Exception as error:  # The compiler wraps the deadline's error in its own.
+                print(f"{name}, transformers: not measured: {error!r}", flush=True)
+                continue
             ratio = f"Tailrace is {ours[name][0] / theirs:.2f}x"
             print(f"{name}, transformers: {theirs:,.0f} tokens/s; {ratio}", flush=True)
-    return 0 if all(met for _, met in ours.values()) else 1
+    return 0 if fits and all(met for _, met in ours.values()) else 1
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.interface import BLOCK_SIZE
 from tests.support.devices import InterpretedDevice
 
+SCORES = ("logprobs", "prompt_logprobs")
+
 
 class CompilingDevice(InterpretedDevice):
     """Tensors have addresses but no memory. Triton specializes on them as it would on a GPU."""
@@ -77,8 +79,9 @@ def serve_random_traffic(runner, limits):
     for step in range(150):
         for index in range(rng.choice([0, 0, 0, 0, 0, 1, 1, 2, 3, 90 * (step % 3 == 0)])):
             prompt = (1,) * rng.choice([1, 2, 15, 16, 17, 40, rng.randrange(1, 900)])
-            sampling = Sampling(float(rng.random() < 0.05))
-            scheduler.add(Request(f"{step} {index}", prompt, rng.randint(1, 9), sampling))
+            sampling = Sampling(float(rng.random() < 0.05), presence_penalty=rng.choice([0, 1]))
+            tops = {name: rng.choice([None] * 40 + [0, 1, 16, 20]) for name in SCORES}
+            scheduler.add(Request(f"{step} {index}", prompt, rng.randint(1, 9), sampling, **tops))
         if plan := scheduler.plan():
             scheduler.commit(runner.launch(plan)())
 
@@ -99,6 +102,10 @@ def resources(compiled, constants):
         "spilled": int(usage["STACK"]),
         "tensor_cores": "mma." in ptx,
         "pipelined": "cp.async" in ptx,
+        "fused_reduction": any(
+            re.search(rf"fma\.rn\.f32\s[^;]*{register};", ptx)
+            for register in re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+)", ptx)
+        ),
     }
 
 

@@ -17,5 +17,5 @@ def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys):
     status = benchmark.main(plan, {"Llama-3.1-8B": tiny})
     printed = capsys.readouterr().out
     assert len(re.findall(r"[1-9][\d,]* tokens/s", printed)) == 3
-    assert len(re.findall(r"target .*: (met|MISSED)", printed)) == 4
+    assert len(re.findall(r"target .*: (met|MISSED)", printed)) == 6
     assert status == ("MISSED" in printed)

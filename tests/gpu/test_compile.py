@@ -47,6 +47,8 @@ def compile_all(tmp_path, capability, config, *options):
         assert variant["shared"] <= SHARED_MEMORY, variant
         if variant["kernel"] in ("attend_kernel", "linear_kernel"):
             assert variant["tensor_cores"], variant
+        if variant["kernel"] == "cutoff_kernel":  # Its threads must agree on every sum.
+            assert not variant["fused_reduction"], variant
     return variants
 
 

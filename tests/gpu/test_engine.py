@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import astuple
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -69,7 +70,9 @@ def test_replay_with_two_steps_in_flight_equals_the_reference_run_eagerly(engine
     driver, _ = engine
     # A GPU host need not have the CPU extension.
     expected = Driver(tiny(), ReferenceKernels(), graphs="off")
-    assert run_overlapped(driver, traffic()) == tokens_of(expected.run(*traffic()))
+    ours, theirs = run_overlapped(driver, traffic()), tokens_of(expected.run(*traffic()))
+    # A real GPU sums in another order, so one near tie among a thousand draws may fall otherwise.
+    assert sum(ours[name] != tokens for name, tokens in theirs.items()) <= ON_GPU
     replayed = {(k.phase, k.sampling) for k, c in driver.runner.graphs.items() if c.replays}
     assert replayed >= {("mixed", None), ("decode", "general")}
     assert driver.runner.eager_steps == 0
@@ -81,7 +84,8 @@ def no_synchronisation(device):
     if ON_GPU:
         torch.cuda.set_sync_debug_mode("error")
         try:
-            yield
+            with mock.patch.object(device, "wait", side_effect=AssertionError("a step waited")):
+                yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
     else:

@@ -81,7 +81,7 @@ def test_inputs_are_built_from_the_rows_state(device, sampled):
         k.upload(first.state.last_tokens, 2, [77])
         batch = sequences.step({1: [8] * 300, 2: None, 3: [9]}, padding=3, sampled=sampled)
         k.synchronize()
-        return astuple(batch)
+        return astuple(batch)[:-1]  # The tables hold garbage until they are used.
 
     ours = run(GpuKernels(device, torch.float16, False))
     torch.testing.assert_close(ours, run(REFERENCE), rtol=0, atol=0, check_device=False)

@@ -1,4 +1,4 @@
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -49,5 +49,5 @@ def test_prepare_reads_lengths_and_last_tokens_from_the_rows(kernels):
         assert batch.positions[39:].tolist() == [42, 32, 0, 0, 0]
         assert batch.slots[-2:].tolist() == [0, 0]
         assert batch.state.lengths[:4].tolist() == [0, 43, 33, 1]
-        results.append(astuple(batch))
+        results.append(astuple(replace(batch, tables=None)))  # Those start uninitialized.
     torch.testing.assert_close(*results, rtol=0, atol=0)

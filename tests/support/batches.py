@@ -14,11 +14,11 @@ from tailrace.kernels.interface import BLOCK_SIZE
 class Sequences:
     """Rows 1 to `rows`, each with room for `length` tokens in blocks that lie scattered."""
 
-    def __init__(self, kernels, rows, length, samplings=None):
+    def __init__(self, kernels, rows, length, samplings=None, vocab=1):
         per_row = -(-length // BLOCK_SIZE)
         self.blocks = rows * per_row + 1
         self._kernels = kernels
-        self._inputs = Inputs(kernels, rows, rows * length, per_row)
+        self._inputs = Inputs(kernels, rows, rows * length, per_row, vocab)
         order = torch.randperm(rows * per_row, generator=torch.Generator().manual_seed(0)) + 1
         grants = [Grant(row, 0, own.tolist()) for row, own in enumerate(order.split(per_row), 1)]
         samplings = samplings or [Sampling()] * rows

@@ -11,7 +11,7 @@
 
 #include "attention.h"
 #include "linear.h"
-#include "sampler.h"
+#include "logprobs.h"
 
 namespace nb = nanobind;
 
@@ -123,7 +123,8 @@ void define(nb::module_& module) {
       .def("attend", launcher(attend))
       .def("activate", launcher(activate))
       .def("select", launcher(select))
-      .def("sample", launcher(sample));
+      .def("sample", launcher(sample))
+      .def("rank", launcher(rank));
 }
 
 }  // namespace TAILRACE_SET

@@ -9,6 +9,7 @@
 namespace TAILRACE_SET {
 
 constexpr int kNoToken = -1;
+constexpr int kPenalized = 1, kBiased = 2;
 
 template <class T>
 ALWAYS_INLINE T mix(T x) {
@@ -136,36 +137,69 @@ struct Logits {
   }
 };
 
-inline int sampler_scratch_floats(int vocab) { return 2 * (round_up(vocab, kLanes) + kLanes); }
+// One row's penalties, biases and mask. Each is null where it does not apply.
+struct Adjustments {
+  const int32_t* counts;
+  const float* penalties;
+  const float* biases;
+  const uint32_t* mask;
+
+  // Returns the logits to draw from: `raw` itself, or a copy in `scratch`.
+  Logits apply(Logits raw, float* scratch) const {
+    if (!counts && !biases && !mask) return raw;
+    for (int i = 0; i < raw.size; i += kLanes) {
+      f32v x = raw.at(i);
+      if (counts) {
+        const i32v seen = (i32v)load_some(reinterpret_cast<const float*>(counts + i), raw.size - i);
+        x = seen > 0 ? (x > 0.f ? x / penalties[0] : x * penalties[0]) : x;
+        x -= seen > 1 ? to_float(seen >> 1) * penalties[1] + penalties[2] : f32v{};
+      }
+      if (biases) x += load_some(biases + i, raw.size - i);
+      if (mask) {
+        const i32v bits = splat(static_cast<int32_t>(mask[i / 32] >> i % 32));
+        x = (bits & splat(1) << lane_indices()) != 0 ? x : splat(-kInfinity);
+      }
+      store(scratch + i, x);
+    }
+    return {scratch, raw.size};
+  }
+};
+
+inline int sampler_scratch_floats(int vocab) { return 3 * (round_up(vocab, kLanes) + kLanes); }
 
 // Without `temperatures`, every row is greedy. `scratch` has a part for each thread.
 inline void sample(Pool& pool, int32_t* out, const float* all_logits, int count, int stride,
                    int vocab, const int32_t* picks, const int32_t* rows, const int32_t* positions,
                    int32_t* last_tokens, const float* temperatures, const int32_t* top_ks,
                    const float* top_ps, const float* min_ps, const uint64_t* streams,
-                   float* scratch) {
+                   const int32_t* adjustments, const float* penalties, const int32_t* masked_until,
+                   int32_t* counts, const float* biases, const uint32_t* masks, float* scratch) {
   pool.run(count, [&](int i, int thread) {
-    const Logits logits{all_logits + int64_t{i} * stride, vocab};
-    const int row = rows[picks[i]];
+    const int64_t row = rows[picks[i]], part = sampler_scratch_floats(vocab) / 3;
+    const int position = positions[picks[i]];
+    float *values = scratch + 3 * part * thread, *weights = values + part;
+    const Adjustments own{
+        adjustments[row] & kPenalized ? counts + row * vocab : nullptr, penalties + 3 * row,
+        adjustments[row] & kBiased ? biases + row * vocab : nullptr,
+        position < masked_until[row] ? masks + row * ceil_div(vocab, 32) : nullptr};
+    const Logits logits = own.apply({all_logits + int64_t{i} * stride, vocab}, weights + part);
     const float top = max_lanes(logits.lane_maxima(0, vocab));
     const float temperature = temperatures ? temperatures[row] : 0;
     int token = kNoToken;
     if (std::isfinite(top) && temperature == 0) {
       token = logits.first_at_least(top);
     } else if (std::isfinite(top)) {
-      float* values = scratch + int64_t{thread} * sampler_scratch_floats(vocab);
-      float* weights = values + sampler_scratch_floats(vocab) / 2;
       float floor = Logits::kLowest;
       if (top_ks[row] > 0 && top_ks[row] < vocab)
         floor = logits.top_k_floor(top_ks[row], top, values);
       if (top_ps[row] < 1)
         floor = logits.top_p_floor(top_ps[row], floor, top, temperature, values, weights);
       if (min_ps[row] > 0) floor = std::max(floor, top + temperature * std::log(min_ps[row]));
-      token =
-          logits.noisy_argmax(floor, top, temperature, Noise(streams[row], positions[picks[i]]));
+      token = logits.noisy_argmax(floor, top, temperature, Noise(streams[row], position));
     }
     out[i] = token;
     if (row != kPaddingRow) last_tokens[row] = std::max(token, 0);
+    if (own.counts) counts[row * vocab + std::max(token, 0)] += 2;
   });
 }
 

@@ -1,0 +1,76 @@
+"""Log-probabilities, after a step's graph and only for the entries that ask for them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.limits import Limits
+from tailrace.engine.models.decoder import Activations, Decoder
+from tailrace.engine.plan import Score, StepPlan
+from tailrace.kernels.interface import Batch
+
+
+class Scorer:
+    def __init__(
+        self, limits: Limits, vocab: int, logits: Tensor, samples: Tensor, buffers: Activations
+    ) -> None:
+        """A prompt's logits pass through `logits` a slice at a time, so memory stays bounded."""
+        self._vocab, self._logits, self._samples, self._buffers = vocab, logits, samples, buffers
+        self._slice = min(limits.rows, limits.blocks)  # The head's sizes that were warmed up.
+        lines, device = limits.rows + limits.step_tokens, logits.device
+        self._tops, self._picks, self._targets = torch.zeros(
+            3, lines, dtype=torch.int32, device=device
+        )
+        self._results = torch.zeros(
+            lines * (2 + 2 * limits.logprobs), dtype=torch.float32, device=device
+        )
+
+    def launch(self, plan: StepPlan, batch: Batch, model: Decoder) -> Callable[[], list[Score]]:
+        """The samples come first, while their logits are still there."""
+        tops = [-1 if e.top is None else e.top for e in plan.entries if e.samples]
+        sampled, sample, start = len(tops), 0, 0
+        picks: list[int] = []
+        targets: list[int] = []
+        order: list[int] = []
+        for entry in plan.entries:
+            if asked := entry.targets:
+                count = len(asked.tokens)
+                order += range(len(tops), len(tops) + count)
+                picks += range(start + asked.first, start + asked.first + count)
+                targets += asked.tokens
+                tops += [asked.top] * count
+            if entry.samples and entry.top is not None:
+                order.append(sample)
+            sample += entry.samples
+            start += len(entry.tokens) if entry.tokens else 1
+
+        kernels, width = model.kernels, 2 + 2 * max(tops)
+        results = self._results[: len(tops) * width].view(-1, width)
+        for buffer, values in ((self._tops, tops), (self._picks, picks), (self._targets, targets)):
+            kernels.upload(buffer, 0, values)
+
+        def rank(first: int, ids: Tensor) -> None:
+            lines = slice(first, first + len(ids))
+            logits = self._logits[: len(ids)]
+            kernels.rank(results[lines], logits, self._vocab, ids, self._tops[lines])
+
+        if sampled:
+            rank(0, self._samples[:sampled])
+        for first in range(0, len(picks), self._slice):
+            part = slice(first, min(first + self._slice, len(picks)))
+            sliced = replace(batch, picks=self._picks[part])
+            model.score(self._logits[: len(sliced.picks)], sliced, self._buffers)
+            rank(sampled + first, self._targets[part])
+        download = kernels.download(results)
+
+        def scores() -> list[Score]:
+            lines = download()
+            return [_score(lines[index][: 2 + 2 * tops[index]]) for index in order]
+
+        return scores
+
+
+def _score(line: list[float]) -> Score:
+    return Score(line[0], int(line[1]), [int(token) for token in line[2::2]], line[3::2])

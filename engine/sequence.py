@@ -1,0 +1,115 @@
+"""One request's progress, and what it brings to a step and takes from it."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tailrace.engine.kv.blocks import BlockTable
+from tailrace.engine.plan import Admission, Entry, Mask, Score, Targets
+from tailrace.engine.request import Failure, FinishReason, GrammarError, Output, Request
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: Request
+    tokens: list[int]  # The prompt, then the committed samples.
+    prompt_scores: list[Score] = field(default_factory=list)
+    paused: bool = False
+    ended: bool = False
+    # The rest holds only while it has a row.
+    row: int = 0
+    table: BlockTable = field(default_factory=BlockTable)
+    prefill: int = 0  # Tokens that it had on admission; the later ones come from the device.
+    planned: int = 0  # Tokens that are in the cache, or in a step in flight.
+    steps_in_flight: int = 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def reusable(self) -> int:
+        """Tokens whose logits nobody needs, so that they may come from the prefix cache."""
+        return len(self.prompt_scores) if self._scoring else len(self.tokens) - 1
+
+    @property
+    def ready(self) -> bool:
+        """Whether it has a token to compute. A grammar must see one sample before the next."""
+        request = self.request
+        if self.ended or self.paused or (request.grammar and self.planned >= len(self.tokens)):
+            return False
+        return self.planned < len(request.prompt) + request.max_tokens - 1
+
+    @property
+    def _scoring(self) -> bool:
+        return self.request.prompt_logprobs is not None and not self.generated
+
+    def seat(self, row: int, table: BlockTable, cached: int) -> Admission:
+        self.row, self.table, self.prefill, self.planned = row, table, len(self.tokens), cached
+        request = self.request
+        if request.timeline.admitted is None:
+            request.timeline.admitted = time.time_ns()
+            request.timeline.cached_tokens = cached
+        if not request.sampling.penalized:
+            return Admission(row, cached, request.sampling)
+        reply = tuple(self.tokens[len(request.prompt) :])
+        return Admission(row, cached, request.sampling, request.prompt, reply)
+
+    def next_entry(self, budget: int) -> Entry:
+        request, start = self.request, self.planned
+        tokens = self.tokens[start : start + budget] if start < self.prefill else None
+        self.planned += len(tokens) if tokens else 1
+        self.steps_in_flight += 1
+        entry = Entry(self.row, tokens, self.planned >= self.prefill)
+        if entry.samples:
+            entry.top = request.logprobs
+        if request.prompt_logprobs is not None and self._scoring:
+            first = max(start, len(self.prompt_scores))
+            if targets := self.tokens[first + 1 : self.planned + 1]:
+                entry.targets = Targets(first - start, targets, request.prompt_logprobs)
+        return entry
+
+    def mask(self) -> Mask | None:
+        """For the entry that was just planned. That of `min_tokens` is sent once and runs out."""
+        request = self.request
+        if self.planned < self.prefill or not (request.grammar or request.min_tokens):
+            return None
+        early = self.generated < request.min_tokens
+        banned = request.end_tokens if early else frozenset()
+        if request.grammar:
+            return Mask(self.row, self.planned, request.grammar.allowed, banned)
+        until = len(request.prompt) + request.min_tokens - 1
+        return Mask(self.row, until, None, banned) if self.planned == self.prefill else None
+
+    def take(
+        self, entry: Entry, samples: Iterator[int], scores: Iterator[Score]
+    ) -> Output | Failure | None:
+        """Takes the entry's share of a step's result. Returns what its reader should get."""
+        self.steps_in_flight -= 1
+        if entry.targets:
+            self.prompt_scores += [next(scores) for _ in entry.targets.tokens]
+        if not entry.samples:
+            return None
+        token, score = next(samples), None if entry.top is None else next(scores)
+        return None if self.ended else self._append(token, score)
+
+    def _append(self, token: int, score: Score | None) -> Output | Failure:
+        request, prompt_scores = self.request, self.prompt_scores if self._scoring else None
+        if token < 0:
+            position = len(self.tokens)
+            return Failure(request.id, f"the model's logits at position {position} are not finite")
+        if not self.generated:
+            request.timeline.first_token = time.time_ns()
+            self.prompt_scores = []
+        self.tokens.append(token)
+        reason: FinishReason | None = None
+        if token in request.end_tokens:
+            reason = "stop"
+        elif self.generated == request.max_tokens:
+            reason = "length"
+        elif request.grammar:
+            try:
+                request.grammar.advance(token)
+            except GrammarError as error:
+                return Failure(request.id, str(error))
+        return Output(request.id, token, reason, score, prompt_scores)

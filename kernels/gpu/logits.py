@@ -1,0 +1,57 @@
+"""How rows of logits are cut up among programs, and the scratch that their results go to."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tailrace.kernels.gpu.launcher import tiles
+
+STRETCH = tl.constexpr(32)
+STRETCHES = tl.constexpr(64)  # In a chunk, and in a tile of candidates.
+CHUNK = tl.constexpr(STRETCH.value * STRETCHES.value)
+INFINITY = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+
+
+@dataclass(frozen=True, slots=True)
+class Scratch:
+    bests: Tensor  # [rows, chunks]: the best logit, or later the best noisy score
+    winners: Tensor  # [rows, chunks]: its token
+    masses: Tensor  # [rows, chunks]: the chunk's weight, where its best logit weighs 1
+    maxima: Tensor  # [rows, stretches]
+    candidates: Tensor  # [rows, stretches]: the stretches that can reach the floor
+    bounds: Tensor  # [rows, 2]: the floor, and the top logit
+    copies: Tensor  # [rows, chunks * CHUNK]: the logits after penalties, biases and the mask
+    copied: Tensor  # [rows, 1]: whether the row has any of those
+
+    @classmethod
+    def allocate(cls, rows: int, vocab: int, device: torch.device) -> Self:
+        chunks = tiles(vocab, CHUNK.value)
+        stretches = chunks * STRETCHES.value
+        real, index = torch.float32, torch.int32
+        columns = [(chunks, real), (chunks, index), (chunks, real), (stretches, real)]
+        columns += [(stretches, index), (2, real), (chunks * CHUNK.value, real), (1, index)]
+        return cls(*(torch.zeros(rows, n, dtype=dtype, device=device) for n, dtype in columns))
+
+    def holds(self, rows: int, vocab: int) -> bool:
+        return rows <= len(self.bests) and tiles(vocab, CHUNK.value) <= self.bests.shape[1]
+
+
+@triton.jit
+def read_chunk(row: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tokens and logits, [stretches, stretch]. NaN counts as infinity."""
+    stretch = tl.program_id(1) * STRETCHES + tl.arange(0, STRETCHES)
+    tokens = stretch[:, None] * STRETCH + tl.arange(0, STRETCH)[None, :]
+    x = tl.load(row + tokens, tokens < SIZE, -INFINITY)
+    return tokens, tl.where(x == x, x, INFINITY)
+
+
+@triton.jit
+def best_of(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Ties go to the lowest token."""
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, tokens, 2**31 - 1))
