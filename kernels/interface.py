@@ -201,4 +201,5 @@ class Kernels(Protocol[Matrix, Cache]):
 
         out[i] is the log-probability of targets[i] and its rank from 1, then (id, log-probability)
         for the tops[i] likeliest ids, ties in order of id. A row with a negative top is skipped.
+        Where too few logits are finite, the other places hold any valid id.
         """

@@ -8,7 +8,7 @@ from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.kernels.interface import NO_TOKEN
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import randn
-from tests.support.sampling import draw
+from tests.support.sampling import adjusted_rows, draw, draw_adjusted, intended
 
 
 @pytest.mark.parametrize("vocab", [3, 259, 20011])
@@ -87,3 +87,24 @@ def test_ids_beyond_the_tokenizer_are_never_drawn(kernels):
 def test_logits_that_are_not_finite_give_no_token(kernels, temperature):
     logits = torch.tensor([[torch.nan] * 20, [-torch.inf] * 20, [0] * 19 + [torch.inf]])
     assert draw(kernels, logits, [Sampling(temperature, 3, 0.5)] * 3).tolist() == [[NO_TOKEN] * 3]
+
+
+@pytest.mark.parametrize("vocab", [3, 64, 259, 1003])
+@pytest.mark.parametrize("greedy", [False, True])
+def test_penalties_biases_and_masks_match_the_reference(kernels, vocab, greedy):
+    warm = [{"temperature": 0.7}, {"temperature": 2, "top_k": 4}, {"temperature": 1, "top_p": 0.6}]
+    case = *adjusted_rows(vocab, [{}] * 3 if greedy else [{}, *warm]), vocab, greedy
+    expected = draw_adjusted(ReferenceKernels(), *case, positions=5)
+    assert torch.equal(draw_adjusted(kernels, *case, positions=5), expected)
+
+
+def test_the_reference_adjusts_as_transformers_and_openai_intend():
+    logits, admissions, masks = adjusted_rows(70, [{}] * 10)
+    tokens = draw_adjusted(ReferenceKernels(), logits, admissions, masks, 70, positions=6)
+    masks = {mask.row: mask for mask in masks}
+    for own, asked, drawn in zip(logits[:, :70], admissions, tokens.T.tolist(), strict=True):
+        for position, token in enumerate(drawn):
+            reply, allowed = [*asked.reply, *drawn[:position]], None
+            if (mask := masks.get(asked.row)) and position < mask.until:
+                allowed = [t for t in range(70) if int.from_bytes(mask.allowed, "little") >> t & 1]
+            assert token == intended(own, asked.sampling, asked.prompt, reply, allowed).argmax()

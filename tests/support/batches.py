@@ -25,6 +25,14 @@ class Sequences:
         admissions = [Admission(row, 0, sampling) for row, sampling in enumerate(samplings, 1)]
         self._inputs.stage(StepPlan(0, admissions, grants, [], "general"))
 
+    def admit(self, admissions, masks):
+        """Over tables that are full of what an earlier request might have left."""
+        self._kernels.synchronize()
+        tables = self._inputs.tables
+        for table, junk in ((tables.counts, 7), (tables.biases, torch.nan), (tables.masks, 0)):
+            table.fill_(junk)
+        self._inputs.stage(StepPlan(0, admissions, [], [], "general", masks))
+
     def step(self, tokens_by_row, pick_all=False, padding=0, sampled=True):
         entries = [Entry(row, tokens, True) for row, tokens in tokens_by_row.items()]
         shape = self._inputs.stage(StepPlan(0, [], [], entries, "general"), padding, sampled)
