@@ -1,5 +1,6 @@
 """One request's progress, and what it brings to a step and takes from it."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -95,8 +96,9 @@ class Sequence:
 
     def _append(self, token: int, score: Score | None) -> Output | Failure:
         request, prompt_scores = self.request, self.prompt_scores if self._scoring else None
-        if token < 0:
-            position = len(self.tokens)
+        broken = [i for i, s in enumerate(prompt_scores or (), 1) if not math.isfinite(s.logprob)]
+        if broken or token < 0:
+            position = broken[0] if broken else len(self.tokens)
             return Failure(request.id, f"the model's logits at position {position} are not finite")
         if not self.generated:
             request.timeline.first_token = time.time_ns()

@@ -130,13 +130,15 @@ class Inputs:
             upload(self.tables.counts[row], 0, counts)
         if sampling.logit_bias:
             ids, values = zip(*sampling.logit_bias, strict=True)
-            upload(self.tables.biases[row], 0, numpy.bincount(ids, values, self._vocab))
+            biases = numpy.bincount(ids, values, self._vocab)
+            upload(self.tables.biases[row], 0, biases[: self._vocab])
 
     def _upload_mask(self, mask: Mask) -> None:
         words = self.tables.masks[mask.row]
-        everything = (1 << self._vocab) - 1
-        allowed = int.from_bytes(mask.allowed, "little") if mask.allowed else everything
+        allowed = (1 << self._vocab) - 1
+        if mask.allowed is not None:
+            allowed &= int.from_bytes(mask.allowed, "little")
         banned = sum(1 << token for token in mask.banned if 0 <= token < self._vocab)
-        bits = (allowed & everything & ~banned or allowed).to_bytes(words.nbytes, "little")
+        bits = (allowed & ~banned or allowed).to_bytes(words.nbytes, "little")
         self._kernels.upload(words, 0, numpy.frombuffer(bits, "<i4"))
         self._kernels.upload(self.state.masked_until, mask.row, [mask.until])

@@ -16,9 +16,9 @@ MIB = 2**20
 def fit(tiny):
     spec = Checkpoint(str(tiny())).spec  # Its context is 16,384 tokens, or 512 blocks.
 
-    def fit(available_mib, **settings):
+    def fit(available_mib, vocab=spec.vocab, **settings):
         memory = Memory(available=available_mib * MIB, weights=1000 * MIB, block=MIB)
-        return fit_limits(EngineSettings(**settings), spec, memory, threads=2, vocab=spec.vocab)
+        return fit_limits(EngineSettings(**settings), spec, memory, threads=2, vocab=vocab)
 
     return fit
 
@@ -39,7 +39,12 @@ def test_the_default_context_shrinks_to_the_memory_and_says_so(fit):
 def test_explicit_values_are_kept(fit):
     limits, why = fit(1400, kv_cache_tokens=1000, max_num_seqs=700)
     assert (limits.blocks, limits.context, limits.rows, limits.step_tokens) == (32, 1000, 700, 700)
-    assert set(why) == {"max_model_len", "max_num_batched_tokens"}
+    assert set(why) == {"max_model_len", "max_num_batched_tokens", "max_logprobs"}
+
+
+def test_max_logprobs_is_20_unless_given_or_the_vocabulary_is_smaller(fit):
+    assert [fit(9000, max_logprobs=given)[0].logprobs for given in (None, 0, 258)] == [20, 0, 258]
+    assert fit(9000, vocab=7)[0].logprobs == 6
 
 
 @pytest.mark.parametrize(
@@ -51,6 +56,7 @@ def test_explicit_values_are_kept(fit):
         (9000, {"max_model_len": 16385}, "--max-model-len 16385 is above the model's 16384"),
         (9000, {"max_model_len": 99, "kv_cache_tokens": 98}, "above --kv-cache-tokens 98"),
         (9000, {"max_num_seqs": 9, "max_num_batched_tokens": 8}, "--max-num-seqs 9 is above"),
+        (9000, {"max_logprobs": 259}, "--max-logprobs 259 must be below the vocabulary's 259"),
     ],
 )
 def test_what_cannot_work_is_refused(fit, available, settings, words):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.engines import Driver, crowd, run_overlapped
+from tests.support.engines import END, Driver, crowd, featured, run_overlapped, serve_overlapped
 
 
 class LateRunner:
@@ -35,6 +35,19 @@ def test_steps_that_complete_late_give_the_same_tokens(tiny, kv_cache_tokens):
     assert run_overlapped(driver, requests(), late) == expected
     assert late.depths.count(2) > 0.7 * len(late.depths)
     assert bool(driver.scheduler.preemptions) == bool(kv_cache_tokens)
+
+
+@pytest.mark.parametrize("piecewise", [False, True])
+def test_late_steps_keep_grammars_penalties_and_scores_in_step(tiny, kernels, piecewise):
+    expected = Driver(tiny(), kernels, graphs="off").serve(*featured(temperature=1.0))
+    kernels.asynchronous = piecewise
+    driver, requests = Driver(tiny(), kernels, max_num_batched_tokens=24), featured(temperature=1.0)
+    late = LateRunner(driver.runner)
+    assert serve_overlapped(driver, requests, late) == expected
+    assert late.depths.count(2) > 0.5 * len(late.depths)
+    assert (driver.runner.eager_steps == 0) == piecewise
+    for asked in requests[-2:]:
+        assert [*asked.grammar.seen, END] == [output.token for output in expected[asked.id]]
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2"])

@@ -90,7 +90,8 @@ class Simulation:
         pytest.fail("the scheduler makes no progress")
 
     def assert_everything_is_back(self):
-        assert (self.scheduler.running, self.scheduler.waiting, self.pool.use.active) == (0, 0, 0)
+        assert (self.scheduler.running, self.scheduler.waiting, self.scheduler.paused) == (0, 0, 0)
+        assert self.pool.use.active == 0
         table = self.pool.open([-1] * (self.pool.total * BLOCK))
         assert sorted(table.blocks) == list(range(1, self.pool.total + 1))
         assert not self.pool.grow(table, self.pool.total * BLOCK + 1)
@@ -114,7 +115,7 @@ def test_no_leak_double_free_or_starvation(seed, blocks, rows, budget, depth, pr
     rng, simulation = random.Random(seed), Simulation(blocks, rows, budget, depth, prefix_cache)
     context = blocks * BLOCK
     stems = [rng.choices(range(3), k=context) for _ in range(2)]
-    requests, cancelled = [], set()
+    requests, cancelled, paused = [], set(), set()
     for _ in range(150):
         if rng.random() < 0.2:
             prompt = [*rng.choice(stems)[: rng.randrange(context - 1)], rng.randrange(3)]
@@ -125,7 +126,21 @@ def test_no_leak_double_free_or_starvation(seed, blocks, rows, budget, depth, pr
         if requests and rng.random() < 0.1:
             cancelled.add(victim := rng.choice(requests).id)
             simulation.scheduler.cancel(victim)
+        if requests and rng.random() < 0.2:
+            paused.add(slow := rng.choice(requests[-6:]).id)
+            simulation.scheduler.pause(slow)
+        if paused and rng.random() < 0.2:
+            paused.remove(ready := rng.choice(sorted(paused)))
+            simulation.scheduler.resume(ready)
         simulation.tick()
+    simulation.run()
+
+    # Those that are paused hold nothing, and have held up no one.
+    unfinished = {request.id for request in requests} - cancelled - set(simulation.finished)
+    assert unfinished <= paused
+    assert (simulation.scheduler.paused, simulation.pool.use.active) == (len(unfinished), 0)
+    for name in sorted(paused):
+        simulation.scheduler.resume(name)
     simulation.run()
 
     for request in requests:
@@ -162,6 +177,22 @@ def test_blocks_outlive_the_last_step_that_touches_them():
     simulation.tick()
     assert simulation.pool.use.active == 0
     assert not simulation.replies
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_paused_request_lends_its_row_and_resumes_ahead_of_the_queue(depth):
+    simulation, slow = Simulation(rows=1, depth=depth), Request("slow", (1,) * 6, 20)
+    simulation.scheduler.add(slow)
+    for _ in range(3):
+        simulation.tick()
+    simulation.scheduler.pause("slow")
+    simulation.run(Request("other", (2,), 5))
+    assert (simulation.finished, len(simulation.replies["slow"])) == (["other"], 3)
+    simulation.scheduler.add(Request("queued", (3,), 1))
+    simulation.scheduler.resume("slow")
+    simulation.run()
+    assert simulation.finished == ["other", "slow", "queued"]
+    assert simulation.replies["slow"] == expected_reply(slow)
 
 
 def test_a_later_turn_reuses_the_prompt_and_the_reply():

@@ -4,6 +4,7 @@ import itertools
 import queue
 import random
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -12,13 +13,16 @@ from tailrace.engine.core import Core
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.decoder import Activations
 from tailrace.engine.models.weights import WeightLoader
-from tailrace.engine.request import Request
+from tailrace.engine.request import Failure, GrammarError, Request
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
 from tailrace.engine.targets import cpu_target, gpu_target
 from tests.support.batches import Sequences
 from tests.support.checkpoints import VOCAB
+from tests.support.sampling import bits
+
+END = 1
 
 
 class Driver:
@@ -45,6 +49,43 @@ class Driver:
         assert self.scheduler.blocks.use.active == 0
         return {r.id: (self.tokens.pop(r.id), self.logits.pop(r.id)) for r in requests}
 
+    def serve(self, *requests, between=lambda step: None):
+        """Each request's outputs. `between` is called after every step, with its number."""
+        for request in requests:
+            self.scheduler.add(request)
+        outputs = defaultdict(list)
+        for step in itertools.count():
+            if plan := self.scheduler.plan():
+                for output in self.scheduler.commit(self.runner.launch(plan)()):
+                    outputs[output.request_id].append(output)
+            elif not self.scheduler.paused:
+                break
+            between(step)
+        assert self.scheduler.blocks.use.active == 0
+        return outputs
+
+
+class Staircase:
+    """A grammar: modulo 7, each token is one or two above the last. It may end after `least`."""
+
+    def __init__(self, least=1000, fails_at=None):
+        self.seen, self._least, self._fails_at = [], least, fails_at
+
+    @property
+    def choices(self):
+        last = self.seen[-1] if self.seen else 0
+        steps = {token for token in range(END + 1, VOCAB) if (token - last) % 7 in (1, 2)}
+        return steps | {END} if len(self.seen) >= self._least else steps
+
+    @property
+    def allowed(self):
+        return bits(self.choices)
+
+    def advance(self, token):
+        if token not in self.choices or len(self.seen) == self._fails_at:
+            raise GrammarError(f"no way on after {len(self.seen)} tokens")
+        self.seen.append(token)
+
 
 def request(seed, prompt=20, max_tokens=20, **sampling):
     tokens = tuple(random.Random(seed).choices(range(VOCAB), k=prompt))
@@ -64,6 +105,28 @@ def crowd(count, longest=70):
     return [
         request(100 + i, sizes.randint(1, longest), sizes.randint(2, longest), **styles[i % 5])
         for i in range(count)
+    ]
+
+
+def featured(prompt=40, reply=30, **given):
+    """A request for each of penalties, biases, `min_tokens` and a grammar, and one with all."""
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.4, "presence_penalty": -1.5}
+    bias = {"logit_bias": ((END, 100.0), (9, 2.5), (VOCAB - 1, 3.0))}
+    ends = {"end_tokens": frozenset({END})}
+    kinds = {
+        "penalized": (penalties, {"prompt_logprobs": 0}),
+        "biased": ({"logit_bias": bias["logit_bias"][1:]}, {"logprobs": 0}),
+        "held": (bias, {"min_tokens": reply - 2, **ends}),
+        "guided": (bias, {"grammar": Staircase(reply - 2), "logprobs": 5, **ends}),
+        "all": (
+            penalties | bias,
+            {"grammar": Staircase(1), "min_tokens": reply - 1, **ends}
+            | {"logprobs": 2, "prompt_logprobs": 3},
+        ),
+    }
+    return [
+        replace(request(50 + i, prompt + i, reply, **sampling | given), id=name, **fields)
+        for i, (name, (sampling, fields)) in enumerate(kinds.items())
     ]
 
 
@@ -92,21 +155,26 @@ def scorer(model, kernels, int8=False):
 
 
 def run_overlapped(driver, requests, runner=None):
-    """Each request's tokens from the real engine thread, which keeps its steps in flight."""
+    served = serve_overlapped(driver, requests, runner)
+    return {name: [output.token for output in outputs] for name, outputs in served.items()}
+
+
+def serve_overlapped(driver, requests, runner=None):
+    """Each request's outputs from the real engine thread, which keeps its steps in flight."""
     outputs = queue.SimpleQueue()
     listener = SimpleNamespace(on_step=outputs.put, on_exit=outputs.put)
     core = Core(driver.scheduler, runner or driver.runner, listener)
     for asked in requests:
         core.submit(asked)
     core.start()
-    tokens, left = defaultdict(list), len(requests)
+    served, left = defaultdict(list), len(requests)
     try:
         while left:
             if isinstance(step := outputs.get(timeout=600), Exception):
                 raise step
             for output in step:
-                tokens[output.request_id].append(output.token)
-                left -= output.finish_reason is not None
+                served[output.request_id].append(output)
+                left -= isinstance(output, Failure) or output.finish_reason is not None
     finally:
         core.stop()
-    return tokens
+    return served
