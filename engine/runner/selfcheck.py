@@ -22,7 +22,7 @@ from tailrace.kernels.interface import BLOCK_SIZE
 _REQUESTS = (
     (150, 5, Sampling(repetition_penalty=1.3, frequency_penalty=0.5, presence_penalty=0.5)),
     (5, 3, Sampling(0.9, top_k=20, top_p=0.95, stream=noise_stream(1), logit_bias=((1, 3.0),))),
-    (22, 3, Sampling(1.6, top_p=0.97, min_p=0.001, stream=noise_stream(2))),
+    (42, 3, Sampling(1.6, top_p=0.97, min_p=0.001, stream=noise_stream(2))),
 )
 _STEP_TOKENS = 48
 _BLOCKS = 8

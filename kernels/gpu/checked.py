@@ -48,6 +48,7 @@ class CheckedKernels:
         """Only the first `rows` rows may be in use."""
         self._kernels, self._reference, self._rows = kernels, ReferenceKernels(), rows
         self._places, self._place = places, "the inputs"
+        self.upload, self.download = kernels.upload, kernels.download
 
     def prepare(self, batch: Batch) -> None:
         self._place = "the inputs"
@@ -112,11 +113,13 @@ class CheckedKernels:
         self._compare("sample", batch.tables.counts[: self._rows], after.tables.counts)
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
+        self._place = "the logprobs"
         self._kernels.synchronize()  # The uploads.
         expected = _twin(out)
         self._reference.rank(expected, _twin(logits), vocab, _twin(targets), _twin(tops))
         self._kernels.rank(out, logits, vocab, targets, tops)
         self._compare("rank", out[:, :1], expected[:, :1])
+        self._compare("rank", out[:, 1].int(), expected[:, 1].int())
         self._compare("rank", out[:, 3::2], expected[:, 3::2])
         self._compare("rank", out[:, 2::2].int(), expected[:, 2::2].int())
 

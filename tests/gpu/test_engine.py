@@ -1,7 +1,7 @@
 """Whole models on the GPU back end: start-up, graphs, overlap and the self-check."""
 
 import contextlib
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,7 +13,7 @@ from tailrace import StartupError
 from tailrace.engine.runner import selfcheck
 from tailrace.engine.runner.graphs import Captured
 from tailrace.engine.runner.runner import Runner
-from tailrace.kernels.gpu import attention, rowwise
+from tailrace.kernels.gpu import attention, logprobs, rowwise
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.interface import CaptureError
 from tailrace.kernels.reference.backend import ReferenceKernels
@@ -21,7 +21,15 @@ from tests.conftest import ON_GPU
 from tests.gpu.conftest import open_device
 from tests.support.checkpoints import save_tiny
 from tests.support.devices import GRAPH_BYTES, InterpretedDevice
-from tests.support.engines import Driver, crowd, request, run_overlapped, scorer
+from tests.support.engines import (
+    Driver,
+    crowd,
+    featured,
+    request,
+    run_overlapped,
+    scorer,
+    serve_overlapped,
+)
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -33,6 +41,11 @@ if not ON_GPU:
 
 def start(folder, device=None, **settings):
     return Driver(folder, gpu=device or open_device(), **SIZES | settings)
+
+
+def shorten_the_self_check(monkeypatch):
+    short = [(3, *rest) for _, *rest in selfcheck._REQUESTS[1:]]
+    monkeypatch.setattr(selfcheck, "_REQUESTS", short)
 
 
 def traffic():
@@ -79,6 +92,24 @@ def test_replay_with_two_steps_in_flight_equals_the_reference_run_eagerly(engine
     assert driver.runner.busy_seconds > 0
 
 
+def test_penalties_masks_and_scores_equal_the_references(engine, tiny):
+    def requests():
+        return featured(prompt=4, reply=5, temperature=0.9)
+
+    def scores(outputs):
+        found = [*(outputs[0].prompt_scores or []), *(o.score for o in outputs if o.score)]
+        return [x for s in found for x in (s.logprob, *s.top_logprobs)]
+
+    driver, _ = engine
+    ours = serve_overlapped(driver, requests())
+    theirs = Driver(tiny(), ReferenceKernels(), graphs="off").serve(*requests())
+    for name, outputs in theirs.items():
+        assert [o.token for o in ours[name]] == [o.token for o in outputs]
+        assert scores(ours[name]) == pytest.approx(scores(outputs), abs=0.005)
+    assert len(scores(ours["all"])) == 7 * 4 + 5 * 3
+    assert driver.runner.eager_steps == 0
+
+
 @contextlib.contextmanager
 def no_synchronisation(device):
     if ON_GPU:
@@ -97,7 +128,8 @@ def no_synchronisation(device):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_launching_a_step_waits_for_nothing(engine):
     (driver, device), scheduler = engine, engine[0].scheduler
-    scheduler.add(request(1, prompt=9, max_tokens=2, temperature=1.0))
+    asked = request(1, 9, 2, temperature=1.0, presence_penalty=1.0, logit_bias=((5, 1.0),))
+    scheduler.add(replace(asked, min_tokens=1, logprobs=1, prompt_logprobs=1))
     with no_synchronisation(device):
         steps = [driver.runner.launch(scheduler.plan()) for _ in range(2)]
     reasons = [output.finish_reason for step in steps for output in scheduler.commit(step())]
@@ -112,10 +144,14 @@ def half(tmp_path_factory):
 
 
 @pytest.mark.parametrize("weights", ["auto", "int8"] if ON_GPU else ["int8"])
-def test_deterministic_bits_ignore_graphs_the_crowd_chunks_and_the_cache(half, weights):
+def test_deterministic_bits_ignore_graphs_the_crowd_chunks_and_the_cache(
+    half, weights, monkeypatch
+):
     def subject():
         return request(7, prompt=35, max_tokens=6, temperature=0.9, top_k=80, top_p=0.95)
 
+    if not ON_GPU:  # Half a minute for each start. The `engine` fixture runs all of it.
+        shorten_the_self_check(monkeypatch)
     settings = {"deterministic": True, "weights": weights}
     eager = start(half, graphs="off", max_num_seqs=1, max_num_batched_tokens=7, **settings)
     expected = eager.run(subject()) | eager.run(*traffic())
@@ -139,9 +175,7 @@ def test_logits_match_transformers(tiny, device, dtype, kind):
 
 @pytest.fixture
 def start_small(tiny, monkeypatch):
-    monkeypatch.setattr(
-        selfcheck, "_REQUESTS", [(3, *rest) for _, *rest in selfcheck._REQUESTS[1:]]
-    )
+    shorten_the_self_check(monkeypatch)
     return lambda *device, **settings: start(tiny(), *device, max_num_seqs=2, **settings)
 
 
@@ -155,6 +189,18 @@ def test_a_wrong_kernel_is_refused_and_its_layer_named(start_small, monkeypatch)
 
     monkeypatch.setattr(attention, "attend", wrong_in_the_second_layer)
     with pytest.raises(StartupError, match="self-check failed: in layer 1's attention, the attend"):
+        start_small()
+
+
+def test_a_wrong_rank_is_refused_and_named(start_small, monkeypatch):
+    rank = logprobs.rank
+
+    def without_the_rank(launch, out, *arguments):
+        rank(launch, out, *arguments)
+        launch.device.copy(out[0, 1:2], out[0, :1])
+
+    monkeypatch.setattr(logprobs, "rank", without_the_rank)
+    with pytest.raises(StartupError, match="self-check failed: in the logprobs, the rank kernel"):
         start_small()
 
 

@@ -13,7 +13,13 @@ from tailrace.kernels.interface import NO_TOKEN, CacheShape, Heads, Norm
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tailrace.kernels.reference.sampler import filtered
 from tests.support.batches import Sequences, randn, same_bits
-from tests.support.sampling import draw
+from tests.support.sampling import (
+    adjusted_rows,
+    assert_broken_rows_list_real_ids,
+    assert_ranks_match_torch,
+    draw,
+    draw_adjusted,
+)
 
 REFERENCE = ReferenceKernels()
 LENGTH = 200
@@ -261,3 +267,28 @@ def test_greedy_ties_go_to_the_lowest_id(sampler, greedy):
 def test_logits_that_are_not_finite_give_no_token(sampler, temperature):
     logits = torch.tensor([[0] * 19 + [torch.nan], [-torch.inf] * 20, [0] * 19 + [torch.inf]])
     assert draw(sampler, logits, [Sampling(temperature, 3, 0.5)] * 3).tolist() == [[NO_TOKEN] * 3]
+
+
+@pytest.mark.parametrize(
+    ("vocab", "style"),
+    [
+        (3, {}),
+        (2101, {}),
+        (64, {"temperature": 1, "top_p": 0.6}),
+        (2101, {"temperature": 2, "top_k": 4}),
+    ],
+    ids=str,
+)
+def test_penalties_biases_and_masks_match_the_reference(sampler, vocab, style):
+    case = *adjusted_rows(vocab, [style]), vocab, not style
+    expected = draw_adjusted(REFERENCE, *case, positions=3)
+    assert torch.equal(draw_adjusted(sampler, *case, positions=3), expected)
+
+
+@pytest.mark.parametrize(("vocab", "width"), [(2, 2), (259, 259), (2040, 4100), (5003, 5120)])
+def test_ranks_and_logprobs_match_torch(sampler, vocab, width):
+    assert_ranks_match_torch(sampler, vocab, width)
+
+
+def test_ranking_logits_that_are_not_finite_leaves_no_stale_ids(sampler):
+    assert_broken_rows_list_real_ids(sampler)

@@ -49,7 +49,7 @@ class InterpretedDevice:
         self.queue, self.clock, self.waits, self.pinned_count = deque(), 0, 0, 0
         self.graphs = weakref.WeakSet()
         self._sink, self._memory = self.queue, memory
-        self._baseline = None
+        self._baseline, self._pinned = None, weakref.WeakValueDictionary()
 
     def launch(self, kernel, grid, arguments, constants):
         def run():
@@ -68,7 +68,9 @@ class InterpretedDevice:
 
     def pinned(self, size):
         self.pinned_count += 1
-        return torch.zeros(size, dtype=torch.uint8)
+        page = torch.zeros(size, dtype=torch.uint8)
+        self._pinned[page.data_ptr()] = page
+        return page
 
     def copy(self, to, source):
         self._sink.append(("memcpy", lambda: to.copy_(source)))
@@ -96,11 +98,12 @@ class InterpretedDevice:
         return graph
 
     def free_memory(self):
-        """Counts every tensor made since the first call, and a fixed size for each graph."""
+        """Counts every unpinned tensor made since the first call, and a fixed size per graph."""
         self.wait(self.event())
         gc.collect()
         storages = (o.untyped_storage() for o in gc.get_objects() if type(o) is torch.Tensor)
-        used = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        used = sum(size for address, size in sizes.items() if address not in self._pinned)
         if self._baseline is None:
             self._baseline = used
         return self._memory - (used - self._baseline) - GRAPH_BYTES * len(self.graphs)
