@@ -13,7 +13,7 @@ CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_T
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: serve test test-install test-avx512 test-triton gpu-check check format bench
+.PHONY: serve test test-clients test-fuzz soak test-install test-avx512 test-triton gpu-check check format bench
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -24,6 +24,15 @@ test: .venv/installed
 # Builds a wheel and clones the repository, and serves from each outside the checkout.
 test-install: .venv/installed
 	$(BIN)/pytest -m install $(ARGS)
+
+# LangChain, guidellm, lm-eval and nginx against a real server.
+test-clients: .venv/installed
+	tests/clients/install
+	$(BIN)/pytest tests/clients $(ARGS)
+
+# Requests made up from the OpenAPI document.
+test-fuzz: .venv/installed
+	$(BIN)/pytest tests/fuzz $(ARGS)
 
 # For hosts without AVX-512 VNNI: that set's own source, over emulated instructions.
 test-avx512: .venv/installed
@@ -61,6 +70,10 @@ format: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m loadtest.compare --model "$(MODEL)" $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/python -m loadtest.gaps --model "$(MODEL)"
+	$(BIN)/python -m loadtest.soak --model "$(MODEL)" $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

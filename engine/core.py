@@ -10,11 +10,12 @@ from functools import partial
 from typing import Protocol
 
 from tailrace.engine.errors import EngineError, one_line
-from tailrace.engine.plan import StepPlan, StepResult
+from tailrace.engine.plan import Entry, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
+_EMPTY_STEP = StepPlan(-1, [], [], [Entry(0, [0], samples=True)], "greedy")  # On padding's row.
 
 
 class StepRunner(Protocol):
@@ -41,6 +42,7 @@ class Core:
         self._runner = runner
         self._listener = listener
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._turn_began: float | None = None  # None while there is nothing to do.
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
 
@@ -81,24 +83,41 @@ class Core:
             self._listener.on_exit(EngineError(f"the engine failed: {one_line(error)}"))
         else:
             self._listener.on_exit(EngineError("the engine is closed"))
+        self._in_flight.clear()
         del self._runner  # The listener and this refer to each other, and would keep the weights.
 
     def _loop(self) -> None:
-        in_flight: deque[Callable[[], StepResult]] = deque()
         idle = True
         while self._read_inbox(wait=idle):
             self._turn_began = self._turn_began or time.monotonic()
             plan = self._scheduler.plan()
-            if plan:
-                in_flight.append(self._runner.launch(plan))
-            idle = not in_flight
-            if in_flight and (not plan or len(in_flight) == self._runner.steps_in_flight):
-                outputs = self._scheduler.commit(in_flight.popleft()())
+            idle = not (plan or self._in_flight)
+            try:
+                result = self._advance(plan)
+            except Exception as error:
+                self._recover(error)
+                continue
+            if result:
                 self._turn_began = time.monotonic()
-                if outputs:
+                if outputs := self._scheduler.commit(result):
                     self._listener.on_step(outputs)
             elif idle and not (self._scheduler.running or self._scheduler.waiting):
                 self._turn_began = None
+
+    def _advance(self, plan: StepPlan | None) -> StepResult | None:
+        """Launches the plan, and waits for the oldest step unless another can be planned first."""
+        if plan:
+            self._in_flight.append(self._runner.launch(plan))
+        if self._in_flight and (not plan or len(self._in_flight) == self._runner.steps_in_flight):
+            return self._in_flight.popleft()()
+        return None
+
+    def _recover(self, error: Exception) -> None:
+        """Fails the requests of the steps in flight. Raises if even an empty step fails."""
+        _log.error("a step failed", exc_info=error)
+        self._in_flight.clear()
+        self._listener.on_step(self._scheduler.abort(f"a step failed: {one_line(error)}"))
+        self._runner.launch(_EMPTY_STEP)()
 
     def _read_inbox(self, wait: bool) -> bool:
         """Returns False when it is time to stop."""

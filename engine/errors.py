@@ -1,4 +1,4 @@
-"""The three ways that Tailrace says no."""
+"""The ways that Tailrace says no."""
 
 
 class StartupError(Exception):
@@ -16,6 +16,10 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """A valid request was not completed, because the engine failed or was closed."""
+
+
+class BusyError(EngineError):
+    """The queue is full. The same request may succeed later."""
 
 
 def one_line(error: BaseException) -> str:

@@ -115,6 +115,19 @@ class Scheduler:
                 self._unseat_if_due(sequence)
         return outputs
 
+    def abort(self, message: str) -> list[Output | Failure]:
+        """The steps in flight will give no result. Their requests fail, and nothing is cached."""
+        failures: list[Output | Failure] = []
+        while self._in_flight:
+            for sequence, _ in self._in_flight.popleft().members:
+                sequence.steps_in_flight -= 1
+                if sequence.ended:
+                    self._unseat_if_due(sequence)
+                else:
+                    failures.append(Failure(sequence.request.id, message))
+                    self._end(sequence)
+        return failures
+
     def _continue_running(self, step: _Step) -> bool:
         """Returns False if blocks ran short, in which case no one new should be admitted."""
         preemptions = self.preemptions

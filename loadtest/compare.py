@@ -17,6 +17,7 @@ _MB = 10**6
 _INT8_RATIOS = {"single": 1.2, "batch": 2.0, "prefill": 2.0}
 _READY_SECONDS = 20
 _OVERHEAD_BYTES = 600 * _MB
+_PROBES = {"tailrace": "/ready", "llama.cpp": "/health"}
 
 
 def _arguments() -> argparse.Namespace:
@@ -100,7 +101,10 @@ def main() -> int:
         options = f"-t {given.threads} -np 16 -c 32768 -fa on --cache-ram 0".split()
         commands["llama.cpp"] = [str(given.llama_server), "-m", str(given.gguf), *options]
     with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(running(c)) for name, c in commands.items()}
+        servers = {
+            name: stack.enter_context(running(command, _PROBES[name]))
+            for name, command in commands.items()
+        }
         rates = _measure(servers, given.turns)
         fast = _report_speed(rates, _INT8_RATIOS if given.weights == "int8" else {})
         return 0 if _report_footprint(servers["tailrace"]) and fast else 1

@@ -32,25 +32,25 @@ def get(port: int, path: str) -> Any:
         return json.load(response)
 
 
-def _healthy(port: int) -> bool:
+def _answers(port: int, probe: str) -> bool:
     try:
-        get(port, "/health")
+        get(port, probe)
     except OSError:
         return False
     return True
 
 
 @contextlib.contextmanager
-def running(command: list[str]) -> Iterator[Server]:
-    """Adds --host and --port to the command, and waits for /health."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def running(command: list[str], probe: str = "/ready") -> Iterator[Server]:
+    """Adds --host and --port to the command, and waits until `probe` answers."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     started = time.perf_counter()
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log)
         try:
-            while not _healthy(port):
+            while not _answers(port, probe):
                 if process.poll() is not None or time.perf_counter() - started > _START_SECONDS:
                     log.seek(0)
                     said = log.read().decode(errors="replace")[-2000:]

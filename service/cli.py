@@ -44,6 +44,21 @@ def main() -> None:
 @click.option("--load-format", metavar="auto|random", help="random makes up weights, for timing.")
 @click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]")
 @click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats.")
+@click.option("--max-logprobs", metavar="N", help="Most alternatives for a token.  [default: 20]")
+@click.option("--max-queue", metavar="N", help="Most requests waiting.  [default: 4096]")
+@click.option("--api-key", metavar="KEY", help="Demand it on all but the health routes.")
+@click.option("--cors-origins", metavar="A,B", help="Web origins that may call.  [default: none]")
+@click.option(
+    "--sse-keepalive", metavar="SECONDS", help="Comment in a silent stream; 0 never.  [default: 15]"
+)
+@click.option(
+    "--stall-timeout", metavar="SECONDS", help="Without a step, /health fails.  [default: 120]"
+)
+@click.option(
+    "--drain-timeout", metavar="SECONDS", help="For open requests on SIGTERM.  [default: 25]"
+)
+@click.option("--log-format", metavar="text|json", help="One line for each event in either.")
+@click.option("--log-level", metavar="info|warning", help="info has a line for each request.")
 @click.option("--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings.")
 def serve(config: str | None, **flags: object) -> None:
     """Serve MODEL, a folder or a name on the Hugging Face hub.
@@ -54,7 +69,7 @@ def serve(config: str | None, **flags: object) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises these again once it has drained.
+    for stop in (signal.SIGTERM, signal.SIGINT):  # Until the model is loaded.
         signal.signal(stop, lambda *_: sys.exit(0))
     try:
         given = from_file(Path(config).expanduser()) if config else {}
@@ -72,10 +87,24 @@ def serve(config: str | None, **flags: object) -> None:
         raise click.ClickException(str(error)) from None
 
 
+@main.command()
+@click.option("--url", default="http://127.0.0.1:8000", show_default=True, help="The server.")
+@click.option("--api-key", metavar="KEY", envvar="TAILRACE_API_KEY", help="If it demands one.")
+@click.option("--system", metavar="TEXT", help="A system message.")
+@click.option("--temperature", type=float, help="0 is greedy.  [default: 1]")
+@click.option("--max-tokens", type=int, help="In each reply.")
+def chat(url: str, api_key: str | None, system: str | None, **fields: object) -> None:
+    """Talk to a running server."""
+    from tailrace.service.terminal import Conversation
+
+    messages = [{"role": "system", "content": system}] if system else []
+    Conversation(url, api_key and api_key.strip(), fields, messages).run()
+
+
 def _listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family)
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except (OSError, TypeError) as error:  # TypeError is for a name that is not valid IDNA.
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(

@@ -4,13 +4,26 @@ import asyncio
 import os
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tailrace.engine.errors import EngineError, RequestError, StartupError
-from tailrace.service.reply import Chunk
-from tailrace.service.schemas import ChatRequest, CompletionRequest, Generation, parse
+from tailrace.engine.request import FinishReason
+from tailrace.service.schemas import Body, ChatRequest, CompletionRequest, Generation, parse
 from tailrace.service.served import ServedModel
-from tailrace.service.settings import Given, build_settings
+from tailrace.service.settings import Given, HttpSettings, build_settings
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chunk:
+    """The next piece of a reply. Joined, the chunks' texts are the whole reply."""
+
+    text: str
+    """Empty while a character is incomplete, or while the text might be part of a stop string."""
+    token_ids: tuple[int, ...]
+    """The tokens sampled since the previous chunk, a final end token included."""
+    finish_reason: FinishReason | None
+    """On the last chunk, "stop" or "length"."""
 
 
 class Engine:
@@ -21,11 +34,11 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
-        if {"host", "port"} & settings.keys():
-            raise StartupError("an Engine has no host or port; `tailrace serve` does")
+        for name in settings.keys() & HttpSettings.__dataclass_fields__.keys():
+            raise StartupError(f"an Engine has no {name}; `tailrace serve` does")
         given = {
             name: Given(os.fspath(value) if isinstance(value, os.PathLike) else value, name)
-            for name, value in {"model": model, **settings}.items()
+            for name, value in {"model": model, "max_queue": 2**30, **settings}.items()
         }
         self._model: ServedModel | None = ServedModel(build_settings(given))
         self._process = os.getpid()
@@ -64,9 +77,9 @@ class Engine:
         await asyncio.to_thread(self.close)
 
     async def _stream(
-        self, kind: type[ChatRequest | CompletionRequest], fields: dict[str, Any], **content: object
+        self, kind: type[Body], fields: dict[str, Any], **content: object
     ) -> AsyncGenerator[Chunk, None]:
-        known = Generation.__struct_fields__
+        known = Generation.__struct_fields__ + ("chat_template_kwargs",) * (kind is ChatRequest)
         for name in fields:
             if name not in known:
                 raise RequestError(f"`{name}` is not a field; these are: {', '.join(known)}", name)
@@ -74,9 +87,10 @@ class Engine:
             raise EngineError("the engine is closed")
         if os.getpid() != self._process:
             raise EngineError("an Engine does not survive a fork; make one in each process")
-        reply = await self._model.admit(parse(fields | content, kind))
-        try:
-            async for chunk in reply:
-                yield chunk
-        finally:
-            reply.close()
+        with self._model.ledger.visit(kind) as visit:
+            async for piece in await self._model.admit(parse(fields | content, kind), visit, False):
+                yield Chunk(
+                    text=piece.parts.content,
+                    token_ids=(piece.output.token,),
+                    finish_reason=piece.choice.finish_reason,
+                )

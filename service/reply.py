@@ -1,69 +1,102 @@
-"""One admitted request, read as chunks of text."""
+"""An admitted request, read as pieces of its choices."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from tailrace.engine.errors import EngineError
-from tailrace.engine.request import FinishReason, Request
-from tailrace.service.front import TokenStream
+from tailrace.engine.request import FinishReason, Output, Request
+from tailrace.service.front import Front
+from tailrace.service.parts import Parts, Splitter
 from tailrace.service.text import Detokenizer, StopFilter
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Chunk:
-    """The next piece of a reply. Joined, the chunks' texts are the whole reply."""
+@dataclass(slots=True, eq=False)
+class Choice:
+    """One request to the engine, and how its tokens become text."""
 
-    text: str
-    """Empty while a character is incomplete, or while the text might be part of a stop string."""
-    token_ids: tuple[int, ...]
-    """The tokens sampled since the previous chunk, a final end token included."""
-    finish_reason: FinishReason | None
-    """On the last chunk, "stop" or "length"."""
+    index: int
+    request: Request
+    detokenizer: Detokenizer
+    stops: StopFilter
+    splitter: Splitter | None = None
+    prompt_text: str | None = None  # If it came as text.
+    scores_only: bool = False  # The engine's one token was not asked for.
+    tokens: int = 0
+    characters: int = 0
+    finish_reason: FinishReason | None = None
+
+    def take(self, output: Output) -> Parts:
+        if self.scores_only:
+            self.finish_reason = "length"
+            return Parts()
+        self.tokens += 1
+        reason = output.finish_reason
+        text = "" if reason == "stop" else self.detokenizer.add(output.token)
+        if reason:
+            text += self.detokenizer.rest()
+        self.characters += len(text)
+        if self.tokens > self.request.min_tokens:
+            text = self.stops.add(text, final=reason is not None)
+        self.finish_reason = "stop" if self.stops.stopped else reason
+        if not self.splitter:
+            return Parts(text)
+        parts = self.splitter.add(text, final=self.finish_reason is not None)
+        if self.splitter.done:
+            self.finish_reason = "stop"
+        return parts
+
+
+@dataclass(slots=True)
+class Piece:
+    """What one token adds to a choice."""
+
+    choice: Choice
+    output: Output
+    offset: int  # Of the token in the choice's text.
+    parts: Parts
 
 
 class Reply:
-    """Its reader must call `close`, whether or not it reads to the end."""
+    """Admits its choices, `n` for each prompt. Its reader must call `close`, however it ends."""
 
-    def __init__(
-        self,
-        request: Request,
-        tokens: TokenStream,
-        detokenizer: Detokenizer,
-        stops: StopFilter,
-        on_close: Callable[["Reply"], None],
-    ) -> None:
-        self.request = request
+    def __init__(self, front: Front, choices: Sequence[Choice], n: int) -> None:
+        self.choices = choices
         self.completion_tokens = 0
-        self.finish_reason: FinishReason | None = None
         self.error: str | None = None
-        self._tokens, self._detokenizer, self._stops = tokens, detokenizer, stops
-        self._on_close = on_close
-        self._closed = False
+        self._prompts = [choice.request for choice in choices[::n]]
+        self.prompt_tokens = sum(len(request.prompt) for request in self._prompts)
+        self._open = {choice.request.id: choice for choice in choices}
+        self._front = front
+        self._tokens = front.admit(*(choice.request for choice in choices))
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(request.timeline.cached_tokens for request in self._prompts)
+
+    @property
+    def finished(self) -> bool:
+        return not self._open
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Chunk:
-        if self._closed:
-            raise StopAsyncIteration
-        try:
-            output = await self._tokens.next()
-        except EngineError as error:
-            self.error = str(error)
-            raise
-        self.completion_tokens += 1
-        reason = output.finish_reason
-        text = "" if reason == "stop" else self._detokenizer.add(output.token)
-        if reason:
-            text += self._detokenizer.rest()
-        text = self._stops.add(text, final=reason is not None)
-        self.finish_reason = "stop" if self._stops.stopped else reason
-        if self.finish_reason:
-            self.close()
-        return Chunk(text=text, token_ids=(output.token,), finish_reason=self.finish_reason)
+    async def __anext__(self) -> Piece:
+        while self._open:
+            try:
+                output = await self._tokens.next()
+            except EngineError as error:
+                self.error = str(error)
+                raise
+            if choice := self._open.get(output.request_id):  # Not if its text has stopped it.
+                piece = Piece(choice, output, choice.characters, choice.take(output))
+                self.completion_tokens += not choice.scores_only
+                if choice.finish_reason:
+                    self._front.release(output.request_id)
+                    del self._open[output.request_id]
+                return piece
+        raise StopAsyncIteration
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._on_close(self)
+        for request_id in self._open:
+            self._front.release(request_id)

@@ -1,27 +1,23 @@
-"""Writes replies and errors in OpenAI's wire format."""
+"""Sends a reply, whole or as server-sent events, for as long as its client stays."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tailrace.engine.errors import EngineError
-from tailrace.service.reply import Reply
-from tailrace.service.schemas import (
-    AssistantMessage,
-    ChatRequest,
-    Choice,
-    Completion,
-    CompletionRequest,
-    ErrorBody,
-    ErrorDetail,
-    PromptDetails,
-    StreamOptions,
-    Usage,
-)
+from tailrace.service.reply import Piece, Reply
+from tailrace.service.schemas import Body, ChatRequest, StreamOptions
+from tailrace.service.served import ServedModel
+from tailrace.service.wire import Completion, PromptDetails, Usage, error_body
+from tailrace.service.writers import ChatWriter, TextWriter
+
+READER_SECONDS = 600  # For a client that has stopped reading.
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -36,29 +32,29 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def error_body(
-    status: int, message: str, param: str | None = None, code: str | None = None
-) -> ErrorBody:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return ErrorBody(ErrorDetail(message, kind, param, code))
-
-
 def _event(content: object) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
-class ReplyResponse(Response):
-    """Sends a reply, whole or streamed, and closes it as soon as the client leaves."""
-
-    def __init__(self, reply: Reply, body: ChatRequest | CompletionRequest, model: str) -> None:
-        self._reply, self._model = reply, model
-        self._chat = isinstance(body, ChatRequest)
-        self._streamed = bool(body.stream)
+class ReplyResponse:
+    def __init__(self, reply: Reply, body: Body, request_id: str, model: ServedModel) -> None:
+        self._reply, self._id, self._streamed = reply, request_id, body.stream
         self._options = body.stream_options or StreamOptions()
-        self._created = int(time.time())
+        self._keepalive = model.settings.sse_keepalive
+        self._writer = (
+            ChatWriter(body, model.tokenizer, request_id, model.name)
+            if isinstance(body, ChatRequest)
+            else TextWriter(body, model.tokenizer, request_id, model.name)
+        )
+        self._written = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        write = self._stream(send) if self._streamed else self._whole(scope, receive, send)
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(READER_SECONDS):
+                await send(message)
+            self._written = time.monotonic()
+
+        write = self._stream(send_in_time) if self._streamed else self._whole(scope, receive, send)
         try:
             async with asyncio.TaskGroup() as tasks:
                 writer = tasks.create_task(write)
@@ -66,60 +62,69 @@ class ReplyResponse(Response):
                 while (await receive())["type"] != "http.disconnect":
                     pass
                 writer.cancel()
-        finally:
-            self._reply.close()
+        except* TimeoutError:
+            self._reply.error = f"the client read nothing for {READER_SECONDS} s"
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            text = "".join([chunk.text async for chunk in self._reply])
-        except EngineError as error:
-            response = json_response(error_body(500, str(error)), 500)
-        else:
-            completion = self._completion([self._choice(text)])
+        streams: list[list[Any]] = [[] for _ in self._reply.choices]
+        headers = {"x-request-id": self._id}
+
+        def join() -> Response:
+            completion = self._writer.join(streams)
             completion.usage = self._usage()
-            response = json_response(completion, headers={"x-request-id": completion.id})
+            streams.clear()
+            return json_response(completion, headers=headers)
+
+        try:
+            async for piece in self._reply:
+                streams[piece.choice.index].append(await self._chunk(piece))
+        except EngineError as error:
+            response = json_response(error_body(500, str(error)), 500, headers)
+        else:
+            response = await asyncio.to_thread(join)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        headers = [*_STREAM_HEADERS, (b"x-request-id", self._reply.request.id.encode())]
+        async def keep_alive() -> None:
+            with contextlib.suppress(TimeoutError):  # The next event runs into it too.
+                while self._keepalive:
+                    if (left := self._written + self._keepalive - time.monotonic()) > 0:
+                        await asyncio.sleep(left)
+                    else:
+                        await write(b": keep-alive\n\n")
+
+        headers = [*_STREAM_HEADERS, (b"x-request-id", self._id.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if self._chat:
-            await write(self._chunk([Choice(delta=AssistantMessage("assistant", ""))]))
+        if opening := self._writer.opening(self._reply.choices):
+            await write(b"".join(map(self._counted_event, opening)))
+        comments = asyncio.create_task(keep_alive())
         try:
-            async for chunk in self._reply:
-                await write(self._chunk([self._choice(chunk.text)]))
+            async for piece in self._reply:
+                await write(self._counted_event(await self._chunk(piece)))
+            last = b"data: [DONE]\n\n"
+            if self._options.include_usage:
+                last = self._counted_event(self._writer.empty(), always=True) + last
         except EngineError as error:
-            # An event, since a bare close would look like success.
-            await write(_event(error_body(500, str(error))), more=False)
-            return
-        usage = self._chunk([]) if self._options.include_usage else b""
-        await write(usage + b"data: [DONE]\n\n", more=False)
+            last = _event(error_body(500, str(error)))  # A bare close would look like success.
+        finally:
+            comments.cancel()
+        await write(last, more=False)
 
-    def _chunk(self, choices: list[Choice]) -> bytes:
-        completion = self._completion(choices)
+    async def _chunk(self, piece: Piece) -> Completion:
+        if self._writer.is_slow(piece):
+            return await asyncio.to_thread(self._writer.chunk, piece)
+        return self._writer.chunk(piece)
+
+    def _counted_event(self, chunk: Completion, always: bool = False) -> bytes:
         if self._options.include_usage:
-            counted = not choices or self._options.continuous_usage_stats
-            completion.usage = self._usage() if counted else None
-        return _event(completion)
-
-    def _completion(self, choices: list[Choice]) -> Completion:
-        kind = "text_completion"
-        if self._chat:
-            kind = "chat.completion.chunk" if self._streamed else "chat.completion"
-        return Completion(self._reply.request.id, kind, self._created, self._model, choices)
-
-    def _choice(self, text: str) -> Choice:
-        reason = self._reply.finish_reason
-        if not self._chat:
-            return Choice(text=text, finish_reason=reason)
-        if self._streamed:
-            return Choice(delta=AssistantMessage(content=text), finish_reason=reason)
-        return Choice(message=AssistantMessage("assistant", text), finish_reason=reason)
+            chunk.usage = self._usage() if always or self._options.continuous_usage_stats else None
+        return _event(chunk)
 
     def _usage(self) -> Usage:
-        request, completion = self._reply.request, self._reply.completion_tokens
-        prompt, cached = len(request.prompt), PromptDetails(request.timeline.cached_tokens)
-        return Usage(prompt, completion, prompt + completion, cached)
+        prompt, completion = self._reply.prompt_tokens, self._reply.completion_tokens
+        return Usage(
+            prompt, completion, prompt + completion, PromptDetails(self._reply.cached_tokens)
+        )

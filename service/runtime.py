@@ -3,12 +3,13 @@
 import json
 import shlex
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_args
 
 from tailrace.engine.settings import Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
 from tailrace.service.served import ServedModel
 from tailrace.service.settings import TYPES
+from tailrace.telemetry.records import Outcome
 
 
 def _settings(model: ServedModel) -> dict[str, Resolved]:
@@ -19,6 +20,8 @@ def _settings(model: ServedModel) -> dict[str, Resolved]:
         else Resolved(getattr(settings, name), f"set by {settings.origins[name]}")
         for name in TYPES
     }
+    if settings.api_key:
+        given["api_key"] = Resolved("(hidden)", given["api_key"].reason)
     return given | model.engine.resolved
 
 
@@ -30,6 +33,7 @@ def report(model: ServedModel) -> dict[str, Any]:
         "version": version("tailrace"),
         "model": model.name,
         "family": model.checkpoint.family,
+        "tool_format": model.template.call_format.name,
         "kernels": engine.kernels,
         "processor": engine.processor,
         "weight_bytes": engine.memory.weights,
@@ -44,7 +48,9 @@ def report(model: ServedModel) -> dict[str, Any]:
         "requests": {
             "running": engine.scheduler.running,
             "waiting": engine.scheduler.waiting,
+            "paused": engine.scheduler.paused,
             "preemptions": engine.scheduler.preemptions,
+            **{outcome: model.ledger.outcomes[outcome] for outcome in get_args(Outcome)},
         },
         "eager_steps": engine.runner.eager_steps,
         "busy_seconds": engine.runner.busy_seconds,
@@ -65,9 +71,10 @@ def summary(model: ServedModel, url: str) -> str:
     engine, settings = model.engine, _settings(model)
     limits, graphs = engine.limits, engine.runner.graphs
     route, body = "completions", json.dumps({"prompt": "Once upon a time"})
-    if model.tokenizer.has_chat_template:
+    if model.template.source:
         route = "chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    key = ' -H "Authorization: Bearer $TAILRACE_API_KEY"' if model.settings.api_key else ""
     random = "random " if model.settings.load_format == "random" else ""
     largest = max((key.size for key in graphs if key.phase == "decode"), default=0)
     lines = {
@@ -77,7 +84,7 @@ def summary(model: ServedModel, url: str) -> str:
         "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
         "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",
-        "try": f"curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json' "
+        "try": f"curl {shlex.quote(f'{url}/v1/{route}')}{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(body)}",
     }
     return "\n".join([f"Tailrace is ready at {url}", *(f"  {k:9}{v}" for k, v in lines.items())])

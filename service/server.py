@@ -1,63 +1,102 @@
-"""Runs the app on uvloop, from loading the model to closing it."""
+"""The server's life: loading, serving and draining. HTTP runs beside it on a thread of its own."""
 
-import asyncio
+import contextlib
 import gc
 import logging
+import os
+import signal
 import socket
 import sys
+import threading
+import time
+from collections.abc import Callable
 
 import uvicorn
 
+from tailrace.engine.errors import EngineError
 from tailrace.service.app import create_app
+from tailrace.service.logs import logging_to_stderr
 from tailrace.service.runtime import summary
 from tailrace.service.served import ServedModel
 from tailrace.service.settings import Settings
+from tailrace.service.site import SHUTTING_DOWN, Site
 
-_DRAIN_SECONDS = 10
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, model: ServedModel, url: str) -> None:
-        config = uvicorn.Config(
-            create_app(model),
-            loop="uvloop",
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=_DRAIN_SECONDS + 5,
-        )
-        super().__init__(config)
-        self._model, self._url = model, url
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        print(summary(self._model, self._url), flush=True)
-
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._model.front.error is not None
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        draining = asyncio.create_task(super().shutdown(sockets))
-        if not (await asyncio.wait([draining], timeout=_DRAIN_SECONDS))[0]:
-            await asyncio.to_thread(self._model.front.close)  # Replies still open get an error.
-        await draining
+_log = logging.getLogger(__name__)
+_LAST_WORDS_SECONDS = 2  # For the errors of requests that were cut off to reach their clients.
+_IDLE_CONNECTION_SECONDS = 75  # Longer than clients and proxies keep theirs, or they race with us.
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
     """Serves until a signal. Raises EngineError if the engine fails first."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    site = Site(settings)
+    config = uvicorn.Config(
+        create_app(site),
+        loop="uvloop",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+    )
+    http = uvicorn.Server(config)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    model = ServedModel(settings)
-    try:
-        # A full collection would walk all of torch and transformers, and stall every stream.
-        gc.freeze()
-        if model.engine.runner.steps_in_flight > 1:
-            # By default the engine thread may wait 5 ms for the GIL, which is several GPU steps.
-            sys.setswitchinterval(1e-4)
-        _Server(model, f"http://{host}:{listener.getsockname()[1]}").run([listener])
-        if model.front.error:
-            raise model.front.error
-    finally:
-        model.close()
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    # A copy, since the caller closes its own whether or not this thread has ended.
+    web = threading.Thread(
+        target=http.run, args=[[listener.dup()]], name="tailrace-http", daemon=True
+    )
+    with (
+        logging_to_stderr(settings.log_format, settings.log_level),
+        contextlib.ExitStack() as stack,
+    ):
+        web.start()
+        try:
+            model = stack.enter_context(contextlib.closing(ServedModel(settings)))
+            _serve(site, model, url, http, web)
+        finally:
+            site.draining = http.should_exit = True
+            web.join(_LAST_WORDS_SECONDS)
+
+
+def _serve(
+    site: Site, model: ServedModel, url: str, http: uvicorn.Server, web: threading.Thread
+) -> None:
+    # A full collection would walk all of torch and transformers, and stall every stream.
+    gc.freeze()
+    # By default a thread may wait 5 ms for the GIL, and a step needs it several times.
+    sys.setswitchinterval(1e-4)
+    signals: list[int] = []
+    _on_signals(lambda number, _: signals.append(number))
+    site.model = model
+    if site.settings.log_format == "json":
+        _log.info(summary(model, url), extra={"fields": {"url": url}})
+    else:
+        print(summary(model, url), flush=True)
+
+    _wait(lambda: signals or model.front.error or not web.is_alive())
+    site.draining = True
+    deadline = time.monotonic() + site.settings.drain_timeout
+    _log.info("draining", extra={"fields": {"open_requests": len(model.ledger.open)}})
+
+    def must_end() -> object:
+        return len(signals) > 1 or time.monotonic() > deadline or model.front.error
+
+    _wait(lambda: not model.ledger.open or must_end())
+    served = web.is_alive()
+    http.should_exit = True
+    _wait(lambda: not web.is_alive() or must_end())  # Slow clients may still be reading.
+    _on_signals(lambda *_: os._exit(0))
+    if model.front.error or not served:
+        raise model.front.error or EngineError("the HTTP server stopped by itself")
+    model.front.close(SHUTTING_DOWN)
+
+
+def _on_signals(handler: Callable[[int, object], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
+
+
+def _wait(condition: Callable[[], object]) -> None:
+    while not condition():
+        time.sleep(0.05)

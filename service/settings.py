@@ -1,10 +1,11 @@
 """The settings, filled from flags, then TAILRACE_* variables, then a TOML file, then defaults."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -13,12 +14,32 @@ from tailrace.engine.settings import EngineSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(EngineSettings):
-    model: str
+class HttpSettings:
+    """Those that mean nothing to an embedded engine."""
+
     host: str = "127.0.0.1"
     port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    cors_origins: str | list[str] | None = None
+    sse_keepalive: float = 15
+    stall_timeout: float = 120
+    drain_timeout: float = 25
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["info", "warning"] = "info"
+
+    @property
+    def origins_allowed(self) -> list[str]:
+        given = self.cors_origins or []
+        listed = given.replace(",", " ").split() if isinstance(given, str) else given
+        return [origin.rstrip("/").lower() for origin in listed]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(HttpSettings, EngineSettings):
+    model: str
     served_model_name: str | None = None
     chat_template: str | None = None
+    max_queue: int = 4096
     origins: Mapping[str, str] = field(default_factory=dict)  # Where each given value came from.
 
 
@@ -32,12 +53,19 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_num_batched_tokens": (1, 2**18),
     "kv_cache_tokens": (2, 2**30),
     "gpu_memory_utilization": (0.01, 1),
+    "max_logprobs": (0, 4096),
+    "max_queue": (1, 2**30),
+    "sse_keepalive": (0, 3600),
+    "stall_timeout": (0.1, 86400),
+    "drain_timeout": (0, 86400),
 }
 _CHOICES = {
     "device": "auto, cpu or cuda",
     "weights": "auto or int8",
     "graphs": "auto or off",
     "load_format": "auto or random",
+    "log_format": "text or json",
+    "log_level": "info or warning",
 }
 
 
@@ -81,7 +109,8 @@ def from_environment(environment: Mapping[str, str]) -> dict[str, Given]:
     return {
         name: Given(environment[variable].strip(), variable)
         for name, variable in variables.items()
-        if environment.get(variable, "").strip()
+        # An empty key is refused, since ignoring it would leave the server open.
+        if environment.get(variable, "").strip() or (name == "api_key" and variable in environment)
     }
 
 
@@ -90,12 +119,23 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
     if not values.get("model"):
         raise StartupError("no model was given; name a folder or a model on the hub")
     values.setdefault("served_model_name", given["model"].typed)
-    return Settings(**values, origins={name: setting.origin for name, setting in given.items()})
+    settings = Settings(**values, origins={name: value.origin for name, value in given.items()})
+    for origin in settings.origins_allowed:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            raise StartupError(
+                f"{given['cors_origins'].origin} has {origin!r}, but an origin is * or looks like "
+                "https://example.com:8443"
+            )
+    return settings
 
 
 def _check(name: str, given: Given) -> Any:
     if name not in TYPES:
         raise StartupError(f"{given.origin} is not a setting; these are: {', '.join(TYPES)}")
+    if name == "api_key":  # Its error must not quote it.
+        if isinstance(given.value, str) and re.fullmatch("[!-~]+", given.value.strip()):
+            return given.value.strip()
+        raise StartupError(f"{given.origin} must be ASCII text without spaces, and not empty")
     value = None if given.value == "auto" and TYPES[name] == int | None else given.value
     low, high = _RANGES.get(name, (0, 0))
     try:

@@ -53,12 +53,12 @@ class StopFilter:
             return text[: min(found)[1]]
         safe = len(text)
         if not final:
-            safe = min((_partial_match(text, stop) for stop in self._stops), default=safe)
+            safe = min((partial_match(text, stop) for stop in self._stops), default=safe)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):

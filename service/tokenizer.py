@@ -1,99 +1,102 @@
-"""The model's tokenizer and chat template. Encoding may take long: keep it off the event loop."""
+"""The model's tokenizer. Encoding may take long: keep it off the event loop."""
 
-from collections.abc import Sequence
+import functools
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-import jinja2
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
-from tailrace.service.schemas import Message
 from tailrace.service.settings import read_text
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_JSON_FILES = ("tokenizer*.json", "vocab.json", "special_tokens_map.json", "added_tokens.json")
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_CUT_TOKENS = 256  # More than cutting a text can add to its count.
+
+
+class TooManyTokensError(Exception):
+    def __init__(self, least: int) -> None:
+        self.least = least
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None) -> None:
+    def __init__(self, folder: Path, config: Any = None) -> None:
         # Without its files transformers builds an empty tokenizer and says nothing.
         if not any((folder / name).exists() for name in _VOCABULARIES):
             raise StartupError(f"{folder / _VOCABULARIES[0]} is missing")
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = self._tokenizer.backend_tokenizer
-        except Exception as error:  # The loaders raise many kinds, some of them bare.
+            self.pretrained = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False
+            )
+            self.backend = self.pretrained.backend_tokenizer
+        except Exception as error:  # The loaders raise many kinds, and name no file.
+            _name_broken_file(folder)
             raise StartupError(
                 f"the tokenizer files in {folder} can't be loaded: {one_line(error)}"
             ) from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.size: int = max(self._backend.get_vocab().values()) + 1
-        self.end_token: int | None = self._tokenizer.eos_token_id
-        if chat_template:
-            self._use_template(Path(chat_template).expanduser())
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.size: int = max(self.backend.get_vocab().values()) + 1
+        self.end_token: int | None = self.pretrained.eos_token_id
+        added = self.backend.get_added_tokens_decoder()
+        self._special: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
+        self.special = frozenset(self._special)
+        self._anchor = self.encode("a", "prompt", add_special_tokens=False)
+        self.token_bytes = functools.lru_cache(1 << 16)(self._token_bytes)
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
+    def encode(
+        self, text: str, param: str, add_special_tokens: bool = True, most: int = 2**20
+    ) -> list[int]:
+        """Raises TooManyTokensError as soon as a beginning of the text has well over `most`."""
+        length = 8 * (most + _CUT_TOKENS)
+        while True:
+            try:
+                # The batch form releases the GIL.
+                (encoding,) = self.backend.encode_batch_fast(
+                    [text[:length]], add_special_tokens=add_special_tokens
+                )
+            except (TypeError, UnicodeError):
+                raise RequestError(f"`{param}` is not valid Unicode text", param) from None
+            if length >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > most + _CUT_TOKENS:
+                raise TooManyTokensError(len(encoding) - _CUT_TOKENS)
+            length *= 2
 
-    def encode(self, text: str, param: str, add_special_tokens: bool = True) -> list[int]:
+    def decode(self, tokens: Sequence[int], hidden: frozenset[int] = frozenset()) -> str:
+        shown = [token for token in tokens if token not in hidden]
+        if len(shown) > 1024:
+            return str(self.backend.decode_batch([shown], skip_special_tokens=False)[0])
+        return str(self.backend.decode(shown, skip_special_tokens=False))
+
+    def hidden_unless_in(self, texts: Iterable[str]) -> frozenset[int]:
+        """The special tokens to leave out of a reply in which `texts` will be looked for."""
+        if not (sought := "\n".join(texts)):
+            return self.special
+        return frozenset(token for token, text in self._special.items() if text not in sought)
+
+    def _token_bytes(self, token: int) -> bytes:
+        # After another token, since some decoders drop a text's first space.
+        text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
+        piece = self.backend.id_to_token(token)
+        if "\ufffd" in text and piece.startswith("<0x"):
+            return bytes.fromhex(piece[3:-1])
+        if "\ufffd" in text and "\ufffd" not in piece:
+            return bytes(map(_BYTE_OF.__getitem__, piece))
+        return text.encode()
+
+
+def _name_broken_file(folder: Path) -> None:
+    for path in (*folder.glob("merges.txt"), *folder.glob("*.jinja")):
+        read_text(path)
+    for path in (path for pattern in _JSON_FILES for path in folder.glob(pattern)):
+        read_text(path)
         try:
-            # The batch form releases the GIL.
-            (encoding,) = self._backend.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-        except (TypeError, UnicodeError):
-            raise RequestError(f"`{param}` is not valid Unicode text", param) from None
-        return list(encoding.ids)
-
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        if not self.has_chat_template:
-            raise RequestError(
-                "this model has no chat template; use /v1/completions, or serve it with "
-                "--chat-template FILE",
-                "messages",
-            )
-        turns = [_turn(index, message) for index, message in enumerate(messages)]
-        try:
-            text = self._render(turns)
-        except Exception as error:  # A template is a program, and may raise anything.
-            message = f"the chat template refused these messages: {one_line(error)}"
-            raise RequestError(message, "messages") from None
-        # The template writes any special tokens itself.
-        return self.encode(text, "messages", add_special_tokens=False)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=True))
-
-    def _render(self, turns: list[dict[str, str]]) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        )
-
-    def _use_template(self, path: Path) -> None:
-        self._tokenizer.chat_template = read_text(path)
-        probe = "a user's first words"
-        try:
-            text = self._render([{"role": "user", "content": probe}])
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"{path}, line {error.lineno}: {one_line(error)}") from None
-        except Exception:
-            return  # It may rightly insist on other turns, such as a system message.
-        if probe not in text:
-            raise StartupError(f"{path} is not a chat template: it never writes a user's message")
-
-
-def _turn(index: int, message: Message) -> dict[str, str]:
-    at, content = f"messages[{index}]", message.content
-    if message.tool_calls:
-        raise RequestError(f"{at}: tool calls are not supported", "messages")
-    if content is None and message.role != "assistant":
-        raise RequestError(f"{at} has no content", "messages")
-    if isinstance(content, list):
-        for part in content:
-            if part.type != "text" or part.text is None:
-                raise RequestError(f"{at}: only text parts with a `text` are supported", "messages")
-        content = "".join(part.text or "" for part in content)
-    role = "system" if message.role == "developer" else message.role
-    turn = {"role": role, "content": content or ""}
-    return {**turn, "name": message.name} if message.name else turn
+            json.loads(path.read_text(encoding="utf-8"))
+        except json.JSONDecodeError as error:
+            cause = "it has a byte-order mark; save it without" if "BOM" in error.msg else error
+            raise StartupError(f"{path} can't be read as JSON: {cause}") from None

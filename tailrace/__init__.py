@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING
 from tailrace.engine.errors import EngineError, RequestError, StartupError
 
 if TYPE_CHECKING:
-    from tailrace.service.embedded import Engine
-    from tailrace.service.reply import Chunk
+    from tailrace.service.embedded import Chunk, Engine
 
 __all__ = ["Chunk", "Engine", "EngineError", "RequestError", "StartupError"]
 
 # Imported on first use: torch takes seconds, and the engine must import without the service.
-_LAZY = {"Chunk": "tailrace.service.reply", "Engine": "tailrace.service.embedded"}
+_LAZY = ("Chunk", "Engine")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'tailrace' has no attribute {name!r}")
-        return getattr(importlib.import_module(_LAZY[name]), name)
+        return getattr(importlib.import_module("tailrace.service.embedded"), name)

@@ -1,6 +1,9 @@
 """Plain records of what happened. Times are nanoseconds since the epoch."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Outcome = Literal["finished", "cancelled", "failed", "rejected"]
 
 
 @dataclass(slots=True)
@@ -21,8 +24,9 @@ class RequestRecord:
     model: str
     arrived: int
     ended: int
-    timeline: Timeline
-    prompt_tokens: int
-    completion_tokens: int
-    finish_reason: str | None  # None if it failed or was cancelled.
-    error: str | None
+    outcome: Outcome
+    cause: str | None  # If it failed or was rejected.
+    timeline: Timeline  # Of its first choice.
+    prompt_tokens: int | None = None  # This and the rest, only if it was admitted.
+    completion_tokens: int | None = None
+    finish_reasons: tuple[str, ...] = ()

@@ -20,18 +20,18 @@ def emit_request(tracer: Tracer, record: RequestRecord) -> None:
             "gen_ai.operation.name": record.operation,
             "gen_ai.request.model": record.model,
             "gen_ai.response.id": record.id,
-            "gen_ai.usage.input_tokens": record.prompt_tokens,
-            "gen_ai.usage.output_tokens": record.completion_tokens,
-            "tailrace.cached_tokens": timeline.cached_tokens,
-            "tailrace.preemptions": timeline.preemptions,
+            "tailrace.outcome": record.outcome,
         },
     )
-    if record.finish_reason:
-        span.set_attribute("gen_ai.response.finish_reasons", [record.finish_reason])
-    elif record.error:
-        span.set_status(StatusCode.ERROR, record.error)
-    else:
-        span.set_attribute("tailrace.cancelled", True)
+    if record.prompt_tokens is not None and record.completion_tokens is not None:
+        span.set_attribute("gen_ai.usage.input_tokens", record.prompt_tokens)
+        span.set_attribute("gen_ai.usage.output_tokens", record.completion_tokens)
+        span.set_attribute("tailrace.cached_tokens", timeline.cached_tokens)
+        span.set_attribute("tailrace.preemptions", timeline.preemptions)
+    if record.finish_reasons:
+        span.set_attribute("gen_ai.response.finish_reasons", record.finish_reasons)
+    if record.cause:
+        span.set_status(StatusCode.ERROR, record.cause)
 
     # The engine may go on with a cancelled request for a step after its end.
     marks = (timeline.queued, timeline.admitted, timeline.first_token)

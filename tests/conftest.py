@@ -79,9 +79,30 @@ def real_model(note):
 
 
 @pytest.fixture(scope="session")
-def server(tiny):
+def shared_server(tiny):
     """A real `tailrace serve` process with the tiny Llama, shared by every test."""
     from tests.support.servers import serving
 
     with serving(tiny(), "--served-model-name", "tiny", "--max-num-seqs", "4") as running:
         yield running
+
+
+@pytest.fixture
+def server(shared_server):
+    yield shared_server
+    shared_server.assert_unharmed()
+
+
+@pytest.fixture(scope="session")
+def real_server(real_model, tmp_path_factory):
+    from tests.support.servers import serving
+
+    flags = ["--device", "cpu", "--served-model-name", "real", "--kv-cache-tokens", "4096"]
+    if real_model != SMOLLM:
+        (template := tmp_path_factory.mktemp("real") / "plain.jinja").write_text(
+            "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+        )
+        flags += ["--chat-template", template]
+    with serving(real_model, *flags) as running:
+        yield running
+        running.assert_unharmed()

@@ -51,6 +51,12 @@ async def test_seeded_requests_repeat_among_unseeded_ones_which_do_not(engine):
     assert len({tuple(tokens) for _, tokens, _ in unseeded}) == 9
 
 
+async def test_constraints_and_biases_apply_as_over_http(engine):
+    text, _, reason = await read(engine.generate("x", structured_outputs={"choice": ["oui"]}))
+    assert (text, reason) == ("oui", "stop")
+    assert (await read(engine.generate("x", logit_bias={7: 100}, max_tokens=3)))[1] == [7] * 3
+
+
 async def test_leaving_the_loop_cancels_the_request(engine):
     loaded = engine._model.engine
     async for _ in engine.generate([5], max_tokens=16000, ignore_eos=True):
@@ -68,6 +74,8 @@ async def test_leaving_the_loop_cancels_the_request(engine):
     [
         ("x", {"temprature": 1}, "temprature"),
         ("x", {"top_p": 2}, "top_p"),
+        ("x", {"logit_bias": {999: 1}}, "logit_bias"),
+        ("x", {"structured_outputs": {"regex": "\ud800"}}, "structured_outputs"),
         ("x", {"temperature": float("nan")}, "temperature"),
         ("\ud800", {}, "prompt"),
         (None, {}, "prompt"),
@@ -82,7 +90,7 @@ async def test_a_bad_request_names_its_field(engine, prompt, fields, param):
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [({"weight": "int8"}, "not a setting"), ({"threads": 0}, "from 1"), ({"port": 1}, "no host")],
+    [({"weight": "int8"}, "not a setting"), ({"threads": 0}, "from 1"), ({"port": 1}, "no port")],
 )
 def test_a_bad_setting_is_refused(tiny, settings, words):
     with pytest.raises(StartupError, match=words):

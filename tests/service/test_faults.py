@@ -1,40 +1,162 @@
-"""What a client sees when the engine fails under it."""
+"""What clients see when the engine is slow, stuck, full or failing, and when they are."""
 
-import httpx
+import contextlib
+import http.client
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
 import pytest
 
-from tailrace.service.app import create_app
+from tailrace.service import app, front, responses
 from tailrace.service.served import ServedModel
-from tailrace.service.settings import Settings
-from tests.support.servers import events
+from tests.support.apps import Gate, hosting
+from tests.support.collectors import attributes, http_collector, spans_of
+from tests.support.servers import events, wait_for
+
+TEXT = "/v1/completions"
+LONG = {"prompt": [5], "max_tokens": 16000, "ignore_eos": True}
 
 
 @pytest.fixture
-async def client(tiny, monkeypatch):
-    model = ServedModel(Settings(model=str(tiny()), max_num_seqs=1))
-    launch = model.engine.runner.launch
+def gated(tiny):
+    with contextlib.ExitStack() as stack:
 
-    def failing(plan):
-        if plan.number == 3:
-            raise RuntimeError("the device fell off")
-        return launch(plan)
+        def start(**settings):
+            site, server = stack.enter_context(hosting(tiny(), max_num_seqs=1, **settings))
+            stack.callback((gate := Gate(site)).open)
+            return site, server, gate
 
-    monkeypatch.setattr(model.engine.runner, "launch", failing)
-    transport = httpx.ASGITransport(create_app(model))
-    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-        yield client
-    model.close()
+        yield start
 
 
-async def test_a_fault_after_three_tokens_is_an_error_event(client):
-    body = {"prompt": "a", "stream": True, "ignore_eos": True}
-    *chunks, last = events(await client.post("/v1/completions", json=body))
-    assert len(chunks) == 3
-    assert last["error"]["message"] == "the engine failed: the device fell off"
+def response_of(connection):
+    (response := http.client.HTTPResponse(connection)).begin()
+    return response
 
 
-async def test_a_whole_reply_is_a_500_and_then_nothing_is_admitted(client):
-    body = {"prompt": "a", "ignore_eos": True}
-    assert (await client.post("/v1/completions", json=body)).status_code == 500
-    assert (await client.post("/v1/completions", json=body | {"stream": True})).status_code == 503
-    assert (await client.get("/health")).status_code == 503
+def test_a_fault_after_three_tokens_fails_that_request_and_serving_goes_on(gated):
+    _, server, gate = gated()
+    gate.fails = lambda plan: plan.number in (3, 5)
+    gate.open()
+    stream = server.openai.completions.create(model="tiny", prompt=[5] * 40, seed=1, stream=True)
+    assert len([next(stream) for _ in range(3)]) == 3
+    with pytest.raises(openai.APIError, match="a step failed: the device fell off"):
+        next(stream)
+    assert server.http.post(TEXT, json=LONG).status_code == 500
+    assert server.runtime()["requests"]["failed"] == 2
+    server.assert_unharmed()
+
+
+def test_an_engine_that_cannot_go_on_admits_nothing_and_is_not_live(gated):
+    site, server, gate = gated()
+    gate.fails = lambda plan: True
+    gate.open()
+    assert (
+        "fell off"
+        in events(server.http.post(TEXT, json=LONG | {"stream": True}))[0]["error"]["message"]
+    )
+    wait_for(lambda: site.model.front.error)
+    assert server.http.post(TEXT, json=LONG | {"stream": True}).status_code == 503
+    assert server.http.get("/health").status_code == 503
+
+
+def test_health_fails_only_while_there_is_work_and_no_progress(gated):
+    site, server, gate = gated(stall_timeout=0.2)
+    with server.connect(TEXT, LONG):
+        wait_for(lambda: server.http.get("/health").status_code == 503)
+        assert "finished no step" in server.http.get("/ready").json()["error"]["message"]
+    gate.open()
+    wait_for(lambda: site.model.front.stalled_seconds == 0)
+    assert server.http.get("/health").status_code == 200
+
+
+def test_while_loading_it_is_live_but_not_ready_and_requests_wait(tiny):
+    with hosting(tiny(), load=False) as (site, server), ThreadPoolExecutor() as pool:
+        early = pool.submit(server.http.post, TEXT, json={"prompt": "a"})
+        assert [server.http.get(r).status_code for r in ("/health", "/ready")] == [200, 503]
+        site.model = ServedModel(site.settings)
+        assert (early.result().status_code, server.http.get("/ready").status_code) == (200, 200)
+
+
+def test_a_full_queue_answers_429_at_once(gated):
+    _, server, gate = gated(max_queue=4)
+    with contextlib.ExitStack() as stack:
+        body = LONG | {"stream": True}
+        connections = [stack.enter_context(server.connect(TEXT, body)) for _ in range(20)]
+        replies = [stack.enter_context(response_of(connection)) for connection in connections]
+        refused = [reply for reply in replies if reply.status != 200]
+        assert [(r.status, r.headers["retry-after"]) for r in refused] == [(429, "1")] * 15
+        assert json.load(refused[0])["error"]["code"] == "queue_full"
+    gate.open()
+    server.wait_until_idle()
+    server.assert_unharmed()
+
+
+@pytest.mark.parametrize("seconds", [0.02, 0])
+def test_comments_keep_a_silent_stream_alive_unless_turned_off(gated, seconds):
+    _, server, gate = gated(sse_keepalive=seconds)
+    with server.http.stream("POST", TEXT, json={"prompt": "a", "stream": True}) as response:
+        lines = filter(None, response.iter_lines())
+        if seconds:
+            assert [next(lines), next(lines)] == [": keep-alive"] * 2
+        gate.open()
+        assert {line[:5] for line in lines} <= ({"data:", ": kee"} if seconds else {"data:"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["queue", "prefill", "decode"])
+def test_a_client_that_leaves_is_cancelled_within_two_steps(tiny, monkeypatch, stage, stream):
+    with http_collector(received := []) as port:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
+        settings = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "api_key": "k"}
+        with hosting(tiny(), **settings) as (site, server), contextlib.ExitStack() as clients:
+            gate, ledger = Gate(site), site.model.ledger
+            body = LONG | {"prompt": [5] * (200 if stage == "prefill" else 1), "stream": stream}
+            gate.permits.release(3)
+            clients.enter_context(server.connect(TEXT, body))
+            wait_for(lambda: gate.steps == 4)
+            if stage == "queue":
+                clients.enter_context(server.connect(TEXT, body))
+                wait_for(lambda: sum(bool(visit.reply) for visit in list(ledger.open)) == 2)
+            clients.close()
+            wait_for(lambda: not ledger.open)
+            gate.open()
+            server.wait_until_idle()
+            assert gate.steps == 4
+            assert server.runtime()["requests"]["cancelled"] == 1 + (stage == "queue")
+    spans = spans_of(received)
+    requests = [span for span in spans if not span.parent_span_id]
+    last = max(requests, key=lambda span: span.start_time_unix_nano)
+    assert attributes(last)["tailrace.outcome"] == "cancelled"
+    assert [span.name for span in spans if span.parent_span_id == last.span_id][-1] == stage
+
+
+def test_a_stalled_reader_is_paused_and_later_gets_every_token(gated, monkeypatch):
+    monkeypatch.setattr(front, "MOST_UNREAD", 64)
+    site, server, gate = gated()
+    gate.open()
+    body = LONG | {"max_tokens": 4000, "seed": 1, "logprobs": 20}
+    with server.connect(TEXT, body | {"stream": True}) as connection:
+        wait_for(lambda: server.runtime()["requests"]["paused"])
+        expected = server.http.post(TEXT, json=body).json()["choices"][0]  # In its only row.
+        (visit,) = site.model.ledger.open
+        assert visit.reply.completion_tokens < 4000
+        with response_of(connection) as response:
+            lines = [line[6:] for line in response if line.startswith(b"data: {")]
+    assert "".join(json.loads(line)["choices"][0]["text"] for line in lines) == expected["text"]
+    assert len(lines) == 4000
+
+
+def test_a_reader_or_a_sender_that_never_goes_on_is_dropped(gated, monkeypatch):
+    monkeypatch.setattr(responses, "READER_SECONDS", 0.2)
+    _, server, gate = gated()
+    gate.open()
+    with server.connect(TEXT, LONG | {"logprobs": 20, "stream": True}):
+        wait_for(lambda: server.runtime()["requests"]["failed"])
+        server.assert_unharmed()
+    monkeypatch.setattr(app, "BODY_SECONDS", 0.2)
+    sender = http.client.HTTPConnection("127.0.0.1", server.http.base_url.port, timeout=60)
+    with contextlib.closing(sender):
+        sender.request("POST", TEXT, b"{", {"content-length": "9"})
+        assert sender.getresponse().status == 408

@@ -19,14 +19,14 @@ class GatedRunner:
 
     def __init__(self, steps_in_flight):
         self.steps_in_flight = steps_in_flight
-        self.gate, self.plans, self.fail_at = threading.Semaphore(0), [], None
+        self.gate, self.plans, self.fail_at = threading.Semaphore(0), [], ()
 
     def launch(self, plan):
         self.plans.append(plan)
 
         def result():
             assert self.gate.acquire(timeout=60)
-            if plan.number == self.fail_at:
+            if plan.number in self.fail_at:
                 raise RuntimeError("the device\nfell off")
             return StepResult(plan.number, [plan.number for e in plan.entries if e.samples])
 
@@ -45,7 +45,7 @@ def scheduler():
 
 @pytest.fixture
 def front(scheduler, runner):
-    yield (front := Front(scheduler, runner))
+    yield (front := Front(scheduler, runner, max_queue=2))
     runner.gate.release(1000)
     front.close()
 
@@ -86,13 +86,25 @@ async def test_a_reader_that_stalls_holds_up_no_one(front, runner):
     assert [(await stalled.next()).token for _ in range(20)] == list(range(20))
 
 
-async def test_a_failed_step_fails_every_open_request_and_all_later_ones(front, runner):
+async def test_a_failed_step_fails_its_own_requests_and_caches_nothing(front, runner, scheduler):
+    failing, queued = (
+        front.admit(Request(name, (1,) * size, 1)) for name, size in (("a", 30), ("b", 1))
+    )
+    runner.fail_at = (0,)
+    runner.gate.release(100)
+    with pytest.raises(EngineError, match="a step failed: the device fell off"):
+        await failing.next()
+    assert (await queued.next()).finish_reason == "length"
+    assert (scheduler.blocks.use.active, scheduler.blocks.use.cached) == (0, 0)
+
+
+async def test_if_an_empty_step_fails_too_so_do_all_open_and_later_requests(front, runner):
     running, queued = (front.admit(Request(name, (1,), 20)) for name in "ab")
-    runner.fail_at = 1
-    runner.gate.release(2)
+    runner.fail_at = (1, -1)
+    runner.gate.release(3)
     assert (await running.next()).token == 0
     for stream in (running, queued):
-        with pytest.raises(EngineError, match="the engine failed: the device fell off"):
+        with pytest.raises(EngineError, match="failed: the device fell off"):
             await stream.next()
     with pytest.raises(EngineError, match="fell off"):
         front.admit(Request("late", (1,), 1))

@@ -1,28 +1,15 @@
 """The HTTP API of a real server process, through the openai client and on the wire."""
 
-import contextlib
-import json
-import socket
-
-import openai
 import pytest
 
-from tailrace.service.app import MAX_BODY_BYTES
-from tests.support.servers import events, wait_for
+from tailrace.service.schemas import ChatRequest
+from tests.support.servers import events
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES = [{"role": "user", "content": "héllo"}]
 BODIES = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": "héllo"}}
 SEEDED = {"model": "tiny", "seed": 3, "extra_body": {"ignore_eos": True}}
 CONTEXT = 16384
-
-
-@pytest.fixture(autouse=True)
-def still_serves_and_holds_nothing(server):
-    yield
-    assert server.http.post(COMPLETIONS, json={"prompt": "x", "max_tokens": 1}).status_code == 200
-    server.wait_until_idle()
-    assert "Traceback" not in server.log.read_text()
 
 
 def test_a_streamed_chat_equals_the_whole_one(server):
@@ -109,44 +96,10 @@ def test_usage_counts_cached_tokens(server):
 def test_nulls_unknown_fields_and_harmless_values_are_accepted(server):
     body = {"messages": MESSAGES, "max_tokens": 2, "stop": None, "top_k": -1, "user": "me", "n": 1}
     body |= {"seed": -(2**63), "presence_penalty": 0.0, "logprobs": False, "tools": None}
+    body |= dict.fromkeys(set(ChatRequest.__struct_fields__) - set(body))
+    body |= {"best_of": 1, "functions": [], "echo": False, "skip_special_tokens": True}
+    body["messages"] = [{"role": "user", "content": [{"type": "text", "text": "a", "more": 1}]}]
     assert server.http.post(CHAT, json=body).status_code == 200
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    ("route", "fields", "words"),
-    [
-        (COMPLETIONS, {"prompt": [9999999]}, "token id 9999999 is outside 0 to 258"),
-        (COMPLETIONS, {"prompt": [4, -1]}, "token id -1"),
-        (COMPLETIONS, {"prompt": []}, "no tokens"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "batch"),
-        (COMPLETIONS, {"temperature": -1}, ">= 0"),
-        (COMPLETIONS, {"top_p": "high"}, "got `str`"),
-        (COMPLETIONS, {"stop": [""]}, "length >= 1"),
-        (COMPLETIONS, {"logprobs": 0}, "not supported"),
-        (CHAT, {"max_tokens": 0}, ">= 1"),
-        (CHAT, {"messages": []}, "length >= 1"),
-        (CHAT, {"messages": [{"role": "user"}]}, "messages[0] has no content"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
-        (CHAT, {"n": 2}, "not supported"),
-    ],
-    ids=str,
-)
-def test_a_bad_request_is_a_400_that_names_the_field(server, route, fields, words, stream):
-    response = server.http.post(route, json=BODIES[route] | fields | {"stream": stream})
-    error = response.json()["error"]
-    assert (response.status_code, error["type"]) == (400, "invalid_request_error")
-    assert [error["param"]] == list(fields)
-    assert words in error["message"]
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_one_token_too_long_is_refused_with_both_sizes(server, stream):
-    with pytest.raises(openai.BadRequestError, match=f"{CONTEXT} .*{CONTEXT + 1}") as raised:
-        server.openai.completions.create(
-            prompt=[5] * (CONTEXT - 1), max_tokens=2, stream=stream, **SEEDED
-        )
-    assert raised.value.code == "context_length_exceeded"
 
 
 def test_the_default_length_ends_at_the_context(server):
@@ -154,50 +107,11 @@ def test_the_default_length_ends_at_the_context(server):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (CONTEXT, "length")
 
 
-@pytest.mark.parametrize(
-    "body",
-    [b"", b"{", b"[]", b"{}", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 100_000],
-    ids=lambda body: repr(body[:20]),
-)
-def test_a_body_that_is_no_request_is_a_400(server, body):
-    response = server.http.post(COMPLETIONS, content=body)
-    assert (response.status_code, response.json()["error"]["type"]) == (
-        400,
-        "invalid_request_error",
-    )
-
-
-def test_other_errors_have_the_same_shape(server):
-    too_large = b" " * (MAX_BODY_BYTES + 1)
-    responses = {
-        404: [server.http.get("/v2"), server.http.post(CHAT, json=BODIES[CHAT] | {"model": "x"})],
-        405: [server.http.get(CHAT)],
-        413: [server.http.post(CHAT, content=c) for c in (too_large, iter([too_large]))],
-    }
-    for status, group in responses.items():
-        for response in group:
-            assert response.status_code == status
-            assert set(response.json()["error"]) == {"message", "type", "param", "code"}
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_clients_that_leave_free_their_work_whether_running_or_queued(server, stream):
-    body = json.dumps({"prompt": [5], "max_tokens": 16000, "ignore_eos": True, "stream": stream})
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    address, before = ("127.0.0.1", server.http.base_url.port), server.steps()
-    with contextlib.ExitStack() as clients:
-        for _ in range(6):
-            clients.enter_context(socket.create_connection(address)).sendall((head + body).encode())
-        wait_for(
-            lambda: server.runtime()["requests"] == {"running": 4, "waiting": 2, "preemptions": 0}
-        )
-    server.wait_until_idle()
-    assert server.steps() - before < 16000
-
-
 def test_models_and_health(server):
     assert [model.id for model in server.openai.models.list()] == ["tiny"]
-    assert server.http.get("/health").json() == {"status": "ok"}
+    assert server.openai.models.retrieve("tiny").max_model_len == CONTEXT
+    for route in ("/health", "/ready"):
+        assert server.http.get(route).json() == {"status": "ok"}
 
 
 def test_runtime_counts_replays_as_they_happen_and_explains_settings(server):

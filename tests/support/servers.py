@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,20 +27,35 @@ def wait_for(condition, seconds=60):
 
 
 def events(response):
-    lines = (line.removeprefix("data: ") for line in response.text.split("\n\n") if line)
+    lines = (line.removeprefix("data: ") for line in response.text.split("\n\n") if line[:1] == "d")
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
 
 @dataclass
 class Server:
-    process: subprocess.Popen
-    log: Path
     url: str
     http: httpx.Client
     openai: openai.OpenAI
+    process: subprocess.Popen | None = None
+    log: Path | None = None
 
     def runtime(self):
         return self.http.get("/v1/runtime").json()
+
+    def connect(self, route, body):
+        """A raw connection that has sent a request, and reads nothing by itself."""
+        data, key = json.dumps(body), self.http.headers.get("authorization")
+        head = f"POST {route} HTTP/1.1\r\nHost: x\r\nAuthorization: {key}\r\n"
+        client = socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=120)
+        client.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode())
+        return client
+
+    def assert_unharmed(self):
+        """A plain request still succeeds, and every block is back."""
+        reply = self.http.post("/v1/completions", json={"prompt": "x", "max_tokens": 1})
+        assert reply.status_code == 200
+        self.wait_until_idle()
+        assert not self.log or "Traceback" not in self.log.read_text()
 
     def steps(self):
         runtime = self.runtime()
@@ -49,35 +65,42 @@ class Server:
         def idle():
             runtime = self.runtime()
             requests = runtime["requests"]
-            return not (
-                requests["running"] or requests["waiting"] or runtime["kv_cache"]["active_blocks"]
-            )
+            held = (requests[state] for state in ("running", "waiting", "paused"))
+            return not (any(held) or runtime["kv_cache"]["active_blocks"])
 
         wait_for(idle)
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env=None, program=(TAILRACE,), cwd=None):
+def clients(url, key=None):
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    with (
+        httpx.Client(base_url=url, timeout=120, trust_env=False, headers=headers) as http,
+        openai.OpenAI(base_url=f"{url}/v1", api_key=key or "unused", max_retries=0) as client,
+    ):
+        yield Server(url, http, client)
+
+
+@contextlib.contextmanager
+def serving(model, *flags, env=None, program=(TAILRACE,), cwd=None, key=None):
+    env = (env or {}) | ({"TAILRACE_API_KEY": key} if key else {})
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         process = subprocess.Popen(
             [*program, "serve", model, "--port", "0", *flags],
             stdout=output,
             stderr=output,
-            env=os.environ | (env or {}),
+            env=os.environ | env,
             cwd=cwd or folder,
         )
 
         def ready():
             assert process.poll() is None, log.read_text()
-            return re.search(r"ready at (\S+)\n(?s:.*)curl .*\n", log.read_text())
+            return re.search(r"ready at (http://[\d.:]+)(?s:.*)curl .*\n", log.read_text())
 
         try:
-            url = wait_for(ready, 240)[1]
-            with (
-                httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
-                openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client,
-            ):
-                yield Server(process, log, url, http, client)
+            with clients(wait_for(ready, 240)[1], key) as server:
+                server.process, server.log = process, log
+                yield server
         finally:
             process.kill()
             process.wait()

@@ -1,47 +1,11 @@
-import contextlib
-import http.server
 import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as services
 
 from tailrace import Engine, StartupError
 from tailrace.telemetry.records import RequestRecord, Timeline
 from tailrace.telemetry.tracing import Tracing
-
-
-@contextlib.contextmanager
-def http_collector(received):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            received.extend(messages.ExportTraceServiceRequest.FromString(body).resource_spans)
-            self.send_response(200)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server.server_port
-        server.shutdown()
-
-
-@contextlib.contextmanager
-def grpc_collector(received):
-    class Servicer(services.TraceServiceServicer):
-        def Export(self, request, context):
-            received.extend(request.resource_spans)
-            return messages.ExportTraceServiceResponse()
-
-    server = grpc.server(ThreadPoolExecutor(1))
-    services.add_TraceServiceServicer_to_server(Servicer(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    yield port
-    server.stop(0).wait()
+from tests.support.collectors import attributes, grpc_collector, http_collector, spans_of
 
 
 @pytest.fixture(params=[None, "grpc"], ids=["http", "grpc"])
@@ -54,16 +18,10 @@ def received(request, monkeypatch):
         yield batches
 
 
-def spans_of(batches):
-    return [span for batch in batches for scope in batch.scope_spans for span in scope.spans]
-
-
-def attributes(holder):
-    return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in holder.attributes}
-
-
-def record(timeline, error=None):
-    return RequestRecord("id", "chat", "m", 10, 50, timeline, 3, 0, None, error)
+def record(timeline, cause=None):
+    return RequestRecord(
+        "id", "chat", "m", 10, 50, "failed" if cause else "cancelled", cause, timeline
+    )
 
 
 async def test_a_request_exports_one_span_with_three_children(tiny, received):
@@ -85,11 +43,11 @@ def test_unfinished_requests_say_why_and_show_only_the_stages_they_reached(recei
     monkeypatch.setenv("OTEL_SERVICE_NAME", "mine")
     tracing = Tracing.from_environment()
     tracing.record(record(Timeline(queued=20, admitted=60)))
-    tracing.record(record(Timeline(queued=20, admitted=30), error="it broke"))
+    tracing.record(record(Timeline(queued=20, admitted=30), cause="it broke"))
     tracing.close()
     spans = spans_of(received)
     assert [span.name for span in spans] == ["queue", "chat m", "queue", "prefill", "chat m"]
-    assert attributes(spans[1])["tailrace.cancelled"] is True
+    assert attributes(spans[1])["tailrace.outcome"] == "cancelled"
     assert spans[4].status.message == "it broke"
     assert attributes(received[0].resource)["service.name"] == "mine"
 

@@ -1,0 +1,206 @@
+"""Splits an assistant's text, as it arrives, into reasoning, content and tool calls.
+
+The parser is a generator that yields whenever it needs more text, so it reads like one that has
+the whole, and its result doesn't depend on where the text was cut.
+"""
+
+import json
+import re
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from tailrace.service.calls import END_THINK, THINK
+from tailrace.service.constraints import Calling
+from tailrace.service.template import Thinking
+from tailrace.service.text import partial_match
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+_JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+_MARKED_HEAD = re.compile(r"(?:function<[^<>]+>)?([^\s<>]+)(?:<[^<>]+>)?\s*(?:```(?:json)?\s*)?")
+_BARE_STARTS = ('{"name"', '{"type":"function"')
+_LONGEST_HEAD = 400
+_SPACES = " \n\r\t"
+
+
+@dataclass(slots=True)
+class CallPart:
+    index: int
+    name: str | None  # Only in a call's first part.
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class Parts:
+    content: str = ""
+    reasoning: str = ""
+    calls: list[CallPart] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Nesting:
+    """Follows JSON a character at a time."""
+
+    depth: int = 0
+    quoted: bool = False
+    escaped: bool = False
+
+    def add(self, character: str) -> None:
+        if self.escaped:
+            self.escaped = False
+        elif self.quoted:
+            self.escaped, self.quoted = character == "\\", character != '"'
+        else:
+            self.quoted = character == '"'
+            self.depth += (character in "{[") - (character in "}]")
+
+
+class Splitter:
+    def __init__(self, thinking: Thinking, calling: Calling | None, constrained: bool) -> None:
+        self.calls = 0
+        self.done = False  # The one call that was allowed is complete.
+        self._calling, self._constrained = calling, constrained
+        self._text, self._final, self._parts = "", False, Parts()
+        self._parser = self._parse(thinking)
+
+    def add(self, text: str, final: bool) -> Parts:
+        self._text, self._final, self._parts = self._text + text, final, Parts()
+        next(self._parser, None)
+        return self._parts
+
+    def _parse(self, thinking: Thinking) -> Reading[None]:
+        if thinking != "never":
+            space = yield from self._skip(())
+            if (yield from self._take((THINK,))) or thinking == "has begun":
+                yield from self._skip(())
+                yield from self._pass_until(END_THINK, "reasoning")
+                yield from self._skip((END_THINK,))
+            else:
+                self._text = space + self._text
+        if calling := self._calling:
+            if calling.format.bare and not self._constrained and (yield from self._starts_bare()):
+                yield from self._calls(calling, known_only=True)
+            marker = calling.format.markers[0]
+            while not self.done and (yield from self._pass_until(marker, "content")):
+                yield from self._calls(calling, known_only=False)
+        while not self.done:
+            self._parts.content += self._pop(len(self._text))
+            yield
+
+    def _calls(self, calling: Calling, known_only: bool) -> Reading[None]:
+        """Reads a run of calls. What only looked like one becomes content."""
+        form, before = calling.format, self.calls
+        while not self.done:
+            skipped = yield from self._skip((*form.markers, *form.punctuation))
+            if form.is_json and self._text.startswith("{"):
+                text = yield from self._json_call(calling, known_only)
+            elif not form.is_json and skipped.rstrip().endswith(form.markers[2]):
+                text = yield from self._marked_call()
+            else:
+                self._parts.content += skipped if self.calls == before else ""
+                return
+            if text is not None:
+                self._parts.content += skipped + text
+                return
+            self.done = not calling.several
+
+    def _json_call(self, calling: Calling, known_only: bool) -> Reading[str | None]:
+        """Returns the text that it read, if that was no call."""
+
+        def allowed(name: object) -> bool:
+            known = (name == function.name for function in calling.functions)
+            return isinstance(name, str) and (not known_only or any(known))
+
+        nesting, text, streamed = _Nesting(), "", False
+        while (nesting.depth or not text) and (yield from self._more()):
+            opens = self._text[0] == "{" and nesting.depth == 1 and not streamed
+            if opens and (head := _JSON_HEAD.fullmatch(text)) and allowed(head[1]):
+                streamed = True
+                yield from self._stream_arguments(head[1])
+            else:
+                text += self._pop(1)
+                nesting.add(text[-1])
+        if streamed:
+            return None
+        try:  # Its keys came in another order, or its arguments as a string or not at all.
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+        given = call.get("arguments", call.get("parameters"))
+        if not allowed(call.get("name")) or (known_only and given is None):
+            return text
+        given = given if isinstance(given, str) else json.dumps(given or {}, ensure_ascii=False)
+        name, given = (s.encode(errors="replace").decode() for s in (call["name"], given))
+        self._parts.calls.append(CallPart(self.calls, name, given))
+        self.calls += 1
+        return None
+
+    def _marked_call(self) -> Reading[str | None]:
+        text = ""
+        while len(text) < _LONGEST_HEAD and (yield from self._more()):
+            if self._text[0] == "{" and (head := _MARKED_HEAD.fullmatch(text)):
+                yield from self._stream_arguments(head[1])
+                return None
+            text += self._pop(1)
+        return text
+
+    def _stream_arguments(self, name: str) -> Reading[None]:
+        index, nesting = self.calls, _Nesting()
+        self.calls += 1
+        self._parts.calls.append(CallPart(index, name))
+        while (yield from self._more()):
+            if not self._parts.calls:
+                self._parts.calls.append(CallPart(index, None))
+            self._parts.calls[-1].arguments += (character := self._pop(1))
+            nesting.add(character)
+            if not nesting.depth:
+                return
+
+    def _starts_bare(self) -> Reading[bool]:
+        while True:
+            dense = re.sub(f"[{_SPACES}]", "", self._text)
+            if dense.startswith(_BARE_STARTS):
+                return True
+            if self._final or not any(start.startswith(dense) for start in _BARE_STARTS):
+                return False
+            yield
+
+    def _pass_until(self, marker: str, part: str) -> Reading[bool]:
+        """Lets text through, but not the spaces before the marker. False if it never comes."""
+        while True:
+            found = self._text.find(marker)
+            safe = found if found >= 0 else partial_match(self._text, marker)
+            safe = len(
+                self._text if self._final and found < 0 else self._text[:safe].rstrip(_SPACES)
+            )
+            setattr(self._parts, part, getattr(self._parts, part) + self._pop(safe))
+            if found >= 0 or self._final:
+                return found >= 0
+            yield
+
+    def _skip(self, fillers: Iterable[str]) -> Reading[str]:
+        """Takes any run of spaces and fillers."""
+        skipped = ""
+        while taken := (yield from self._take((*fillers, *_SPACES))):
+            skipped += taken
+        return skipped
+
+    def _take(self, options: tuple[str, ...]) -> Reading[str]:
+        while True:
+            for option in options:
+                if self._text.startswith(option):
+                    return self._pop(len(option))
+            if self._final or not any(option.startswith(self._text) for option in options):
+                return ""
+            yield
+
+    def _more(self) -> Reading[bool]:
+        while not (self._text or self._final):
+            yield
+        return bool(self._text)
+
+    def _pop(self, count: int) -> str:
+        taken, self._text = self._text[:count], self._text[count:]
+        return taken

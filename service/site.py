@@ -1,0 +1,45 @@
+"""The server's state as its routes see it: loading, serving or draining."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from tailrace.engine.errors import EngineError
+from tailrace.service.served import ServedModel
+from tailrace.service.settings import Settings
+
+SHUTTING_DOWN = "the server is shutting down"
+_LOADING = "the model is still loading"
+_LOADING_SECONDS = 60  # That a request waits for it.
+
+
+@dataclass(slots=True)
+class Site:
+    settings: Settings
+    model: ServedModel | None = None
+    draining: bool = False
+
+    async def loaded(self) -> ServedModel:
+        deadline = time.monotonic() + _LOADING_SECONDS
+        while self.model is None:
+            if self.draining or time.monotonic() > deadline:
+                raise EngineError(SHUTTING_DOWN if self.draining else _LOADING)
+            await asyncio.sleep(0.05)
+        return self.model
+
+    def check_live(self) -> None:
+        if self.model is None:
+            return
+        front, limit = self.model.front, self.settings.stall_timeout
+        if front.error:
+            raise EngineError(str(front.error))
+        if (seconds := front.stalled_seconds) > limit:
+            raise EngineError(
+                f"the engine has work, but has finished no step for {seconds:.0f} s "
+                f"(--stall-timeout is {limit:g})"
+            )
+
+    def check_ready(self) -> None:
+        if self.draining or self.model is None:
+            raise EngineError(SHUTTING_DOWN if self.draining else _LOADING)
+        self.check_live()

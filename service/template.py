@@ -1,0 +1,180 @@
+"""Turns messages and tools into a prompt, by the model's chat template."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jinja2
+import msgspec
+
+from tailrace.engine.errors import RequestError, StartupError, one_line
+from tailrace.service.calls import END_THINK, HERMES, THINK, format_of
+from tailrace.service.documents import load_json
+from tailrace.service.schemas import ChatRequest, Message, PastCall, PastFunction, Tool
+from tailrace.service.settings import read_text
+from tailrace.service.tokenizer import Tokenizer
+
+Turn = dict[str, Any]
+Thinking = Literal["never", "may", "has begun"]
+
+_PROBE = "probe_text"
+_QUESTION = {"role": "user", "content": "?"}
+
+
+class ChatTemplate:
+    """What a template does with tools is found by trying it, and what it lacks is done here."""
+
+    def __init__(self, tokenizer: Tokenizer, folder: Path, given: str | None) -> None:
+        self._pretrained = pretrained = tokenizer.pretrained
+        path = Path(given).expanduser() if given else folder / "chat_template.jinja"
+        if given or (path.exists() and isinstance(pretrained.chat_template, str)):
+            pretrained.chat_template = read_text(path)  # transformers keeps a byte-order mark.
+        else:
+            path = folder / "tokenizer_config.json"
+        self.source: str | None = None
+        if pretrained.chat_template or given:
+            self._check(path, strictly=bool(given))
+            self.source = pretrained.get_chat_template(tools=[])
+
+        self._own_format = format_of(self.source or "")
+        self.call_format = self._own_format or HERMES
+        function = {"name": _PROBE, "description": "", "parameters": {"type": "object"}}
+        listing = self._try([_QUESTION], tools=[{"type": "function", "function": function}])
+        self._lists_tools = bool(self._own_format) and _PROBE in listing
+        self._takes_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _QUESTION])
+        # How the template wants a past call's arguments, or None if it doesn't write calls.
+        self._arguments: type | None = None
+        call = Message("assistant", "!", tool_calls=[PastCall(PastFunction("f", {_PROBE: 1}))])
+        for kind in (dict, str, None) if self._own_format else ():
+            self._arguments = kind
+            if f'"{_PROBE}": 1' in self._try([_QUESTION, self._turn(1, call)]):
+                break
+
+    def render(self, chat: ChatRequest) -> str:
+        if self.source is None:
+            raise RequestError(
+                "this model has no chat template; use /v1/completions, or serve it with "
+                "--chat-template FILE",
+                "messages",
+            )
+        turns = [self._turn(index, message) for index, message in enumerate(chat.messages)]
+        options = self._options(chat)
+        if not self._own_format:
+            turns = _results_as_questions(turns)
+        if chat.tools and chat.tool_choice != "none":
+            if self._lists_tools:
+                options["tools"] = msgspec.to_builtins(chat.tools)
+            else:
+                self._describe(chat.tools, turns)
+        try:
+            return self._apply(turns, **options)
+        except Exception as error:  # A template is a program, and may raise anything.
+            message = f"the chat template refused these messages: {one_line(error)}"
+            raise RequestError(message, "messages") from None
+
+    def thinking(self, prompt: str, constrained: bool) -> Thinking:
+        """A constrained reply may think first only if the template knows of thinking."""
+        ending = prompt[-100:].rstrip()
+        knows = THINK in (self.source or "") or END_THINK in (self.source or "")
+        if knows and ending.endswith(THINK):
+            return "has begun"
+        return "never" if ending.endswith(END_THINK) or (constrained and not knows) else "may"
+
+    def _apply(self, turns: list[Turn], **options: Any) -> str:
+        return str(self._pretrained.apply_chat_template(turns, tokenize=False, **options))
+
+    def _try(self, turns: list[Turn], **options: Any) -> str:
+        with contextlib.suppress(Exception):
+            return self._apply(turns, **options)
+        return ""
+
+    def _check(self, path: Path, strictly: bool) -> None:
+        try:
+            text = self._apply([{"role": "user", "content": _PROBE}])
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"{path}, line {error.lineno}: {one_line(error)}") from None
+        except Exception:
+            text = _PROBE  # It may rightly insist on other turns, such as a system message.
+        if strictly and (_PROBE not in text or not self._pretrained.chat_template):
+            raise StartupError(f"{path} is not a chat template: it never writes a user's message")
+
+    def _options(self, chat: ChatRequest) -> dict[str, Any]:
+        options = dict(chat.chat_template_kwargs or {})
+        parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
+        for name in options.keys() & {*parameters, "messages", "self"} - {"documents"}:
+            message = f"`chat_template_kwargs` may not set `{name}`"
+            raise RequestError(message, "chat_template_kwargs")
+        if chat.reasoning_effort:
+            options.setdefault("reasoning_effort", chat.reasoning_effort)
+        continues = bool(chat.continue_final_message)
+        opens = not continues if chat.add_generation_prompt is None else chat.add_generation_prompt
+        return options | {"add_generation_prompt": opens, "continue_final_message": continues}
+
+    def _turn(self, index: int, message: Message) -> Turn:
+        role = "system" if message.role == "developer" else message.role
+        turn: Turn = {"role": role, "content": _text(index, message)}
+        for name in ("name", "reasoning_content", "tool_call_id"):
+            if value := getattr(message, name):
+                turn[name] = value
+        calls = message.tool_calls or []
+        if calls and self._arguments:
+            turn["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": _function(call, self._arguments)}
+                for call in calls
+            ]
+        elif calls:
+            pairs = ((call.function.name, _function(call, str)["arguments"]) for call in calls)
+            turn["content"] += "\n" * bool(turn["content"]) + self.call_format.write(pairs)
+        return turn
+
+    def _describe(self, tools: Sequence[Tool], turns: list[Turn]) -> None:
+        listed = (json.dumps(msgspec.to_builtins(t.function), ensure_ascii=False) for t in tools)
+        example = self.call_format.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
+        text = "\n".join(
+            ["You can call these functions:", *listed, "To call one, reply in this form:", example]
+        )
+        if turns[0]["role"] == "system":
+            turns[0]["content"] += f"\n\n{text}"
+        elif self._takes_system:
+            turns.insert(0, {"role": "system", "content": text})
+        else:
+            turns[0]["content"] = f"{text}\n\n{turns[0]['content']}"
+
+
+def _text(index: int, message: Message) -> str:
+    at, content = f"messages[{index}]", message.content
+    if content is None and message.role != "assistant":
+        raise RequestError(f"{at} has no content", "messages")
+    if not isinstance(content, list):
+        return content or ""
+    if any(part.type != "text" or part.text is None for part in content):
+        raise RequestError(f"{at}: only text parts with a `text` are supported", "messages")
+    return "".join(part.text or "" for part in content)
+
+
+def _function(call: PastCall, arguments_as: type) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, dict) and arguments_as is str:
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    elif isinstance(arguments, str) and arguments_as is dict:
+        with contextlib.suppress(RequestError):  # A call that was cut short stays as it was.
+            arguments = load_json(arguments.encode(errors="replace"))
+    return {"name": call.function.name, "arguments": arguments}
+
+
+def _results_as_questions(turns: list[Turn]) -> list[Turn]:
+    """For a template that knows no tool role. Neighbouring results share one turn."""
+    merged: list[Turn] = []
+    for before, turn in zip([_QUESTION, *turns], turns, strict=False):
+        if turn["role"] != "tool":
+            merged.append(turn)
+            continue
+        result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+        if before["role"] == "tool":
+            merged[-1]["content"] += f"\n{result}"
+        else:
+            merged.append({"role": "user", "content": result})
+    return merged

@@ -1,0 +1,152 @@
+"""What the server sends. A field that is UNSET is left out."""
+
+from typing import Literal
+
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class CalledFunction(Struct, kw_only=True):
+    name: str | UnsetType = UNSET
+    arguments: str
+
+
+class ToolCall(Struct, kw_only=True):
+    """In a stream it has an `index`, and its id, type and name come only once."""
+
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    function: CalledFunction
+
+
+class AssistantMessage(Struct):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType | None = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
+class Logprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: "list[Logprob] | UnsetType" = UNSET
+
+
+# Logprobs are Raw, that is encoded one by one. Encoding millions at once would hold the GIL.
+class ChatLogprobs(Struct):
+    """`content` has a `{token, logprob, bytes, top_logprobs}` for each token."""
+
+    content: list[Raw]
+
+
+class TextLogprobs(Struct):
+    """`top_logprobs` has an object from texts to logprobs for each token."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[Raw]
+    text_offset: list[int]
+
+
+class TextChoice(Struct):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None = None
+    finish_reason: str | None = None
+    prompt_logprobs: list[Raw] | UnsetType = UNSET
+
+
+class ChatChoice(Struct, kw_only=True):
+    """Has `message`, or in a stream `delta`."""
+
+    index: int
+    message: AssistantMessage | UnsetType = UNSET
+    delta: AssistantMessage | UnsetType = UNSET
+    logprobs: ChatLogprobs | None = None
+    finish_reason: str | None = None
+
+
+class Completion(Struct, kw_only=True):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: Usage | UnsetType | None = UNSET
+
+
+class TextCompletion(Completion):
+    choices: list[TextChoice]
+
+
+class ChatCompletion(Completion):
+    choices: list[ChatChoice]
+    prompt_logprobs: list[Raw] | UnsetType = UNSET
+
+
+class ModelCard(Struct):
+    id: str
+    created: int
+    max_model_len: int
+    object: str = "model"
+    owned_by: str = "tailrace"
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+    object: str = "list"
+
+
+class Tokenized(Struct):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+    vocab_size: int
+    max_model_len: int
+
+
+class Status(Struct):
+    status: str = "ok"
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ErrorBody(Struct):
+    error: ErrorDetail
+
+
+def error_body(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> ErrorBody:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
+    if len(message) > 1000:  # It quotes the client.
+        message = f"{message[:500]} ... {message[-500:]}"
+    return ErrorBody(ErrorDetail(message, kind, param, code))

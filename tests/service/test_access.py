@@ -1,0 +1,42 @@
+import pytest
+
+from tests.support.apps import hosting
+
+KEY, SITE = "s3cret-key", "https://app.example"
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny):
+    with hosting(tiny(), api_key=KEY, cors_origins=f"{SITE}/, http://b.example") as (_, server):
+        yield server
+
+
+@pytest.mark.parametrize(
+    "sent", ["", "Bearer", f"Bearer {KEY}x", f"Basic {KEY}", KEY, b"Bearer \xff"]
+)
+def test_only_the_health_routes_answer_without_the_key(guarded, sent):
+    routes = guarded.http.get("/openapi.json").json()["paths"]
+    for path in {*routes, "/openapi.json", "/absent", "/health/", "//health"}:
+        method = "POST" if "post" in routes.get(path, ()) else "GET"
+        response = guarded.http.request(method, guarded.url + path, headers={"authorization": sent})
+        assert response.status_code == (200 if path in ("/health", "/ready") else 401)
+
+
+def test_the_key_opens_the_routes_and_is_shown_nowhere(guarded):
+    assert guarded.openai.models.list().data
+    runtime = guarded.http.get("/v1/runtime", headers={"authorization": f"bearer  {KEY}"})
+    assert (runtime.status_code, KEY in runtime.text) == (200, False)
+
+
+def test_cors_is_for_the_named_origins_only_and_off_by_default(guarded, server):
+    def allowed(target, origin):
+        asked = {"access-control-request-method": "POST", "authorization": ""}
+        asked |= {"origin": origin, "access-control-request-headers": "authorization, x-sdk"}
+        responses = (
+            target.http.options("/v1/completions", headers=asked),
+            target.http.get("/v1/models", headers={"origin": origin, "authorization": "wrong"}),
+        )
+        return [response.headers.get("access-control-allow-origin") for response in responses]
+
+    assert allowed(guarded, SITE) == [SITE, SITE]
+    assert allowed(guarded, "https://other.example") == allowed(server, SITE) == [None, None]

@@ -1,0 +1,117 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tailrace.service.calls import DEEPSEEK_V3, GRANITE, HERMES, LLAMA
+from tailrace.service.constraints import Calling
+from tailrace.service.parts import Splitter
+from tailrace.service.schemas import Function
+from tests.support.tools import MADE, WRITTEN
+
+every_format = pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
+
+
+def splitter(form=None, thinking="may", several=True):
+    functions = [Function(name) for name, _ in MADE]
+    return Splitter(thinking, form and Calling(form, functions, False, several), False)
+
+
+def join(splitter, pieces):
+    reasoning, content, calls = "", "", []
+    for number, piece in enumerate(pieces, 1):
+        parts = splitter.add(piece, final=number == len(pieces))
+        reasoning, content = reasoning + parts.reasoning, content + parts.content
+        for part in parts.calls:
+            if part.name is not None:
+                calls.append([part.name, ""])
+            assert part.index == len(calls) - 1
+            calls[-1][1] += part.arguments
+        if splitter.done:
+            break
+    return reasoning, content, [tuple(call) for call in calls]
+
+
+def split(text, *given, **options):
+    whole = join(splitter(*given, **options), [text])
+    assert join(splitter(*given, **options), [*text, ""]) == whole
+    return whole
+
+
+@every_format
+def test_thoughts_words_and_two_calls(form):
+    assert form.write(MADE) == WRITTEN[form]
+    assert split(WRITTEN[form], form) == ("", "", MADE)
+    text = f"<think>\nHm, <b>.\n</think>\n\nLet me look.\n\n{WRITTEN[form]}"
+    assert split(text, form) == ("Hm, <b>.", "Let me look.", MADE)
+
+
+@every_format
+def test_arguments_are_sent_as_they_come(form):
+    parts = splitter(form).add(WRITTEN[form].partition("days")[0], final=False)
+    assert [(c.name, c.arguments) for c in parts.calls] == [
+        ("weather", MADE[0][1].partition("days")[0])
+    ]
+
+
+@every_format
+def test_a_single_call_ends_the_reply_when_that_was_asked_for(form):
+    assert split(WRITTEN[form], form, several=False) == ("", "", MADE[:1])
+
+
+@every_format
+def test_without_tools_it_is_all_content(form):
+    assert split(WRITTEN[form]) == ("", WRITTEN[form], [])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, "Use <tool_call> for that. "),
+        (HERMES, '<tool_call>\n{"name": 3}\n</tool_call>'),
+        (HERMES, "<tool_call>{oops"),
+        (HERMES, " a <tool_c"),
+        (HERMES, " <thin"),
+        (GRANITE, "<|tool_call|>[1, 2]"),
+        (LLAMA, '{"name": "Ada", "parameters": {}}'),
+        (LLAMA, '{"name": "time"}'),
+        (LLAMA, "<|python_tag|>print(1)"),
+        (DEEPSEEK_V3, DEEPSEEK_V3.opening + DEEPSEEK_V3.markers[2] + " no call {"),
+    ],
+)
+def test_what_only_looks_like_a_call_stays_text(form, text):
+    assert split(text, form) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, '<tool_call>{"arguments": {"days": 1}, "name": "weather"}</tool_call>'),
+        (HERMES, r'<tool_call>{"name": "weather", "arguments": "{\"days\": 1}"}'),
+        (LLAMA, ' {"name":"weather","parameters":{"days":1}}'),
+        (LLAMA, '{"type": "function", "name": "weather", "parameters": {"days": 1}}'),
+    ],
+)
+def test_calls_as_models_really_write_them(form, text):
+    _, content, [(name, arguments)] = split(text, form)
+    assert (content, name, json.loads(arguments)) == ("", "weather", {"days": 1})
+
+
+def test_a_json_answer_is_not_held_back_as_a_bare_call():
+    assert splitter(LLAMA).add('{"answer": 4', final=False).content == '{"answer": 4'
+
+
+def test_thinking_that_the_prompt_began_or_ruled_out():
+    assert split("a</think> b", thinking="has begun") == ("a", "b", [])
+    assert split("cut sho", thinking="has begun") == ("cut sho", "", [])
+    assert split("<think>a</think>", thinking="never") == ("", "<think>a</think>", [])
+
+
+@every_format
+@settings(max_examples=200)
+@given(data=st.data())
+def test_the_result_does_not_depend_on_where_the_text_is_cut(form, data):
+    words = [*form.markers, *'{}[]"\\ \n,;a', "<think>", "</think>", form.head, form.tail, "{}"]
+    pieces = data.draw(st.lists(st.sampled_from(words), min_size=1, max_size=14))
+    assert join(splitter(form), pieces) == split("".join(pieces), form)

@@ -1,0 +1,87 @@
+"""Tools, and small templates that treat them as each family's does."""
+
+import json
+
+from tailrace.service import calls
+
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Zürich", 'a "}" b']}, "days": {"enum": [1, 2]}},
+    "required": ["city", "days"],
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "!", "parameters": WEATHER},
+    },
+    {"type": "function", "function": {"name": "time"}},
+]
+MADE = [("weather", '{"city": "a \\"}\\" b", "days": 2}'), ("time", "{}")]
+_A, _B = (given for _, given in MADE)
+
+
+def _deepseek(text):
+    return text.replace("[", "<\uff5ctool▁").replace("]", "\uff5c>")
+
+
+# The two calls of MADE, as each family's models write them.
+WRITTEN = {
+    calls.HERMES: f'<tool_call>\n{{"name": "weather", "arguments": {_A}}}\n</tool_call>\n'
+    f'<tool_call>\n{{"name": "time", "arguments": {_B}}}\n</tool_call>',
+    calls.LLAMA: f'<|python_tag|>{{"name": "weather", "parameters": {_A}}}; '
+    f'{{"name": "time", "parameters": {_B}}}',
+    calls.GRANITE: f'<|tool_call|>[{{"name": "weather", "arguments": {_A}}}, '
+    f'{{"name": "time", "arguments": {_B}}}]',
+    calls.DEEPSEEK_V3: _deepseek(
+        f"[calls▁begin][call▁begin]function[sep]weather\n```json\n{_A}\n```[call▁end]\n"
+        f"[call▁begin]function[sep]time\n```json\n{_B}\n```[call▁end][calls▁end]"
+    ),
+    calls.DEEPSEEK_V31: _deepseek(
+        f"[calls▁begin][call▁begin]weather[sep]{_A}[call▁end]"
+        f"[call▁begin]time[sep]{_B}[call▁end][calls▁end]"
+    ),
+}
+
+
+def template(listing="", call=""):
+    return (
+        f"{listing}{{% for m in messages %}}<|turn|>{{{{ m.role }}}}\n{{{{ m.content }}}}"
+        f"{{% for c in m.tool_calls %}}{call}{{% endfor %}}</s>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|turn|>assistant\n{{ '<think>' if ponder }}{% endif %}"
+    )
+
+
+_LISTING = "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
+_NAME, _GIVEN = "{{ c.function.name }}", "{{ '' + c.function.arguments }}"
+_OBJECT = "{{ c.function.arguments | tojson }}"
+TEMPLATES = {
+    calls.HERMES: template(_LISTING, f"<tool_call>{_NAME} {_OBJECT}"),
+    calls.LLAMA: template(_LISTING, f"<|python_tag|>{_NAME} {_OBJECT}"),
+    calls.GRANITE: template(_LISTING + "{{ 'Use <|tool_call|>' if tools }}"),  # Writes no calls.
+    # These list no tools, and take arguments as text.
+    calls.DEEPSEEK_V3: template(call=_deepseek("[calls▁begin]") + f"{_NAME}```json {_GIVEN}"),
+    calls.DEEPSEEK_V31: template(call=_deepseek("[calls▁begin]") + f"{_NAME} {_GIVEN}"),
+}
+
+HISTORY = [
+    {"role": "user", "content": "Rain?"},
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [
+            {"id": name, "type": "function", "function": {"name": name, "arguments": given}}
+            for name, given in MADE
+        ],
+    },
+    {"role": "tool", "tool_call_id": "weather", "content": "dry"},
+    {"role": "tool", "tool_call_id": "time", "content": "noon"},
+]
+
+
+def assert_valid(name, arguments):
+    given = json.loads(arguments)
+    if name == "time":
+        assert given == {}
+    else:
+        assert (name, list(given)) == ("weather", ["city", "days"])
+        assert all(given[key] in WEATHER["properties"][key]["enum"] for key in given)
