@@ -9,7 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from loadtest.servers import Server, get, running
+from loadtest.client import get, verdict
+from loadtest.servers import Server, running, tailrace
 from loadtest.workloads import WORKLOADS
 
 _MB = 10**6
@@ -53,11 +54,6 @@ def _measure(servers: dict[str, Server], turns: int) -> dict[tuple[str, str], li
     return rates
 
 
-def _verdict(line: str, met: bool) -> bool:
-    print(f"{line}: {'met' if met else 'MISSED'}")
-    return met
-
-
 def _report_speed(rates: dict[tuple[str, str], list[float]], targets: dict[str, float]) -> bool:
     met = True
     for (workload, name), values in sorted(rates.items()):
@@ -67,7 +63,7 @@ def _report_speed(rates: dict[tuple[str, str], list[float]], targets: dict[str, 
         ours, theirs = (statistics.median(rates[workload, n]) for n in ("tailrace", "llama.cpp"))
         line = f"{workload}: {ours / theirs:.2f}x llama.cpp"
         if target := targets.get(workload):
-            met &= _verdict(f"{line}, target {target}x", ours / theirs >= target)
+            met &= verdict(f"{line}, target {target}x", ours / theirs >= target)
         else:
             print(line)
     return met
@@ -88,15 +84,15 @@ def _report_footprint(server: Server) -> bool:
         f"limit {_OVERHEAD_BYTES // _MB}"
     )
     ready = f"ready in {server.ready_seconds:.1f} s, limit {_READY_SECONDS}"
-    small = _verdict(memory, overhead < _OVERHEAD_BYTES)
-    return _verdict(ready, server.ready_seconds < _READY_SECONDS) and small
+    small = verdict(memory, overhead < _OVERHEAD_BYTES)
+    return verdict(ready, server.ready_seconds < _READY_SECONDS) and small
 
 
 def main() -> int:
     """Exits with 1 if a target is missed."""
     given = _arguments()
-    tailrace = [str(Path(sys.executable).with_name("tailrace")), "serve", given.model]
-    commands = {"tailrace": [*tailrace, "--weights", given.weights, "--threads", given.threads]}
+    flags = ["--weights", given.weights, "--threads", given.threads]
+    commands = {"tailrace": tailrace(given.model, *flags)}
     if given.llama_server:
         options = f"-t {given.threads} -np 16 -c 32768 -fa on --cache-ram 0".split()
         commands["llama.cpp"] = [str(given.llama_server), "-m", str(given.gguf), *options]

@@ -1,15 +1,16 @@
 """Starts a server on loopback for the length of a benchmark."""
 
 import contextlib
-import http.client
-import json
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+
+from loadtest.client import get
 
 _START_SECONDS = 300
 
@@ -21,15 +22,8 @@ class Server:
     ready_seconds: float
 
 
-def get(port: int, path: str) -> Any:
-    with contextlib.closing(
-        http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-    ) as connection:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        if response.status != 200:
-            raise ConnectionError(f"{path} answered {response.status}")
-        return json.load(response)
+def tailrace(model: str, *flags: str) -> list[str]:
+    return [str(Path(sys.executable).with_name("tailrace")), "serve", model, *flags]
 
 
 def _answers(port: int, probe: str) -> bool:

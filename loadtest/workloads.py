@@ -1,13 +1,13 @@
 """The three workloads, against any server with a streaming /v1/completions."""
 
-import http.client
 import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-_TIMEOUT = 600
+from loadtest.client import sent
+
 _TOKEN_IDS = range(1000, 30000)  # Ordinary tokens in any common vocabulary.
 
 
@@ -31,17 +31,11 @@ def stream(port: int, prompt: list[int], output: int) -> Timing:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT)
-    try:
-        sent = time.perf_counter()
-        headers = {"Content-Type": "application/json"}
-        connection.request("POST", "/v1/completions", json.dumps(body), headers)
-        response = connection.getresponse()
+    began = time.perf_counter()
+    with sent(port, "/v1/completions", body) as connection, connection.getresponse() as response:
         if response.status != 200:
             raise RuntimeError(f"HTTP {response.status}: {response.read().decode()}")
         lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data:")]
-    finally:
-        connection.close()
 
     if not lines or lines[-1][1].split() != [b"data:", b"[DONE]"]:
         raise RuntimeError(f"the stream ended without [DONE], after {lines[-1:]}")
@@ -51,7 +45,7 @@ def stream(port: int, prompt: list[int], output: int) -> Timing:
     if counted != (len(prompt), output):
         raise RuntimeError(f"asked for {len(prompt)} + {output} tokens, but usage says {counted}")
     times = [at for at, event in events if event["choices"]]
-    return Timing(sent, times[0], times[-1])
+    return Timing(began, times[0], times[-1])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+"""A bare HTTP client. It shares the server's cores, so it does little."""
+
+import contextlib
+import http.client
+import json
+from collections.abc import Iterator
+from typing import Any
+
+_TIMEOUT = 600
+
+
+@contextlib.contextmanager
+def sent(port: int, path: str, body: object = None) -> Iterator[http.client.HTTPConnection]:
+    """A POST if there is a body. Leaving the block hangs up."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT)
+    with contextlib.closing(connection):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        method = "GET" if body is None else "POST"
+        connection.request(method, path, data, {"Content-Type": "application/json"})
+        yield connection
+
+
+def get(port: int, path: str) -> Any:
+    with sent(port, path) as connection, connection.getresponse() as response:
+        if response.status != 200:
+            raise ConnectionError(f"{path} answered {response.status}")
+        return json.load(response)
+
+
+def verdict(line: str, met: bool) -> bool:
+    print(f"{line}: {'met' if met else 'MISSED'}", flush=True)
+    return met
