@@ -43,7 +43,7 @@ _FAULTS: list[dict[str, Any]] = [
 ]
 
 Body = dict[str, Any]
-Texts = dict[int, tuple[str, str | None]]  # By choice, with the reason for its finish.
+Texts = dict[int, tuple[str, str, str | None]]  # By choice: content, arguments, finish reason.
 
 
 @dataclass(frozen=True)
@@ -79,15 +79,15 @@ def _ask(port: int, body: Body) -> tuple[set[str], Texts]:
         raise RuntimeError(f"HTTP {response.status}, ending in {data[-300:]!r}")
     lines = [line[6:] for line in data.split(b"\n") if line.startswith(b"data: {")] or [data]
     chunks = list(map(json.loads, lines))
-    texts: Texts = defaultdict(lambda: ("", None))
+    texts: Texts = defaultdict(lambda: ("", "", None))
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
-        text, finished = texts[choice["index"]]
+        text, arguments, finished = texts[choice["index"]]
         if finished:
             raise RuntimeError(f"a choice went on after its end: {choice}")
         message = choice.get("message") or choice.get("delta") or {"content": choice["text"]}
         calls = (call["function"]["arguments"] for call in message.get("tool_calls", ()))
-        text += (message.get("content") or "") + "".join(calls)
-        texts[choice["index"]] = text, choice["finish_reason"]
+        text += message.get("content") or ""
+        texts[choice["index"]] = text, arguments + "".join(calls), choice["finish_reason"]
     return {chunk["id"] for chunk in chunks}, dict(texts)
 
 

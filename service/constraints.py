@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,16 @@ from tailrace.service.schemas import Body, ChatRequest, Function, Schema, Struct
 from tailrace.service.template import Thinking
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-MAX_SCHEMA_OBJECTS = 20_000
-MAX_PROPERTIES = 1000  # Of one object.
+_MOST_OBJECTS = 20_000
+_LONGEST_REGEX = 32_768
+# Each, and in a whole schema. Compiling takes time that grows faster than they do.
+_LONGEST = {
+    "properties": (1000, 10_000),
+    "required": (1000, 10_000),
+    "prefixItems": (1000, 10_000),
+    "patternProperties": (64, 256),
+    "pattern": (_LONGEST_REGEX, 8 * _LONGEST_REGEX),
+}
 
 _SPACE = r"[\x20\x0A\x0D\x09]{1,16}"  # Bounded, or a model could pad its JSON for ever.
 
@@ -158,30 +166,33 @@ def _json(schema: Schema | str, param: str, lenient: bool = False) -> str:
     )
     if not isinstance(loaded, dict):
         raise RequestError(f"`{param}` must be a JSON schema, which is an object", param)
-    for count, node in enumerate(_objects(loaded), 1):
-        properties = node.get("properties")
-        if count > MAX_SCHEMA_OBJECTS:
-            raise RequestError(f"the schema has over {MAX_SCHEMA_OBJECTS} objects", param)
-        if isinstance(properties, dict) and len(properties) > MAX_PROPERTIES:
-            message = f"an object has {len(properties)} properties; the limit is {MAX_PROPERTIES}"
-            raise RequestError(message, param)
+    _check_size(loaded, param)
     options = {"whitespace_pattern": _SPACE, "lenient": lenient, "coerce_one_of": lenient}
     return f"%json {_quoted(loaded | {'x-guidance': options})}"
 
 
-def _objects(value: object) -> Iterator[Schema]:
-    left = [value]
+def _check_size(schema: Schema, param: str) -> None:
+    left: list[object] = [schema]
+    objects, totals = 0, dict.fromkeys(_LONGEST, 0)
     while left:
-        if isinstance(node := left.pop(), dict):
-            yield node
-            left += node.values()
-        elif isinstance(node, list):
+        if isinstance(node := left.pop(), list):
             left += node
+        if not isinstance(node, dict):
+            continue
+        left += node.values()
+        if (objects := objects + 1) > _MOST_OBJECTS:
+            raise RequestError(f"the schema has over {_MOST_OBJECTS} objects", param)
+        for key, (each, in_all) in _LONGEST.items():
+            length = len(value) if isinstance(value := node.get(key), Sized) else 0
+            totals[key] += length
+            if length > each or totals[key] > in_all:
+                message = f"a `{key}` is too long: the limit is {each}, and {in_all} in all"
+                raise RequestError(message, param)
 
 
 def _regex(pattern: str, param: str) -> str:
-    if len(pattern) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(f"the regex has over {MAX_GRAMMAR_CHARACTERS} characters", param)
+    if len(pattern) > _LONGEST_REGEX:
+        raise RequestError(f"the regex has over {_LONGEST_REGEX} characters", param)
     try:
         return f"/{regex_to_lark(pattern)}/" if pattern else '""'
     except UnicodeError:

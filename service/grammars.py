@@ -1,7 +1,10 @@
 """Compiles grammars with llguidance, and follows them token by token."""
 
 import functools
-from collections.abc import Set
+import re
+import threading
+from collections.abc import Callable, Set
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -11,10 +14,26 @@ from tailrace.service.constraints import MAX_GRAMMAR_CHARACTERS
 from tailrace.service.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+# llguidance recurses along a schema's references, and running out of stack would end the process.
+_STACK_BYTES = 1 << 30
+_stack_size = threading.Lock()
+
+
+def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
+    """On a thread of its own, so that whatever memory the stack takes is given back."""
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _cause(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0]  # The grammar's text follows.
+    # Without the place in our grammar, or its text, which follows.
+    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().strip().partition("\n")[0])
 
 
 class Matcher:
@@ -66,7 +85,9 @@ class Grammars:
             message = f"`{param}` makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters"
             raise RequestError(message, param)
         try:
-            matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+            matcher = _on_a_deep_stack(
+                functools.partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+            )
         except UnicodeError:
             raise RequestError(f"`{param}` is not valid Unicode text", param) from None
         allowed = matcher.compute_bitmask()  # Some faults show only now.

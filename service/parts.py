@@ -99,7 +99,10 @@ class Splitter:
             elif not form.is_json and skipped.rstrip().endswith(form.markers[2]):
                 text = yield from self._marked_call()
             else:
-                self._parts.content += skipped if self.calls == before else ""
+                if self.calls == before:
+                    self._parts.content += skipped
+                elif self._final and any(marker.startswith(self._text) for marker in form.markers):
+                    self._text = ""  # The reply was cut within a marker.
                 return
             if text is not None:
                 self._parts.content += skipped + text

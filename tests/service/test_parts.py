@@ -98,6 +98,15 @@ def test_calls_as_models_really_write_them(form, text):
     assert (content, name, json.loads(arguments)) == ("", "weather", {"days": 1})
 
 
+def test_a_reply_that_is_cut_keeps_its_calls_and_shows_no_half_marker():
+    assert split(WRITTEN[HERMES][:-4], HERMES) == ("", "", MADE)
+    assert split('<tool_call>{"name": "time", "arguments": {"a', HERMES) == (
+        "",
+        "",
+        [("time", '{"a')],
+    )
+
+
 def test_a_json_answer_is_not_held_back_as_a_bare_call():
     assert splitter(LLAMA).add('{"answer": 4', final=False).content == '{"answer": 4'
 

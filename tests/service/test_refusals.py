@@ -71,6 +71,7 @@ CASES = [
     (CHAT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
     (CHAT, schema({"type": "integer", "minimum": 2, "maximum": 1}), "can't be enforced"),
     (CHAT, schema({"properties": {str(i): {} for i in range(1001)}}), "the limit is 1000"),
+    (CHAT, schema({"required": list(map(str, range(50_000)))}), "the limit is 1000"),
     (CHAT, schema({"anyOf": [{}] * 20_000}), "over 20000 objects"),
     (CHAT, schema({"const": "x" * 2**20}), "over 1048576 characters"),
     (CHAT, {"tool_choice": "required"}, "no `tools`"),
@@ -100,6 +101,12 @@ def test_a_prompt_one_token_too_long_is_refused_with_both_sizes(server, prompt, 
         server.openai.completions.create(model="tiny", prompt=prompt, max_tokens=2, stream=stream)
     assert raised.value.code == "context_length_exceeded"
     assert raised.value.request_id.startswith("cmpl-")
+
+
+def test_the_longest_chain_of_references_does_not_overflow_the_compilers_stack(server):
+    chain = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(9990)} | {"9990": {}}
+    body = {"prompt": "a", "guided_json": {"$ref": "#/$defs/0", "$defs": chain}}
+    assert server.http.post(TEXT, json=body).status_code in (200, 400)
 
 
 def test_a_prompt_of_megabytes_is_refused(server):
