@@ -13,10 +13,14 @@ CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_T
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: serve test test-clients test-fuzz soak test-install test-avx512 test-triton gpu-check check format bench
+.PHONY: serve jaeger check format bench soak loadtest overhead gpu-check
+.PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
+
+jaeger:
+	tools/jaeger/run
 
 test: .venv/installed
 	$(BIN)/pytest $(ARGS)
@@ -33,6 +37,14 @@ test-clients: .venv/installed
 # Requests made up from the OpenAPI document.
 test-fuzz: .venv/installed
 	$(BIN)/pytest tests/fuzz $(ARGS)
+
+test-jaeger: .venv/installed
+	tools/jaeger/install
+	$(BIN)/pytest tests/jaeger $(ARGS)
+
+# Needs chromium on the PATH.
+test-page: .venv/installed
+	$(BIN)/pytest tests/page $(ARGS)
 
 # For hosts without AVX-512 VNNI: that set's own source, over emulated instructions.
 test-avx512: .venv/installed
@@ -74,6 +86,12 @@ bench: .venv/installed
 soak: .venv/installed
 	$(BIN)/python -m loadtest.gaps --model "$(MODEL)"
 	$(BIN)/python -m loadtest.soak --model "$(MODEL)" $(ARGS)
+
+loadtest: .venv/installed
+	$(BIN)/python -m loadtest.scenarios --model "$(MODEL)" $(ARGS)
+
+overhead: .venv/installed
+	$(BIN)/python -m loadtest.overhead --model "$(MODEL)" $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -84,7 +84,16 @@ class StepPlan:
 
 
 @dataclass(frozen=True, slots=True)
+class Cost:
+    seconds: float = 0  # On the device.
+    graph: str | None = None
+    padding: int = 0
+    laps: list[tuple[str, float]] = field(default_factory=list)  # Each kernel's, if profiled.
+
+
+@dataclass(frozen=True, slots=True)
 class StepResult:
     number: int
     tokens: list[int]  # One for each entry that samples; negative if its logits were not finite.
     scores: list[Score] = field(default_factory=list)  # By entry: its targets', then its sample's.
+    cost: Cost = field(default_factory=Cost)

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from tailrace.engine.plan import Score
 from tailrace.engine.sampling.params import Sampling
-from tailrace.telemetry.records import Timeline
+from tailrace.telemetry.timeline import Timeline
 
 FinishReason = Literal["stop", "length"]
 

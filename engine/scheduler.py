@@ -6,10 +6,12 @@ youngest request gives its own up and is computed again later. The pool holds at
 context, so the oldest request always advances.
 """
 
+import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.meter import Meter
 from tailrace.engine.plan import Admission, Entry, Grant, Mask, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.sampling.params import variant_of
@@ -20,6 +22,8 @@ from tailrace.engine.sequence import Sequence
 class _Step:
     number: int
     budget: int
+    planned_at: int = field(default_factory=time.time_ns)
+    had_room: bool = False  # Only its budget kept a waiting request out.
     admissions: list[Admission] = field(default_factory=list)
     grants: list[Grant] = field(default_factory=list)
     masks: list[Mask] = field(default_factory=list)
@@ -38,13 +42,14 @@ class Scheduler:
     def __init__(self, blocks: BlockPool, rows: int, step_tokens: int) -> None:
         self.blocks = blocks
         self.rows = rows
+        self.meter = Meter(blocks)
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._free_rows = list(range(rows, 0, -1))  # Row 0 is padding's.
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # Oldest first.
         self._paused: dict[str, Sequence] = {}
-        self._in_flight: deque[_Step] = deque()
+        self._in_flight: deque[tuple[_Step, StepPlan]] = deque()
         self._steps = 0
 
     @property
@@ -72,7 +77,7 @@ class Scheduler:
     def pause(self, request_id: str) -> None:
         """The request gives up its row and blocks, and waits apart until it is resumed."""
         if sequence := self._waiting.pop(request_id, None):
-            self._paused[request_id] = sequence
+            self._set_aside(sequence)
         elif sequence := self._running.get(request_id):
             sequence.paused = True
             self._unseat_if_due(sequence)
@@ -87,21 +92,24 @@ class Scheduler:
         """The next step, or None if nothing can run until a commit or a new request."""
         step = _Step(self._steps, self._step_tokens)
         if self._continue_running(step):
-            self._admit_waiting(step)
+            step.had_room = self._admit_waiting(step)
         if not step.entries:
             return None
         self._steps += 1
-        self._in_flight.append(step)
         variant = variant_of(sequence.request.sampling for sequence, _ in step.members)
-        return StepPlan(
+        plan = StepPlan(
             step.number, step.admissions, step.grants, step.entries, variant, step.masks
         )
+        self._in_flight.append((step, plan))
+        return plan
 
     def commit(self, result: StepResult) -> list[Output | Failure]:
         """Takes the result of the oldest step in flight."""
-        step = self._in_flight.popleft()
+        step, plan = self._in_flight.popleft()
         if result.number != step.number:
             raise RuntimeError(f"expected the result of step {step.number}, not {result.number}")
+        sequences = [sequence for sequence, _ in step.members]
+        self.meter.step(plan, sequences, result, step.planned_at, step.had_room, self.waiting)
         samples, scores = iter(result.tokens), iter(result.scores)
         outputs = []
         for entry, (sequence, computed) in zip(step.entries, step.members, strict=True):
@@ -113,13 +121,14 @@ class Scheduler:
                 self._end(sequence)
             else:
                 self._unseat_if_due(sequence)
+        self.meter.tokens["generated"] += len(outputs)
         return outputs
 
     def abort(self, message: str) -> list[Output | Failure]:
         """The steps in flight will give no result. Their requests fail, and nothing is cached."""
         failures: list[Output | Failure] = []
         while self._in_flight:
-            for sequence, _ in self._in_flight.popleft().members:
+            for sequence, _ in self._in_flight.popleft()[0].members:
                 sequence.steps_in_flight -= 1
                 if sequence.ended:
                     self._unseat_if_due(sequence)
@@ -144,17 +153,19 @@ class Scheduler:
             step.add(sequence)
         return self.preemptions == preemptions
 
-    def _admit_waiting(self, step: _Step) -> None:
+    def _admit_waiting(self, step: _Step) -> bool:
+        """Returns False if rows or blocks ran out."""
         while self._waiting and self._free_rows and step.budget:
             sequence = next(iter(self._waiting.values()))
             table = self.blocks.open(sequence.tokens, sequence.reusable)
             if table is None:
-                return  # No one overtakes it, or a long prompt could wait for ever.
+                return False  # No one overtakes it, or a long prompt could wait for ever.
             self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
             row, cached = self._free_rows.pop(), table.known * self.blocks.block_size
             step.admissions.append(sequence.seat(row, table, cached))
             step.grants.append(Grant(row, 0, list(table.blocks)))
             step.add(sequence)
+        return bool(self._free_rows)
 
     def _preempt_youngest(self) -> Sequence:
         _, victim = self._running.popitem()
@@ -162,6 +173,7 @@ class Scheduler:
         self._wait_first(victim)
         self.preemptions += 1
         victim.request.timeline.preemptions += 1
+        victim.request.timeline.enter("preempted")
         return victim
 
     def _wait_first(self, sequence: Sequence) -> None:
@@ -178,7 +190,11 @@ class Scheduler:
         if (sequence.ended or sequence.paused) and not sequence.steps_in_flight:
             self._unseat(sequence)
             if not sequence.ended:
-                self._paused[sequence.request.id] = self._running.pop(sequence.request.id)
+                self._set_aside(self._running.pop(sequence.request.id))
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        self._paused[sequence.request.id] = sequence
+        sequence.request.timeline.enter("paused")
 
     def _unseat(self, sequence: Sequence) -> None:
         self.blocks.release(sequence.table)

@@ -1,7 +1,6 @@
 """One request's progress, and what it brings to a step and takes from it."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +16,7 @@ class Sequence:
     prompt_scores: list[Score] = field(default_factory=list)
     paused: bool = False
     ended: bool = False
+    seated_before: bool = False
     # The rest holds only while it has a row.
     row: int = 0
     table: BlockTable = field(default_factory=BlockTable)
@@ -48,9 +48,12 @@ class Sequence:
     def seat(self, row: int, table: BlockTable, cached: int) -> Admission:
         self.row, self.table, self.prefill, self.planned = row, table, len(self.tokens), cached
         request = self.request
-        if request.timeline.admitted is None:
-            request.timeline.admitted = time.time_ns()
-            request.timeline.cached_tokens = cached
+        if not self.seated_before:
+            self.seated_before, request.timeline.cached_tokens = True, cached
+        if (
+            not self.generated
+        ):  # Else it is computing again what it lost, in the stage that lost it.
+            request.timeline.enter("prefill")
         if not request.sampling.penalized:
             return Admission(row, cached, request.sampling)
         reply = tuple(self.tokens[len(request.prompt) :])
@@ -100,8 +103,8 @@ class Sequence:
         if broken or token < 0:
             position = broken[0] if broken else len(self.tokens)
             return Failure(request.id, f"the model's logits at position {position} are not finite")
+        request.timeline.enter("decode")
         if not self.generated:
-            request.timeline.first_token = time.time_ns()
             self.prompt_scores = []
         self.tokens.append(token)
         reason: FinishReason | None = None
@@ -114,4 +117,6 @@ class Sequence:
                 request.grammar.advance(token)
             except GrammarError as error:
                 return Failure(request.id, str(error))
+        if reason:
+            request.timeline.enter("send")
         return Output(request.id, token, reason, score, prompt_scores)

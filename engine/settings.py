@@ -18,6 +18,7 @@ class EngineSettings:
     prefix_cache: bool = True
     deterministic: bool = False
     gpu_memory_utilization: float = 0.9
+    trace_detail: Literal["request", "step", "kernel"] = "request"
     load_format: Literal["auto", "random"] = "auto"
 
 

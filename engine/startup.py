@@ -18,6 +18,7 @@ from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.engine.targets import Target, choose_target
 from tailrace.kernels.interface import BLOCK_SIZE
+from tailrace.telemetry.records import EngineCounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,26 @@ class Loaded:
     limits: Limits
     memory: Memory
     resolved: dict[str, Resolved]  # Only the settings that were left to the engine.
+
+    def counts(self) -> EngineCounts:
+        """Read while the engine runs, so they may be a step apart."""
+        scheduler, runner, use = self.scheduler, self.runner, self.scheduler.blocks.use
+        return EngineCounts(
+            {
+                "running": scheduler.running,
+                "waiting": scheduler.waiting,
+                "paused": scheduler.paused,
+            },
+            {
+                "active": use.active,
+                "cached": use.cached,
+                "free": use.total - use.active - use.cached,
+            },
+            dict(scheduler.meter.tokens),
+            {"replayed": runner.replayed_steps, "eager": runner.eager_steps},
+            scheduler.preemptions,
+            runner.busy_seconds,
+        )
 
 
 def load(
@@ -49,6 +70,10 @@ def load(
 def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: Target) -> Loaded:
     spec, int8 = checkpoint.spec, settings.weights == "int8"
     vocab, resolved = min(vocab, spec.vocab), dict(target.resolved)
+    phases = checkpoint.phases
+    if target.gpu and settings.trace_detail == "kernel":
+        settings = replace(settings, graphs="off")
+        resolved["graphs"] = Resolved("off", "a GPU's kernels can't be timed within a graph")
 
     def estimate(dtype: torch.dtype) -> Memory:
         kernels = target.kernels(dtype)
@@ -67,25 +92,39 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: 
     limits, why = fit_limits(settings, spec, memory, target.threads, vocab)
 
     free = target.gpu.free_memory() if target.gpu else 0
-    model = WeightLoader(tensors, spec, kernels, int8).load(limits.context)
+    precision = "int8" if int8 else str(tensors.dtype).removeprefix("torch.")
+    with phases(
+        "weights.load", format=precision, parameters=spec.matrix_parameters, bytes=memory.weights
+    ):
+        model = WeightLoader(tensors, spec, kernels, int8).load(limits.context)
     if target.gpu:
-        with _rehearsal(model, limits, vocab, settings) as blocks:
+        with (
+            phases("kernels.compile") as noted,
+            _rehearsal(model, limits, vocab, settings) as blocks,
+        ):
             measured = free - target.gpu.free_memory() - blocks * memory.block
+            noted["variants"] = getattr(kernels, "variants", None)
         target.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
         memory = replace(memory, measured=measured)
         limits, why = fit_limits(settings, spec, memory, target.threads, vocab)
 
-    runner = Runner(model, limits, vocab)
+    with phases(
+        "buffers.allocate", kv_blocks=limits.blocks, kv_bytes=limits.blocks * memory.block
+    ) as noted:
+        runner = Runner(model, limits, vocab)
+        noted["buffer_bytes"] = runner.buffer_bytes
     if settings.graphs == "auto":
-        runner.capture()
+        runner.capture(phases)
         resolved["graphs"] = Resolved("on", "steps replay what was captured at start")
     if target.gpu:
         from tailrace.engine.runner.selfcheck import self_check
 
-        self_check(runner, model, limits)
+        with phases("self_check"):
+            self_check(runner, model, limits)
+    if settings.trace_detail == "kernel":
+        kernels.profile()
 
     if not int8:
-        precision = str(tensors.dtype).removeprefix("torch.")
         resolved["weights"] = Resolved(precision, "the checkpoint's precision")
     pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens)

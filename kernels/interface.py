@@ -161,6 +161,12 @@ class Kernels(Protocol[Matrix, Cache]):
     def timed(self, work: Callable[[], None]) -> Callable[[], float]:
         """Launches `work`. The result waits for the seconds that it took on the device."""
 
+    def profile(self) -> None:
+        """From here on, times each kernel. An asynchronous back end can't within a graph."""
+
+    def laps(self) -> Callable[[], list[tuple[str, float]]]:
+        """The result waits for the name and seconds of each kernel since the last call."""
+
     def capture(self, region: Callable[[], None]) -> Graph:
         """Records the kernels that `region` launches, without running them."""
 

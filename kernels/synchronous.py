@@ -29,6 +29,12 @@ class SynchronousKernels:
         values = buffer.tolist()
         return lambda: values
 
+    def profile(self) -> None:
+        """Only the native kernels are timed."""
+
+    def laps(self) -> Callable[[], list[tuple[str, float]]]:
+        return list
+
     def timed(self, work: Callable[[], None]) -> Callable[[], float]:
         start = time.perf_counter()
         work()

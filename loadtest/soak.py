@@ -38,7 +38,7 @@ _FAULTS: list[dict[str, Any]] = [
     {"temperature": -1},
     {"max_tokens": 10**6},
     {"logit_bias": {"9999999": 1}},
-    {"regex": "("},
+    {"regex": "(", "tool_choice": "none"},
     {"best_of": 3},
 ]
 

@@ -8,6 +8,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tailrace.service.page import page
 from tailrace.service.responses import json_response
 from tailrace.service.routes import HEALTH, READY
 from tailrace.service.settings import Settings
@@ -27,10 +28,15 @@ class _KeyGuard:
         if (matches and scheme.lower() == b"bearer") or scope["path"] in (HEALTH.path, READY.path):
             await self._app(scope, receive, send)
             return
-        _log.info("request unauthorized", extra={"fields": {"path": scope["path"][:200]}})
+        if "visit" in scope:
+            scope["visit"].refusal = "invalid_api_key"
+        else:
+            _log.info("request unauthorized", extra={"fields": {"path": scope["path"][:200]}})
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         body = error_body(401, message, code="invalid_api_key")
-        await json_response(body, 401, {"www-authenticate": "Bearer"})(scope, receive, send)
+        response = json_response(body, 401, {"www-authenticate": "Bearer"})
+        # A browser can't send the key for a page. This one is static, and asks for it.
+        await (page(401) if scope["path"] == "/" else response)(scope, receive, send)
 
 
 def guards(settings: Settings) -> list[Middleware]:
@@ -40,7 +46,7 @@ def guards(settings: Settings) -> list[Middleware]:
         allow_origins=settings.origins_allowed,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
-        expose_headers=["x-request-id", "retry-after"],
+        expose_headers=["x-request-id", "x-trace-id", "retry-after"],
     )
     key = [Middleware(_KeyGuard, settings.api_key)] if settings.api_key else []
     return [cors, *key] if settings.cors_origins else key

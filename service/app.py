@@ -1,6 +1,7 @@
 """The HTTP application: it reads bodies, runs the routes and answers errors."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,16 +19,20 @@ from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.service import openapi
 from tailrace.service.access import guards
 from tailrace.service.documents import load_json
+from tailrace.service.ledger import Visit
+from tailrace.service.page import page
 from tailrace.service.responses import ReplyResponse, json_response
 from tailrace.service.routes import CHAT, HEALTH, QUERIES, READY, TEXT, Operation
 from tailrace.service.schemas import Body, ChatRequest, CompletionRequest, parse
 from tailrace.service.site import SHUTTING_DOWN, Site
+from tailrace.service.visits import Visits
 from tailrace.service.wire import Status, error_body
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 120
+_PROMETHEUS = "text/plain; version=0.0.4"
 
 
 def create_app(site: Site) -> Starlette:
@@ -35,7 +41,9 @@ def create_app(site: Site) -> Starlette:
         answer = partial(operation.answer, await site.loaded(), *request.path_params.values())
         if operation.body:
             return json_response(
-                await asyncio.to_thread(answer, await _read(request, operation.body))
+                await asyncio.to_thread(
+                    answer, await _decode(await _receive(request), operation.body)
+                )
             )
         return json_response(answer())
 
@@ -53,11 +61,17 @@ def create_app(site: Site) -> Starlette:
         Route(HEALTH.path, partial(probe, site.check_live)),
         Route(READY.path, partial(probe, site.check_ready)),
         Route("/openapi.json", describe),
+        Route(
+            "/metrics",
+            lambda _: Response(site.ledger.metrics.prometheus_text(), media_type=_PROMETHEUS),
+        ),
+        Route("/", lambda _: page()),
     ]
     # Starlette logs an error that only the `Exception` handler catches.
     expected = (RequestError, EngineError, HTTPException, ClientDisconnect)
     handlers = dict.fromkeys((*expected, Exception), _error_response)
-    return Starlette(routes=routes, middleware=guards(site.settings), exception_handlers=handlers)
+    middleware = [Middleware(Visits, site.ledger), *guards(site.settings)]
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,20 +80,21 @@ class _Completions:
     kind: type[Body]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        model = await self.site.loaded()
-        with model.ledger.visit(self.kind) as visit:
-            scope["request_id"] = visit.id
-            if self.site.draining:
-                raise EngineError(SHUTTING_DOWN)
-            try:
-                body = await _read(Request(scope, receive), self.kind)
-            except ClientDisconnect:
-                return
-            reply = await model.admit(body, visit)
-            await ReplyResponse(reply, body, visit.id, model)(scope, receive, send)
+        visit: Visit = scope["visit"]
+        if self.site.draining:
+            raise EngineError(SHUTTING_DOWN)
+        try:
+            parts = await _receive(Request(scope, receive))
+        except ClientDisconnect:
+            return
+        finally:
+            visit.upload = time.time_ns() - visit.arrived
+        body, model = await _decode(parts, self.kind), await self.site.loaded()
+        reply = await model.admit(body, visit)
+        await ReplyResponse(reply, body, visit, model)(scope, receive, send)
 
 
-async def _read(request: Request, kind: type[T]) -> T:
+async def _receive(request: Request) -> list[bytes]:
     size, parts = 0, []
     declared = int(request.headers.get("content-length", 0))
     try:
@@ -94,12 +109,18 @@ async def _read(request: Request, kind: type[T]) -> T:
         raise HTTPException(408, message, {"connection": "close"}) from None
     if max(size, declared) > MAX_BODY_BYTES:
         raise HTTPException(413, f"the body is above the limit of {MAX_BODY_BYTES} bytes")
+    return parts
+
+
+async def _decode(parts: list[bytes], kind: type[T]) -> T:
     return await asyncio.to_thread(lambda: parse(load_json(b"".join(parts)), kind))
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     status, message, param, code = 500, str(error), None, None
-    headers = {"x-request-id": request.scope["request_id"]} if "request_id" in request.scope else {}
+    headers: dict[str, str] = {}
+    if "visit" in request.scope:
+        request.scope["visit"].refuse(error)
     match error:
         case RequestError():
             param, code = error.param, error.code

@@ -57,6 +57,11 @@ def main() -> None:
 @click.option(
     "--drain-timeout", metavar="SECONDS", help="For open requests on SIGTERM.  [default: 25]"
 )
+@click.option(
+    "--trace-detail",
+    metavar="request|step|kernel",
+    help="Spans for some steps, all, or kernels too.",
+)
 @click.option("--log-format", metavar="text|json", help="One line for each event in either.")
 @click.option("--log-level", metavar="info|warning", help="info has a line for each request.")
 @click.option("--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings.")

@@ -1,6 +1,7 @@
 """`tailrace.Engine`: the server's engine, inside another program."""
 
 import asyncio
+import contextlib
 import os
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 from tailrace.engine.errors import EngineError, RequestError, StartupError
 from tailrace.engine.request import FinishReason
+from tailrace.service.ledger import Ledger
 from tailrace.service.schemas import Body, ChatRequest, CompletionRequest, Generation, parse
 from tailrace.service.served import ServedModel
 from tailrace.service.settings import Given, HttpSettings, build_settings
@@ -40,10 +42,14 @@ class Engine:
             name: Given(os.fspath(value) if isinstance(value, os.PathLike) else value, name)
             for name, value in {"model": model, "max_queue": 2**30, **settings}.items()
         }
-        self._model: ServedModel | None = ServedModel(build_settings(given))
+        built = build_settings(given)
+        with contextlib.ExitStack() as stack:
+            ledger = stack.enter_context(contextlib.closing(Ledger(built.name)))
+            served = stack.enter_context(contextlib.closing(ServedModel(built, ledger)))
+            # Also at exit, where a thread that is still inside a kernel would abort the process.
+            self._close = weakref.finalize(self, stack.pop_all().close)
+        self._model: ServedModel | None = served
         self._process = os.getpid()
-        # Also at exit, where a thread that is still inside a kernel would abort the process.
-        self._close = weakref.finalize(self, self._model.close)
 
     def generate(self, prompt: str | Sequence[int], **fields: Any) -> AsyncGenerator[Chunk, None]:
         """Continues a text or token ids. Keywords are the fields of /v1/completions.

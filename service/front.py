@@ -79,6 +79,8 @@ class Front:
             self.check_room()
             self._streams |= {request.id: stream for request in requests}
         for request in requests:
+            request.timeline.clock = self._scheduler.meter.clock
+            request.timeline.enter("queue")
             self._core.submit(request)
         return stream
 

@@ -1,86 +1,173 @@
-"""Accounts for every request, however it ends: a count, a log line and a trace."""
+"""Accounts for every request, however it ends: a count, a log line, metrics and a trace."""
 
 import contextlib
+import json
 import logging
+import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tailrace.engine.errors import RequestError
+from tailrace.engine.errors import RequestError, StartupError
 from tailrace.service.reply import Reply
 from tailrace.service.schemas import Body
-from tailrace.telemetry.records import Outcome, RequestRecord, Timeline
+from tailrace.telemetry.metrics import Metrics
+from tailrace.telemetry.records import Attributes, Outcome, Phases, RequestRecord
+from tailrace.telemetry.spans import RequestTrace
+from tailrace.telemetry.timeline import Cause, Interval, slowest, split
 from tailrace.telemetry.tracing import Tracing
 
 _log = logging.getLogger(__name__)
+_FLUSH_SECONDS = 3
+_CONTENT_CHARACTERS = 16_384  # In a span, for all prompts and for all outputs.
 
 
 @dataclass(slots=True, eq=False)
 class Visit:
     id: str
     operation: str
-    arrived: int = field(default_factory=time.time_ns)
+    arrived: int
+    trace: RequestTrace
+    phases: Phases = field(default_factory=Phases)
+    upload: int = 0  # Nanoseconds that its body took to arrive.
     reply: Reply | None = None  # Once it is admitted.
+    status: int | None = None  # HTTP's.
+    refusal: str | None = None
+
+    def refuse(self, error: Exception) -> None:
+        """Keeps the kind of error but not its message, which may quote the prompt."""
+        self.refusal = type(error).__name__
+        if isinstance(error, RequestError):
+            self.refusal = error.code or f"invalid {error.param or 'body'}"
+
+    def account(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
+        intervals = self.reply.slowest.request.timeline.intervals(now) if self.reply else []
+        return intervals, split(now - self.arrived, self.upload, intervals)
 
 
 class Ledger:
-    def __init__(self, model: str, tracing: Tracing | None) -> None:
+    def __init__(self, model: str) -> None:
         self.open: set[Visit] = set()
         self.outcomes: Counter[Outcome] = Counter()
-        self._model, self._tracing = model, tracing
+        self.model = model
+        try:
+            self.tracing = tracing = Tracing()
+            self.metrics = Metrics(model, lambda: tracing.counts)
+        except ValueError as error:
+            raise StartupError(f"an OTEL_* variable is not valid: {error}") from None
+
+    def close(self) -> None:
+        """Flushes, but doesn't wait long for a collector."""
+        work = (self.tracing.shutdown, self.metrics.shutdown)
+        threads = [threading.Thread(target=shutdown, daemon=True) for shutdown in work]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        for thread, what in zip(threads, ("spans", "metrics"), strict=True):
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
+                _log.warning("the collector did not take the last %s in %d s", what, _FLUSH_SECONDS)
+        self.metrics.engine_counts = None
 
     @contextlib.contextmanager
-    def visit(self, kind: type[Body]) -> Iterator[Visit]:
+    def visit(
+        self,
+        kind: type[Body],
+        http: Attributes | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Iterator[Visit]:
         """Spans a request from before its validation. On the way out it closes the reply."""
-        self.open.add(visit := Visit(f"{kind.id_prefix}-{uuid.uuid4().hex}", kind.operation))
-        error = None
+        request_id, arrived = f"{kind.id_prefix}-{uuid.uuid4().hex}", time.time_ns()
+        attributes: Attributes = {
+            "gen_ai.operation.name": kind.operation,
+            "gen_ai.provider.name": "tailrace",
+            "gen_ai.request.model": self.model,
+            "gen_ai.response.id": request_id,
+            **(http or {}),
+        }
+        trace = self.tracing.open(f"{kind.operation} {self.model}", arrived, attributes, headers)
+        self.open.add(visit := Visit(request_id, kind.operation, arrived, trace))
         try:
             yield visit
-        except Exception as raised:
-            error = raised
+        except Exception as error:
+            visit.refuse(error)
             raise
         finally:
-            if visit.reply:
-                visit.reply.close()
-            self._account(visit, error)
-            self.open.discard(visit)
-            del error  # Its traceback holds this frame.
+            try:
+                self._close(visit)
+            finally:
+                self.open.discard(visit)
 
-    def _account(self, visit: Visit, error: Exception | None) -> None:
-        reply = visit.reply
+    def _close(self, visit: Visit) -> None:
+        reply, ended = visit.reply, time.time_ns()
+        if reply:
+            reply.close()
         outcome: Outcome = "finished" if reply and reply.finished else "cancelled"
-        cause = reply.error if reply else None
-        if error and not cause:
-            # Not the message, which may quote the prompt.
-            cause = type(error).__name__
-            if isinstance(error, RequestError):
-                cause = error.code or f"invalid {error.param or 'body'}"
-        if cause:
+        if reason := (reply and reply.error) or visit.refusal:
             outcome = "failed" if reply else "rejected"
         self.outcomes[outcome] += 1
-        choices = reply.choices if reply else ()
+        error = reason if outcome == "failed" or (visit.status or 0) >= 500 else None
+        attributes: Attributes = {
+            "http.response.status_code": visit.status,
+            "tailrace.reason": reason,
+            "error.type": error and (visit.refusal or "EngineError"),
+        }
+        if reply and visit.trace.span.is_recording():
+            attributes |= _described(reply) | (
+                _content(reply) if self.tracing.captures_content else {}
+            )
+        intervals, seconds = visit.account(ended)
         record = RequestRecord(
-            id=visit.id,
-            operation=visit.operation,
-            model=self._model,
-            arrived=visit.arrived,
-            ended=time.time_ns(),
-            outcome=outcome,
-            cause=cause,
-            timeline=choices[0].request.timeline if choices else Timeline(),
-            prompt_tokens=reply.prompt_tokens if reply else None,
-            completion_tokens=reply.completion_tokens if reply else None,
-            finish_reasons=tuple(c.finish_reason for c in choices if c.finish_reason),
+            visit.trace, ended, outcome, error, attributes, [*visit.phases.done], intervals, seconds
+        )
+        if visit.trace.span.is_recording():
+            self.tracing.record(record)
+        self.metrics.record(
+            record, visit.operation, visit.arrived, reply.slowest.tokens if reply else 0
         )
         fields = {
-            "id": record.id,
-            "seconds": round((record.ended - record.arrived) / 1e9, 3),
-            "prompt_tokens": record.prompt_tokens,
-            "completion_tokens": record.completion_tokens,
-            "cause": cause,
+            "id": visit.id,
+            "trace_id": visit.trace.id,
+            "status": visit.status,
+            "seconds": round((ended - visit.arrived) / 1e9, 3),
+            "slowest_cause": slowest(seconds),
+            "prompt_tokens": reply.prompt_tokens if reply else None,
+            "completion_tokens": reply.completion_tokens if reply else None,
+            "reason": reason,
         }
         _log.info("request %s", outcome, extra={"fields": fields})
-        if self._tracing:
-            self._tracing.record(record)
+
+
+def _described(reply: Reply) -> Attributes:
+    request = reply.slowest.request
+    return {
+        "gen_ai.request.choice.count": len(reply.choices),
+        "gen_ai.request.max_tokens": request.max_tokens,
+        "gen_ai.request.temperature": request.sampling.temperature,
+        "gen_ai.request.top_p": request.sampling.top_p,
+        "gen_ai.request.top_k": request.sampling.top_k or None,
+        "gen_ai.usage.input_tokens": reply.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": reply.cached_tokens,
+        "gen_ai.usage.output_tokens": reply.completion_tokens,
+        "gen_ai.response.finish_reasons": [
+            c.finish_reason for c in reply.choices if c.finish_reason
+        ]
+        or None,
+        "tailrace.preemptions": sum(
+            choice.request.timeline.preemptions for choice in reply.choices
+        ),
+    }
+
+
+def _content(reply: Reply) -> Attributes:
+    def messages(role: str, texts: list[str]) -> str:
+        parts = ({"type": "text", "content": t[: _CONTENT_CHARACTERS // len(texts)]} for t in texts)
+        return json.dumps([{"role": role, "parts": [part]} for part in parts], ensure_ascii=False)
+
+    prompts = dict.fromkeys(choice.prompt_text for choice in reply.choices)
+    return {
+        "gen_ai.input.messages": messages("user", [prompt for prompt in prompts if prompt]),
+        "gen_ai.output.messages": messages("assistant", ["".join(c.texts) for c in reply.choices]),
+    }

@@ -1,7 +1,7 @@
 """An admitted request, read as pieces of its choices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from tailrace.engine.errors import EngineError
@@ -25,6 +25,7 @@ class Choice:
     tokens: int = 0
     characters: int = 0
     finish_reason: FinishReason | None = None
+    texts: list[str] = field(default_factory=list)  # As the model wrote them.
 
     def take(self, output: Output) -> Parts:
         if self.scores_only:
@@ -39,6 +40,7 @@ class Choice:
         if self.tokens > self.request.min_tokens:
             text = self.stops.add(text, final=reason is not None)
         self.finish_reason = "stop" if self.stops.stopped else reason
+        self.texts.append(text)
         if not self.splitter:
             return Parts(text)
         parts = self.splitter.add(text, final=self.finish_reason is not None)
@@ -67,12 +69,18 @@ class Reply:
         self._prompts = [choice.request for choice in choices[::n]]
         self.prompt_tokens = sum(len(request.prompt) for request in self._prompts)
         self._open = {choice.request.id: choice for choice in choices}
+        self._last_finished = choices[0]
         self._front = front
         self._tokens = front.admit(*(choice.request for choice in choices))
 
     @property
     def cached_tokens(self) -> int:
         return sum(request.timeline.cached_tokens for request in self._prompts)
+
+    @property
+    def slowest(self) -> Choice:
+        """The choice that the client waited for longest."""
+        return next(reversed(self._open.values()), self._last_finished)
 
     @property
     def finished(self) -> bool:
@@ -93,7 +101,7 @@ class Reply:
                 self.completion_tokens += not choice.scores_only
                 if choice.finish_reason:
                     self._front.release(output.request_id)
-                    del self._open[output.request_id]
+                    self._last_finished = self._open.pop(output.request_id)
                 return piece
         raise StopAsyncIteration
 

@@ -11,11 +11,13 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tailrace.engine.errors import EngineError
+from tailrace.service.ledger import Visit
 from tailrace.service.reply import Piece, Reply
 from tailrace.service.schemas import Body, ChatRequest, StreamOptions
 from tailrace.service.served import ServedModel
-from tailrace.service.wire import Completion, PromptDetails, Usage, error_body
+from tailrace.service.wire import Completion, PromptDetails, Timing, Usage, error_body
 from tailrace.service.writers import ChatWriter, TextWriter
+from tailrace.telemetry.timeline import slowest
 
 READER_SECONDS = 600  # For a client that has stopped reading.
 
@@ -37,14 +39,14 @@ def _event(content: object) -> bytes:
 
 
 class ReplyResponse:
-    def __init__(self, reply: Reply, body: Body, request_id: str, model: ServedModel) -> None:
-        self._reply, self._id, self._streamed = reply, request_id, body.stream
+    def __init__(self, reply: Reply, body: Body, visit: Visit, model: ServedModel) -> None:
+        self._reply, self._visit, self._streamed = reply, visit, body.stream
         self._options = body.stream_options or StreamOptions()
         self._keepalive = model.settings.sse_keepalive
         self._writer = (
-            ChatWriter(body, model.tokenizer, request_id, model.name)
+            ChatWriter(body, model.tokenizer, visit.id, model.name)
             if isinstance(body, ChatRequest)
-            else TextWriter(body, model.tokenizer, request_id, model.name)
+            else TextWriter(body, model.tokenizer, visit.id, model.name)
         )
         self._written = time.monotonic()
 
@@ -67,19 +69,18 @@ class ReplyResponse:
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         streams: list[list[Any]] = [[] for _ in self._reply.choices]
-        headers = {"x-request-id": self._id}
 
         def join() -> Response:
             completion = self._writer.join(streams)
             completion.usage = self._usage()
             streams.clear()
-            return json_response(completion, headers=headers)
+            return json_response(completion)
 
         try:
             async for piece in self._reply:
                 streams[piece.choice.index].append(await self._chunk(piece))
         except EngineError as error:
-            response = json_response(error_body(500, str(error)), 500, headers)
+            response = json_response(error_body(500, str(error)), 500)
         else:
             response = await asyncio.to_thread(join)
         await response(scope, receive, send)
@@ -96,8 +97,7 @@ class ReplyResponse:
                     else:
                         await write(b": keep-alive\n\n")
 
-        headers = [*_STREAM_HEADERS, (b"x-request-id", self._id.encode())]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if opening := self._writer.opening(self._reply.choices):
             await write(b"".join(map(self._counted_event, opening)))
         comments = asyncio.create_task(keep_alive())
@@ -105,8 +105,8 @@ class ReplyResponse:
             async for piece in self._reply:
                 await write(self._counted_event(await self._chunk(piece)))
             last = b"data: [DONE]\n\n"
-            if self._options.include_usage:
-                last = self._counted_event(self._writer.empty(), always=True) + last
+            if self._options.include_usage or self._options.include_timing:
+                last = self._counted_event(self._closing(), always=True) + last
         except EngineError as error:
             last = _event(error_body(500, str(error)))  # A bare close would look like success.
         finally:
@@ -117,6 +117,13 @@ class ReplyResponse:
         if self._writer.is_slow(piece):
             return await asyncio.to_thread(self._writer.chunk, piece)
         return self._writer.chunk(piece)
+
+    def _closing(self) -> Completion:
+        chunk = self._writer.empty()
+        if self._options.include_timing:
+            _, seconds = self._visit.account(time.time_ns())
+            chunk.timing = Timing(seconds, slowest(seconds))
+        return chunk
 
     def _counted_event(self, chunk: Completion, always: bool = False) -> bytes:
         if self._options.include_usage:

@@ -52,6 +52,8 @@ def report(model: ServedModel) -> dict[str, Any]:
             "preemptions": engine.scheduler.preemptions,
             **{outcome: model.ledger.outcomes[outcome] for outcome in get_args(Outcome)},
         },
+        "tokens": engine.scheduler.meter.tokens,
+        "spans": model.ledger.tracing.counts,
         "eager_steps": engine.runner.eager_steps,
         "busy_seconds": engine.runner.busy_seconds,
         "graphs": [

@@ -63,6 +63,7 @@ class Generation(Struct, kw_only=True):
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_timing: bool | None = None
 
 
 class _Request(Generation, kw_only=True):

@@ -17,41 +17,48 @@ from tailrace.service.schemas import Body
 from tailrace.service.settings import Settings
 from tailrace.service.template import ChatTemplate
 from tailrace.service.tokenizer import Tokenizer
-from tailrace.telemetry.tracing import Tracing, TracingError
+from tailrace.telemetry.records import Attributes, Phases, StartupRecord
 
 
 class ServedModel:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.name = settings.served_model_name or settings.model
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.settings, self.name, self.ledger = settings, settings.name, ledger
+        start, phases, error = time.time_ns(), Phases(), None
+        described: Attributes = {"model": self.name}
         try:
-            self._tracing = Tracing.from_environment()
-        except TracingError as error:
-            raise StartupError(str(error)) from None
-        try:
-            self.checkpoint = checkpoint = Checkpoint(settings.model)
-            self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
-            self.template = ChatTemplate(tokenizer, checkpoint.folder, settings.chat_template)
-            named = {*checkpoint.end_tokens(), tokenizer.end_token}
-            ends = frozenset(t for t in named if t is not None and 0 <= t < tokenizer.size)
-            grammars = Grammars(tokenizer, ends)
-            self.engine = engine = load(checkpoint, settings, tokenizer.size)
-        except BaseException:
-            self._close_tracing()
+            self._load(phases)
+            described |= {"kernels": self.engine.kernels, "processor": self.engine.processor}
+        except StartupError as raised:
+            error = str(raised)
             raise
-        self.intake = Intake(tokenizer, self.template, grammars, engine.limits, engine.vocab, ends)
-        self.ledger = Ledger(self.name, self._tracing)
-        self.front = Front(engine.scheduler, engine.runner, settings.max_queue)
+        finally:
+            ledger.tracing.record(
+                StartupRecord(start, time.time_ns(), phases.done, described, error)
+            )
+        ledger.metrics.engine_counts = self.engine.counts
+        self.engine.scheduler.meter.trace(ledger.tracing.record, settings.trace_detail != "request")
+        self.front = Front(self.engine.scheduler, self.engine.runner, settings.max_queue)
         self.created = int(time.time())
         # Apart from the loop's own threads, so that slow grammars hold up no plain request.
         self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
+
+    def _load(self, phases: Phases) -> None:
+        self.checkpoint = checkpoint = Checkpoint(self.settings.model, phases)
+        with phases("tokenizer.load") as noted:
+            self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+            self.template = ChatTemplate(tokenizer, checkpoint.folder, self.settings.chat_template)
+            named = {*checkpoint.end_tokens(), tokenizer.end_token}
+            ends = frozenset(t for t in named if t is not None and 0 <= t < tokenizer.size)
+            grammars = Grammars(tokenizer, ends)
+            noted["vocabulary"] = tokenizer.size
+        self.engine = engine = load(checkpoint, self.settings, tokenizer.size)
+        self.intake = Intake(tokenizer, self.template, grammars, engine.limits, engine.vocab, ends)
 
     def close(self) -> None:
         try:
             self.front.close()
         finally:
             self._compilers.shutdown(wait=False)
-            self._close_tracing()
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
@@ -62,13 +69,17 @@ class ServedModel:
         """Raises RequestError or EngineError, or else the request is in the engine's queue."""
         self.check_name(body.model)
         self.front.check_room()
-        order = await asyncio.to_thread(self.intake.order, body, visit.id, split)
+        with visit.phases("tokenize"):
+            order = await asyncio.to_thread(self.intake.order, body, visit.id, split)
         if order.grammar:
             self.front.check_room()
-            await asyncio.wrap_future(self._compilers.submit(self._constrain, order, order.grammar))
-        queued = time.time_ns()
-        for choice in order.choices:
-            choice.request.timeline.queued = queued
+            with visit.phases("grammar.compile", characters=len(order.grammar)):
+                await asyncio.wrap_future(
+                    self._compilers.submit(self._constrain, order, order.grammar)
+                )
+        if visit.trace.span.is_recording():
+            for choice in order.choices:
+                choice.request.timeline.trace = visit.trace
         visit.reply = Reply(self.front, order.choices, body.n or 1)
         return visit.reply
 
@@ -78,7 +89,3 @@ class ServedModel:
         matcher = self.intake.grammars.compile(grammar, order.grammar_param)
         for choice in order.choices:
             choice.request = replace(choice.request, grammar=matcher.copy())
-
-    def _close_tracing(self) -> None:
-        if self._tracing:
-            self._tracing.close()

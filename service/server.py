@@ -15,6 +15,7 @@ import uvicorn
 
 from tailrace.engine.errors import EngineError
 from tailrace.service.app import create_app
+from tailrace.service.ledger import Ledger
 from tailrace.service.logs import logging_to_stderr
 from tailrace.service.runtime import summary
 from tailrace.service.served import ServedModel
@@ -28,7 +29,15 @@ _IDLE_CONNECTION_SECONDS = 75  # Longer than clients and proxies keep theirs, or
 
 def run(settings: Settings, listener: socket.socket) -> None:
     """Serves until a signal. Raises EngineError if the engine fails first."""
-    site = Site(settings)
+    with (
+        logging_to_stderr(settings.log_format, settings.log_level),
+        contextlib.closing(Ledger(settings.name)) as ledger,
+    ):
+        _host(Site(settings, ledger), listener)
+
+
+def _host(site: Site, listener: socket.socket) -> None:
+    settings = site.settings
     config = uvicorn.Config(
         create_app(site),
         loop="uvloop",
@@ -46,17 +55,13 @@ def run(settings: Settings, listener: socket.socket) -> None:
     web = threading.Thread(
         target=http.run, args=[[listener.dup()]], name="tailrace-http", daemon=True
     )
-    with (
-        logging_to_stderr(settings.log_format, settings.log_level),
-        contextlib.ExitStack() as stack,
-    ):
-        web.start()
-        try:
-            model = stack.enter_context(contextlib.closing(ServedModel(settings)))
+    web.start()
+    try:
+        with contextlib.closing(ServedModel(settings, site.ledger)) as model:
             _serve(site, model, url, http, web)
-        finally:
-            site.draining = http.should_exit = True
-            web.join(_LAST_WORDS_SECONDS)
+    finally:
+        site.draining = http.should_exit = True
+        web.join(_LAST_WORDS_SECONDS)
 
 
 def _serve(

@@ -42,6 +42,10 @@ class Settings(HttpSettings, EngineSettings):
     max_queue: int = 4096
     origins: Mapping[str, str] = field(default_factory=dict)  # Where each given value came from.
 
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
 
 TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if f.name != "origins"}
 
@@ -64,6 +68,7 @@ _CHOICES = {
     "weights": "auto or int8",
     "graphs": "auto or off",
     "load_format": "auto or random",
+    "trace_detail": "request, step or kernel",
     "log_format": "text or json",
     "log_level": "info or warning",
 }

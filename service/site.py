@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from tailrace.engine.errors import EngineError
+from tailrace.service.ledger import Ledger
 from tailrace.service.served import ServedModel
 from tailrace.service.settings import Settings
 
@@ -16,6 +17,7 @@ _LOADING_SECONDS = 60  # That a request waits for it.
 @dataclass(slots=True)
 class Site:
     settings: Settings
+    ledger: Ledger
     model: ServedModel | None = None
     draining: bool = False
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from tailrace.telemetry.timeline import Cause
+
 
 class PromptDetails(Struct):
     cached_tokens: int
@@ -14,6 +16,11 @@ class Usage(Struct):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+
+
+class Timing(Struct):
+    seconds: dict[Cause, float]
+    slowest_cause: Cause
 
 
 class CalledFunction(Struct, kw_only=True):
@@ -84,6 +91,7 @@ class Completion(Struct, kw_only=True):
     created: int
     model: str
     usage: Usage | UnsetType | None = UNSET
+    timing: Timing | UnsetType = UNSET
 
 
 class TextCompletion(Completion):

@@ -1,32 +1,92 @@
 """Plain records of what happened. Times are nanoseconds since the epoch."""
 
-from dataclasses import dataclass
-from typing import Literal
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tailrace.telemetry.timeline import Cause, Interval
 
 Outcome = Literal["finished", "cancelled", "failed", "rejected"]
+Attributes = dict[str, str | int | float | Sequence[str] | None]  # None is left out.
+Lap = tuple[str, float]  # A kernel's name, and the seconds of one launch.
+
+
+class Phase(NamedTuple):
+    name: str
+    start: int
+    end: int
+    attributes: Attributes
 
 
 @dataclass(slots=True)
-class Timeline:
-    """Filled in as a request moves through the engine."""
+class Phases:
+    """Times the parts of a start-up, or of a request's preparation."""
 
-    queued: int | None = None
-    admitted: int | None = None
-    first_token: int | None = None
-    cached_tokens: int = 0
-    preemptions: int = 0
+    done: list[Phase] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def __call__(self, name: str, **attributes: str | int | None) -> Iterator[Attributes]:
+        start = time.time_ns()
+        known: Attributes = dict(attributes)
+        try:
+            yield known
+        finally:
+            self.done.append(Phase(name, start, time.time_ns(), known))
+
+
+@dataclass(frozen=True, slots=True)
+class StartupRecord:
+    start: int
+    end: int
+    phases: Sequence[Phase]
+    attributes: Attributes
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class RequestRecord:
-    id: str
-    operation: str  # "chat" or "text_completion"
-    model: str
-    arrived: int
+    trace: object
     ended: int
     outcome: Outcome
-    cause: str | None  # If it failed or was rejected.
-    timeline: Timeline  # Of its first choice.
-    prompt_tokens: int | None = None  # This and the rest, only if it was admitted.
-    completion_tokens: int | None = None
-    finish_reasons: tuple[str, ...] = ()
+    error: str | None  # Only if the server was at fault.
+    attributes: Attributes
+    phases: Sequence[Phase]
+    intervals: Sequence[Interval]
+    seconds: dict[Cause, float]
+
+
+class Member(NamedTuple):
+    trace: object
+    tokens: int
+    is_prompt: bool
+
+
+@dataclass(frozen=True, slots=True)
+class StepRecord:
+    number: int
+    start: int
+    end: int
+    kept: str  # Why it has a span.
+    members: Sequence[Member]
+    graph: str | None
+    sampling: str
+    padding: int
+    device_seconds: float
+    laps: Sequence[Lap]
+    waiting: int
+    active_blocks: int
+    total_blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class EngineCounts:
+    """What the metrics observe."""
+
+    requests: dict[str, int]  # By state.
+    blocks: dict[str, int]  # By state.
+    tokens: dict[str, int]  # By kind.
+    steps: dict[str, int]  # By mode.
+    preemptions: int
+    busy_seconds: float

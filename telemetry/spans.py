@@ -1,42 +1,122 @@
 """Turns records into spans."""
 
-import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace import Link, Span, SpanContext, StatusCode, Tracer, set_span_in_context
 
-from tailrace.telemetry.records import RequestRecord
+from tailrace.telemetry.records import Attributes, Phase, RequestRecord, StartupRecord, StepRecord
+from tailrace.telemetry.timeline import slowest
+
+MOST_LINKS = 16_384  # A full step has no more requests.
+_MOST_LINKS_BACK = 4096
+
+
+@dataclass(slots=True, eq=False)
+class RequestTrace:
+    """A request's span, which is open, and the latest steps to link back to, with their ends."""
+
+    span: Span
+    steps: deque[tuple[int, SpanContext]] = field(
+        default_factory=lambda: deque(maxlen=_MOST_LINKS_BACK)
+    )
+
+    @property
+    def id(self) -> str | None:
+        context = self.span.get_span_context()
+        return f"{context.trace_id:032x}" if context.is_valid else None
+
+
+def known(attributes: Attributes, prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: value for name, value in attributes.items() if value is not None}
+
+
+def _child(tracer: Tracer, parent: Span, phase: Phase, links: Sequence[Link] = ()) -> None:
+    context, attributes = set_span_in_context(parent), known(phase.attributes, "tailrace.")
+    tracer.start_span(
+        phase.name, context, attributes=attributes, links=links, start_time=phase.start
+    ).end(phase.end)
+
+
+def _fail(span: Span, error: str | None) -> None:
+    if error:
+        span.set_status(StatusCode.ERROR, error)
+
+
+def emit_startup(tracer: Tracer, record: StartupRecord) -> None:
+    attributes = known(record.attributes, "tailrace.")
+    span = tracer.start_span("startup", Context(), attributes=attributes, start_time=record.start)
+    for phase in record.phases:
+        _child(tracer, span, phase)
+    _fail(span, record.error)
+    span.end(record.end)
 
 
 def emit_request(tracer: Tracer, record: RequestRecord) -> None:
-    """A server span, with a child for each stage that the request reached."""
-    timeline = record.timeline
-    span = tracer.start_span(
-        f"{record.operation} {record.model}",
-        Context(),
-        SpanKind.SERVER,
-        start_time=record.arrived,
-        attributes={
-            "gen_ai.operation.name": record.operation,
-            "gen_ai.request.model": record.model,
-            "gen_ai.response.id": record.id,
-            "tailrace.outcome": record.outcome,
-        },
-    )
-    if record.prompt_tokens is not None and record.completion_tokens is not None:
-        span.set_attribute("gen_ai.usage.input_tokens", record.prompt_tokens)
-        span.set_attribute("gen_ai.usage.output_tokens", record.completion_tokens)
-        span.set_attribute("tailrace.cached_tokens", timeline.cached_tokens)
-        span.set_attribute("tailrace.preemptions", timeline.preemptions)
-    if record.finish_reasons:
-        span.set_attribute("gen_ai.response.finish_reasons", record.finish_reasons)
-    if record.cause:
-        span.set_status(StatusCode.ERROR, record.cause)
-
-    # The engine may go on with a cancelled request for a step after its end.
-    marks = (timeline.queued, timeline.admitted, timeline.first_token)
-    starts = [mark for mark in marks if mark is not None and mark <= record.ended]
-    stages = itertools.pairwise([*starts, record.ended])
-    for name, (start, end) in zip(("queue", "prefill", "decode"), stages, strict=False):
-        tracer.start_span(name, set_span_in_context(span), start_time=start).end(end)
+    """Gives the request's span a child for each stage that it reached, and ends it."""
+    assert isinstance(record.trace, RequestTrace)
+    span, steps = record.trace.span, record.trace.steps
+    span.set_attributes(known(record.attributes))
+    span.set_attributes({f"tailrace.time.{cause}": part for cause, part in record.seconds.items()})
+    span.set_attribute("tailrace.slowest_cause", slowest(record.seconds))
+    span.set_attribute("tailrace.outcome", record.outcome)
+    _fail(span, record.error)
+    for phase in record.phases:
+        _child(tracer, span, phase)
+    for stage, start, end, held in record.intervals:
+        links = []
+        while steps and steps[0][0] <= end:
+            links.append(Link(steps.popleft()[1]))
+        attributes: Attributes = {"others_prefill_seconds": held / 1e9 or None}
+        _child(tracer, span, Phase(stage, start, end, attributes), links)
     span.end(record.ended)
+
+
+def emit_step(tracer: Tracer, record: StepRecord) -> None:
+    """A trace of its own, since it belongs to all of its requests alike."""
+    prompt = sum(member.tokens for member in record.members if member.is_prompt)
+    attributes: Attributes = {
+        "number": record.number,
+        "kept": record.kept,
+        "requests": len(record.members),
+        "prompt_tokens": prompt,
+        "decode_tokens": sum(member.tokens for member in record.members) - prompt,
+        "padding_tokens": record.padding,
+        "graph": record.graph or "eager",
+        "sampling": record.sampling,
+        "device_seconds": record.device_seconds,
+        "waiting_requests": record.waiting,
+        "kv_active_blocks": record.active_blocks,
+        "kv_total_blocks": record.total_blocks,
+    }
+    shares: defaultdict[RequestTrace, Counter[str]] = defaultdict(Counter)
+    for trace, tokens, is_prompt in record.members:
+        if isinstance(trace, RequestTrace):  # A request's choices share one.
+            shares[trace][f"tailrace.step.{'prompt' if is_prompt else 'decode'}_tokens"] += tokens
+    span = tracer.start_span(
+        "engine.step",
+        Context(),
+        attributes=known(attributes, "tailrace.step."),
+        links=[Link(trace.span.get_span_context(), share) for trace, share in shares.items()],
+        start_time=record.start,
+    )
+    for trace in shares:
+        trace.steps.append((record.end, span.get_span_context()))
+    for phase in _kernel_phases(record):
+        _child(tracer, span, phase)
+    span.end(record.end)
+
+
+def _kernel_phases(record: StepRecord) -> Iterable[Phase]:
+    """One for all the launches of each kernel, laid end to end."""
+    launches = defaultdict(list)
+    for name, seconds in record.laps:
+        launches[name].append(seconds)
+    start = record.start
+    for name, times in launches.items():
+        end = start + round(sum(times) * 1e9)
+        yield Phase(name, start, end, {"kernel.launches": len(times), "kernel.seconds": sum(times)})
+        start = end

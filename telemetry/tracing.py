@@ -1,81 +1,93 @@
-"""Exports spans by OTLP, from a thread of its own, as the standard OTEL_* variables say."""
+"""Makes and exports spans on threads of their own, so that no collector holds up a step."""
 
 import logging
-import os
 import queue
 import threading
-from typing import Self
+from collections.abc import Mapping
 
-from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
+from opentelemetry.trace import SpanKind
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from tailrace.telemetry.records import RequestRecord
-from tailrace.telemetry.spans import emit_request
+from tailrace.telemetry import spans
+from tailrace.telemetry.exporters import CountingProcessor, exporters, resource, setting
+from tailrace.telemetry.records import Attributes, RequestRecord, StartupRecord, StepRecord
+
+Record = RequestRecord | StepRecord | StartupRecord
 
 _log = logging.getLogger(__name__)
-_BACKLOG = 4096
-_FLUSH_SECONDS = 3
-
-
-class TracingError(Exception):
-    """The OTEL_* variables ask for something that can't be done."""
-
-
-def _otlp_setting(name: str) -> str | None:
-    variables = (f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}")
-    return next(filter(None, map(os.environ.get, variables)), None)
-
-
-def _exporter() -> SpanExporter:
-    """The exporters read the endpoint, headers and the rest by themselves."""
-    protocol = _otlp_setting("PROTOCOL") or "http/protobuf"
-    if protocol == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
-
-        return grpc.OTLPSpanExporter()
-    if protocol == "http/protobuf":
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
-
-        return http.OTLPSpanExporter()
-    raise TracingError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; use http/protobuf or grpc")
+_BACKLOG = 8192
 
 
 class Tracing:
-    @classmethod
-    def from_environment(cls) -> Self | None:
-        wanted = _otlp_setting("ENDPOINT") and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
-        try:
-            return cls(_exporter()) if wanted else None
-        except ValueError as error:
-            raise TracingError(f"an OTEL_* variable is not valid: {error}") from None
+    """With no exporter it records nothing, and only gives requests their trace ids."""
 
-    def __init__(self, exporter: SpanExporter) -> None:
-        resource = Resource.create({SERVICE_NAME: "tailrace"})
-        # Not the global provider, which belongs to a program that embeds the engine.
-        self._provider = TracerProvider(
-            resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
-        )
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))
-        self._records: queue.SimpleQueue[RequestRecord | None] = queue.SimpleQueue()
+    def __init__(self) -> None:
+        self._processors = [CountingProcessor(exporter) for exporter in exporters("TRACES")]
+        self.enabled = bool(self._processors)
+        wanted = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").lower()
+        self.captures_content = wanted in ("true", "span_only", "span_and_event")
+        links = None if setting("OTEL_SPAN_LINK_COUNT_LIMIT") else spans.MOST_LINKS
+        # Not the global provider, which belongs to a program that embeds the engine. The sampler
+        # picks requests, and a step is wanted whenever one of its requests is.
+        providers = [
+            TracerProvider(sampler, resource(), False, span_limits=SpanLimits(max_links=links))
+            for sampler in (None if self.enabled else sampling.ALWAYS_OFF, sampling.ALWAYS_ON)
+        ]
+        for provider in providers:
+            for processor in self._processors:
+                provider.add_span_processor(processor)
+        self._tracer, self._step_tracer = (p.get_tracer("tailrace") for p in providers)
+        self._records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
+        self._lost = 0
         self._thread = threading.Thread(target=self._run, name="tailrace-tracing", daemon=True)
         self._thread.start()
 
-    def record(self, record: RequestRecord) -> None:
-        """Never blocks."""
-        if self._records.qsize() < _BACKLOG:
+    @property
+    def counts(self) -> dict[str, int]:
+        """Of spans. A record that never became any counts as one."""
+        tallies = [processor.tally for processor in self._processors]
+        dropped = self._lost + sum(tally.dropped for tally in tallies)
+        return {"exported": sum(tally.exported for tally in tallies), "dropped": dropped}
+
+    def open(
+        self, name: str, start: int, attributes: Attributes, headers: Mapping[str, str] | None
+    ) -> spans.RequestTrace:
+        """Its parent is in the HTTP headers, or without them the caller's current span."""
+        kind, parent = SpanKind.INTERNAL, None
+        if headers is not None:
+            kind, parent = (
+                SpanKind.SERVER,
+                TraceContextTextMapPropagator().extract(headers, Context()),
+            )
+        span = self._tracer.start_span(name, parent, kind, spans.known(attributes), None, start)
+        return spans.RequestTrace(span)
+
+    def record(self, record: Record) -> None:
+        """Never blocks. Steps give way first, so that requests keep their traces."""
+        if self._records.qsize() < (_BACKLOG // 2 if isinstance(record, StepRecord) else _BACKLOG):
             self._records.put(record)
         else:
-            _log.warning("dropped the trace of %s: %d are waiting", record.id, _BACKLOG)
+            self._lost += 1
 
-    def close(self) -> None:
+    def shutdown(self) -> None:
+        """Waits for the collector, however long that takes."""
         self._records.put(None)
-        self._thread.join(_FLUSH_SECONDS)
-        if self._thread.is_alive():
-            _log.warning("the collector did not take the last spans within %d s", _FLUSH_SECONDS)
+        self._thread.join()
+        for processor in self._processors:
+            processor.shutdown()  # type: ignore[no-untyped-call]
 
     def _run(self) -> None:
-        tracer = self._provider.get_tracer("tailrace")
         while record := self._records.get():
-            emit_request(tracer, record)
-        self._provider.shutdown()
+            try:
+                match record:
+                    case StepRecord():
+                        spans.emit_step(self._step_tracer, record)
+                    case RequestRecord():
+                        spans.emit_request(self._tracer, record)
+                    case StartupRecord():
+                        spans.emit_startup(self._tracer, record)
+            except Exception:
+                self._lost += 1
+                _log.exception("a span could not be made")

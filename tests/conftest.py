@@ -78,6 +78,17 @@ def real_model(note):
     return SMOLLM
 
 
+@pytest.fixture
+def collector(request, monkeypatch):
+    """An OTLP collector that the OTEL_* variables point to."""
+    from tests.support.collectors import collecting
+
+    with collecting(getattr(request, "param", "http/protobuf")) as running:
+        for name, value in running.env.items():
+            monkeypatch.setenv(name, value)
+        yield running
+
+
 @pytest.fixture(scope="session")
 def shared_server(tiny):
     """A real `tailrace serve` process with the tiny Llama, shared by every test."""

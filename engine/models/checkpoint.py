@@ -17,6 +17,7 @@ from transformers import AutoConfig
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.families import FAMILIES
 from tailrace.engine.models.tensors import TensorFiles
+from tailrace.telemetry.records import Phases
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -55,7 +56,8 @@ def read_json(path: Path) -> dict[str, Any]:
 class Checkpoint:
     """Opening one fetches only small files, so a model is refused before its weights arrive."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, phases: Phases | None = None) -> None:
+        self.phases = phases or Phases()
         local = Path(model).expanduser()
         if local.is_file():
             raise StartupError(f"{model} is a file; give the folder that holds config.json")
@@ -131,6 +133,13 @@ class Checkpoint:
         return index
 
     def _download(self, files: list[str], revision: str | None = None) -> Path:
+        with self.phases("download") as noted:
+            folder = self._fetch(files, revision)
+            sizes = [path.stat().st_size for file in files if (path := folder / file).exists()]
+            noted |= {"files": len(sizes), "bytes": sum(sizes)}
+        return folder
+
+    def _fetch(self, files: list[str], revision: str | None) -> Path:
         name = self._repository
         assert name is not None
         try:

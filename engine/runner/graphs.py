@@ -26,6 +26,10 @@ class GraphKey(NamedTuple):
     size: int  # Tokens.
     sampling: Variant | None  # A mixed step samples outside its graph.
 
+    @property
+    def name(self) -> str:
+        return "/".join(str(part) for part in self if part)
+
     def __str__(self) -> str:
         return " ".join(filter(None, (self.sampling, self.phase, f"steps of size {self.size}")))
 

@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
 
 import torch
 
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.decoder import Activations, Decoder
-from tailrace.engine.plan import Score, StepPlan, StepResult
+from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
 from tailrace.kernels.interface import BLOCK_SIZE, Batch
+from tailrace.telemetry.records import Phases
 
 
 class Runner:
@@ -42,25 +44,39 @@ class Runner:
         self._model = model
         kernels.reserve(limits.step_tokens, limits.rows, spec.vocab)
 
+    @property
+    def replayed_steps(self) -> int:
+        return sum(captured.replays for captured in self.graphs.values())
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The logits and the activations."""
+        buffers = (getattr(self._activations, field.name) for field in fields(self._activations))
+        return self.logits.nbytes + sum(buffer.nbytes for buffer in buffers)
+
     def warm_up(self) -> None:
         """Runs every size of step, so that all is compiled. It leaves dummy keys in the cache."""
         for key, plan in self._buckets.dummy_steps():
             self._compute(self._model, shape := self._stage(plan, key), plan.variant)
             self._score(plan, shape, self._model)()
 
-    def capture(self) -> None:
+    def capture(self, phases: Phases | None = None) -> None:
         """Captures every graph. Call it before the first step."""
         self._kernels.freeze()
         for key, plan in self._buckets.dummy_steps():
-            shape = self._stage(plan, key)
-            if key.phase == "decode":
-                region = partial(self._compute, self._model, shape, plan.variant)
-                self.graphs[key] = Captured([self._kernels.capture(region)])
-            else:
-                trunk = self._model.trunk(self.inputs.batch(shape), self.caches, self._activations)
-                self.graphs[key] = Captured.piecewise(self._kernels, trunk)
+            with (phases or Phases())("graph.capture", graph=key.name, tokens=key.size) as noted:
+                captured = self.graphs[key] = self._capture(key, plan)
+                noted |= {"pieces": len(captured.pieces), "nodes": captured.nodes.total()}
             self.captures[key] += 1
         self.reset()
+
+    def _capture(self, key: GraphKey, plan: StepPlan) -> Captured:
+        shape = self._stage(plan, key)
+        if key.phase == "decode":
+            region = partial(self._compute, self._model, shape, plan.variant)
+            return Captured([self._kernels.capture(region)])
+        trunk = self._model.trunk(self.inputs.batch(shape), self.caches, self._activations)
+        return Captured.piecewise(self._kernels, trunk)
 
     def reset(self) -> None:
         """Forgets every row, and the counts of steps."""
@@ -85,13 +101,16 @@ class Runner:
             scores = self._score(plan, shape, self._model)
 
         seconds = self._kernels.timed(work)
-        samples = self._kernels.download(self._samples)
+        samples, laps = self._kernels.download(self._samples), self._kernels.laps()
         count = len(plan.entries) if key and key.phase == "decode" else shape.picks
 
         def result() -> StepResult:
             tokens = samples()[:count]
-            self.busy_seconds += seconds()
-            return StepResult(plan.number, tokens, scores())
+            cost = Cost(
+                seconds(), key.name if key else None, key.size - plan.tokens if key else 0, laps()
+            )
+            self.busy_seconds += cost.seconds
+            return StepResult(plan.number, tokens, scores(), cost)
 
         return result
 

@@ -137,6 +137,13 @@ class CpuKernels(SynchronousKernels):
     def _sampler_floats(self, vocab: int) -> int:
         return self._threads * int(self._native.sampler_scratch_floats(vocab))
 
+    def profile(self) -> None:
+        self._device.profiling = True
+
+    def laps(self) -> Callable[[], list[tuple[str, float]]]:
+        laps = self._device.take_laps()
+        return lambda: [(f"{name} {n}x{k}" if n else name, took) for name, n, k, took in laps]
+
     def capture(self, region: Callable[[], None]) -> Tape:
         tape = self._tape = Tape(self._device, self._native.Tape())
         try:

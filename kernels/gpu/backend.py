@@ -90,6 +90,25 @@ class GpuKernels:
 
         return seconds
 
+    @property
+    def variants(self) -> int:
+        """Kernels compiled so far."""
+        return len(self._launch.variants)
+
+    def profile(self) -> None:
+        self._launch.laps = []
+
+    def laps(self) -> Callable[[], list[tuple[str, float]]]:
+        if not (laps := self._launch.laps):
+            return list
+        self._launch.laps = []
+
+        def times() -> list[tuple[str, float]]:
+            self._queue.wait(laps[-1][2])
+            return [(name, start.elapsed_time(end) / 1000) for name, start, end in laps]
+
+        return times
+
     def capture(self, region: Callable[[], None]) -> Graph:
         if not self._launch.frozen:
             raise CaptureError("the kernels must be warmed up and frozen before a capture")

@@ -1,10 +1,12 @@
 """Launches Triton kernels, and refuses a new variant once the set has been frozen."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
-from tailrace.kernels.gpu.device import Device, Grid
+from tailrace.kernels.gpu.device import Device, Event, Grid
 from tailrace.kernels.interface import CaptureError
+
+T = TypeVar("T")
 
 
 def tiles(size: int, tile: int) -> int:
@@ -25,16 +27,25 @@ class Launcher:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.frozen = False
-        self._variants: set[Hashable] = set()
+        self.variants: set[Hashable] = set()
+        self.laps: list[tuple[str, Event, Event]] | None = None  # None unless profiling.
+
+    def timed(self, name: str, work: Callable[[], T]) -> T:
+        if self.laps is None:
+            return work()
+        start, result = self.device.event(), work()
+        self.laps.append((name, start, self.device.event()))
+        return result
 
     def __call__(self, kernel: Any, grid: Grid, *arguments: object, **constants: object) -> None:
         # Triton's releases differ in their default for fusing multiplies and adds.
-        variant = self.device.launch(
-            kernel, grid, arguments, {"enable_fp_fusion": True} | constants
+        options = {"enable_fp_fusion": True} | constants
+        variant = self.timed(
+            kernel.fn.__name__, lambda: self.device.launch(kernel, grid, arguments, options)
         )
-        if variant not in self._variants:
+        if variant not in self.variants:
             if self.frozen:
                 raise CaptureError(
                     f"{kernel.fn.__name__} was compiled after the warm-up, for {constants}"
                 )
-            self._variants.add(variant)
+            self.variants.add(variant)

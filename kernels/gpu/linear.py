@@ -99,7 +99,8 @@ def _tile(x: Tensor, matrix: Matrix, invariant: bool) -> Tile:
 
 def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, invariant: bool) -> None:
     if not invariant and matrix.scales is None and out.dtype == x.dtype:
-        launch.device.multiply(out, x, matrix.weight, matrix.bias)
+        name = f"cublas {matrix.outputs}x{matrix.inputs}"
+        launch.timed(name, lambda: launch.device.multiply(out, x, matrix.weight, matrix.bias))
         return
     tile = _tile(x, matrix, invariant)
     launch(

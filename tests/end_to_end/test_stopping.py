@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.collectors import attributes, http_collector, spans_of
+from tests.support.collectors import attributes
 from tests.support.servers import serving, wait_for
 
 FLAGS = ("--max-num-seqs", "1", "--served-model-name", "tiny")
@@ -26,23 +26,21 @@ def start(server, length, n=1):
     )
 
 
-def test_sigterm_drains_unready_but_live_then_flushes_spans_and_exits_0(tiny):
-    with http_collector(received := []) as port:
-        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"}
-        flags = (*FLAGS, "--drain-timeout", "600", "--log-format", "json")
-        with serving(tiny(), *flags, env=env) as server:
-            blocker, stream = start(server, 16000, n=128), start(server, 300)
-            server.process.terminate()
-            wait_for(lambda: server.http.get("/ready").status_code == 503)
-            assert server.http.get("/health").status_code == 200
-            assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-            blocker.close()
-            assert len(list(stream)) == 300
-            assert server.process.wait(60) == 0
-            events = [json.loads(line)["message"] for line in server.log.read_text().splitlines()]
+def test_sigterm_drains_unready_but_live_then_flushes_spans_and_exits_0(tiny, collector):
+    flags = (*FLAGS, "--drain-timeout", "600", "--log-format", "json")
+    with serving(tiny(), *flags) as server:
+        blocker, stream = start(server, 16000, n=128), start(server, 300)
+        server.process.terminate()
+        wait_for(lambda: server.http.get("/ready").status_code == 503)
+        assert server.http.get("/health").status_code == 200
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        blocker.close()
+        assert len(list(stream)) == 300
+        assert server.process.wait(60) == 0
+        events = [json.loads(line)["message"] for line in server.log.read_text().splitlines()]
     assert events[1:] == ["draining", "request rejected", "request cancelled", "request finished"]
-    outcomes = [attributes(span).get("tailrace.outcome") for span in spans_of(received)]
-    assert list(filter(None, outcomes)) == ["rejected", "cancelled", "finished"]
+    outcomes = [attributes(span)["tailrace.outcome"] for span in collector.requests]
+    assert outcomes == ["cancelled", "finished", "rejected"]
 
 
 @pytest.mark.parametrize(("seconds", "signals"), [("0.5", 1), ("600", 2)])

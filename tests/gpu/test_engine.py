@@ -212,7 +212,7 @@ def test_a_stale_graph_or_the_wrong_sampler_is_refused_and_named(
 ):
     capture = Runner.capture
 
-    def capture_and_swap(runner):
+    def capture_and_swap(runner, *_):
         capture(runner)
         nothing = Captured([SimpleNamespace(replay=lambda: None)])
         graphs = runner.graphs

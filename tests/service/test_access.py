@@ -16,7 +16,7 @@ def guarded(tiny):
 )
 def test_only_the_health_routes_answer_without_the_key(guarded, sent):
     routes = guarded.http.get("/openapi.json").json()["paths"]
-    for path in {*routes, "/openapi.json", "/absent", "/health/", "//health"}:
+    for path in {*routes, "/openapi.json", "/", "/metrics", "/absent", "/health/", "//health"}:
         method = "POST" if "post" in routes.get(path, ()) else "GET"
         response = guarded.http.request(method, guarded.url + path, headers={"authorization": sent})
         assert response.status_code == (200 if path in ("/health", "/ready") else 401)

@@ -11,7 +11,7 @@ import pytest
 from tailrace.service import app, front, responses
 from tailrace.service.served import ServedModel
 from tests.support.apps import Gate, hosting
-from tests.support.collectors import attributes, http_collector, spans_of
+from tests.support.collectors import attributes
 from tests.support.servers import events, wait_for
 
 TEXT = "/v1/completions"
@@ -75,7 +75,7 @@ def test_while_loading_it_is_live_but_not_ready_and_requests_wait(tiny):
     with hosting(tiny(), load=False) as (site, server), ThreadPoolExecutor() as pool:
         early = pool.submit(server.http.post, TEXT, json={"prompt": "a"})
         assert [server.http.get(r).status_code for r in ("/health", "/ready")] == [200, 503]
-        site.model = ServedModel(site.settings)
+        site.model = ServedModel(site.settings, site.ledger)
         assert (early.result().status_code, server.http.get("/ready").status_code) == (200, 200)
 
 
@@ -106,30 +106,25 @@ def test_comments_keep_a_silent_stream_alive_unless_turned_off(gated, seconds):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["queue", "prefill", "decode"])
-def test_a_client_that_leaves_is_cancelled_within_two_steps(tiny, monkeypatch, stage, stream):
-    with http_collector(received := []) as port:
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
-        settings = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "api_key": "k"}
-        with hosting(tiny(), **settings) as (site, server), contextlib.ExitStack() as clients:
-            gate, ledger = Gate(site), site.model.ledger
-            body = LONG | {"prompt": [5] * (200 if stage == "prefill" else 1), "stream": stream}
-            gate.permits.release(3)
+def test_a_client_that_leaves_is_cancelled_within_two_steps(tiny, collector, stage, stream):
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "api_key": "k"}
+    with hosting(tiny(), **settings) as (site, server), contextlib.ExitStack() as clients:
+        gate, ledger = Gate(site), site.model.ledger
+        body = LONG | {"prompt": [5] * (200 if stage == "prefill" else 1), "stream": stream}
+        gate.permits.release(3)
+        clients.enter_context(server.connect(TEXT, body))
+        wait_for(lambda: gate.steps == 4)
+        if stage == "queue":
             clients.enter_context(server.connect(TEXT, body))
-            wait_for(lambda: gate.steps == 4)
-            if stage == "queue":
-                clients.enter_context(server.connect(TEXT, body))
-                wait_for(lambda: sum(bool(visit.reply) for visit in list(ledger.open)) == 2)
-            clients.close()
-            wait_for(lambda: not ledger.open)
-            gate.open()
-            server.wait_until_idle()
-            assert gate.steps == 4
-            assert server.runtime()["requests"]["cancelled"] == 1 + (stage == "queue")
-    spans = spans_of(received)
-    requests = [span for span in spans if not span.parent_span_id]
-    last = max(requests, key=lambda span: span.start_time_unix_nano)
-    assert attributes(last)["tailrace.outcome"] == "cancelled"
-    assert [span.name for span in spans if span.parent_span_id == last.span_id][-1] == stage
+            wait_for(lambda: sum(bool(visit.reply) for visit in list(ledger.open)) == 2)
+        clients.close()
+        wait_for(lambda: not ledger.open)
+        gate.open()
+        server.wait_until_idle()
+        assert gate.steps == 4
+        assert server.runtime()["requests"]["cancelled"] == 1 + (stage == "queue")
+    assert attributes(last := collector.requests[-1])["tailrace.outcome"] == "cancelled"
+    assert collector.children(last)[-1].name == stage
 
 
 def test_a_stalled_reader_is_paused_and_later_gets_every_token(gated, monkeypatch):

@@ -7,6 +7,7 @@ import threading
 import uvicorn
 
 from tailrace.service.app import create_app
+from tailrace.service.ledger import Ledger
 from tailrace.service.served import ServedModel
 from tailrace.service.settings import Settings
 from tailrace.service.site import Site
@@ -16,14 +17,14 @@ from tests.support.servers import clients
 @contextlib.contextmanager
 def hosting(folder, load=True, **settings):
     """Yields the site, and a `Server` that has no process or log."""
-    site = Site(Settings(model=str(folder), served_model_name="tiny", **settings))
+    site = Site(Settings(model=str(folder), served_model_name="tiny", **settings), Ledger("tiny"))
     http = uvicorn.Server(uvicorn.Config(create_app(site), ws="none", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)  # So that it can fill.
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=http.run, args=[[listener]], daemon=True)).start()
         try:
-            site.model = ServedModel(site.settings) if load else None
+            site.model = ServedModel(site.settings, site.ledger) if load else None
             with clients(url, site.settings.api_key) as server:
                 yield site, server
         finally:
@@ -31,6 +32,7 @@ def hosting(folder, load=True, **settings):
             if site.model:
                 site.model.close()
             thread.join(60)
+            site.ledger.close()
 
 
 class Gate:

@@ -5,6 +5,7 @@
 // keeps them alive.
 #include <nanobind/nanobind.h>
 
+#include <chrono>
 #include <functional>
 #include <mutex>
 #include <vector>
@@ -21,6 +22,15 @@ struct Tape {
   std::vector<std::function<void(Pool&)>> launches;
 };
 
+struct Lap {
+  const char* kernel;
+  int outputs = 0, inputs = 0;  // Of its matrix, if it has one.
+  double seconds = 0;
+
+  void note(const Matrix& matrix) { outputs = matrix.n, inputs = matrix.k; }
+  void note(const auto&) {}
+};
+
 struct Device {
   explicit Device(int threads) : pool(threads) {}
 
@@ -34,6 +44,8 @@ struct Device {
   Pool pool;
   std::mutex busy;
   Tape* recording = nullptr;
+  bool profiling = false;
+  std::vector<Lap> laps;
 };
 
 template <class T>
@@ -47,9 +59,17 @@ T from_argument(Argument<T> argument) {
 
 // A method that runs the op, or adds it to the tape being recorded.
 template <class... Args>
-auto launcher(void (*op)(Pool&, Args...)) {
-  return [op](Device& device, Argument<Args>... args) {
-    const auto launch = [=](Pool& pool) { op(pool, from_argument<Args>(args)...); };
+auto launcher(const char* name, void (*op)(Pool&, Args...)) {
+  return [name, op](Device& device, Argument<Args>... args) {
+    const auto launch = [=, &device](Pool& pool) {
+      using Clock = std::chrono::steady_clock;
+      const auto start = device.profiling ? Clock::now() : Clock::time_point();
+      op(pool, from_argument<Args>(args)...);
+      if (!device.profiling) return;
+      Lap& lap = device.laps.emplace_back(Lap{name});
+      lap.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+      (lap.note(args), ...);
+    };
     if (device.recording) device.recording->launches.emplace_back(launch);
     else device.run(launch);
   };
@@ -114,17 +134,26 @@ void define(nb::module_& module) {
                for (const auto& launch : tape.launches) launch(pool);
              });
            })
-      .def("pack", launcher(pack))
-      .def("prepare", launcher(prepare))
-      .def("embed", launcher(embed))
-      .def("norm", launcher(norm))
-      .def("linear", launcher(linear))
-      .def("store_kv", launcher(store_kv))
-      .def("attend", launcher(attend))
-      .def("activate", launcher(activate))
-      .def("select", launcher(select))
-      .def("sample", launcher(sample))
-      .def("rank", launcher(rank));
+      .def_rw("profiling", &Device::profiling)
+      .def("take_laps",
+           [](Device& self) {
+             nb::list laps;
+             for (const Lap& lap : self.laps)
+               laps.append(nb::make_tuple(lap.kernel, lap.outputs, lap.inputs, lap.seconds));
+             self.laps.clear();
+             return laps;
+           })
+      .def("pack", launcher("pack", pack))
+      .def("prepare", launcher("prepare", prepare))
+      .def("embed", launcher("embed", embed))
+      .def("norm", launcher("norm", norm))
+      .def("linear", launcher("linear", linear))
+      .def("store_kv", launcher("store_kv", store_kv))
+      .def("attend", launcher("attend", attend))
+      .def("activate", launcher("activate", activate))
+      .def("select", launcher("select", select))
+      .def("sample", launcher("sample", sample))
+      .def("rank", launcher("rank", rank));
 }
 
 }  // namespace TAILRACE_SET

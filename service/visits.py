@@ -1,0 +1,45 @@
+"""Opens a completion request's account before all else, and puts its ids on the response."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tailrace.service.ledger import Ledger
+from tailrace.service.routes import CHAT, TEXT
+from tailrace.service.schemas import Body, ChatRequest, CompletionRequest
+from tailrace.telemetry.records import Attributes
+
+_KINDS: dict[str, type[Body]] = {CHAT.path: ChatRequest, TEXT.path: CompletionRequest}
+
+
+class Visits:
+    def __init__(self, app: ASGIApp, ledger: Ledger) -> None:
+        self._app, self._ledger = app, ledger
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST" or scope["path"] not in _KINDS:
+            await self._app(scope, receive, send)
+            return
+
+        async def send_with_ids(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                visit.status = message["status"]
+                ids = {b"x-request-id": visit.id, b"x-trace-id": visit.trace.id}
+                added = ((name, value.encode()) for name, value in ids.items() if value)
+                message["headers"] = [*message["headers"], *added]
+            await send(message)
+
+        headers = Headers(scope=scope)
+        client, server = (scope.get(side) or (None, None) for side in ("client", "server"))
+        http: Attributes = {
+            "http.request.method": "POST",
+            "http.route": scope["path"],
+            "url.path": scope["path"],
+            "url.scheme": scope["scheme"],
+            "network.protocol.version": scope["http_version"],
+            "client.address": client[0],
+            "server.port": server[1],
+            "user_agent.original": headers.get("user-agent", "")[:256] or None,
+        }
+        with self._ledger.visit(_KINDS[scope["path"]], http, headers) as visit:
+            scope["visit"] = visit
+            await self._app(scope, receive, send_with_ids)

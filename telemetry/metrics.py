@@ -1,0 +1,97 @@
+"""Metrics, for OTLP and for Prometheus. The engine's are read from its counters when collected."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import Histogram, Observation
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from prometheus_client import CollectorRegistry, generate_latest
+
+from tailrace.telemetry.exporters import exporters, resource
+from tailrace.telemetry.records import EngineCounts, RequestRecord
+
+_SECONDS = [0.001 * 2**i for i in range(20)]
+_GAUGES = (
+    ("tailrace.requests", "requests", "state", "{choice}", "Choices in the engine"),
+    ("tailrace.kv.blocks", "blocks", "state", "{block}", "Blocks of the KV cache"),
+)
+_COUNTERS = (
+    ("tailrace.tokens", "tokens", "kind", "{token}", "Tokens computed, cached or generated"),
+    ("tailrace.steps", "steps", "mode", "{step}", "Steps, replayed or eager"),
+    ("tailrace.preemptions", "preemptions", "", "{preemption}", "Times a choice lost its blocks"),
+    ("tailrace.device.busy", "busy_seconds", "", "s", "Time that the device spent on steps"),
+)
+
+
+def _observations(label: str, value: Mapping[str, int] | float) -> Iterator[Observation]:
+    if isinstance(value, Mapping):
+        yield from (Observation(count, {label: name}) for name, count in value.items())
+    else:
+        yield Observation(value)
+
+
+class Metrics:
+    def __init__(self, model: str, span_counts: Callable[[], Mapping[str, int]]) -> None:
+        self.engine_counts: Callable[[], EngineCounts] | None = None  # Once there is an engine.
+        self._model, self._registry, self._scraping = model, CollectorRegistry(), threading.Lock()
+        readers = [
+            PrometheusMetricReader(scope_info_enabled=False, registry=self._registry),
+            *map(PeriodicExportingMetricReader, exporters("METRICS")),
+        ]
+        self._provider = MeterProvider(readers, resource(), shutdown_on_exit=False)
+        meter = self._provider.get_meter("tailrace")
+
+        def histogram(name: str, description: str) -> Histogram:
+            return meter.create_histogram(
+                f"gen_ai.server.{name}",
+                "s",
+                description,
+                explicit_bucket_boundaries_advisory=_SECONDS,
+            )
+
+        self._duration = histogram("request.duration", "From arrival to the last byte")
+        self._first_token = histogram("time_to_first_token", "From arrival to the first token")
+        self._per_token = histogram("time_per_output_token", "A request's mean, after the first")
+        self._time = meter.create_counter("tailrace.request.time", "s", "Latency, by its cause")
+        for create, table in (
+            (meter.create_observable_gauge, _GAUGES),
+            (meter.create_observable_counter, _COUNTERS),
+        ):
+            for name, field, label, unit, description in table:
+                create(name, [partial(self._observe, field, label)], unit, description)
+        meter.create_observable_counter(
+            "tailrace.spans",
+            [lambda _: _observations("outcome", span_counts())],
+            "{span}",
+            "Spans, exported or dropped",
+        )
+
+    def record(self, record: RequestRecord, operation: str, arrived: int, tokens: int) -> None:
+        """`tokens` are those of the choice that the record's intervals describe."""
+        labels = {"gen_ai.operation.name": operation, "gen_ai.request.model": self._model}
+        self._duration.record((record.ended - arrived) / 1e9, labels | {"outcome": record.outcome})
+        for cause, seconds in record.seconds.items():
+            if seconds > 0:
+                self._time.add(seconds, {"cause": cause})
+        if decoding := [interval for interval in record.intervals if interval.stage == "decode"]:
+            self._first_token.record((decoding[0].start - arrived) / 1e9, labels)
+            if tokens > 1 and record.outcome == "finished":
+                self._per_token.record(
+                    (decoding[-1].end - decoding[0].start) / 1e9 / (tokens - 1), labels
+                )
+
+    def prometheus_text(self) -> bytes:
+        with self._scraping:  # Two at once would each get a part of the other's.
+            return generate_latest(self._registry)
+
+    def shutdown(self) -> None:
+        """Waits for the collector, however long that takes."""
+        self._provider.shutdown()
+
+    def _observe(self, field: str, label: str, _: Any) -> Iterator[Observation]:
+        if read := self.engine_counts:
+            yield from _observations(label, getattr(read(), field))
