@@ -20,8 +20,8 @@ _HEADINGS = [
     ("prompt", "cached"),
 ]
 _STYLE = """<style>
-#goodput { max-width: 1152px; margin: 2rem auto; padding: 0 24px; overflow-x: auto }
-#goodput table { width: 100%; border-collapse: collapse }
+#goodput { max-width: 1200px; margin: 2rem auto; padding: 0 24px; overflow-x: auto }
+#goodput table { width: 100%; margin-bottom: 1rem; border-collapse: collapse }
 #goodput :is(th, td) { padding: .4rem .6rem; border-bottom: 1px solid #ccc; text-align: right }
 #goodput :is(th, td):first-child { text-align: left }
 </style>"""

@@ -117,6 +117,7 @@ def _run(scenario: str, crowds: list[Crowd], load: Load, report: Path) -> bool:
     finally:
         runner.user_greenlets.kill()
         runner.quit()
+    runner.final_user_classes_count = {row.kind: row.users for row in rows}  # For its ratios.
 
     notes = [f"Objectives: {load.objectives}."]
     if scenario == "ramp":
