@@ -67,6 +67,9 @@ class Core:
     def resume(self, request_id: str) -> None:
         self._inbox.put(partial(self._scheduler.resume, request_id))
 
+    def wake(self) -> None:
+        self._inbox.put(lambda: None)
+
     def stop(self, timeout: float = 60) -> None:
         self._inbox.put(None)
         if threading.current_thread() is self._thread:

@@ -10,17 +10,18 @@ from tailrace.telemetry.timeline import Timeline
 FinishReason = Literal["stop", "length"]
 
 
-class GrammarError(Exception):
-    """A grammar can't go on. It fails only its own request."""
-
-
 class Grammar(Protocol):
+    error: str | None  # Why it allows nothing, if it can't go on.
+
+    @property
+    def ready(self) -> bool:
+        """Whether `allowed` would return at once. If not, the engine is woken when it would."""
+
     @property
     def allowed(self) -> bytes:
         """A bit for each token id that may come next."""
 
-    def advance(self, token: int) -> None:
-        """Raises GrammarError."""
+    def advance(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,3 +53,4 @@ class Output:
 class Failure:
     request_id: str
     message: str
+    by_grammar: bool = False  # The request is at fault.

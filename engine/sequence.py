@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tailrace.engine.kv.blocks import BlockTable
 from tailrace.engine.plan import Admission, Entry, Mask, Score, Targets
-from tailrace.engine.request import Failure, FinishReason, GrammarError, Output, Request
+from tailrace.engine.request import Failure, FinishReason, Output, Request
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +38,8 @@ class Sequence:
         """Whether it has a token to compute. A grammar must see one sample before the next."""
         request = self.request
         if self.ended or self.paused or (request.grammar and self.planned >= len(self.tokens)):
+            return False
+        if request.grammar and not request.grammar.ready:
             return False
         return self.planned < len(request.prompt) + request.max_tokens - 1
 
@@ -100,6 +102,8 @@ class Sequence:
     def _append(self, token: int, score: Score | None) -> Output | Failure:
         request, prompt_scores = self.request, self.prompt_scores if self._scoring else None
         broken = [i for i, s in enumerate(prompt_scores or (), 1) if not math.isfinite(s.logprob)]
+        if request.grammar and request.grammar.error:
+            return Failure(request.id, request.grammar.error, by_grammar=True)
         if broken or token < 0:
             position = broken[0] if broken else len(self.tokens)
             return Failure(request.id, f"the model's logits at position {position} are not finite")
@@ -113,10 +117,7 @@ class Sequence:
         elif self.generated == request.max_tokens:
             reason = "length"
         elif request.grammar:
-            try:
-                request.grammar.advance(token)
-            except GrammarError as error:
-                return Failure(request.id, str(error))
+            request.grammar.advance(token)
         if reason:
             request.timeline.enter("send")
         return Output(request.id, token, reason, score, prompt_scores)

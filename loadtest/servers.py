@@ -1,12 +1,13 @@
 """Starts a server on loopback for the length of a benchmark."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,14 +36,18 @@ def _answers(port: int, probe: str) -> bool:
 
 
 @contextlib.contextmanager
-def running(command: list[str], probe: str = "/ready") -> Iterator[Server]:
+def running(
+    command: list[str], probe: str = "/ready", variables: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     """Adds --host and --port to the command, and waits until `probe` answers."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     started = time.perf_counter()
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env={**os.environ, **(variables or {})}
+        )
         try:
             while not _answers(port, probe):
                 if process.poll() is not None or time.perf_counter() - started > _START_SECONDS:

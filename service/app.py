@@ -89,9 +89,22 @@ class _Completions:
             return
         finally:
             visit.upload = time.time_ns() - visit.arrived
-        body, model = await _decode(parts, self.kind), await self.site.loaded()
-        reply = await model.admit(body, visit)
-        await ReplyResponse(reply, body, visit, model)(scope, receive, send)
+
+        async def answer() -> None:
+            body, model = await _decode(parts, self.kind), await self.site.loaded()
+            reply = await model.admit(body, visit)
+            await ReplyResponse(reply, body, visit, model)(scope, receive, send)
+
+        # The body has been read, so `receive` returns once the client or the response is gone.
+        answering, gone = asyncio.create_task(answer()), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answering, gone], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            gone.cancel()
+            answering.cancel()
+        await asyncio.wait([answering])
+        if not answering.cancelled():
+            answering.result()
 
 
 async def _receive(request: Request) -> list[bytes]:

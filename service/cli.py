@@ -77,13 +77,15 @@ def serve(config: str | None, **flags: object) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):  # Until the model is loaded.
         signal.signal(stop, lambda *_: sys.exit(0))
     try:
-        given = from_file(Path(config).expanduser()) if config else {}
+        given = from_file(Path(os.path.expanduser(config))) if config else {}
         given |= from_environment(os.environ)
         for name, value in flags.items():
             if value is not None:
                 flag = "MODEL" if name == "model" else "--" + name.replace("_", "-")
                 given[name] = Given(value, flag)
         settings = build_settings(given)
+        if settings.log_format == "json":
+            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         with _listen(settings) as listener:
             from tailrace.service.server import run
 

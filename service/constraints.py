@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +11,11 @@ from llguidance import regex_to_lark
 from tailrace.engine.errors import RequestError
 from tailrace.service.calls import END_THINK, THINK, CallFormat
 from tailrace.service.documents import load_json
+from tailrace.service.json_schemas import LONGEST_REGEX, SPACE, arguments_of, prepared
 from tailrace.service.schemas import Body, ChatRequest, Function, Schema, StructuredOutputs, Tool
 from tailrace.service.template import Thinking
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-_MOST_OBJECTS = 20_000
-_LONGEST_REGEX = 32_768
-# Each, and in a whole schema. Compiling takes time that grows faster than they do.
-_LONGEST = {
-    "properties": (1000, 10_000),
-    "required": (1000, 10_000),
-    "prefixItems": (1000, 10_000),
-    "patternProperties": (64, 256),
-    "pattern": (_LONGEST_REGEX, 8 * _LONGEST_REGEX),
-}
-
-_SPACE = r"[\x20\x0A\x0D\x09]{1,16}"  # Bounded, or a model could pad its JSON for ever.
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,15 +87,12 @@ class GrammarWriter:
     def __init__(self, special_token: Callable[[str], int | None]) -> None:
         """`special_token` finds the id of a marker that a grammar can't spell as text."""
         self._special_token = special_token
-        self._rules = ["TEXT: /(?s:.*)/", f"SPACE: /{_SPACE}/"]
+        self._rules = ["TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/"]
 
     def write(self, answer: Answer | None, calling: Calling | None, thinking: Thinking) -> str:
         options = []
         if calling:
-            marker, calls = calling.format.markers[0], self._calls(calling)
-            free = not (answer or calling.required)
-            options.append(f"{self._up_to(marker) if free else self._literal(marker)} {calls}")
-            options += ["TEXT"] * free
+            options = self._calls_or_words(calling, free=not (answer or calling.required))
         if answer and not (calling and calling.required):
             options.append(self._rule(answer.rule))
         thought = ""
@@ -114,7 +100,31 @@ class GrammarWriter:
             thought = f"{self._up_to(END_THINK)} SPACE?"
             if thinking == "may":
                 thought = f"({self._literal(THINK)} {thought})?"
-        return "\n".join([f"start: {thought} ({' | '.join(options)})", *self._rules])
+        # Forced text is tokenized as a prompt would be, where it may spell a special token.
+        head = '%llguidance {"no_forcing": true}'
+        return "\n".join([head, f"start: {thought} ({' | '.join(options)})", *self._rules])
+
+    def _calls_or_words(self, calling: Calling, free: bool) -> list[str]:
+        form, marker = calling.format, calling.format.markers[0]
+        if not form.bare:
+            opening = self._up_to(marker) if free else self._literal(marker)
+            return [f"{opening} {self._calls(calling)}", *["TEXT"] * free]
+        # A lexeme never gives back what it has read. So beside JSON a call is cut as JSON is, and
+        # beside words its head is one lexeme, with which the words may not begin.
+        heads, calls = [], []
+        for function in calling.functions:
+            head = " SPACE? ".join(map(_quoted, ("{", '"name"', ":", _quoted(function.name))))
+            if free:
+                heads.append(f"SPACE? {_quoted(marker)}? {head}")
+                head = self._lexeme(heads[-1])
+            arguments = self._rule(_arguments(function))
+            calls.append(f'{head} {_quoted(", " + form.head.rpartition(", ")[2])} {arguments} "}}"')
+        call = self._rule(" | ".join(calls))
+        tag = self._literal(marker)
+        if not free:
+            return [f"({tag})? {call}"]
+        words = self._lexeme(f"TEXT & ~(({' | '.join(heads)} | TEXT {_quoted(marker)}) TEXT)")
+        return [f"({words}? {tag})? {call}" if self._special_token(marker) else call, words]
 
     def _calls(self, calling: Calling) -> str:
         """All that follows the first marker."""
@@ -129,12 +139,18 @@ class GrammarWriter:
         call = f"{named} {self._literal(form.tail, form)}"
         first = self._literal((form.opening + before).removeprefix(marker), form)
         more = f"({self._literal(form.between + before, form)} {call})*"
-        several = calling.several and not form.bare
-        return f"{first} {call} {more if several else ''} {self._literal(form.closing, form)}"
+        return (
+            f"{first} {call} {more if calling.several else ''} {self._literal(form.closing, form)}"
+        )
 
     def _rule(self, body: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _lexeme(self, body: str) -> str:
+        name = f"LEXEME_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
         return name
 
     def _up_to(self, marker: str) -> str:
@@ -152,47 +168,19 @@ class GrammarWriter:
 
 
 def _arguments(function: Function) -> str:
-    schema = {"type": "object", "properties": {}} | (function.parameters or {})
-    if schema.keys() <= {"type", "properties", "required", "title", "description", "$defs"}:
-        schema["additionalProperties"] = False  # A function takes only what it names.
-    if schema["type"] != "object":
-        raise RequestError(f"the parameters of {function.name!r} must be an object", "tools")
-    return _json(schema, "tools", lenient=not function.strict)
+    return f"%json {_quoted(arguments_of(function))}"
 
 
-def _json(schema: Schema | str, param: str, lenient: bool = False) -> str:
-    loaded = (
-        load_json(schema.encode(errors="replace"), param) if isinstance(schema, str) else schema
-    )
-    if not isinstance(loaded, dict):
+def _json(schema: Schema | str, param: str) -> str:
+    given = load_json(schema.encode(errors="replace"), param) if isinstance(schema, str) else schema
+    if not isinstance(given, dict):
         raise RequestError(f"`{param}` must be a JSON schema, which is an object", param)
-    _check_size(loaded, param)
-    options = {"whitespace_pattern": _SPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return f"%json {_quoted(loaded | {'x-guidance': options})}"
-
-
-def _check_size(schema: Schema, param: str) -> None:
-    left: list[object] = [schema]
-    objects, totals = 0, dict.fromkeys(_LONGEST, 0)
-    while left:
-        if isinstance(node := left.pop(), list):
-            left += node
-        if not isinstance(node, dict):
-            continue
-        left += node.values()
-        if (objects := objects + 1) > _MOST_OBJECTS:
-            raise RequestError(f"the schema has over {_MOST_OBJECTS} objects", param)
-        for key, (each, in_all) in _LONGEST.items():
-            length = len(value) if isinstance(value := node.get(key), Sized) else 0
-            totals[key] += length
-            if length > each or totals[key] > in_all:
-                message = f"a `{key}` is too long: the limit is {each}, and {in_all} in all"
-                raise RequestError(message, param)
+    return f"%json {_quoted(prepared(given, param))}"
 
 
 def _regex(pattern: str, param: str) -> str:
-    if len(pattern) > _LONGEST_REGEX:
-        raise RequestError(f"the regex has over {_LONGEST_REGEX} characters", param)
+    if len(pattern) > LONGEST_REGEX:
+        raise RequestError(f"the regex has over {LONGEST_REGEX} characters", param)
     try:
         return f"/{regex_to_lark(pattern)}/" if pattern else '""'
     except UnicodeError:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tailrace.engine.core import Core, StepRunner
-from tailrace.engine.errors import BusyError, EngineError
+from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
 
@@ -39,6 +39,8 @@ class TokenStream:
             await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
         output = await self.outputs.get()
         if isinstance(output, Failure):
+            if output.by_grammar:
+                raise RequestError(output.message, code="constraint_failed")
             raise EngineError(output.message)
         return output
 
@@ -57,19 +59,20 @@ class Front:
         self._streams: dict[str, TokenStream] = {}  # For the requests that the engine has.
         self._admitting = threading.RLock()  # The garbage collector may close an engine.
         self._core = Core(scheduler, runner, self)
+        self.wake = self._core.wake
         self._core.start()
 
     @property
     def stalled_seconds(self) -> float:
         return self._core.stalled_seconds
 
-    def check_room(self) -> None:
+    def check_room(self, elsewhere: int = 0) -> None:
         """The scheduler's own count lags by a step, which a burst would slip through."""
         scheduler = self._scheduler
         queued = max(scheduler.waiting, len(self._streams) - scheduler.paused - scheduler.rows)
         if self.error:
             raise EngineError(str(self.error))
-        if queued >= self._max_queue:
+        if (queued := queued + elsewhere) >= self._max_queue:
             raise BusyError(f"{queued} requests are waiting, and --max-queue is {self._max_queue}")
 
     def admit(self, *requests: Request) -> TokenStream:

@@ -3,17 +3,18 @@
 import functools
 import re
 import threading
+import time
 from collections.abc import Callable, Set
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tailrace.engine.errors import RequestError, one_line
-from tailrace.engine.request import GrammarError
 from tailrace.service.constraints import MAX_GRAMMAR_CHARACTERS
 from tailrace.service.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=2_000_000, verbose_errors=False)
+_PATIENCE_SECONDS = 0.005  # That the engine waits for a mask, before it steps without that row.
 # llguidance recurses along a schema's references, and running out of stack would end the process.
 _STACK_BYTES = 1 << 30
 _stack_size = threading.Lock()
@@ -21,7 +22,7 @@ _stack_size = threading.Lock()
 
 def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
     """On a thread of its own, so that whatever memory the stack takes is given back."""
-    with ThreadPoolExecutor(1) as thread:
+    with futures.ThreadPoolExecutor(1) as thread:
         with _stack_size:
             usual = threading.stack_size(_STACK_BYTES)
             try:
@@ -32,24 +33,57 @@ def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    # Without the place in our grammar, or its text, which follows.
-    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().strip().partition("\n")[0])
+    """Without the place in our grammar, or the text around it."""
+    first, *more = matcher.get_error().strip().split("\n")
+    causes = (line.removeprefix("error:") for line in more if line.startswith("error:"))
+    return re.sub(r"^at \d+\(\d+\): ", "", first) + "".join(causes)
 
 
 class Matcher:
-    """The engine's `Grammar`."""
+    """The engine's `Grammar`. Masks are computed on other threads, since some take seconds."""
 
-    def __init__(self, matcher: LLMatcher, allowed: bytes) -> None:
-        self._matcher, self.allowed = matcher, allowed
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        allowed: bytes,
+        threads: futures.Executor,
+        wake: Callable[[], None],
+    ) -> None:
+        self.error: str | None = None
+        self._matcher, self._threads, self._wake = matcher, threads, wake
+        self._mask: futures.Future[bytes] = futures.Future()
+        self._mask.set_result(allowed)
+        self._awaited_until = 0.0
+        self._quick = True
+
+    @property
+    def ready(self) -> bool:
+        if self._awaited_until:
+            left = max(0, self._awaited_until - time.monotonic()) * self._quick
+            self._awaited_until = 0
+            if not futures.wait([self._mask], left).done:
+                self._mask.add_done_callback(lambda _: self._wake())
+        return self._mask.done()
+
+    @property
+    def allowed(self) -> bytes:
+        return self._mask.result()
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self.allowed = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise GrammarError(f"the constraint can't be followed further: {_cause(self._matcher)}")
+        self._awaited_until = time.monotonic() + _PATIENCE_SECONDS
+        try:
+            self._mask = self._threads.submit(self._follow, token)
+        except RuntimeError:  # The interpreter is exiting with the engine still open.
+            self._mask = futures.Future()
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self.allowed)
+    def _follow(self, token: int) -> bytes:
+        start = time.thread_time()
+        self._matcher.consume_token(token)
+        allowed = self._matcher.compute_bitmask()
+        self._quick = time.thread_time() - start < _PATIENCE_SECONDS
+        if self._matcher.is_error():
+            self.error = f"the constraint can't be followed further: {_cause(self._matcher)}"
+        return b"" if self.error else allowed
 
 
 class Grammars:
@@ -57,7 +91,8 @@ class Grammars:
         """Builds the vocabulary's trie now, since doing so holds the GIL."""
         self._tokenizer = tokenizer
         self._vocabulary: LLTokenizer | str = "the model has no end token"
-        self.compile = functools.lru_cache(16)(self._compile)
+        self._compiled = functools.lru_cache(16)(self._compile)
+        self._threads = futures.ThreadPoolExecutor(8, "tailrace-mask")
         try:
             if end_tokens:
                 self._vocabulary = LLTokenizer(
@@ -69,18 +104,24 @@ class Grammars:
         except ValueError as error:
             self._vocabulary = one_line(error)
 
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
     def special_token(self, marker: str) -> int | None:
         token: int | None = self._tokenizer.backend.token_to_id(marker)
         if token is None or isinstance(self._vocabulary, str):
             return None
         return token if self._vocabulary.is_special_token(token) else None
 
-    def _compile(self, grammar: str, param: str) -> Matcher:
-        """The result is shared: a request follows a copy of it."""
+    def matcher(self, grammar: str, param: str, wake: Callable[[], None]) -> Matcher:
+        """Compiles it if need be. `wake` is called when a mask that was late is ready."""
+        matcher, allowed = self._compiled(grammar, param)
+        return Matcher(matcher.deep_copy(), allowed, self._threads, wake)
+
+    def _compile(self, grammar: str, param: str) -> tuple[LLMatcher, bytes]:
         if isinstance(self._vocabulary, str):
-            raise RequestError(
-                f"this model's replies can't be constrained: {self._vocabulary}", param
-            )
+            message = f"this model's replies can't be constrained: {self._vocabulary}"
+            raise RequestError(message, param)
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             message = f"`{param}` makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters"
             raise RequestError(message, param)
@@ -93,4 +134,4 @@ class Grammars:
         allowed = matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
             raise RequestError(f"`{param}` can't be enforced: {_cause(matcher)}", param)
-        return Matcher(matcher, allowed)
+        return matcher, allowed

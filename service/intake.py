@@ -23,6 +23,7 @@ from tailrace.service.text import Detokenizer, StopFilter
 from tailrace.service.tokenizer import Tokenizer, TooManyTokensError
 
 MAX_PROMPT_ENTRIES = 1 << 22  # Prompt tokens and their logprobs, over all of a request's choices.
+MAX_BIASES = 1 << 18
 _COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is the rest of the context.
 
 
@@ -60,6 +61,10 @@ class Intake:
             given = _prompts(body)
         prompts = self._encode(given, body, pattern, wanted)
 
+        if len(prompts) * (body.n or 1) * len(pattern.sampling.logit_bias) > MAX_BIASES:
+            message = f"over all choices, `logit_bias` has more than {MAX_BIASES} entries"
+            raise RequestError(message, "logit_bias")
+
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
         markers = [THINK, END_THINK, *(calling.format.markers if calling else ())] if chat else []
         hidden = self.tokenizer.hidden_unless_in([*stops, *markers])
@@ -85,7 +90,7 @@ class Intake:
                     request,
                     Detokenizer(decode, () if chat else prompt),
                     StopFilter(stops),
-                    Splitter(thinking, calling, constrained) if chat and split else None,
+                    Splitter(thinking, calling) if chat and split else None,
                     text if isinstance(text, str) else None,
                     scores_only=wanted == 0,
                 )
@@ -187,11 +192,8 @@ class Intake:
 
 
 def _wanted_tokens(body: Body, pattern: Request) -> int | None:
-    wanted = body.max_tokens
-    if isinstance(body, ChatRequest):
-        wanted, scoring = body.max_completion_tokens or wanted, False
-    else:
-        scoring = bool(body.echo) or pattern.prompt_logprobs is not None
+    wanted, scored = body.max_completion_tokens or body.max_tokens, pattern.prompt_logprobs
+    scoring = isinstance(body, CompletionRequest) and (body.echo or scored is not None)
     if wanted == 0 and not scoring:
         message = "`max_tokens` must be at least 1, except in a completion with `echo`"
         raise RequestError(message, "max_tokens")

@@ -58,10 +58,10 @@ class _Nesting:
 
 
 class Splitter:
-    def __init__(self, thinking: Thinking, calling: Calling | None, constrained: bool) -> None:
+    def __init__(self, thinking: Thinking, calling: Calling | None) -> None:
         self.calls = 0
         self.done = False  # The one call that was allowed is complete.
-        self._calling, self._constrained = calling, constrained
+        self.calling = calling
         self._text, self._final, self._parts = "", False, Parts()
         self._parser = self._parse(thinking)
 
@@ -79,8 +79,8 @@ class Splitter:
                 yield from self._skip((END_THINK,))
             else:
                 self._text = space + self._text
-        if calling := self._calling:
-            if calling.format.bare and not self._constrained and (yield from self._starts_bare()):
+        if calling := self.calling:
+            if calling.format.bare and (yield from self._starts_bare()):
                 yield from self._calls(calling, known_only=True)
             marker = calling.format.markers[0]
             while not self.done and (yield from self._pass_until(marker, "content")):

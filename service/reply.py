@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from tailrace.engine.errors import EngineError
+from tailrace.engine.errors import EngineError, RequestError
 from tailrace.engine.request import FinishReason, Output, Request
 from tailrace.service.front import Front
 from tailrace.service.parts import Parts, Splitter
@@ -37,16 +37,20 @@ class Choice:
         if reason:
             text += self.detokenizer.rest()
         self.characters += len(text)
-        if self.tokens > self.request.min_tokens:
-            text = self.stops.add(text, final=reason is not None)
+        if self.splitter and self.splitter.calling:  # A stop string must not cut a call in two.
+            self.texts.append(text)
+            parts = self.splitter.add(text, final=reason is not None)
+            reason = "stop" if self.splitter.done else reason
+            parts.content = self._until_stop(parts.content, reason)
+            return parts
+        self.texts.append(text := self._until_stop(text, reason))
+        final = self.finish_reason is not None
+        return self.splitter.add(text, final) if self.splitter else Parts(text)
+
+    def _until_stop(self, text: str, reason: FinishReason | None) -> str:
+        text = self.stops.add(text, reason is not None, self.tokens > self.request.min_tokens)
         self.finish_reason = "stop" if self.stops.stopped else reason
-        self.texts.append(text)
-        if not self.splitter:
-            return Parts(text)
-        parts = self.splitter.add(text, final=self.finish_reason is not None)
-        if self.splitter.done:
-            self.finish_reason = "stop"
-        return parts
+        return text
 
 
 @dataclass(slots=True)
@@ -93,7 +97,7 @@ class Reply:
         while self._open:
             try:
                 output = await self._tokens.next()
-            except EngineError as error:
+            except (EngineError, RequestError) as error:
                 self.error = str(error)
                 raise
             if choice := self._open.get(output.request_id):  # Not if its text has stopped it.

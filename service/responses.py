@@ -1,4 +1,4 @@
-"""Sends a reply, whole or as server-sent events, for as long as its client stays."""
+"""Sends a reply, whole or as server-sent events."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,12 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from tailrace.engine.errors import EngineError
+from tailrace.engine.errors import EngineError, RequestError
 from tailrace.service.ledger import Visit
 from tailrace.service.reply import Piece, Reply
 from tailrace.service.schemas import Body, ChatRequest, StreamOptions
 from tailrace.service.served import ServedModel
-from tailrace.service.wire import Completion, PromptDetails, Timing, Usage, error_body
+from tailrace.service.wire import Completion, ErrorBody, PromptDetails, Timing, Usage, error_body
 from tailrace.service.writers import ChatWriter, TextWriter
 from tailrace.telemetry.timeline import slowest
 
@@ -38,6 +38,11 @@ def _event(content: object) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
+def _failure(error: EngineError | RequestError) -> tuple[ErrorBody, int]:
+    status, code = (400, error.code) if isinstance(error, RequestError) else (500, None)
+    return error_body(status, str(error), code=code), status
+
+
 class ReplyResponse:
     def __init__(self, reply: Reply, body: Body, visit: Visit, model: ServedModel) -> None:
         self._reply, self._visit, self._streamed = reply, visit, body.stream
@@ -56,15 +61,11 @@ class ReplyResponse:
                 await send(message)
             self._written = time.monotonic()
 
-        write = self._stream(send_in_time) if self._streamed else self._whole(scope, receive, send)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                writer = tasks.create_task(write)
-                # The body has been read, so this waits until the client or the response is gone.
-                while (await receive())["type"] != "http.disconnect":
-                    pass
-                writer.cancel()
-        except* TimeoutError:
+            await (
+                self._stream(send_in_time) if self._streamed else self._whole(scope, receive, send)
+            )
+        except TimeoutError:
             self._reply.error = f"the client read nothing for {READER_SECONDS} s"
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -79,8 +80,8 @@ class ReplyResponse:
         try:
             async for piece in self._reply:
                 streams[piece.choice.index].append(await self._chunk(piece))
-        except EngineError as error:
-            response = json_response(error_body(500, str(error)), 500)
+        except (EngineError, RequestError) as error:
+            response = json_response(*_failure(error))
         else:
             response = await asyncio.to_thread(join)
         await response(scope, receive, send)
@@ -107,8 +108,8 @@ class ReplyResponse:
             last = b"data: [DONE]\n\n"
             if self._options.include_usage or self._options.include_timing:
                 last = self._counted_event(self._closing(), always=True) + last
-        except EngineError as error:
-            last = _event(error_body(500, str(error)))  # A bare close would look like success.
+        except (EngineError, RequestError) as error:
+            last = _event(_failure(error)[0])  # A bare close would look like success.
         finally:
             comments.cancel()
         await write(last, more=False)

@@ -69,6 +69,7 @@ class StreamOptions(Struct):
 class _Request(Generation, kw_only=True):
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     logprobs: bool | int | None = None
@@ -129,7 +130,6 @@ class ChatRequest(_Request, kw_only=True):
     id_prefix: ClassVar = "chatcmpl"
 
     messages: Messages
-    max_completion_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     tools: Tools | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None

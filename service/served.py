@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from tailrace.engine.errors import EngineError, RequestError, StartupError
+from tailrace.engine.errors import BusyError, EngineError, RequestError, StartupError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.startup import load
 from tailrace.service.front import Front
@@ -18,6 +18,8 @@ from tailrace.service.settings import Settings
 from tailrace.service.template import ChatTemplate
 from tailrace.service.tokenizer import Tokenizer
 from tailrace.telemetry.records import Attributes, Phases, StartupRecord
+
+_COMPILE_SECONDS = 60
 
 
 class ServedModel:
@@ -41,6 +43,7 @@ class ServedModel:
         self.created = int(time.time())
         # Apart from the loop's own threads, so that slow grammars hold up no plain request.
         self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
+        self._compiling: set[Future[None]] = set()
 
     def _load(self, phases: Phases) -> None:
         self.checkpoint = checkpoint = Checkpoint(self.settings.model, phases)
@@ -59,6 +62,7 @@ class ServedModel:
             self.front.close()
         finally:
             self._compilers.shutdown(wait=False)
+            self.intake.grammars.close()
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
@@ -72,20 +76,34 @@ class ServedModel:
         with visit.phases("tokenize"):
             order = await asyncio.to_thread(self.intake.order, body, visit.id, split)
         if order.grammar:
-            self.front.check_room()
             with visit.phases("grammar.compile", characters=len(order.grammar)):
-                await asyncio.wrap_future(
-                    self._compilers.submit(self._constrain, order, order.grammar)
-                )
+                await self._compile(order, order.grammar)
         if visit.trace.span.is_recording():
             for choice in order.choices:
                 choice.request.timeline.trace = visit.trace
         visit.reply = Reply(self.front, order.choices, body.n or 1)
         return visit.reply
 
-    def _constrain(self, order: Order, grammar: str) -> None:
-        if self.front.error:
-            raise EngineError(str(self.front.error))
-        matcher = self.intake.grammars.compile(grammar, order.grammar_param)
-        for choice in order.choices:
-            choice.request = replace(choice.request, grammar=matcher.copy())
+    async def _compile(self, order: Order, grammar: str) -> None:
+        """Those who wait for a compiler count towards the queue."""
+
+        def work() -> None:
+            for choice in order.choices:
+                matcher = self.intake.grammars.matcher(
+                    grammar, order.grammar_param, self.front.wake
+                )
+                choice.request = replace(choice.request, grammar=matcher)
+
+        self.front.check_room(elsewhere=len(self._compiling))
+        self._compiling.add(job := self._compilers.submit(work))
+        compiled, deadline = asyncio.wrap_future(job), time.monotonic() + _COMPILE_SECONDS
+        try:
+            while not (await asyncio.wait([compiled], timeout=0.1))[0]:
+                if self.front.error:
+                    raise EngineError(str(self.front.error))
+                if time.monotonic() > deadline:
+                    raise BusyError(f"the grammar was not compiled within {_COMPILE_SECONDS} s")
+            compiled.result()
+        finally:
+            compiled.cancel()
+            self._compiling.discard(job)

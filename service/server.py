@@ -29,11 +29,21 @@ _IDLE_CONNECTION_SECONDS = 75  # Longer than clients and proxies keep theirs, or
 
 def run(settings: Settings, listener: socket.socket) -> None:
     """Serves until a signal. Raises EngineError if the engine fails first."""
-    with (
-        logging_to_stderr(settings.log_format, settings.log_level),
-        contextlib.closing(Ledger(settings.name)) as ledger,
-    ):
-        _host(Site(settings, ledger), listener)
+    status = 1
+    try:
+        with (
+            logging_to_stderr(settings.log_format, settings.log_level),
+            contextlib.closing(Ledger(settings.name)) as ledger,
+        ):
+            _host(Site(settings, ledger), listener)
+        status = 0
+    except SystemExit:  # A signal while loading.
+        status = 0
+        raise
+    finally:
+        # Python would wait for a thread that is still compiling an abandoned grammar.
+        (overdue := threading.Timer(_LAST_WORDS_SECONDS, os._exit, [status])).daemon = True
+        overdue.start()
 
 
 def _host(site: Site, listener: socket.socket) -> None:

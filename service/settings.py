@@ -1,5 +1,6 @@
 """The settings, filled from flags, then TAILRACE_* variables, then a TOML file, then defaults."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -103,7 +104,7 @@ def from_file(path: Path) -> dict[str, Given]:
             raise StartupError(f"{path} sets {name} twice")
         given[name] = Given(value, f"{key} in {path}")
         if isinstance(value, str) and value and name in ("model", "chat_template"):
-            beside = path.parent / Path(value).expanduser()
+            beside = path.parent / os.path.expanduser(value)
             if name == "chat_template" or beside.is_dir():
                 given[name] = Given(str(beside), f"{key} in {path}", typed=value)
     return given
@@ -111,6 +112,8 @@ def from_file(path: Path) -> dict[str, Given]:
 
 def from_environment(environment: Mapping[str, str]) -> dict[str, Given]:
     variables = {name: f"TAILRACE_{name.upper()}" for name in TYPES}
+    if environment.get(variables["port"], "").startswith("tcp://"):
+        del variables["port"]  # Kubernetes sets it for a Service that is named tailrace.
     return {
         name: Given(environment[variable].strip(), variable)
         for name, variable in variables.items()

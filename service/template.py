@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +30,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, folder: Path, given: str | None) -> None:
         self._pretrained = pretrained = tokenizer.pretrained
-        path = Path(given).expanduser() if given else folder / "chat_template.jinja"
+        path = Path(os.path.expanduser(given)) if given else folder / "chat_template.jinja"
         if given or (path.exists() and isinstance(pretrained.chat_template, str)):
             pretrained.chat_template = read_text(path)  # transformers keeps a byte-order mark.
         else:
@@ -47,11 +48,14 @@ class ChatTemplate:
         self._takes_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _QUESTION])
         # How the template wants a past call's arguments, or None if it doesn't write calls.
         self._arguments: type | None = None
+        self._takes_several = True
         call = Message("assistant", "!", tool_calls=[PastCall(PastFunction("f", {_PROBE: 1}))])
         for kind in (dict, str, None) if self._own_format else ():
             self._arguments = kind
             if f'"{_PROBE}": 1' in self._try([_QUESTION, self._turn(1, call)]):
                 break
+        call.tool_calls = [*(call.tool_calls or ())] * 2
+        self._takes_several = bool(self._try([_QUESTION, self._turn(1, call)]))
 
     def render(self, chat: ChatRequest) -> str:
         if self.source is None:
@@ -120,7 +124,7 @@ class ChatTemplate:
             if value := getattr(message, name):
                 turn[name] = value
         calls = message.tool_calls or []
-        if calls and self._arguments:
+        if calls and self._arguments and (self._takes_several or len(calls) == 1):
             turn["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": _function(call, self._arguments)}
                 for call in calls

@@ -44,10 +44,12 @@ class StopFilter:
         self._stops = stops
         self._held = ""
 
-    def add(self, text: str, final: bool) -> str:
-        text = self._held + text
+    def add(self, text: str, final: bool, armed: bool = True) -> str:
+        """A stop string counts only if it ends in text that is `armed`."""
+        seen, text = len(self._held), self._held + text
+        starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
         # The one that is complete first wins, so the result doesn't depend on how text was split.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at) for at, stop in starts if armed and at >= 0]
         if found:
             self.stopped = True
             return text[: min(found)[1]]

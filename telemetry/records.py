@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 from tailrace.telemetry.timeline import Cause, Interval
 
 Outcome = Literal["finished", "cancelled", "failed", "rejected"]
-Attributes = dict[str, str | int | float | Sequence[str] | None]  # None is left out.
+Attributes = dict[
+    str, str | int | float | Sequence[str] | Sequence[int] | None
+]  # None is left out.
 Lap = tuple[str, float]  # A kernel's name, and the seconds of one launch.
 
 

@@ -96,6 +96,7 @@ def emit_step(tracer: Tracer, record: StepRecord) -> None:
     for trace, tokens, is_prompt in record.members:
         if isinstance(trace, RequestTrace):  # A request's choices share one.
             shares[trace][f"tailrace.step.{'prompt' if is_prompt else 'decode'}_tokens"] += tokens
+    attributes["tokens_by_link"] = [share.total() for share in shares.values()]
     span = tracer.start_span(
         "engine.step",
         Context(),

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the hub, and reads its configuration."""
 
 import json
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ class Checkpoint:
 
     def __init__(self, model: str, phases: Phases | None = None) -> None:
         self.phases = phases or Phases()
-        local = Path(model).expanduser()
+        local = Path(os.path.expanduser(model))
         if local.is_file():
             raise StartupError(f"{model} is a file; give the folder that holds config.json")
         self._repository = None if local.is_dir() else model

@@ -130,7 +130,7 @@ def test_an_end_token_waits_for_min_tokens(tiny, least, length, reason):
 
 @pytest.mark.parametrize("unknown", [[], [VOCAB, 2 * VOCAB]], ids=["exact", "wider"])
 def test_a_grammar_that_can_only_end_overrules_min_tokens(tiny, unknown):
-    finished = SimpleNamespace(allowed=bits([END, *unknown]))
+    finished = SimpleNamespace(ready=True, error=None, allowed=bits([END, *unknown]))
     outputs = Driver(tiny()).serve(ending(1, 9, min_tokens=5, grammar=finished))["r1"]
     assert tokens_of(outputs) == [END]
 
@@ -142,12 +142,15 @@ def test_a_bias_on_an_id_that_is_never_sampled_changes_nothing(tiny):
 
 def test_a_grammar_error_fails_only_its_request(tiny, subjects, alone):
     served = Driver(tiny()).serve(replace(request(1), grammar=Staircase(fails_at=4)), *subjects())
-    assert served.pop("r1")[4:] == [Failure("r1", "no way on after 4 tokens")]
+    assert served.pop("r1")[5:] == [Failure("r1", "no way on after 4 tokens", by_grammar=True)]
     assert served == alone
 
 
 @pytest.mark.parametrize("allowed", [b"", bytes(40)], ids=["empty", "zeros"])
 def test_a_grammar_that_allows_nothing_fails_its_request(tiny, allowed):
-    stuck = replace(request(1), grammar=SimpleNamespace(allowed=allowed, advance=lambda _: None))
+    stuck = replace(
+        request(1),
+        grammar=SimpleNamespace(ready=True, error=None, allowed=allowed, advance=lambda _: None),
+    )
     served = Driver(tiny()).serve(stuck, request(2))
     assert ([type(output) for output in served["r1"]], len(served["r2"])) == ([Failure], 20)

@@ -223,6 +223,15 @@ def test_a_stale_graph_or_the_wrong_sampler_is_refused_and_named(
         start_small()
 
 
+def test_kernel_detail_turns_graphs_off_and_times_each_launch(start_small):
+    driver = start_small(trace_detail="kernel")
+    driver.scheduler.add(request(1, prompt=3, max_tokens=1))
+    cost = driver.runner.launch(driver.scheduler.plan())().cost
+    names = [name for name, _ in cost.laps]
+    assert (cost.graph, names.count("attend_kernel"), names[-1]) == (None, 2, "choose_kernel")
+    assert 0 < sum(seconds for _, seconds in cost.laps) <= cost.seconds + 1e-9
+
+
 def test_a_kernel_compiled_after_the_warm_up_is_an_error(device):
     kernels = GpuKernels(device, torch.float16, False)
     x, ids = torch.zeros(2, 4, 40, device=device.place), torch.zeros(4, device=device.place).int()

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailrace.service import cli
-from tailrace.service.settings import TYPES
+from tailrace.service.settings import TYPES, from_environment
 
 
 @pytest.fixture
@@ -81,6 +81,17 @@ def test_bad_values_name_where_they_came_from(serve, tmp_path):
     assert "No such file" in serve("m", "--config", tmp_path / "absent")
     assert "no model was given" in serve()
     assert "must be a number from 0.01 to 1" in serve("m", "--gpu-memory-utilization", "90")
+
+
+def test_the_key_is_never_quoted_or_silently_empty(serve):
+    assert serve("m", TAILRACE_API_KEY=" k3y\r\n").api_key == "k3y"
+    assert "TAILRACE_API_KEY must be" in serve("m", TAILRACE_API_KEY="")
+    assert "sécret" not in serve("m", "--api-key", "sécret")
+    assert "an origin is" in serve("m", "--cors-origins", "example.com")
+
+
+def test_the_variable_of_a_kubernetes_service_is_no_port():
+    assert from_environment({"TAILRACE_PORT": "tcp://127.0.0.1:8000"}) == {}
 
 
 def test_a_busy_port_fails_before_the_model_is_looked_at(serve):

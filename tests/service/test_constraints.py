@@ -6,8 +6,8 @@ import re
 import jsonschema
 import pytest
 
-from tailrace.engine.request import GrammarError
-from tailrace.service.constraints import Calling, GrammarWriter
+from tailrace.service.calls import LLAMA
+from tailrace.service.constraints import Answer, Calling, GrammarWriter
 from tailrace.service.grammars import Grammars
 from tailrace.service.schemas import Function
 from tailrace.service.tokenizer import Tokenizer
@@ -90,19 +90,65 @@ def test_a_constraint_runs_in_replayed_graphs_and_repeats_in_a_crowd(server):
     assert crowd.json()["choices"][3]["text"] == alone["text"]
 
 
-@pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
-def test_spelled_markers_end_thoughts_and_bind_the_calls_that_follow_words(tiny, form):
+@pytest.fixture(scope="module")
+def accepts(tiny):
     grammars = Grammars(tokenizer := Tokenizer(tiny()), {1})
-    calling = Calling(form, [Function(**tool["function"]) for tool in TOOLS], False, True)
-    grammar = GrammarWriter(grammars.special_token).write(None, calling, "has begun")
 
-    def follow(text):
-        matcher = grammars.compile(grammar, "tools").copy()
+    def accepts(text, form, answer=None, thinking="never"):
+        calling = Calling(form, [Function(**tool["function"]) for tool in TOOLS], False, True)
+        grammar = GrammarWriter(grammars.special_token).write(answer, calling, thinking)
+        matcher = grammars.matcher(grammar, "tools", list)
         for token in [*tokenizer.encode(text, "", add_special_tokens=False), 1]:
+            if not int.from_bytes(matcher.allowed, "little") >> token & 1:
+                return False
             matcher.advance(token)
+        return True
 
-    text = f"Hm, </ no.</think>\nI will <look>. {form.write(MADE[:1])}"
-    follow(text)
-    for wrong in (text.replace('"days": 2', '"days": 3'), text[:-1], "No end of thoughts"):
-        with pytest.raises(GrammarError):
-            follow(wrong)
+    return accepts
+
+
+@pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
+def test_spelled_markers_end_thoughts_and_bind_the_calls_that_follow(accepts, form):
+    words = "" if form.bare else "I will <look>. "
+    text = f"Hm, </ no.</think>\n{words}{form.write(MADE[:1])}"
+    texts = (text, text.replace('"days": 2', '"days": 3'), text[:-1], "No end of thoughts")
+    assert [accepts(t, form, thinking="has begun") for t in texts] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("answer", [None, Answer("", '%json {"type": "object"}')], ids=bool)
+def test_a_bare_call_is_bound_beside_words_or_json_which_stay_free(accepts, answer):
+    call = LLAMA.write(MADE[:1]).removeprefix(LLAMA.opening)
+    for text in (call, LLAMA.opening + call, '{"name": "Ada"}', '{"age": 3}', '{"name": "tim"}'):
+        assert accepts(text, LLAMA, answer), text
+    assert accepts("Words.", LLAMA, answer) == (answer is None)
+    assert answer or not accepts(call.replace('"days": 2', '"days": 3'), LLAMA)
+
+
+def test_text_that_spells_a_special_token_stays_text(server):
+    assert set(contents(server, guided_choice=["a</s>b<|turn|>"])) == {"a</s>b<|turn|>"}
+
+
+def test_schemas_as_generators_write_them_bind_a_call(server):
+    properties = {
+        "mail": {"type": "string", "pattern": r"^(?!\.)[a-z]+$", "maxLength": 3},
+        "count": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "size": {"type": "number", "maximum": 1.797e308, "description": None, "enum": [2]},
+        "maximum": {"const": {"maximum": 2**60}},
+    }
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "properties": properties}
+    tools = [
+        {"type": "function", "function": {"name": "f", "parameters": schema | {"required": None}}}
+    ]
+    body = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    body |= {"logit_bias": {token(","): 30, token('"'): 20}, "stop": ["\n", "count"]}
+    (call,) = server.http.post(CHAT, json=ASK | body).json()["choices"][0]["message"]["tool_calls"]
+    given = json.loads(call["function"]["arguments"])
+    assert given.keys() <= properties.keys()
+    assert given["maximum"] == {"maximum": 2**60}
+
+
+def test_a_constraint_that_leads_nowhere_is_the_clients_fault(server):
+    endless = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "type": "object"}
+    body = ASK | as_format(endless | {"$defs": {"a": {"$ref": "#/$defs/a"}}})
+    response = server.http.post(CHAT, json=body)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "constraint_failed")

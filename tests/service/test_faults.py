@@ -3,12 +3,13 @@
 import contextlib
 import http.client
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from tailrace.service import app, front, responses
+from tailrace.service import app, front, grammars, responses
 from tailrace.service.served import ServedModel
 from tests.support.apps import Gate, hosting
 from tests.support.collectors import attributes
@@ -155,3 +156,31 @@ def test_a_reader_or_a_sender_that_never_goes_on_is_dropped(gated, monkeypatch):
     with contextlib.closing(sender):
         sender.request("POST", TEXT, b"{", {"content-length": "9"})
         assert sender.getresponse().status == 408
+
+
+def test_a_slow_mask_holds_up_only_its_own_request(tiny, monkeypatch):
+    follow, go = grammars.Matcher._follow, threading.Event()
+    monkeypatch.setattr(grammars.Matcher, "_follow", lambda *a: go.wait(60) and follow(*a))
+    with hosting(tiny()) as (_, server), ThreadPoolExecutor() as pool:
+        slow = pool.submit(server.http.post, TEXT, json={"prompt": "a", "regex": "abc"})
+        wait_for(lambda: server.runtime()["tokens"]["generated"])
+        assert server.http.post(TEXT, json=LONG | {"max_tokens": 50}).status_code == 200
+        assert not slow.done()
+        go.set()
+        assert slow.result().json()["choices"][0]["text"] == "abc"
+
+
+def test_waiting_for_a_compiler_is_bounded_and_ends_with_the_client_or_the_server(
+    tiny, monkeypatch
+):
+    go, body = threading.Event(), {"prompt": "a", "regex": "abc"}
+    monkeypatch.setattr(grammars.Grammars, "_compile", lambda *_: go.wait(60))
+    with hosting(tiny(), max_queue=3) as (site, server), contextlib.ExitStack() as stack:
+        stack.callback(go.set)
+        leaves, stays, _ = (stack.enter_context(server.connect(TEXT, body)) for _ in range(3))
+        wait_for(lambda: len(site.model._compiling) == 3)
+        assert server.http.post(TEXT, json=body).status_code == 429
+        leaves.close()
+        wait_for(lambda: server.runtime()["requests"]["cancelled"])
+        site.model.front.close()
+        assert stack.enter_context(response_of(stays)).status == 503

@@ -77,6 +77,8 @@ def test_min_tokens_holds_back_end_tokens_and_stop_strings(server):
     assert ended(logit_bias={END: 100}) == (1, "stop")
     assert ended(logit_bias={END: 100}, min_tokens=40) == (40, "length")
     assert ended(logit_bias={letter: 100}, stop="x", min_tokens=5) == (6, "stop")
+    assert ended(logit_bias={letter: 100}, stop="xxx", min_tokens=5) == (6, "stop")
+    assert ended(max_completion_tokens=3, ignore_eos=True) == (3, "length")
     by_id = {"logit_bias": {letter: 100}, "stop_token_ids": [letter], "ignore_eos": True}
     assert (ended(**by_id), ended(**by_id, min_tokens=7)) == ((1, "stop"), (8, "stop"))
 

@@ -15,7 +15,7 @@ every_format = pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.na
 
 def splitter(form=None, thinking="may", several=True):
     functions = [Function(name) for name, _ in MADE]
-    return Splitter(thinking, form and Calling(form, functions, False, several), False)
+    return Splitter(thinking, form and Calling(form, functions, False, several))
 
 
 def join(splitter, pieces):

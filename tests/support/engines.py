@@ -13,7 +13,7 @@ from tailrace.engine.core import Core
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.decoder import Activations
 from tailrace.engine.models.weights import WeightLoader
-from tailrace.engine.request import Failure, GrammarError, Request
+from tailrace.engine.request import Failure, Request
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
@@ -70,6 +70,7 @@ class Staircase:
 
     def __init__(self, least=1000, fails_at=None):
         self.seen, self._least, self._fails_at = [], least, fails_at
+        self.ready, self.error = True, None
 
     @property
     def choices(self):
@@ -79,11 +80,11 @@ class Staircase:
 
     @property
     def allowed(self):
-        return bits(self.choices)
+        return b"" if self.error else bits(self.choices)
 
     def advance(self, token):
         if token not in self.choices or len(self.seen) == self._fails_at:
-            raise GrammarError(f"no way on after {len(self.seen)} tokens")
+            self.error = f"no way on after {len(self.seen)} tokens"
         self.seen.append(token)
 
 

@@ -54,9 +54,10 @@ def template(listing="", call=""):
 _LISTING = "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
 _NAME, _GIVEN = "{{ c.function.name }}", "{{ '' + c.function.arguments }}"
 _OBJECT = "{{ c.function.arguments | tojson }}"
+_ONE_CALL = "{{ raise_exception('one call at a time') if loop.length > 1 }}"
 TEMPLATES = {
     calls.HERMES: template(_LISTING, f"<tool_call>{_NAME} {_OBJECT}"),
-    calls.LLAMA: template(_LISTING, f"<|python_tag|>{_NAME} {_OBJECT}"),
+    calls.LLAMA: template(_LISTING, f"{_ONE_CALL}<|python_tag|>{_NAME} {_OBJECT}"),
     calls.GRANITE: template(_LISTING + "{{ 'Use <|tool_call|>' if tools }}"),  # Writes no calls.
     # These list no tools, and take arguments as text.
     calls.DEEPSEEK_V3: template(call=_deepseek("[calls▁begin]") + f"{_NAME}```json {_GIVEN}"),

@@ -99,6 +99,7 @@ def test_a_step_describes_its_whole_batch_and_links_run_both_ways_beyond_128(tin
         (131, 260, 1, 0, "eager", "general"),
         (131, 0, 131, 29, "decode/160/general", "general"),
     ]
+    assert [value.int_value for value in found[1]["tokens_by_link"].values] == [1, *[2] * 130]
     assert found[2]["kv_active_blocks"] == 131
     assert 0 < found[2]["device_seconds"] <= seconds(steps[2])
     assert Counter(str(attributes(link)) for link in steps[1].links) == {
