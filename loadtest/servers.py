@@ -43,7 +43,7 @@ def running(
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    started = time.perf_counter()
+    started, ready = time.perf_counter(), False
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env={**os.environ, **(variables or {})}
@@ -51,12 +51,14 @@ def running(
         try:
             while not _answers(port, probe):
                 if process.poll() is not None or time.perf_counter() - started > _START_SECONDS:
-                    log.seek(0)
-                    said = log.read().decode(errors="replace")[-2000:]
-                    raise RuntimeError(f"{command[0]} did not become ready:\n{said}")
+                    raise RuntimeError(f"{command[0]} did not become ready")
                 time.sleep(0.1)
+            ready = True
             yield Server(process.pid, port, time.perf_counter() - started)
         finally:
+            if process.poll() is not None or not ready:
+                log.seek(0)
+                print(log.read().decode(errors="replace")[-2000:], file=sys.stderr)
             process.terminate()
             try:
                 process.wait(30)

@@ -1,5 +1,6 @@
 """The `tailrace` command. It imports little until the settings and the port have proved good."""
 
+import io
 import os
 import signal
 import socket
@@ -16,6 +17,8 @@ from tailrace.service.settings import Given, Settings, build_settings, from_envi
 @click.version_option(package_name="tailrace")
 def main() -> None:
     """Serve language models over the OpenAI API."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names and replies may be beyond the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command()
