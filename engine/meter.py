@@ -39,11 +39,9 @@ class Meter:
         prompt = sum(len(entry.tokens or ()) for entry, _ in chunks)
         per_token = (end - start) / (prompt + len(sequences) - len(chunks))
         for entry, sequence in chunks:
-            sequence.request.timeline.own += per_token * len(entry.tokens or ())
-        self.clock.running += per_token * prompt
-        self.clock.waiting += per_token * prompt * had_room
+            sequence.request.timeline.own.run(per_token * len(entry.tokens or ()), had_room)
+        self.clock.run(per_token * prompt, had_room)
         self.tokens["prompt"] += prompt
-        self.tokens["cached"] += sum(admission.length for admission in plan.admissions)
 
         if not (self._record and any(sequence.request.timeline.trace for sequence in sequences)):
             return

@@ -12,6 +12,7 @@ FinishReason = Literal["stop", "length"]
 
 class Grammar(Protocol):
     error: str | None  # Why it allows nothing, if it can't go on.
+    seconds: float  # Spent on masks.
 
     @property
     def ready(self) -> bool:

@@ -156,12 +156,15 @@ class Scheduler:
     def _admit_waiting(self, step: _Step) -> bool:
         """Returns False if rows or blocks ran out."""
         while self._waiting and self._free_rows and step.budget:
-            sequence = next(iter(self._waiting.values()))
+            sequence = next((s for s in self._waiting.values() if not s.awaits_mask), None)
+            if sequence is None:
+                break
             table = self.blocks.open(sequence.tokens, sequence.reusable)
             if table is None:
                 return False  # No one overtakes it, or a long prompt could wait for ever.
             self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
             row, cached = self._free_rows.pop(), table.known * self.blocks.block_size
+            self.meter.tokens["cached"] += 0 if sequence.seated_before else cached
             step.admissions.append(sequence.seat(row, table, cached))
             step.grants.append(Grant(row, 0, list(table.blocks)))
             step.add(sequence)

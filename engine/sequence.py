@@ -39,9 +39,11 @@ class Sequence:
         request = self.request
         if self.ended or self.paused or (request.grammar and self.planned >= len(self.tokens)):
             return False
-        if request.grammar and not request.grammar.ready:
-            return False
-        return self.planned < len(request.prompt) + request.max_tokens - 1
+        return not self.awaits_mask and self.planned < len(request.prompt) + request.max_tokens - 1
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.request.grammar is not None and not self.request.grammar.ready
 
     @property
     def _scoring(self) -> bool:

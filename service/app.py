@@ -9,11 +9,10 @@ from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.service import openapi
@@ -35,7 +34,7 @@ BODY_SECONDS = 120
 _PROMETHEUS = "text/plain; version=0.0.4"
 
 
-def create_app(site: Site) -> Starlette:
+def create_app(site: Site) -> ASGIApp:
     async def query(operation: Operation, request: Request) -> Response:
         assert operation.answer
         answer = partial(operation.answer, await site.loaded(), *request.path_params.values())
@@ -70,8 +69,8 @@ def create_app(site: Site) -> Starlette:
     # Starlette logs an error that only the `Exception` handler catches.
     expected = (RequestError, EngineError, HTTPException, ClientDisconnect)
     handlers = dict.fromkeys((*expected, Exception), _error_response)
-    middleware = [Middleware(Visits, site.ledger), *guards(site.settings)]
-    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+    app = Starlette(routes=routes, middleware=guards(site.settings), exception_handlers=handlers)
+    return Visits(app, site.ledger)  # Outermost, so that it also sees an unexpected error's 500.
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,6 +83,7 @@ class Front:
             self._streams |= {request.id: stream for request in requests}
         for request in requests:
             request.timeline.clock = self._scheduler.meter.clock
+            request.timeline.own = requests[0].timeline.own
             request.timeline.enter("queue")
             self._core.submit(request)
         return stream

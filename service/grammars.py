@@ -40,17 +40,18 @@ def _cause(matcher: LLMatcher) -> str:
 
 
 class Matcher:
-    """The engine's `Grammar`. Masks are computed on other threads, since some take seconds."""
+    """The engine's `Grammar`. Masks are computed on another thread, since some take seconds."""
 
     def __init__(
         self,
         matcher: LLMatcher,
         allowed: bytes,
-        threads: futures.Executor,
+        thread: futures.Executor,
         wake: Callable[[], None],
     ) -> None:
         self.error: str | None = None
-        self._matcher, self._threads, self._wake = matcher, threads, wake
+        self.seconds = 0.0  # Spent on masks.
+        self._matcher, self._thread, self._wake = matcher, thread, wake
         self._mask: futures.Future[bytes] = futures.Future()
         self._mask.set_result(allowed)
         self._awaited_until = 0.0
@@ -62,7 +63,8 @@ class Matcher:
             left = max(0, self._awaited_until - time.monotonic()) * self._quick
             self._awaited_until = 0
             if not futures.wait([self._mask], left).done:
-                self._mask.add_done_callback(lambda _: self._wake())
+                wake = self._wake  # Not `self`, which the mask would then keep alive.
+                self._mask.add_done_callback(lambda _: wake())
         return self._mask.done()
 
     @property
@@ -72,7 +74,7 @@ class Matcher:
     def advance(self, token: int) -> None:
         self._awaited_until = time.monotonic() + _PATIENCE_SECONDS
         try:
-            self._mask = self._threads.submit(self._follow, token)
+            self._mask = self._thread.submit(self._follow, token)
         except RuntimeError:  # The interpreter is exiting with the engine still open.
             self._mask = futures.Future()
 
@@ -80,7 +82,8 @@ class Matcher:
         start = time.thread_time()
         self._matcher.consume_token(token)
         allowed = self._matcher.compute_bitmask()
-        self._quick = time.thread_time() - start < _PATIENCE_SECONDS
+        self.seconds += (took := time.thread_time() - start)
+        self._quick = took < _PATIENCE_SECONDS
         if self._matcher.is_error():
             self.error = f"the constraint can't be followed further: {_cause(self._matcher)}"
         return b"" if self.error else allowed
@@ -91,8 +94,6 @@ class Grammars:
         """Builds the vocabulary's trie now, since doing so holds the GIL."""
         self._tokenizer = tokenizer
         self._vocabulary: LLTokenizer | str = "the model has no end token"
-        self._compiled = functools.lru_cache(16)(self._compile)
-        self._threads = futures.ThreadPoolExecutor(8, "tailrace-mask")
         try:
             if end_tokens:
                 self._vocabulary = LLTokenizer(
@@ -104,19 +105,22 @@ class Grammars:
         except ValueError as error:
             self._vocabulary = one_line(error)
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
-
     def special_token(self, marker: str) -> int | None:
         token: int | None = self._tokenizer.backend.token_to_id(marker)
         if token is None or isinstance(self._vocabulary, str):
             return None
         return token if self._vocabulary.is_special_token(token) else None
 
-    def matcher(self, grammar: str, param: str, wake: Callable[[], None]) -> Matcher:
-        """Compiles it if need be. `wake` is called when a mask that was late is ready."""
-        matcher, allowed = self._compiled(grammar, param)
-        return Matcher(matcher.deep_copy(), allowed, self._threads, wake)
+    def matchers(
+        self, grammar: str, param: str, count: int, wake: Callable[[], None]
+    ) -> list[Matcher]:
+        """For one request's choices. `wake` is called when a mask that was late is ready.
+
+        Copies share their lexer, its budget and its failure, so no other request may have one.
+        """
+        matcher, allowed = self._compile(grammar, param)
+        thread = futures.ThreadPoolExecutor(1, "tailrace-mask")  # It ends with the last of them.
+        return [Matcher(matcher.deep_copy(), allowed, thread, wake) for _ in range(count)]
 
     def _compile(self, grammar: str, param: str) -> tuple[LLMatcher, bytes]:
         if isinstance(self._vocabulary, str):

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tailrace.engine.errors import RequestError, StartupError
+from tailrace.engine.errors import EngineError, RequestError, StartupError, one_line
 from tailrace.service.reply import Reply
 from tailrace.service.schemas import Body
 from tailrace.telemetry.metrics import Metrics
@@ -55,8 +55,8 @@ class Ledger:
         try:
             self.tracing = tracing = Tracing()
             self.metrics = Metrics(model, lambda: tracing.counts)
-        except ValueError as error:
-            raise StartupError(f"an OTEL_* variable is not valid: {error}") from None
+        except Exception as error:  # Each exporter has kinds of its own.
+            raise StartupError(f"an OTEL_* variable is not valid: {one_line(error)}") from None
 
     def close(self) -> None:
         """Flushes, but doesn't wait long for a collector."""
@@ -92,7 +92,8 @@ class Ledger:
         try:
             yield visit
         except Exception as error:
-            visit.refuse(error)
+            if not (visit.reply and visit.reply.error):
+                visit.refuse(error)
             raise
         finally:
             try:
@@ -105,14 +106,20 @@ class Ledger:
         if reply:
             reply.close()
         outcome: Outcome = "finished" if reply and reply.finished else "cancelled"
-        if reason := (reply and reply.error) or visit.refusal:
-            outcome = "failed" if reply else "rejected"
+        fault = reply.error if reply else None
+        if reason := str(fault or "") or visit.refusal:
+            outcome = "failed" if reply or visit.status == 500 else "rejected"
         self.outcomes[outcome] += 1
-        error = reason if outcome == "failed" or (visit.status or 0) >= 500 else None
+        ours = (
+            isinstance(fault, EngineError)
+            or (visit.status or 0) >= 500
+            or (reply and visit.refusal)
+        )
+        error = reason if ours else None
         attributes: Attributes = {
             "http.response.status_code": visit.status,
             "tailrace.reason": reason,
-            "error.type": error and (visit.refusal or "EngineError"),
+            "error.type": error and (visit.refusal or type(fault).__name__),
         }
         if reply and visit.trace.span.is_recording():
             attributes |= _described(reply) | (
@@ -124,9 +131,14 @@ class Ledger:
         )
         if visit.trace.span.is_recording():
             self.tracing.record(record)
-        self.metrics.record(
-            record, visit.operation, visit.arrived, reply.slowest.tokens if reply else 0
+        firsts = (
+            choice.request.timeline.first_token for choice in (reply.choices if reply else ())
         )
+        first, tokens = (
+            min(filter(None, firsts), default=None),
+            reply.slowest.tokens if reply else 0,
+        )
+        self.metrics.record(record, visit.operation, visit.arrived, first, tokens)
         fields = {
             "id": visit.id,
             "trace_id": visit.trace.id,
@@ -155,6 +167,7 @@ def _described(reply: Reply) -> Attributes:
             c.finish_reason for c in reply.choices if c.finish_reason
         ]
         or None,
+        "tailrace.grammar_seconds": request.grammar.seconds if request.grammar else None,
         "tailrace.preemptions": sum(
             choice.request.timeline.preemptions for choice in reply.choices
         ),

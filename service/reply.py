@@ -69,7 +69,7 @@ class Reply:
     def __init__(self, front: Front, choices: Sequence[Choice], n: int) -> None:
         self.choices = choices
         self.completion_tokens = 0
-        self.error: str | None = None
+        self.error: Exception | None = None
         self._prompts = [choice.request for choice in choices[::n]]
         self.prompt_tokens = sum(len(request.prompt) for request in self._prompts)
         self._open = {choice.request.id: choice for choice in choices}
@@ -98,7 +98,7 @@ class Reply:
             try:
                 output = await self._tokens.next()
             except (EngineError, RequestError) as error:
-                self.error = str(error)
+                self.error = error
                 raise
             if choice := self._open.get(output.request_id):  # Not if its text has stopped it.
                 piece = Piece(choice, output, choice.characters, choice.take(output))

@@ -66,7 +66,7 @@ class ReplyResponse:
                 self._stream(send_in_time) if self._streamed else self._whole(scope, receive, send)
             )
         except TimeoutError:
-            self._reply.error = f"the client read nothing for {READER_SECONDS} s"
+            self._reply.error = TimeoutError(f"the client read nothing for {READER_SECONDS} s")
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         streams: list[list[Any]] = [[] for _ in self._reply.choices]

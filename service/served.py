@@ -62,7 +62,6 @@ class ServedModel:
             self.front.close()
         finally:
             self._compilers.shutdown(wait=False)
-            self.intake.grammars.close()
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
@@ -88,10 +87,9 @@ class ServedModel:
         """Those who wait for a compiler count towards the queue."""
 
         def work() -> None:
-            for choice in order.choices:
-                matcher = self.intake.grammars.matcher(
-                    grammar, order.grammar_param, self.front.wake
-                )
+            count, wake = len(order.choices), self.front.wake
+            matchers = self.intake.grammars.matchers(grammar, order.grammar_param, count, wake)
+            for choice, matcher in zip(order.choices, matchers, strict=True):
                 choice.request = replace(choice.request, grammar=matcher)
 
         self.front.check_room(elsewhere=len(self._compiling))

@@ -19,6 +19,7 @@ from opentelemetry.sdk.trace.export import (
 )
 
 _PACKAGES = {"grpc": "grpc", "http/protobuf": "http"}
+_LINKS_AT_A_TIME = 20_000  # A gRPC collector takes 4 MiB.
 _CLASSES = {
     "TRACES": (ConsoleSpanExporter, "trace_exporter", "OTLPSpanExporter"),
     "METRICS": (ConsoleMetricExporter, "metric_exporter", "OTLPMetricExporter"),
@@ -27,6 +28,12 @@ _CLASSES = {
 
 def setting(*variables: str) -> str:
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
+
+
+def _count(variable: str, default: int) -> int:
+    if not (value := setting(variable) or str(default)).isdecimal():
+        raise ValueError(f"{variable} is {value!r}, but must be a whole number")
+    return int(value)
 
 
 def resource() -> Resource:
@@ -49,10 +56,13 @@ def exporters(signal: Literal["TRACES", "METRICS"]) -> list[Any]:
         if name == "console":
             made.append(console(out=sys.stdout))
         elif name == "otlp":
-            if (protocol := otlp("PROTOCOL") or "http/protobuf") not in _PACKAGES:
+            if (protocol := otlp("PROTOCOL").lower() or "http/protobuf") not in _PACKAGES:
                 raise ValueError(f"the OTLP protocol is {protocol!r}; use http/protobuf or grpc")
             path = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"
-            made.append(getattr(importlib.import_module(path), kind)())
+            options = {}
+            if protocol == "grpc" and otlp("COMPRESSION").lower() == "none":  # Which it refuses.
+                options["compression"] = importlib.import_module("grpc").Compression.NoCompression
+            made.append(getattr(importlib.import_module(path), kind)(**options))
         elif name != "none" and (signal, name) != ("METRICS", "prometheus"):
             raise ValueError(f"OTEL_{signal}_EXPORTER has {name!r}; use otlp, console or none")
     return made
@@ -65,6 +75,9 @@ class _Tally(SpanExporter):
         self._exporter = exporter
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        if len(spans) > 1 and sum(len(span.links) for span in spans) > _LINKS_AT_A_TIME:
+            self.export(spans[: len(spans) // 2])
+            return self.export(spans[len(spans) // 2 :])
         result = SpanExportResult.FAILURE
         try:
             result = self._exporter.export(spans)
@@ -84,9 +97,8 @@ class CountingProcessor(BatchSpanProcessor):
 
     def __init__(self, exporter: SpanExporter) -> None:
         self.tally = _Tally(exporter)
-        self._most = int(setting("OTEL_BSP_MAX_QUEUE_SIZE") or 8192)
-        # Step spans have many links, and a gRPC collector takes 4 MiB at a time.
-        batch = int(setting("OTEL_BSP_MAX_EXPORT_BATCH_SIZE") or min(128, self._most))
+        self._most = _count("OTEL_BSP_MAX_QUEUE_SIZE", 8192)
+        batch = _count("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", min(512, self._most))
         super().__init__(self.tally, self._most, max_export_batch_size=batch)
 
     def on_end(self, span: ReadableSpan) -> None:

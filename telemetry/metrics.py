@@ -70,19 +70,26 @@ class Metrics:
             "Spans, exported or dropped",
         )
 
-    def record(self, record: RequestRecord, operation: str, arrived: int, tokens: int) -> None:
+    def record(
+        self,
+        record: RequestRecord,
+        operation: str,
+        arrived: int,
+        first_token: int | None,
+        tokens: int,
+    ) -> None:
         """`tokens` are those of the choice that the record's intervals describe."""
         labels = {"gen_ai.operation.name": operation, "gen_ai.request.model": self._model}
         self._duration.record((record.ended - arrived) / 1e9, labels | {"outcome": record.outcome})
         for cause, seconds in record.seconds.items():
             if seconds > 0:
                 self._time.add(seconds, {"cause": cause})
-        if decoding := [interval for interval in record.intervals if interval.stage == "decode"]:
-            self._first_token.record((decoding[0].start - arrived) / 1e9, labels)
-            if tokens > 1 and record.outcome == "finished":
-                self._per_token.record(
-                    (decoding[-1].end - decoding[0].start) / 1e9 / (tokens - 1), labels
-                )
+        if first_token:
+            self._first_token.record((first_token - arrived) / 1e9, labels)
+        decoding = [interval for interval in record.intervals if interval.stage == "decode"]
+        if decoding and tokens > 1 and record.outcome == "finished":
+            seconds = (decoding[-1].end - decoding[0].start) / 1e9
+            self._per_token.record(seconds / (tokens - 1), labels)
 
     def prometheus_text(self) -> bytes:
         with self._scraping:  # Two at once would each get a part of the other's.

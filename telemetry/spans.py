@@ -66,7 +66,7 @@ def emit_request(tracer: Tracer, record: RequestRecord) -> None:
     _fail(span, record.error)
     for phase in record.phases:
         _child(tracer, span, phase)
-    for stage, start, end, held in record.intervals:
+    for stage, start, end, held, _ in record.intervals:
         links = []
         while steps and steps[0][0] <= end:
             links.append(Link(steps.popleft()[1]))

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 Stage = Literal["queue", "prefill", "decode", "preempted", "paused", "send"]
@@ -29,19 +29,38 @@ class PromptClock:
     running: float = 0
     waiting: float = 0  # Only in steps that had a row to spare: else the queue is to blame.
 
+    def run(self, nanoseconds: float, had_room: bool) -> None:
+        self.running += nanoseconds
+        self.waiting += nanoseconds * had_room
+
 
 class Interval(NamedTuple):
     stage: Stage
     start: int
     end: int
     held: int  # The part of it that went to other requests' prompts.
+    own: int  # And to the prompts of this request's choices.
 
 
 class _Mark(NamedTuple):
     stage: Stage
     at: int
-    running: float
-    waiting: float
+    clock: PromptClock
+    own: PromptClock
+
+    def since(self, earlier: "_Mark") -> tuple[float, float]:
+        """The time of all prompts and of its own, as they held up the earlier mark's stage."""
+        if earlier.stage == "queue":
+            return (
+                self.clock.waiting - earlier.clock.waiting,
+                self.own.waiting - earlier.own.waiting,
+            )
+        if earlier.stage in ("prefill", "decode"):
+            return (
+                self.clock.running - earlier.clock.running,
+                self.own.running - earlier.own.running,
+            )
+        return 0, 0
 
 
 @dataclass(slots=True)
@@ -51,10 +70,14 @@ class Timeline:
     cached_tokens: int = 0
     preemptions: int = 0
     stage: Stage | None = None
-    own: float = 0  # Its own prompt's part of the clock.
+    own: PromptClock = field(default_factory=PromptClock)  # Shared by a request's choices.
     clock: PromptClock = field(default_factory=PromptClock)
     trace: object = None  # Set if the steps that it is in should link to it.
     _marks: list[_Mark] = field(default_factory=list)
+
+    @property
+    def first_token(self) -> int | None:
+        return next((mark.at for mark in self._marks if mark.stage == "decode"), None)
 
     def enter(self, stage: Stage) -> None:
         if stage != self.stage:
@@ -66,27 +89,27 @@ class Timeline:
         marks = [*(mark for mark in self._marks if mark.at <= ended), self._mark("send", ended)]
         intervals = []
         for mark, after in itertools.pairwise(marks):
-            held = after.running - mark.running if mark.stage in ("prefill", "decode") else 0
-            held = after.waiting - mark.waiting if mark.stage == "queue" else held
+            prompts, own = after.since(mark)
             # The clock moves by whole steps, and a request may arrive in the middle of one.
-            intervals.append(
-                Interval(mark.stage, mark.at, after.at, round(min(held, after.at - mark.at)))
-            )
+            held = int(min(max(0, prompts - own), after.at - mark.at))
+            own = int(min(own, after.at - mark.at - held))
+            intervals.append(Interval(mark.stage, mark.at, after.at, held, own))
         return intervals
 
     def _mark(self, stage: Stage, at: int) -> _Mark:
-        return _Mark(stage, at, self.clock.running - self.own, self.clock.waiting)
+        return _Mark(stage, at, replace(self.clock), replace(self.own))
 
 
 def split(total: int, upload: int, intervals: Iterable[Interval]) -> dict[Cause, float]:
     """Seconds by cause. They sum to `total`, of which the body's arrival took `upload`."""
     parts: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
     parts["client"] = upload
-    for stage, start, end, held in intervals:
-        parts[_CAUSES[stage]] += end - start - held
+    for stage, start, end, held, own in intervals:
+        parts[_CAUSES[stage]] += end - start - held - own
+        parts["prefill"] += own
         parts["others_prefill"] += held
     parts["preparing"] = total - sum(parts.values())  # All else before the queue.
-    return {cause: part / 1e9 for cause, part in parts.items()}
+    return {cause: max(0, part) / 1e9 for cause, part in parts.items()}  # A clock may be set back.
 
 
 def slowest(seconds: dict[Cause, float]) -> Cause:

@@ -1,5 +1,6 @@
 """Makes and exports spans on threads of their own, so that no collector holds up a step."""
 
+import importlib
 import logging
 import queue
 import threading
@@ -8,7 +9,6 @@ from collections.abc import Mapping
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 from opentelemetry.trace import SpanKind
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tailrace.telemetry import spans
 from tailrace.telemetry.exporters import CountingProcessor, exporters, resource, setting
@@ -26,6 +26,8 @@ class Tracing:
     def __init__(self) -> None:
         self._processors = [CountingProcessor(exporter) for exporter in exporters("TRACES")]
         self.enabled = bool(self._processors)
+        # Importing it reads OTEL_PROPAGATORS, and raises for an unknown one.
+        self._extract = importlib.import_module("opentelemetry.propagate").extract
         wanted = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").lower()
         self.captures_content = wanted in ("true", "span_only", "span_and_event")
         links = None if setting("OTEL_SPAN_LINK_COUNT_LIMIT") else spans.MOST_LINKS
@@ -38,7 +40,7 @@ class Tracing:
         for provider in providers:
             for processor in self._processors:
                 provider.add_span_processor(processor)
-        self._tracer, self._step_tracer = (p.get_tracer("tailrace") for p in providers)
+        self._tracer, self._sure_tracer = (p.get_tracer("tailrace") for p in providers)
         self._records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._lost = 0
         self._thread = threading.Thread(target=self._run, name="tailrace-tracing", daemon=True)
@@ -59,7 +61,7 @@ class Tracing:
         if headers is not None:
             kind, parent = (
                 SpanKind.SERVER,
-                TraceContextTextMapPropagator().extract(headers, Context()),
+                self._extract(headers, Context()),
             )
         span = self._tracer.start_span(name, parent, kind, spans.known(attributes), None, start)
         return spans.RequestTrace(span)
@@ -83,11 +85,11 @@ class Tracing:
             try:
                 match record:
                     case StepRecord():
-                        spans.emit_step(self._step_tracer, record)
+                        spans.emit_step(self._sure_tracer, record)
                     case RequestRecord():
                         spans.emit_request(self._tracer, record)
-                    case StartupRecord():
-                        spans.emit_startup(self._tracer, record)
+                    case StartupRecord() if "always_off" not in setting("OTEL_TRACES_SAMPLER"):
+                        spans.emit_startup(self._sure_tracer, record)  # A ratio would lose it.
             except Exception:
                 self._lost += 1
                 _log.exception("a span could not be made")

@@ -33,6 +33,7 @@ def pytest_configure(config):
         name = "tailrace.kernels.cpu._avx512"
         spec = importlib.util.spec_from_file_location(name, next(folder.glob("_avx512*.so")))
         sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
         native = [name for name in backend.runnable_sets() if name != "avx512"]
         backend.runnable_sets = lambda: [*native, "avx512"]
 

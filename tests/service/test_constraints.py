@@ -1,10 +1,12 @@
 """A random model writes nonsense, so whatever form its replies have comes from the grammar."""
 
 import json
+import random
 import re
 
 import jsonschema
 import pytest
+from llguidance import LLParserLimits
 
 from tailrace.service.calls import LLAMA
 from tailrace.service.constraints import Answer, Calling, GrammarWriter
@@ -97,7 +99,7 @@ def accepts(tiny):
     def accepts(text, form, answer=None, thinking="never"):
         calling = Calling(form, [Function(**tool["function"]) for tool in TOOLS], False, True)
         grammar = GrammarWriter(grammars.special_token).write(answer, calling, thinking)
-        matcher = grammars.matcher(grammar, "tools", list)
+        (matcher,) = grammars.matchers(grammar, "tools", 1, list)
         for token in [*tokenizer.encode(text, "", add_special_tokens=False), 1]:
             if not int.from_bytes(matcher.allowed, "little") >> token & 1:
                 return False
@@ -152,3 +154,17 @@ def test_a_constraint_that_leads_nowhere_is_the_clients_fault(server):
     body = ASK | as_format(endless | {"$defs": {"a": {"$ref": "#/$defs/a"}}})
     response = server.http.post(CHAT, json=body)
     assert (response.status_code, response.json()["error"]["code"]) == (400, "constraint_failed")
+
+
+def test_requests_with_one_grammar_do_not_share_its_budget(tiny, monkeypatch):
+    monkeypatch.setattr("tailrace.service.grammars._LIMITS", LLParserLimits(max_lexer_states=1500))
+    grammars, rng = Grammars(Tokenizer(tiny()), {1}), random.Random(0)
+
+    def survives(length):
+        (matcher,) = grammars.matchers("start: /(.*a.{12}){9}/", "regex", 1, list)
+        for letter in rng.choices("ab", k=length):
+            if matcher.allowed:
+                matcher.advance(token(letter))
+        return bool(matcher.allowed)
+
+    assert [survives(length) for length in (5, 2000, 5)] == [True, False, True]

@@ -12,6 +12,7 @@ import pytest
 from tailrace.service import app, front, grammars, responses
 from tailrace.service.served import ServedModel
 from tests.support.apps import Gate, hosting
+from tests.support.checkpoints import byte_tokenizer
 from tests.support.collectors import attributes
 from tests.support.servers import events, wait_for
 
@@ -158,14 +159,29 @@ def test_a_reader_or_a_sender_that_never_goes_on_is_dropped(gated, monkeypatch):
         assert sender.getresponse().status == 408
 
 
-def test_a_slow_mask_holds_up_only_its_own_request(tiny, monkeypatch):
+@pytest.mark.parametrize("preempted", [False, True])
+def test_a_slow_mask_holds_up_only_its_own_request(tiny, monkeypatch, preempted):
     follow, go = grammars.Matcher._follow, threading.Event()
-    monkeypatch.setattr(grammars.Matcher, "_follow", lambda *a: go.wait(60) and follow(*a))
-    with hosting(tiny()) as (_, server), ThreadPoolExecutor() as pool:
-        slow = pool.submit(server.http.post, TEXT, json={"prompt": "a", "regex": "abc"})
-        wait_for(lambda: server.runtime()["tokens"]["generated"])
-        assert server.http.post(TEXT, json=LONG | {"max_tokens": 50}).status_code == 200
-        assert not slow.done()
+    slow_token = byte_tokenizer().convert_tokens_to_ids("a")
+
+    def slowly(matcher, token):
+        assert token != slow_token or go.wait(60)
+        return follow(matcher, token)
+
+    monkeypatch.setattr(grammars.Matcher, "_follow", slowly)
+    settings = {"kv_cache_tokens": 64} if preempted else {}
+    with hosting(tiny(), **settings) as (site, server), ThreadPoolExecutor() as pool:
+        gate = Gate(site)
+        elder = pool.submit(server.http.post, TEXT, json=LONG | {"max_tokens": 60})
+        wait_for(lambda: gate.steps)
+        body = {"prompt": "x", "regex": "abc", "n": 1 if preempted else 20}
+        slow = pool.submit(server.http.post, TEXT, json=body)
+        wait_for(lambda: sum(bool(visit.reply) for visit in list(site.ledger.open)) == 2)
+        gate.open()
+        assert elder.result().status_code == 200
+        other = server.http.post(TEXT, json={"prompt": "x", "regex": "xyz"})
+        assert (other.json()["choices"][0]["text"], slow.done()) == ("xyz", False)
+        assert server.runtime()["requests"]["preemptions"] == preempted
         go.set()
         assert slow.result().json()["choices"][0]["text"] == "abc"
 

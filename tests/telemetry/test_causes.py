@@ -43,10 +43,10 @@ def scene(tiny, collector):
             gate.open()
             wait_for(lambda: not ledger.open)
         for span in collector.requests:
-            # The children tile the engine's share, so they are a second account of the same time.
-            stages = [c for c in collector.children(span) if c.name not in ("tokenize", "send")]
-            engine = sum(parts_of(span)[cause] for cause in CAUSES[1:-1])
-            assert engine == pytest.approx(sum(map(seconds, stages)), rel=1e-6)
+            # `preparing` is what the others leave, so it shows whether they cover the rest.
+            tokenize, queue, *_ = collector.children(span)
+            before = (queue.start_time_unix_nano - span.start_time_unix_nano) / 1e9
+            assert seconds(tokenize) <= parts_of(span)["preparing"] <= before
         return [attributes(span)["tailrace.slowest_cause"] for span in collector.requests]
 
     return play
@@ -64,6 +64,12 @@ def test_a_neighbours_long_prompt_holds_up_a_stream_and_a_newcomer(scene, collec
     stream, long, _ = map(parts_of, collector.requests)
     assert stream["others_prefill"] > 900 * 0.002  # What the long prompt was made to cost.
     assert long["others_prefill"] < long["prefill"] / 2
+
+
+@pytest.mark.parametrize("more", [{"n": 3}, {"prompt": [[5] * 200, [6] * 200]}], ids=list)
+def test_a_requests_own_choices_are_not_others(scene, collector, more):
+    assert scene(asks(300, 2) | more, max_num_batched_tokens=64) == ["prefill"]
+    assert parts_of(collector.requests[0])["others_prefill"] < 1e-6
 
 
 def test_preemption(scene, collector):

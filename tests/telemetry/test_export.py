@@ -21,6 +21,7 @@ TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 def test_variables_alone_name_the_service_and_send_spans_and_metrics(tiny, collector, monkeypatch):
     monkeypatch.setenv("OTEL_SERVICE_NAME", "mine")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=blue")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "none")
     with hosting(tiny()) as (site, server):
         server.http.post(TEXT, json=BODY)
     assert (collector.services, collector.headers["x-tenant"]) == ({"mine"}, "blue")

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tailrace import Engine, StartupError
+from tailrace.service.intake import Intake
 from tailrace.telemetry.steps import StepSample
 from tests.support.apps import Gate, hosting
 from tests.support.checkpoints import VOCAB
@@ -73,6 +74,24 @@ def test_every_exit_closes_the_span_and_says_why(tiny, collector):
         r.headers["x-trace-id"] for r in replies
     ]
     assert "secret" not in str(collector.spans)
+
+
+def test_an_unexpected_error_is_a_failure_with_ids_and_a_dead_end_is_the_clients(
+    tiny, collector, monkeypatch
+):
+    with hosting(tiny()) as (_, server):
+        endless = {"type": "object", "required": ["a"], "properties": {"a": {"$ref": "#/$defs/a"}}}
+        schema = endless | {"$defs": {"a": {"$ref": "#/$defs/a"}}}
+        server.http.post(TEXT, json={"prompt": "a", "guided_json": schema, "max_tokens": 200})
+        monkeypatch.setattr(Intake, "order", lambda *_: 1 / 0)
+        trace_id = server.http.post(TEXT, json={"prompt": "a"}).headers["x-trace-id"]
+    keys = ("http.response.status_code", "tailrace.outcome", "error.type")
+    assert [(*map(attributes(s).get, keys), s.status.code) for s in collector.requests] == [
+        (400, "failed", None, 0),
+        (500, "failed", "ZeroDivisionError", 2),
+    ]
+    assert collector.requests[1].trace_id.hex() == trace_id
+    assert attributes(collector.requests[0])["tailrace.grammar_seconds"] > 0
 
 
 def test_a_step_describes_its_whole_batch_and_links_run_both_ways_beyond_128(tiny, collector):
