@@ -91,7 +91,7 @@ loadtest: .venv/installed
 	$(BIN)/python -m loadtest.scenarios --model "$(MODEL)" $(ARGS)
 
 overhead: .venv/installed
-	$(BIN)/python -m loadtest.overhead --model "$(MODEL)" $(ARGS)
+	$(BIN)/python -m loadtest.overhead --model "$(MODEL)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,20 +3,24 @@
 import contextlib
 import http.client
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _TIMEOUT = 600
 
 
 @contextlib.contextmanager
-def sent(port: int, path: str, body: object = None) -> Iterator[http.client.HTTPConnection]:
+def sent(
+    port: int, path: str, body: object = None, headers: Mapping[str, str] | None = None
+) -> Iterator[http.client.HTTPConnection]:
     """A POST if there is a body. Leaving the block hangs up."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT)
     with contextlib.closing(connection):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         method = "GET" if body is None else "POST"
-        connection.request(method, path, data, {"Content-Type": "application/json"})
+        connection.request(
+            method, path, data, {"Content-Type": "application/json", **(headers or {})}
+        )
         yield connection
 
 

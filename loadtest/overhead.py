@@ -1,4 +1,7 @@
-"""What default tracing costs: a server that exports beside one that does not, by turns."""
+"""What default tracing costs, from turns of traced and untraced requests to one server.
+
+Two servers would not do: alike in all else, they differ by a few percent for their whole lives.
+"""
 
 import argparse
 import http.server
@@ -6,14 +9,15 @@ import random
 import statistics
 import sys
 import threading
-from collections import defaultdict
 
 from loadtest.client import get, verdict
 from loadtest.servers import running, tailrace
-from loadtest.workloads import WORKLOADS
+from loadtest.workloads import WORKLOADS, Workload
 
 _MOST_COST = 0.02
-_STARTS = 4  # A process is a little faster or slower for its whole life, by where its memory lies.
+_TURNS = {"single": 100, "batch": 44}
+# Such a request takes the same path as any does when nothing is exported.
+_UNSAMPLED = {"traceparent": f"00-{'1' * 32}-{'1' * 16}-00"}
 
 
 class _Sink(http.server.BaseHTTPRequestHandler):
@@ -23,45 +27,41 @@ class _Sink(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
 
-def _ratios(command: list[str], sink: int, turns: int) -> dict[str, list[float]]:
-    """Traced over plain throughput, for each turn but the first."""
-    # A short delay, so that a server exports during its own turn.
-    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{sink}"}
-    variables["OTEL_BSP_SCHEDULE_DELAY"] = "250"
-    ratios: dict[str, list[float]] = defaultdict(list)
-    with running(command) as plain, running(command, variables=variables) as traced:
-        for turn in range(turns + 1):
-            for workload in (w for w in WORKLOADS if w.name in ("single", "batch")):
-                order = (plain, traced) if turn % 2 else (traced, plain)
-                rates = {
-                    s: workload.run(s.port, random.Random(f"{workload} {turn}")) for s in order
-                }
-                ratios[workload.name] += [rates[traced] / rates[plain]] * bool(turn)
-        off, on = (get(server.port, "/v1/runtime")["spans"] for server in (plain, traced))
-    if off["exported"] or on["dropped"] or not on["exported"]:
-        raise RuntimeError(f"the plain server's spans are {off}, and the traced one's {on}")
-    return ratios
+def _costs(port: int, workload: Workload, turns: int) -> list[float]:
+    rng, costs = random.Random(workload.name), []
+    for turn in range(turns + 1):
+        order = (True, False) if turn % 2 else (False, True)
+        rates = {traced: workload.run(port, rng, {} if traced else _UNSAMPLED) for traced in order}
+        costs.append(1 - rates[True] / rates[False])
+    return sorted(costs[1:])
+
+
+def _report(name: str, costs: list[float]) -> bool:
+    reach = round(len(costs) ** 0.5)  # The median's 95% interval, by the sign test.
+    low, high = costs[len(costs) // 2 - reach - 1], costs[len(costs) // 2 + reach]
+    cost = statistics.median(costs)
+    line = f"{name}: tracing costs {cost:+.1%} (95% within {low:+.1%} to {high:+.1%})"
+    return verdict(f"{line}, limit {_MOST_COST:.0%}", cost <= _MOST_COST)
 
 
 def main() -> int:
     """Exits with 1 if tracing costs too much."""
     parser = argparse.ArgumentParser(prog="make overhead", description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--turns", type=int, default=8, help=f"after each of {_STARTS} starts")
-    given = parser.parse_args()
-    command = tailrace(given.model, "--weights", "int8", "--kv-cache-tokens", "8192")
+    command = tailrace(parser.parse_args().model, "--weights", "int8", "--kv-cache-tokens", "8192")
     with http.server.HTTPServer(("127.0.0.1", 0), _Sink) as sink:
         threading.Thread(target=sink.serve_forever, daemon=True).start()
-        starts = [_ratios(command, sink.server_port, given.turns) for _ in range(_STARTS)]
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{sink.server_port}",
+            "OTEL_BSP_SCHEDULE_DELAY": "500",  # So that exporting falls mostly in its own turn.
+        }
+        with running(command, variables=variables) as server:
+            workloads = (workload for workload in WORKLOADS if workload.name in _TURNS)
+            checks = [_report(w.name, _costs(server.port, w, _TURNS[w.name])) for w in workloads]
+            spans = get(server.port, "/v1/runtime")["spans"]
         sink.shutdown()
-    checks = []
-    for name in starts[0]:
-        low, cost, high = statistics.quantiles(
-            1 - ratio for start in starts for ratio in start[name]
-        )
-        line = f"{name}: tracing costs {cost:+.1%} (quartiles {low:+.1%} to {high:+.1%})"
-        checks.append(verdict(f"{line}, limit {_MOST_COST:.0%}", cost <= _MOST_COST))
-    return 0 if all(checks) else 1
+    whole = verdict(f"spans: {spans}", spans["exported"] > 0 == spans["dropped"])
+    return 0 if whole and all(checks) else 1
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,7 +19,9 @@ class Timing:
     last_token: float
 
 
-def stream(port: int, prompt: list[int], output: int) -> Timing:
+def stream(
+    port: int, prompt: list[int], output: int, headers: Mapping[str, str] | None = None
+) -> Timing:
     """The client shares the server's cores, so it parses nothing until the stream has ended."""
     body = {
         "prompt": prompt,
@@ -32,7 +35,10 @@ def stream(port: int, prompt: list[int], output: int) -> Timing:
         "stream_options": {"include_usage": True},
     }
     began = time.perf_counter()
-    with sent(port, "/v1/completions", body) as connection, connection.getresponse() as response:
+    with (
+        sent(port, "/v1/completions", body, headers) as connection,
+        connection.getresponse() as response,
+    ):
         if response.status != 200:
             raise RuntimeError(f"HTTP {response.status}: {response.read().decode()}")
         lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data:")]
@@ -55,11 +61,13 @@ class Workload:
     prompt: int
     output: int
 
-    def run(self, port: int, rng: random.Random) -> float:
+    def run(self, port: int, rng: random.Random, headers: Mapping[str, str] | None = None) -> float:
         """Tokens per second. Prompts are fresh random ids, so no prefix is ever cached."""
         prompts = [rng.choices(_TOKEN_IDS, k=self.prompt) for _ in range(self.streams)]
         with ThreadPoolExecutor(self.streams) as pool:
-            return self.rate(list(pool.map(lambda p: stream(port, p, self.output), prompts)))
+            return self.rate(
+                list(pool.map(lambda p: stream(port, p, self.output, headers), prompts))
+            )
 
     def rate(self, timings: list[Timing]) -> float:
         if self.streams > 1:
