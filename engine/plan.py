@@ -96,4 +96,4 @@ class StepResult:
     number: int
     tokens: list[int]  # One for each entry that samples; negative if its logits were not finite.
     scores: list[Score] = field(default_factory=list)  # By entry: its targets', then its sample's.
-    cost: Cost = field(default_factory=Cost)
+    cost: Cost = field(default_factory=Cost, compare=False)  # It differs between equal runs.
