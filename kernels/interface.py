@@ -5,7 +5,7 @@ so any sequence of them can be captured once and replayed. Shapes use T for a st
 its entries (one per request) and N for the tokens it samples. Indices are int32.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -45,6 +45,7 @@ class Norm:
     eps: float
     bias: Tensor | None = None  # [width]
     centered: bool = False  # Layer norm rather than RMS norm.
+    delta_scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,38 @@ class Heads:
     rope: Tensor | None = None  # [positions, head_dim]: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Latents:
+    """One layer's compressed cache, which all heads share. A key is both parts, a value the first.
+
+    Each part comes from `allocate_slots`.
+    """
+
+    plain: Tensor  # [slots, rank]
+    rotary: Tensor  # [slots, rotary_dim]
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a token's logits over the experts become its choices and their weights."""
+
+    sigmoid: bool = False  # An expert's score is its logit's sigmoid, rather than the softmax.
+    normalized: bool = True  # The chosen scores are divided by their sum.
+    scale: float = 1.0
+    bias: Tensor | None = None  # [experts] float32: added to scores, but only to choose
+    groups: int = 1  # Equal runs of experts. Each is worth its two best biased scores.
+    kept_groups: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertShape:
+    count: int
+    active: int  # For each token.
+    hidden: int
+    intermediate: int
+    activation: Activation
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +122,8 @@ class Tables:
 
     counts: Tensor  # [rows, vocab]: 2 for each time in the reply, plus 1 if in the prompt
     biases: Tensor  # [rows, vocab] float32
-    masks: Tensor  # [rows, vocab / 32]: bit t % 32 of word t // 32 allows token t
+    # Bit t % 32 of word t // 32 allows token t. A pick's is masks[depth * rows + row].
+    masks: Tensor  # [depths * rows, vocab / 32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +131,7 @@ class Batch:
     """One step's tokens. The host fills the first four fields, and `prepare` the rest."""
 
     entry_rows: Tensor  # [S]
-    starts: Tensor  # [S + 1]: entry i owns tokens starts[i] to starts[i + 1]
+    starts: Tensor  # [S + 1]: entry i owns tokens starts[i] to starts[i + 1], perhaps none
     tokens: Tensor  # [T]
     picks: Tensor  # [N]: the tokens whose successors are sampled
     rows: Tensor  # [T]
@@ -105,6 +139,10 @@ class Batch:
     slots: Tensor  # [T]: block * BLOCK_SIZE + offset
     state: Rows
     tables: Tables
+    # [N], if the samples are tentative: how many of the tokens up to each pick, its own included,
+    # are drafts. The host fills it.
+    depths: Tensor | None = None
+    lead: int = 0  # The noise is that of a position this much later.
 
 
 class Graph(Protocol):
@@ -137,14 +175,31 @@ class Kernels(Protocol[Matrix, Cache]):
         but int8 then stores their weights more finely.
         """
 
+    def pack_heads(self, weight: Tensor, *, int8: bool) -> Any:
+        """Takes [heads, outputs, inputs]: a matrix for each head, for `linear_heads`."""
+
+    def pack_experts(
+        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+    ) -> Any:
+        """For `mix`. It takes one expert at a time, and all have one precision.
+
+        Each is [2 * intermediate, hidden], the gate first, and [hidden, intermediate].
+        """
+
     def block_bytes(self, shape: CacheShape) -> int:
         """The memory of one block across all layers."""
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
         """A zeroed cache for each layer."""
 
-    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
-        """Allocates all scratch, for the matrices packed so far and steps of up to this size."""
+    def allocate_slots(self, blocks: int, width: int) -> Tensor:
+        """A zeroed cache of one 16-bit vector for each token, [blocks * BLOCK_SIZE, width]."""
+
+    def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
+        """Allocates all scratch, for the matrices packed so far and steps of up to this size.
+
+        `indexed` is the longest context that `index` will search.
+        """
 
     def freeze(self) -> None:
         """From here on, a kernel that has yet to be compiled is a CaptureError."""
@@ -177,10 +232,64 @@ class Kernels(Protocol[Matrix, Cache]):
         """out[t] = table[ids[t]]"""
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
-        """residual += delta; out = norm(residual)"""
+        """residual += delta_scale * delta; out = norm(residual)
+
+        Without `delta`, `residual` may have the type of activations.
+        """
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         """out = x @ weight.T + bias"""
+
+    def linear_heads(self, out: Tensor, x: Tensor, matrices: Any) -> None:
+        """out[t, head] = x[t, head] @ weight[head].T, where both are [T, heads * width]."""
+
+    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
+        """Fills choices and float32 weights, both [T, active], from float32 logits [T, experts].
+
+        The best comes first, and ties go to the lowest group and expert. Whatever the logits, NaN
+        included, a token's choices are distinct experts.
+        """
+
+    def mix(
+        self, out: Tensor, x: Tensor, experts: Any, choices: Tensor, weights: Tensor, add: bool
+    ) -> None:
+        """out[t] = the sum of weights[t, i] * expert choices[t, i] of x[t], in order of i.
+
+        With `add`, the sum starts from what `out` holds.
+        """
+
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
+        """Rotates every head of x [T, heads * dim] in place. `rope` is as in `Heads`."""
+
+    def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
+        """cache[slots[t]] = x[t], made finite. The cache is from `allocate_slots`."""
+
+    def index(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+    ) -> None:
+        """Lists in out [T, most] the best positions up to each token's own, in rising order.
+
+        A position's score is the sum over heads of gains[t, head] * relu(queries[t, head] . key),
+        with queries [T, heads * dim], float32 gains [T, heads] and the cache `keys` [slots, dim].
+        Ties go to the lowest. Only the first min(position + 1, most) places are written, and
+        whatever the scores, they hold positions that the token may see.
+        """
+
+    def attend_latent(
+        self,
+        out: Tensor,
+        plain: Tensor,
+        rotary: Tensor,
+        cache: Latents,
+        scale: float,
+        chosen: Tensor | None,
+        batch: Batch,
+    ) -> None:
+        """Causal attention over all of the cache, or over the positions that `index` has chosen.
+
+        `plain` [T, heads * rank] and `rotary` [T, heads * rotary_dim] are the queries' two parts,
+        and `out` is [T, heads * rank].
+        """
 
     def store_kv(self, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
         """Norms and rotates queries and keys in place, and caches the keys and values."""
@@ -192,7 +301,7 @@ class Kernels(Protocol[Matrix, Cache]):
         """out = kind(x), or kind(first half) * second half if `x` is twice as wide."""
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
-        """out[i] = x[indices[i]]"""
+        """out[i] = x[indices[i]], where `x` may be a cache from `allocate_slots`."""
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
         """Draws from logits[:, :vocab] into `out`, the rows' last tokens and their counts.
@@ -200,6 +309,16 @@ class Kernels(Protocol[Matrix, Cache]):
         Penalties, biases and the mask adjust a copy of the logits. Then top-k applies, then top-p
         over what is left, then min-p; each keeps all ties. `greedy` promises that every row has
         temperature 0.
+
+        With `batch.depths`, a row may have several picks. Each counts the drafts up to it as part
+        of the reply and takes its depth's mask, and only `out` is written.
+        """
+
+    def accept(self, samples: Tensor, batch: Batch) -> None:
+        """Settles the tentative samples [T] of a batch in which every token was a pick.
+
+        An entry keeps its samples up to the first that differs from its next token, that one
+        included. They are counted as `sample` would, and the row's length drops the other drafts.
         """
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:

@@ -1,7 +1,8 @@
 """The kernel interface in plain torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -12,15 +13,17 @@ from tailrace.kernels.interface import (
     BLOCK_SIZE,
     LAST_TOKEN,
     PADDING_ROW,
-    PENALIZED,
     Activation,
     Batch,
     CacheShape,
     CaptureError,
+    ExpertShape,
     Heads,
+    Latents,
     Norm,
+    Routing,
 )
-from tailrace.kernels.reference import sampler
+from tailrace.kernels.reference import latent, routing, sampler
 from tailrace.kernels.reference.int8 import round_trip
 from tailrace.kernels.synchronous import SynchronousKernels
 
@@ -33,10 +36,22 @@ class DenseMatrix:
     damping: Tensor  # [inputs]
 
 
+@dataclass(frozen=True, slots=True)
+class DenseExperts:
+    shape: ExpertShape
+    matrices: list[tuple[DenseMatrix, DenseMatrix]]
+
+
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
     if norm.centered:
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> None:
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    a, b = heads.chunk(2, dim=2)
+    heads[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
 
 
 class ReferenceKernels(SynchronousKernels):
@@ -54,6 +69,15 @@ class ReferenceKernels(SynchronousKernels):
             weight = round_trip(weight / damping, activations=False)
         return DenseMatrix(weight, None if bias is None else bias.float(), int8, damping)
 
+    def pack_heads(self, weight: Tensor, *, int8: bool) -> list[DenseMatrix]:
+        return [self.pack(head, None, int8=int8) for head in weight]
+
+    def pack_experts(
+        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+    ) -> DenseExperts:
+        pack = partial(self.pack, bias=None, int8=int8)
+        return DenseExperts(shape, [(pack(expand), pack(reduce)) for expand, reduce in weights])
+
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
 
@@ -61,7 +85,10 @@ class ReferenceKernels(SynchronousKernels):
         size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
         return list(torch.zeros(size, dtype=torch.float16))
 
-    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
+    def allocate_slots(self, blocks: int, width: int) -> Tensor:
+        return torch.zeros(blocks * BLOCK_SIZE, width, dtype=torch.float16)
+
+    def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         """Plain torch allocates as it goes."""
 
     def capture(self, region: Callable[[], None]) -> NoReturn:
@@ -86,12 +113,65 @@ class ReferenceKernels(SynchronousKernels):
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         if delta is not None:
-            residual += delta
+            residual += norm.delta_scale * delta
         out[:] = _normalize(residual, norm)
 
     def linear(self, out: Tensor, x: Tensor, matrix: DenseMatrix) -> None:
         x = round_trip(x * matrix.damping, activations=True) if matrix.int8 else x
         out[:] = functional.linear(x, matrix.weight, matrix.bias)
+
+    def linear_heads(self, out: Tensor, x: Tensor, matrices: list[DenseMatrix]) -> None:
+        parts = out.chunk(len(matrices), 1), x.chunk(len(matrices), 1)
+        for to, head, matrix in zip(*parts, matrices, strict=True):
+            self.linear(to, head, matrix)
+
+    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
+        choices[:], weights[:] = routing.route(logits, choices.shape[1], rule)
+
+    def mix(
+        self,
+        out: Tensor,
+        x: Tensor,
+        experts: DenseExperts,
+        choices: Tensor,
+        weights: Tensor,
+        add: bool,
+    ) -> None:
+        shape = experts.shape
+        outputs = x.new_zeros(*choices.shape, shape.hidden)
+        for expert in choices.unique().tolist():
+            tokens, places = torch.where(choices == expert)
+            widths = 2 * shape.intermediate, shape.intermediate, shape.hidden
+            expanded, activated, reduced = (x.new_empty(len(tokens), width) for width in widths)
+            self.linear(expanded, x[tokens], experts.matrices[expert][0])
+            self.activate(activated, expanded, shape.activation)
+            self.linear(reduced, activated, experts.matrices[expert][1])
+            outputs[tokens, places] = reduced
+        out[:] = (outputs * weights[..., None]).sum(1) + (out if add else 0)
+
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
+        _rotate(x.view(len(x), -1, rope.shape[1]), rope[positions])
+
+    def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
+        limit = torch.finfo(cache.dtype).max
+        cache[slots] = x.nan_to_num(-limit).clamp(-limit, limit).to(cache.dtype)
+
+    def index(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+    ) -> None:
+        latent.index(out, queries, gains, keys, batch)
+
+    def attend_latent(
+        self,
+        out: Tensor,
+        plain: Tensor,
+        rotary: Tensor,
+        cache: Latents,
+        scale: float,
+        chosen: Tensor | None,
+        batch: Batch,
+    ) -> None:
+        latent.attend(out, plain, rotary, cache, scale, chosen, batch)
 
     def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
         kv_heads, head_dim = cache.shape[2:]
@@ -101,9 +181,7 @@ class ReferenceKernels(SynchronousKernels):
             if norm:
                 part[:] = _normalize(part, norm)
             if heads.rope is not None:
-                cos, sin = heads.rope[batch.positions, None].chunk(2, dim=2)
-                a, b = part.chunk(2, dim=2)
-                part[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+                _rotate(part, heads.rope[batch.positions])
         limit = torch.finfo(cache.dtype).max
         cache[batch.slots] = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
 
@@ -139,18 +217,26 @@ class ReferenceKernels(SynchronousKernels):
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
         state = batch.state
         for i, pick in enumerate(batch.picks.tolist()):
-            row, position = int(batch.rows[pick]), int(batch.positions[pick])
-            scores = sampler.adjusted(logits[i, :vocab], batch, row, position)
+            row, position = int(batch.rows[pick]), int(batch.positions[pick]) + batch.lead
+            depth = 0 if batch.depths is None else int(batch.depths[i])
+            scores = sampler.adjusted(logits[i, :vocab], batch, pick, depth)
             temperature = 0 if greedy else float(state.temperatures[row])
             if temperature and scores.max().isfinite():
                 top_p, min_p = float(state.top_ps[row]), float(state.min_ps[row])
                 scores = sampler.filtered(scores, temperature, int(state.top_ks[row]), top_p, min_p)
                 scores += sampler.gumbel_noise(int(state.streams[row]), position, vocab)
             out[i] = token = sampler.draw(scores)
-            if row != PADDING_ROW:
-                state.last_tokens[row] = max(token, 0)
-            if state.adjustments[row] & PENALIZED:
-                batch.tables.counts[row, max(token, 0)] += 2
+            if batch.depths is None:
+                sampler.keep(token, batch, row)
+
+    def accept(self, samples: Tensor, batch: Batch) -> None:
+        starts = batch.starts.tolist()
+        for row, start, end in zip(batch.entry_rows.tolist(), starts, starts[1:], strict=False):
+            for t in range(start, end) if row != PADDING_ROW else ():
+                sampler.keep(int(samples[t]), batch, row)
+                if t + 1 < end and samples[t] != batch.tokens[t + 1]:
+                    batch.state.lengths[row] -= end - t - 1
+                    break
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
         for i, top in enumerate(tops.tolist()):

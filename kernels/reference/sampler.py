@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import BIASED, NO_TOKEN, PENALIZED, Batch
+from tailrace.kernels.interface import BIASED, NO_TOKEN, PADDING_ROW, PENALIZED, Batch
 
 _WORD = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)
@@ -27,17 +27,21 @@ def gumbel_noise(stream: int, position: int, vocab: int) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def adjusted(logits: Tensor, batch: Batch, row: int, position: int) -> Tensor:
+def adjusted(logits: Tensor, batch: Batch, pick: int, depth: int) -> Tensor:
     state, tables, ids = batch.state, batch.tables, torch.arange(len(logits))
+    row, position = int(batch.rows[pick]), int(batch.positions[pick])
     if state.adjustments[row] & PENALIZED:
         repetition, frequency, presence = state.penalties[row]
-        seen, count = tables.counts[row] > 0, tables.counts[row] >> 1
+        drafts = batch.tokens[pick + 1 - depth : pick + 1]
+        counts = tables.counts[row] + 2 * (ids[:, None] == drafts).sum(1)
+        seen, count = counts > 0, counts >> 1
         repelled = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(seen, repelled, logits) - (count > 0) * (frequency * count + presence)
     if state.adjustments[row] & BIASED:
         logits = logits + tables.biases[row]
     if position < state.masked_until[row]:
-        logits = logits.masked_fill(tables.masks[row, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
+        mask = tables.masks[depth * len(state.lengths) + row]
+        logits = logits.masked_fill(mask[ids // 32] >> ids % 32 & 1 == 0, -math.inf)
     return logits
 
 
@@ -56,3 +60,10 @@ def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p
 
 def draw(scores: Tensor) -> int:
     return int(scores.argmax()) if scores.max().isfinite() else NO_TOKEN
+
+
+def keep(token: int, batch: Batch, row: int) -> None:
+    if row != PADDING_ROW:
+        batch.state.last_tokens[row] = max(token, 0)
+    if batch.state.adjustments[row] & PENALIZED:
+        batch.tables.counts[row, max(token, 0)] += 2

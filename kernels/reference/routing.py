@@ -1,0 +1,27 @@
+"""The definition of routing, by sorting."""
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import Routing
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    """Indices along the last dimension, the best first and ties in order."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def route(logits: Tensor, active: int, rule: Routing) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
+    ranked = scores if rule.bias is None else scores + rule.bias
+    if rule.kept_groups < rule.groups:
+        groups = ranked.view(len(logits), rule.groups, -1)
+        worth = groups.topk(2).values.sum(2)
+        dropped = torch.ones_like(worth, dtype=torch.bool)
+        dropped.scatter_(1, best(worth, rule.kept_groups), False)
+        ranked = groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    choices = best(ranked, active)
+    weights = scores.gather(1, choices)
+    if rule.normalized:
+        weights /= weights.sum(1, keepdim=True) + 1e-20
+    return choices, weights * rule.scale
