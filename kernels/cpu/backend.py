@@ -12,6 +12,7 @@ from torch import Tensor
 from tailrace.kernels.cpu.memory import Arena, map_bytes
 from tailrace.kernels.cpu.tape import Tape
 from tailrace.kernels.interface import (
+    BLOCK_SIZE,
     SIGMOID_TERMS,
     Activation,
     Batch,
@@ -129,7 +130,10 @@ class CpuKernels(SynchronousKernels):
             for start in starts
         ]
 
-    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
+    def allocate_slots(self, blocks: int, width: int) -> Tensor:
+        return map_bytes(2 * blocks * BLOCK_SIZE * width).view(torch.float16).view(-1, width)
+
+    def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         size = self._native.linear_scratch_bytes(tokens, self._widest_int8)
         self._linear_scratch = torch.empty(size, dtype=torch.uint8)
         self._sampler_scratch = torch.empty(self._sampler_floats(vocab))
@@ -178,6 +182,7 @@ class CpuKernels(SynchronousKernels):
             self._at(out),
             self._at(residual),
             self._at(delta),
+            norm.delta_scale,
             rows,
             width,
             self._at(norm.weight),
@@ -236,19 +241,39 @@ class CpuKernels(SynchronousKernels):
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         _expect(out, len(indices), x.shape[1])
-        self._device.select(self._at(out), self._at(x), self._at(indices, _INDEX), *out.shape)
+        if x.dtype is torch.float16:
+            kernel, source = self._device.gather, self._at(x, torch.float16)
+        else:
+            kernel, source = self._device.select, self._at(x)
+        kernel(self._at(out), source, self._at(indices, _INDEX), *out.shape)
+
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
+        heads, dim = x.shape[1] // rope.shape[1], rope.shape[1]
+        _expect(x, len(positions), heads * dim)
+        self._device.rotate(
+            self._at(x), len(x), heads, dim, self._at(rope), self._at(positions, _INDEX)
+        )
+
+    def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
+        _expect(x, len(slots), cache.shape[1])
+        self._device.scatter(
+            self._at(cache, torch.float16), self._at(x), self._at(slots, _INDEX), *x.shape
+        )
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
         state, tables = batch.state, batch.tables
         _expect(out, len(batch.picks))
         _expect(tables.counts, len(state.lengths), vocab)
         _expect(logits, len(batch.picks), max(vocab, logits.shape[1]))
+        if batch.depths is not None:
+            _expect(batch.depths, len(batch.picks))
         self._device.sample(
             self._at(out, _INDEX),
             self._at(logits),
             *logits.shape,
             vocab,
             *(self._at(b, _INDEX) for b in (batch.picks, batch.rows, batch.positions)),
+            *(self._at(batch.tokens, _INDEX), self._at(batch.depths, _INDEX), batch.lead),
             self._at(state.last_tokens, _INDEX),
             0 if greedy else self._at(state.temperatures),
             self._at(state.top_ks, _INDEX),
@@ -261,7 +286,18 @@ class CpuKernels(SynchronousKernels):
             self._at(tables.counts, _INDEX),
             self._at(tables.biases),
             self._at(tables.masks, _INDEX),
+            len(state.lengths),
             self._scratch(self._sampler_scratch, self._sampler_floats(vocab)),
+        )
+
+    def accept(self, samples: Tensor, batch: Batch) -> None:
+        state, counts = batch.state, batch.tables.counts
+        _expect(samples, len(batch.tokens))
+        self._device.accept(
+            *(self._at(b, _INDEX) for b in (samples, batch.tokens, batch.entry_rows, batch.starts)),
+            len(batch.entry_rows),
+            *(self._at(b, _INDEX) for b in (state.lengths, state.last_tokens, state.adjustments)),
+            *(self._at(counts, _INDEX), counts.shape[1]),
         )
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:

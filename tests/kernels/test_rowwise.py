@@ -13,6 +13,7 @@ from tests.support.batches import Sequences, randn
 @pytest.mark.parametrize("added", [False, True])
 def test_norm_matches_the_reference(kernels, width, centered, added):
     norm = Norm(randn(width, seed=1), 1e-3, randn(width, seed=2) if centered else None, centered)
+    norm = replace(norm, delta_scale=0.22 if width % 2 else 1)
     results = []
     for backend in (kernels, ReferenceKernels()):
         out, residual = torch.zeros(11, width), randn(11, width) + 3
@@ -37,6 +38,28 @@ def test_select_copies_the_named_rows(kernels):
     indices = torch.arange(49, 9, -1).int()
     kernels.select(out, x, indices)
     assert torch.equal(out, x[indices])
+
+
+@pytest.mark.parametrize("width", [5, 40, 64])
+def test_a_cache_of_slots_rounds_and_saturates_as_the_reference_does(kernels, width):
+    x, slots = randn(70, width) * torch.logspace(-9, 6, 70)[:, None], torch.randperm(96).int()
+    x[3, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    results = []
+    for backend in (kernels, ReferenceKernels()):
+        cache, out = backend.allocate_slots(3, width), torch.ones(96, width)
+        backend.scatter(cache, x, slots[:70])
+        backend.select(out, cache, slots)
+        results.append((cache, out))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(1, 8), (6, 64), (3, 38)])
+def test_rotation_matches_the_reference(kernels, heads, dim):
+    rope, positions = randn(50, dim, seed=1), torch.arange(49, 0, -5).int()
+    ours, theirs = randn(10, heads * dim), randn(10, heads * dim)
+    kernels.rotate(ours, rope, positions)
+    ReferenceKernels().rotate(theirs, rope, positions)
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_prepare_reads_lengths_and_last_tokens_from_the_rows(kernels):

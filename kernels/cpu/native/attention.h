@@ -5,7 +5,7 @@
 // other queries of a tile change nothing.
 #pragma once
 
-#include "rowwise.h"
+#include "slots.h"
 #include "tile.h"
 
 namespace TAILRACE_SET {
@@ -33,22 +33,6 @@ struct Cache {
     return keys(block, head) + (head_dim + dim / kPanel * kPanel) * kBlockSize + dim % kPanel;
   }
 };
-
-// The cache holds finite values only: a stale one is later multiplied by a weight of zero.
-ALWAYS_INLINE halves to_cache(f32v v) {
-  return narrow(min(max(v, splat(-kLargestF16)), splat(kLargestF16)));
-}
-
-// `angles` holds head_dim / 2 cosines, then as many sines.
-inline void rotate_head(float* head, const float* angles, int head_dim) {
-  for (int i = 0, half = head_dim / 2; i < half; i += kLanes) {
-    const int left = half - i;
-    const f32v a = load_some(head + i, left), b = load_some(head + half + i, left);
-    const f32v cos = load_some(angles + i, left), sin = load_some(angles + half + i, left);
-    store_some(head + i, a * cos - b * sin, left);
-    store_some(head + half + i, b * cos + a * sin, left);
-  }
-}
 
 inline void store_kv(Pool& pool, float* qkv, int tokens, int query_heads, Cache cache,
                      const int32_t* positions, const int32_t* slots, const float* rope,

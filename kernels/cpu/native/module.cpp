@@ -152,6 +152,10 @@ void define(nb::module_& module) {
       .def("attend", launcher("attend", attend))
       .def("activate", launcher("activate", activate))
       .def("select", launcher("select", select))
+      .def("rotate", launcher("rotate", rotate))
+      .def("scatter", launcher("scatter", scatter))
+      .def("gather", launcher("gather", gather))
+      .def("accept", launcher("accept", accept))
       .def("sample", launcher("sample", sample))
       .def("rank", launcher("rank", rank));
 }

@@ -1,4 +1,5 @@
-// Ops that treat each token by itself: input building, norms, activations and row selection.
+// Ops that treat each token by itself: input building, norms, rotation, activations and row
+// selection.
 #pragma once
 
 #include "pool.h"
@@ -50,15 +51,38 @@ inline void normalize(float* out, const float* x, int width, const float* weight
   }
 }
 
-inline void norm(Pool& pool, float* out, float* residual, const float* delta, int rows, int width,
-                 const float* weight, const float* bias, float eps, bool centered) {
+inline void norm(Pool& pool, float* out, float* residual, const float* delta, float delta_scale,
+                 int rows, int width, const float* weight, const float* bias, float eps,
+                 bool centered) {
   pool.run_rows(rows, kRowsPerTile, [&](int row) {
     const int64_t start = int64_t{row} * width;
     float* x = residual + start;
     for (int i = 0; delta && i < width; i += kLanes)
-      store_some(x + i, load_some(x + i, width - i) + load_some(delta + start + i, width - i),
-                 width - i);
+      store_some(
+          x + i,
+          load_some(x + i, width - i) + delta_scale * load_some(delta + start + i, width - i),
+          width - i);
     normalize(out + start, x, width, weight, bias, eps, centered);
+  });
+}
+
+// `angles` holds head_dim / 2 cosines, then as many sines.
+inline void rotate_head(float* head, const float* angles, int head_dim) {
+  for (int i = 0, half = head_dim / 2; i < half; i += kLanes) {
+    const int left = half - i;
+    const f32v a = load_some(head + i, left), b = load_some(head + half + i, left);
+    const f32v cos = load_some(angles + i, left), sin = load_some(angles + half + i, left);
+    store_some(head + i, a * cos - b * sin, left);
+    store_some(head + half + i, b * cos + a * sin, left);
+  }
+}
+
+inline void rotate(Pool& pool, float* x, int rows, int heads, int head_dim, const float* rope,
+                   const int32_t* positions) {
+  pool.run_rows(rows, kRowsPerTile, [&](int row) {
+    const float* angles = rope + int64_t{positions[row]} * head_dim;
+    for (int h = 0; h < heads; ++h)
+      rotate_head(x + (int64_t{row} * heads + h) * head_dim, angles, head_dim);
   });
 }
 

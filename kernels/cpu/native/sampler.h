@@ -4,6 +4,8 @@
 // one number, found by bisection over a short list of candidates. Nothing is sorted.
 #pragma once
 
+#include <span>
+
 #include "rowwise.h"
 
 namespace TAILRACE_SET {
@@ -140,6 +142,7 @@ struct Logits {
 // One row's penalties, biases and mask. Each is null where it does not apply.
 struct Adjustments {
   const int32_t* counts;
+  std::span<const int32_t> drafts;  // They count as part of the reply.
   const float* penalties;
   const float* biases;
   const uint32_t* mask;
@@ -150,7 +153,8 @@ struct Adjustments {
     for (int i = 0; i < raw.size; i += kLanes) {
       f32v x = raw.at(i);
       if (counts) {
-        const i32v seen = (i32v)load_some(reinterpret_cast<const float*>(counts + i), raw.size - i);
+        i32v seen = (i32v)load_some(reinterpret_cast<const float*>(counts + i), raw.size - i);
+        for (const int32_t draft : drafts) seen += (lane_indices() + i == draft) & 2;
         x = seen > 0 ? (x > 0.f ? x / penalties[0] : x * penalties[0]) : x;
         x -= seen > 1 ? to_float(seen >> 1) * penalties[1] + penalties[2] : f32v{};
       }
@@ -167,21 +171,34 @@ struct Adjustments {
 
 inline int sampler_scratch_floats(int vocab) { return 3 * (round_up(vocab, kLanes) + kLanes); }
 
-// Without `temperatures`, every row is greedy. `scratch` has a part for each thread.
+// Makes a sample part of its row's reply.
+inline void keep(int token, int64_t row, int32_t* last_tokens, const int32_t* adjustments,
+                 int32_t* counts, int vocab) {
+  token = std::max(token, 0);
+  if (row != kPaddingRow) last_tokens[row] = token;
+  if (adjustments[row] & kPenalized) counts[row * vocab + token] += 2;
+}
+
+// Without `temperatures`, every row is greedy. With `depths`, the samples are tentative, and
+// `masks` has `mask_rows` rows for each depth. `scratch` has a part for each thread.
 inline void sample(Pool& pool, int32_t* out, const float* all_logits, int count, int stride,
                    int vocab, const int32_t* picks, const int32_t* rows, const int32_t* positions,
-                   int32_t* last_tokens, const float* temperatures, const int32_t* top_ks,
-                   const float* top_ps, const float* min_ps, const uint64_t* streams,
-                   const int32_t* adjustments, const float* penalties, const int32_t* masked_until,
-                   int32_t* counts, const float* biases, const uint32_t* masks, float* scratch) {
+                   const int32_t* tokens, const int32_t* depths, int lead, int32_t* last_tokens,
+                   const float* temperatures, const int32_t* top_ks, const float* top_ps,
+                   const float* min_ps, const uint64_t* streams, const int32_t* adjustments,
+                   const float* penalties, const int32_t* masked_until, int32_t* counts,
+                   const float* biases, const uint32_t* masks, int mask_rows, float* scratch) {
   pool.run(count, [&](int i, int thread) {
     const int64_t row = rows[picks[i]], part = sampler_scratch_floats(vocab) / 3;
-    const int position = positions[picks[i]];
+    const int position = positions[picks[i]], depth = depths ? depths[i] : 0;
     float *values = scratch + 3 * part * thread, *weights = values + part;
-    const Adjustments own{
-        adjustments[row] & kPenalized ? counts + row * vocab : nullptr, penalties + 3 * row,
-        adjustments[row] & kBiased ? biases + row * vocab : nullptr,
-        position < masked_until[row] ? masks + row * ceil_div(vocab, 32) : nullptr};
+    const Adjustments own{adjustments[row] & kPenalized ? counts + row * vocab : nullptr,
+                          {tokens + picks[i] + 1 - depth, tokens + picks[i] + 1},
+                          penalties + 3 * row,
+                          adjustments[row] & kBiased ? biases + row * vocab : nullptr,
+                          position < masked_until[row]
+                              ? masks + (depth * mask_rows + row) * ceil_div(vocab, 32)
+                              : nullptr};
     const Logits logits = own.apply({all_logits + int64_t{i} * stride, vocab}, weights + part);
     const float top = max_lanes(logits.lane_maxima(0, vocab));
     const float temperature = temperatures ? temperatures[row] : 0;
@@ -195,12 +212,26 @@ inline void sample(Pool& pool, int32_t* out, const float* all_logits, int count,
       if (top_ps[row] < 1)
         floor = logits.top_p_floor(top_ps[row], floor, top, temperature, values, weights);
       if (min_ps[row] > 0) floor = std::max(floor, top + temperature * std::log(min_ps[row]));
-      token = logits.noisy_argmax(floor, top, temperature, Noise(streams[row], position));
+      token = logits.noisy_argmax(floor, top, temperature, Noise(streams[row], position + lead));
     }
     out[i] = token;
-    if (row != kPaddingRow) last_tokens[row] = std::max(token, 0);
-    if (own.counts) counts[row * vocab + std::max(token, 0)] += 2;
+    if (!depths) keep(token, row, last_tokens, adjustments, counts, vocab);
   });
+}
+
+inline void accept(Pool&, const int32_t* samples, const int32_t* tokens, const int32_t* entry_rows,
+                   const int32_t* starts, int entries, int32_t* lengths, int32_t* last_tokens,
+                   const int32_t* adjustments, int32_t* counts, int vocab) {
+  for (int entry = 0; entry < entries; ++entry) {
+    const int row = entry_rows[entry], end = starts[entry + 1];
+    for (int t = starts[entry]; t < end && row != kPaddingRow; ++t) {
+      keep(samples[t], row, last_tokens, adjustments, counts, vocab);
+      if (t + 1 < end && samples[t] != tokens[t + 1]) {
+        lengths[row] -= end - t - 1;
+        break;
+      }
+    }
+  }
 }
 
 }  // namespace TAILRACE_SET

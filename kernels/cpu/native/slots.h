@@ -1,0 +1,40 @@
+// Caches of one float16 vector for each token, laid out [slot][width].
+#pragma once
+
+#include "rowwise.h"
+
+namespace TAILRACE_SET {
+
+// A cache holds finite values only: a stale one is later multiplied by a weight of zero.
+ALWAYS_INLINE halves to_cache(f32v v) {
+  return narrow(min(max(v, splat(-kLargestF16)), splat(kLargestF16)));
+}
+
+ALWAYS_INLINE void widen_row(float* to, const f16* from, int width) {
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) store(to + i, widen(from + i));
+  if (i == width) return;
+  f16 lanes[kLanes] = {};
+  std::copy(from + i, from + width, lanes);
+  store_some(to + i, widen(lanes), width - i);
+}
+
+inline void scatter(Pool& pool, f16* cache, const float* x, const int32_t* slots, int rows,
+                    int width) {
+  pool.run_rows(rows, 8 * kRowsPerTile, [&](int row) {
+    for (int i = 0; i < width; i += kLanes) {
+      f16 lanes[kLanes];
+      store(lanes, to_cache(load_some(x + int64_t{row} * width + i, width - i)));
+      std::copy_n(lanes, std::min(kLanes, width - i), cache + int64_t{slots[row]} * width + i);
+    }
+  });
+}
+
+inline void gather(Pool& pool, float* out, const f16* cache, const int32_t* slots, int rows,
+                   int width) {
+  pool.run_rows(rows, 8 * kRowsPerTile, [&](int row) {
+    widen_row(out + int64_t{row} * width, cache + int64_t{slots[row]} * width, width);
+  });
+}
+
+}  // namespace TAILRACE_SET
