@@ -19,8 +19,9 @@ from tailrace.kernels.interface import Batch, Heads
 MAX_HEAD_DIM = 256
 _MOST_SPLITS = 32
 _DECODE_QUERIES = 16
+_PARTIAL_FLOATS = 32 * (512 + 4)  # What one program of latent attention leaves, at its largest.
 _PROGRAMS_PER_MULTIPROCESSOR = 2
-_NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not NaN.
+NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not NaN.
 
 
 @triton.jit
@@ -38,14 +39,48 @@ def _find_tile(
     return low, tl.program_id(0) - (tl.load(starts + low) * GROUP // TILE_Q + low)
 
 
-@triton.jit(do_not_specialize=["entry_rows", "starts", "positions", "entries", "table_width"])
+@triton.jit
+def absorb(sums: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Adds a tile of keys to each query's top score, sum of weights and sum of values."""
+    top, weight_sum, total = sums
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    shrink, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+    weight_sum = weight_sum * shrink + tl.sum(weights, 1)
+    return new_top, weight_sum, product(weights.to(values.dtype), values, total * shrink[:, None])
+
+
+@triton.jit
+def finish(
+    out: tl.tensor,
+    partials: tl.tensor,
+    query: tl.tensor,
+    is_query: tl.tensor,
+    sums: tl.tuple,
+    DIM: tl.constexpr,
+) -> None:
+    """Writes the result, or this split's part of it. Splits are the grid's last axis."""
+    top, weight_sum, total = sums
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    d = tl.arange(0, total.shape[1])[None, :]
+    written = is_query[:, None] & (d < DIM)
+    if splits == 1:
+        tl.store(out + (query * DIM)[:, None] + d, total / weight_sum[:, None], written)
+    elif partials is not None:
+        # Each is DIM sums, then the top score and the sum of weights.
+        partial = partials + (query * splits + split) * (DIM + 4)
+        tl.store(partial[:, None] + d, total, written)
+        tl.store(partial + DIM, top, is_query)
+        tl.store(partial + DIM + 1, weight_sum, is_query)
+
+
+@triton.jit(do_not_specialize=["rows", "starts", "positions", "entries", "table_width"])
 def attend_kernel(
     out: tl.tensor,
     partials: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
     block_table: tl.tensor,
-    entry_rows: tl.tensor,
+    rows: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
     entries: tl.tensor,
@@ -62,10 +97,9 @@ def attend_kernel(
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if DECODE:
-        entry = tl.program_id(0) // tl.cdiv(GROUP, TILE_Q)
-        tile = tl.program_id(0) % tl.cdiv(GROUP, TILE_Q)
-        start, end = entry, entry + 1
+    if DECODE:  # Each token by itself, whatever the entries are.
+        start = tl.program_id(0) // tl.cdiv(GROUP, TILE_Q)
+        end, tile = start + 1, tl.program_id(0) % tl.cdiv(GROUP, TILE_Q)
     else:
         entry, tile = _find_tile(starts, entries, GROUP, TILE_Q)
         start, end = tl.load(starts + entry), tl.load(starts + entry + 1)
@@ -80,7 +114,7 @@ def attend_kernel(
     d = tl.arange(0, TILE_D)[None, :]
     q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d, d < DIM, 0.0)
     position = tl.load(positions + token)
-    blocks = block_table + tl.load(entry_rows + entry).to(tl.int64) * table_width
+    blocks = block_table + tl.load(rows + start).to(tl.int64) * table_width
 
     keys_end = tl.max(position) + 1
     first, last = keys_end * 0, tl.cdiv(keys_end, TILE_K)
@@ -89,7 +123,7 @@ def attend_kernel(
     share = tl.cdiv(last - first, splits)
     first += split * share
 
-    top = tl.full((TILE_Q,), _NO_SCORE, tl.float32)
+    top = tl.full((TILE_Q,), NO_SCORE, tl.float32)
     weight_sum = tl.zeros((TILE_Q,), tl.float32)
     total = tl.zeros((TILE_Q, TILE_D), tl.float32)
     for span in range(first, tl.minimum(first + share, last)):
@@ -106,22 +140,9 @@ def attend_kernel(
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        shrink, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
-        weight_sum = weight_sum * shrink + tl.sum(weights, 1)
-        total = product(weights.to(q.dtype), v, total * shrink[:, None])
-        top = new_top
+        top, weight_sum, total = absorb((top, weight_sum, total), scores, v)
 
-    written = is_query[:, None] & (d < DIM)
-    query = token * HEADS + head
-    if splits == 1:
-        tl.store(out + (query * DIM)[:, None] + d, total / weight_sum[:, None], written)
-    elif DECODE:
-        # Each is DIM sums, then the top score and the sum of weights.
-        partial = partials + (query * splits + split) * (DIM + 4)
-        tl.store(partial[:, None] + d, total, written)
-        tl.store(partial + DIM, top, is_query)
-        tl.store(partial + DIM + 1, weight_sum, is_query)
+    finish(out, partials, token * HEADS + head, is_query, (top, weight_sum, total), DIM)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -135,7 +156,7 @@ def merge_kernel(
 ) -> None:
     query, split, d = tl.program_id(0), tl.arange(0, TILE_S), tl.arange(0, TILE_D)
     partial = partials + (query * splits + split) * (DIM + 4)
-    top = tl.load(partial + DIM, split < splits, _NO_SCORE)
+    top = tl.load(partial + DIM, split < splits, NO_SCORE)
     weight_sums = tl.load(partial + DIM + 1, split < splits, 0.0)
     totals = tl.load(
         partial[:, None] + d[None, :], (split < splits)[:, None] & (d < DIM)[None, :], 0.0
@@ -147,7 +168,26 @@ def merge_kernel(
 
 def scratch_floats(multiprocessors: int) -> int:
     """Splits stop at a fixed number of programs, whatever the model."""
-    return _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors * _DECODE_QUERIES * (MAX_HEAD_DIM + 4)
+    return _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors * _PARTIAL_FLOATS
+
+
+def count_splits(launch: Launcher, programs: int) -> int:
+    """As many as bring `programs` up to what keeps the device busy."""
+    wanted = _PROGRAMS_PER_MULTIPROCESSOR * launch.device.multiprocessors
+    return max(1, min(_MOST_SPLITS, wanted // programs))
+
+
+def merge(launch: Launcher, out: Tensor, scratch: Tensor | None, splits: int, dim: int) -> None:
+    if splits > 1:
+        launch(
+            merge_kernel,
+            (out.numel() // dim,),
+            *(out, scratch, splits),
+            DIM=dim,
+            TILE_S=_MOST_SPLITS,
+            TILE_D=padded(dim),
+            num_warps=4 if dim <= MAX_HEAD_DIM else 8,
+        )
 
 
 def attend(
@@ -167,8 +207,7 @@ def attend(
     tile_q = _DECODE_QUERIES if decode or qkv.itemsize == 4 else 64
     if decode:
         programs = entries * tiles(group, tile_q)
-        wanted = _PROGRAMS_PER_MULTIPROCESSOR * launch.device.multiprocessors
-        splits = max(1, min(_MOST_SPLITS, wanted // (programs * kv_heads)))
+        splits = count_splits(launch, programs * kv_heads)
     else:
         programs, splits = len(qkv) * group // tile_q + entries, 1
     table = batch.state.block_table
@@ -176,7 +215,7 @@ def attend(
         attend_kernel,
         (programs, kv_heads, splits),
         *(out, scratch if decode else None, qkv, cache, table),
-        *(batch.entry_rows, batch.starts, batch.positions, entries, table.shape[1]),
+        *(batch.rows, batch.starts, batch.positions, entries, table.shape[1]),
         heads.scale * math.log2(math.e),
         HEADS=heads.count,
         KV_HEADS=kv_heads,
@@ -189,15 +228,4 @@ def attend(
         num_warps=4,
         num_stages=1 if qkv.itemsize == 4 else 3,
     )
-    if splits > 1:
-        grid = (entries * heads.count,)
-        launch(
-            merge_kernel,
-            grid,
-            out,
-            scratch,
-            splits,
-            DIM=dim,
-            TILE_S=_MOST_SPLITS,
-            TILE_D=padded(dim),
-        )
+    merge(launch, out, scratch, splits, dim)

@@ -1,14 +1,26 @@
 """The kernel interface over the Triton kernels and one device's queue."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.gpu import attention, linear, logprobs, matrix, rowwise, sampler
-from tailrace.kernels.gpu.cache import store_kv
+from tailrace.kernels.gpu import (
+    attention,
+    indexer,
+    latent,
+    linear,
+    logprobs,
+    matrix,
+    routing,
+    rowwise,
+    sampler,
+)
+from tailrace.kernels.gpu.cache import rotate, scatter, store_kv
 from tailrace.kernels.gpu.device import Device
+from tailrace.kernels.gpu.experts import Experts, ExpertScratch, mix
 from tailrace.kernels.gpu.launcher import Launcher
 from tailrace.kernels.gpu.logits import Scratch
 from tailrace.kernels.gpu.matrix import Matrix
@@ -19,9 +31,12 @@ from tailrace.kernels.interface import (
     Batch,
     CacheShape,
     CaptureError,
+    ExpertShape,
     Graph,
     Heads,
+    Latents,
     Norm,
+    Routing,
     Values,
 )
 
@@ -34,21 +49,35 @@ class GpuKernels:
     def __init__(self, device: Device, dtype: torch.dtype, deterministic: bool) -> None:
         """With `deterministic`, no kernel's arithmetic depends on the batch."""
         self.device, self.dtype = device.place, dtype
+        self._like = torch.empty(0, dtype=dtype, device=device.place)
+        self._cache_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
         self._queue = device
         self._deterministic = deterministic
         self._launch = Launcher(device)
         self._uploads, self._downloads = Uploads(device), Downloads(device)
         self._partials: Tensor | None = None
         self._sampler_scratch: Scratch | None = None
+        self._expert_shapes: set[ExpertShape] = set()
+        self._expert_scratch: ExpertScratch | None = None
+        self._index_scores: Tensor | None = None
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
     ) -> Matrix:
-        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        like = self._like
         bias = None if bias is None else bias.to(like, copy=True)
         if int8:
             return matrix.quantize(weight, bias, damping, like)
         return Matrix(len(weight), weight.shape[1], weight.to(like).contiguous(), bias)
+
+    def pack_heads(self, weight: Tensor, *, int8: bool) -> Matrix:
+        return replace(self.pack(weight.flatten(0, 1), None, int8=int8), parts=len(weight))
+
+    def pack_experts(
+        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+    ) -> Experts:
+        self._expert_shapes.add(shape)
+        return Experts.pack(shape, weights, self._like, int8)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
@@ -57,11 +86,19 @@ class GpuKernels:
         if shape.head_dim > attention.MAX_HEAD_DIM:
             raise ValueError(f"head size {shape.head_dim} is above {attention.MAX_HEAD_DIM}")
         size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
-        dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16
-        return list(torch.zeros(size, dtype=dtype, device=self.device))
+        return list(torch.zeros(size, dtype=self._cache_dtype, device=self.device))
 
-    def reserve(self, tokens: int, picks: int, vocab: int) -> None:
+    def allocate_slots(self, blocks: int, width: int) -> Tensor:
+        return torch.zeros(blocks * BLOCK_SIZE, width, dtype=self._cache_dtype, device=self.device)
+
+    def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
+        # The old scratch goes first, since there may be no room for both.
+        self._sampler_scratch = self._expert_scratch = self._index_scores = self._partials = None
         self._sampler_scratch = Scratch.allocate(picks, vocab, self.device)
+        if self._expert_shapes:
+            self._expert_scratch = ExpertScratch.allocate(tokens, self._expert_shapes, self._like)
+        if indexed:
+            self._index_scores = indexer.allocate_scores(tokens, indexed, self.device)
         if not self._deterministic:
             floats = attention.scratch_floats(self._queue.multiprocessors)
             self._partials = torch.zeros(floats, dtype=torch.float32, device=self.device)
@@ -126,6 +163,46 @@ class GpuKernels:
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         linear.linear(self._launch, out, x, matrix, self._deterministic)
 
+    def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix) -> None:
+        linear.linear(self._launch, out, x, matrices, self._deterministic)
+
+    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
+        routing.route(self._launch, choices, weights, logits, rule)
+
+    def mix(
+        self, out: Tensor, x: Tensor, experts: Experts, choices: Tensor, weights: Tensor, add: bool
+    ) -> None:
+        scratch = self._expert_scratch
+        if scratch is None or not scratch.holds(len(x), experts.shape):
+            raise CaptureError(f"no scratch was reserved for {len(x)} tokens of {experts.shape}")
+        mix(self._launch, out, x, experts, choices, weights, add, scratch, self._deterministic)
+
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
+        rotate(self._launch, x, rope, positions)
+
+    def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
+        scatter(self._launch, cache, x, slots)
+
+    def index(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+    ) -> None:
+        scores, context = self._index_scores, batch.state.block_table.shape[1] * BLOCK_SIZE
+        if scores is None or len(scores) < context:
+            raise CaptureError(f"no scratch was reserved to index {context} positions")
+        indexer.index(self._launch, out, queries, gains, keys, batch, scores)
+
+    def attend_latent(
+        self,
+        out: Tensor,
+        plain: Tensor,
+        rotary: Tensor,
+        cache: Latents,
+        scale: float,
+        chosen: Tensor | None,
+        batch: Batch,
+    ) -> None:
+        latent.attend(self._launch, out, plain, rotary, cache, scale, chosen, batch, self._partials)
+
     def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
         store_kv(self._launch, qkv, cache, heads, batch)
 
@@ -141,6 +218,9 @@ class GpuKernels:
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
         scratch = self._scratch(len(logits), vocab)
         sampler.sample(self._launch, out, logits, vocab, batch, greedy, scratch)
+
+    def accept(self, samples: Tensor, batch: Batch) -> None:
+        sampler.accept(self._launch, samples, batch)
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
         logprobs.rank(self._launch, out, logits, vocab, targets, tops, self._scratch(*logits.shape))

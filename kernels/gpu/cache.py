@@ -1,4 +1,4 @@
-"""Writes the KV cache. A layer's is a [slots, 2, kv_heads, head_dim] tensor of keys and values."""
+"""Rotates heads and writes the caches. A layer's KV cache is [slots, 2, kv_heads, head_dim]."""
 
 import torch
 import triton
@@ -9,6 +9,7 @@ from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.interface import Batch, Heads
 
 _HEADS_PER_PROGRAM = 8
+_TILE = 1024
 
 
 @triton.jit
@@ -85,4 +86,69 @@ def store_kv(launch: Launcher, qkv: Tensor, cache: Tensor, heads: Heads, batch: 
         TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=padded(tiles(dim, 2)),
         num_warps=2,
+    )
+
+
+@triton.jit(do_not_specialize=["positions"])
+def rotate_kernel(
+    x: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    i = tl.arange(0, TILE_HALF)[None, :]
+    source, inside = x + (token * HEADS + head) * 2 * HALF + i, (head < HEADS) & (i < HALF)
+    a = tl.load(source, inside, 0.0).to(tl.float32)
+    b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    angles = rope + tl.load(positions + token).to(tl.int64) * 2 * HALF + i
+    cos, sin = tl.load(angles, i < HALF, 0.0), tl.load(angles + HALF, i < HALF, 0.0)
+    tl.debug_barrier()  # As in `store_kv_kernel`.
+    tl.store(source, a * cos - b * sin, inside)
+    tl.store(source + HALF, b * cos + a * sin, inside)
+
+
+def rotate(launch: Launcher, x: Tensor, rope: Tensor, positions: Tensor) -> None:
+    heads, half = x.shape[1] // rope.shape[1], rope.shape[1] // 2
+    launch(
+        rotate_kernel,
+        (len(x), tiles(heads, _HEADS_PER_PROGRAM)),
+        *(x, rope, positions),
+        HEADS=heads,
+        HALF=half,
+        TILE_HEADS=_HEADS_PER_PROGRAM,
+        TILE_HALF=padded(half),
+        num_warps=2,
+    )
+
+
+@triton.jit(do_not_specialize=["slots"])
+def scatter_kernel(
+    cache: tl.tensor,
+    x: tl.tensor,
+    slots: tl.tensor,
+    WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = tl.load(x + token * WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
+    target = cache + tl.load(slots + token).to(tl.int64) * WIDTH + i
+    tl.store(target, _finite(values, LARGEST), i < WIDTH)
+
+
+def scatter(launch: Launcher, cache: Tensor, x: Tensor, slots: Tensor) -> None:
+    rows, width = x.shape
+    launch(
+        scatter_kernel,
+        (rows, tiles(width, _TILE)),
+        *(cache, x, slots),
+        WIDTH=width,
+        LARGEST=torch.finfo(cache.dtype).max,
+        TILE=_TILE,
     )

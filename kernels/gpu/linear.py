@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.gpu.launcher import Launcher, tiles
+from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.matrix import GROUP, Matrix
 
 _BAND = tl.constexpr(8)
@@ -41,33 +41,24 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total
 
 
-@triton.jit(do_not_specialize=["rows"])
-def linear_kernel(
-    out: tl.tensor,
-    x: tl.tensor,
+@triton.jit
+def multiply_tile(
+    inputs: tl.tensor,
+    has_row: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     scales: tl.tensor,
     damping: tl.tensor,
-    rows: tl.tensor,
+    n: tl.tensor,
+    has_output: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
-) -> None:
-    # Programs walk down bands of a few row tiles, so that neighbours share both operands in L2.
-    band_size = _BAND * tl.cdiv(OUTPUTS, TILE_N)
-    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
-    height = tl.minimum(_BAND, tl.cdiv(rows, TILE_M) - band * _BAND)
-    m = ((band * _BAND + within % height) * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)
-    n = (within // height * TILE_N + tl.arange(0, TILE_N)).to(tl.int64)
+) -> tl.tensor:
+    """The rows that start at `inputs` [rows, 1], times a matrix's outputs `n` [1, outputs]."""
     k = tl.arange(0, TILE_K)
-    has_row, has_output = m[:, None] < rows, n[None, :] < OUTPUTS
-
-    inputs = x + m[:, None] * INPUTS + k[None, :]
-    weights = weight + n[None, :] * (INPUTS if scales is None else TILE_K) + k[:, None]
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    inputs += k[None, :]
+    weights = weight + n * (INPUTS if scales is None else TILE_K) + k[:, None]
+    total = tl.zeros((inputs.shape[0], n.shape[1]), tl.float32)
     for group in range(tl.cdiv(INPUTS, TILE_K)):
         has_input = group * TILE_K + k < INPUTS
         a = tl.load(inputs, has_row & has_input[None, :], 0.0)
@@ -79,39 +70,77 @@ def linear_kernel(
             if damping is not None:
                 a *= tl.load(damping + group * TILE_K + k, has_input, 0.0)[None, :]
             codes = tl.load(weights, has_output, 0).to(a.dtype)
-            scale = tl.load(scales + group * OUTPUTS + n[None, :], has_output, 0.0)
+            scale = tl.load(scales + group * OUTPUTS + n, has_output, 0.0)
             total += product(a, codes, tl.zeros_like(total)) * scale
             weights += OUTPUTS * TILE_K
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    damping: tl.tensor,
+    rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = OUTPUTS // PARTS
+    part = tl.program_id(1) if PARTS > 1 else 0
+    # Programs walk down bands of a few row tiles, so that neighbours share both operands in L2.
+    band_size = _BAND * tl.cdiv(WIDTH, TILE_N)
+    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    height = tl.minimum(_BAND, tl.cdiv(rows, TILE_M) - band * _BAND)
+    m = ((band * _BAND + within % height) * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
+    n = (within // height * TILE_N + tl.arange(0, TILE_N)).to(tl.int64)[None, :]
+    has_row, has_output = m < rows, n < WIDTH
+    inputs, n = x + (m * PARTS + part) * INPUTS, part * WIDTH + n
+    total = multiply_tile(
+        inputs, has_row, weight, scales, damping, n, has_output, OUTPUTS, INPUTS, TILE_K
+    )
     if bias is not None:
-        total += tl.load(bias + n[None, :], has_output, 0.0).to(tl.float32)
-    tl.store(out + m[:, None] * OUTPUTS + n[None, :], total, has_row & has_output)
+        total += tl.load(bias + n, has_output, 0.0).to(tl.float32)
+    tl.store(out + m * OUTPUTS + n, total, has_row & has_output)
 
 
-def _tile(x: Tensor, matrix: Matrix, invariant: bool) -> Tile:
+def choose_tile(rows: int, x: Tensor, matrix: Matrix, invariant: bool) -> Tile:
     if x.itemsize == 4:
-        return _FLOAT32
-    if invariant or _SHORT.rows < len(x) <= 2 * _TALL.rows:
-        return _MEDIUM if matrix.scales is None else _MEDIUM._replace(stages=3)
-    if len(x) <= _SHORT.rows:
-        return _SHORT if matrix.scales is None else _SHORT._replace(stages=8)
-    return _TALL if matrix.scales is None else _TALL._replace(outputs=64, stages=2)
+        tile = _FLOAT32
+    elif invariant or _SHORT.rows < rows <= 2 * _TALL.rows:
+        tile = _MEDIUM if matrix.scales is None else _MEDIUM._replace(stages=3)
+    elif rows <= _SHORT.rows:
+        tile = _SHORT if matrix.scales is None else _SHORT._replace(stages=8)
+    else:
+        tile = _TALL if matrix.scales is None else _TALL._replace(outputs=64, stages=2)
+    depth = min(tile.depth, padded(matrix.inputs)) if matrix.scales is None else GROUP
+    return tile._replace(depth=depth)
 
 
 def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, invariant: bool) -> None:
-    if not invariant and matrix.scales is None and out.dtype == x.dtype:
+    """Each of the matrix's parts takes its own share of a row of `x`."""
+    if not invariant and matrix.scales is None and matrix.parts == 1 and out.dtype == x.dtype:
         name = f"cublas {matrix.outputs}x{matrix.inputs}"
         launch.timed(name, lambda: launch.device.multiply(out, x, matrix.weight, matrix.bias))
         return
-    tile = _tile(x, matrix, invariant)
+    tile = choose_tile(len(x), x, matrix, invariant)
+    programs = tiles(len(x), tile.rows) * tiles(matrix.outputs // matrix.parts, tile.outputs)
     launch(
         linear_kernel,
-        (tiles(len(x), tile.rows) * tiles(matrix.outputs, tile.outputs),),
+        (programs, matrix.parts),
         *(out, x, matrix.weight, matrix.bias, matrix.scales, matrix.damping, len(x)),
         OUTPUTS=matrix.outputs,
         INPUTS=matrix.inputs,
+        PARTS=matrix.parts,
         TILE_M=tile.rows,
         TILE_N=tile.outputs,
-        TILE_K=tile.depth if matrix.scales is None else GROUP,
+        TILE_K=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -1,6 +1,7 @@
 """Weight matrices on the GPU, dense or int8, and the lookup of their rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import triton
@@ -18,7 +19,10 @@ _SLICE = 1 << 24  # Weights that are quantized at a time, which bounds the tempo
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """With int8, weight = codes * scales * damping, and activations keep their precision."""
+    """With int8, weight = codes * scales * damping, and activations keep their precision.
+
+    The matrices of several heads or experts are stacked along the outputs, as equal `parts`.
+    """
 
     outputs: int
     inputs: int
@@ -26,6 +30,32 @@ class Matrix:
     bias: Tensor | None  # [outputs]
     scales: Tensor | None = None  # [groups, outputs] float32
     damping: Tensor | None = None  # [inputs]: powers of two, so that applying them rounds nothing
+    parts: int = 1
+
+    @classmethod
+    def empty(cls, parts: int, outputs: int, inputs: int, like: Tensor, int8: bool) -> Self:
+        """Each part has `outputs`. `like` gives the device, and the type of activations."""
+        outputs, groups = parts * outputs, tiles(inputs, GROUP)
+        if not int8:
+            return cls(outputs, inputs, like.new_empty((outputs, inputs)), None, parts=parts)
+        codes = like.new_empty((groups, outputs, GROUP), dtype=torch.int8)
+        scales = like.new_empty((groups, outputs), dtype=torch.float32)
+        return cls(outputs, inputs, codes, None, scales, parts=parts)
+
+    def fill(self, first: int, weight: Tensor) -> None:
+        """Sets the outputs from `first` on."""
+        if self.scales is None:
+            self.weight[first : first + len(weight)] = weight
+            return
+        for piece in torch.split(weight, max(1, _SLICE // self.inputs)):
+            x = piece.to(self.weight.device).float()
+            x = x if self.damping is None else x / self.damping
+            x = functional.pad(x, (0, -self.inputs % GROUP))
+            x = x.reshape(len(piece), -1, GROUP).transpose(0, 1)
+            scale = (x.abs().amax(2) / 127).clamp_min(1e-30)
+            self.scales[:, first : first + len(piece)] = scale
+            self.weight[:, first : first + len(piece)] = (x / scale[..., None]).round()
+            first += len(piece)
 
     def rows(self, ids: Tensor) -> Tensor:
         """[len(ids), inputs] in float32, in plain torch."""
@@ -37,22 +67,12 @@ class Matrix:
 
 
 def quantize(weight: Tensor, bias: Tensor | None, damping: Tensor | None, like: Tensor) -> Matrix:
-    """`like` gives the device, and the type of activations."""
-    outputs, inputs = weight.shape
-    groups = tiles(inputs, GROUP)
-    codes = like.new_empty((groups, outputs, GROUP), dtype=torch.int8)
-    scales = like.new_empty((groups, outputs), dtype=torch.float32)
     if damping is not None:
         damping = damping.log2().round().exp2().to(like)
-    step = max(1, _SLICE // inputs)
-    for first in range(0, outputs, step):
-        part = weight[first : first + step].to(like.device).float()
-        part = functional.pad(part if damping is None else part / damping, (0, -inputs % GROUP))
-        part = part.reshape(len(part), groups, GROUP).transpose(0, 1)
-        scale = (part.abs().amax(2) / 127).clamp_min(1e-30)
-        scales[:, first : first + step] = scale
-        codes[:, first : first + step] = (part / scale[..., None]).round()
-    return Matrix(outputs, inputs, codes, bias, scales, damping)
+    matrix = Matrix.empty(1, len(weight), weight.shape[1], like, int8=True)
+    matrix = replace(matrix, bias=bias, damping=damping)
+    matrix.fill(0, weight)
+    return matrix
 
 
 @triton.jit(do_not_specialize=["ids"])

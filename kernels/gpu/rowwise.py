@@ -14,7 +14,17 @@ _LAST_TOKEN = tl.constexpr(interface.LAST_TOKEN)
 _TILE = 1024
 
 
-@triton.jit(do_not_specialize=["entry_rows", "starts", "rows", "positions", "slots", "table_width"])
+@triton.jit(
+    do_not_specialize=[
+        "tokens",
+        "entry_rows",
+        "starts",
+        "rows",
+        "positions",
+        "slots",
+        "table_width",
+    ]
+)
 def prepare_kernel(
     tokens: tl.tensor,
     entry_rows: tl.tensor,
@@ -44,7 +54,7 @@ def prepare_kernel(
         tl.store(positions + t, position, inside)
         tl.store(slots + t, block * BLOCK_SIZE + position % BLOCK_SIZE, inside)
     tl.debug_barrier()  # Every thread has read the old length.
-    tl.store(lengths + row, length + end - start, row != PADDING_ROW)
+    tl.store(lengths + row, length + end - start, (row != PADDING_ROW) & (start < end))
 
 
 def prepare(launch: Launcher, batch: Batch) -> None:
@@ -66,6 +76,7 @@ def norm_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
+    delta_scale: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     CENTERED: tl.constexpr,
@@ -73,10 +84,10 @@ def norm_kernel(
     i = tl.arange(0, PADDED)
     inside = i < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + i
-    x = tl.load(residual + at, inside, 0.0)
+    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     gain = tl.load(weight + i, inside, 0.0)
     if delta is not None:
-        x += tl.load(delta + at, inside, 0.0).to(tl.float32)
+        x += delta_scale * tl.load(delta + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, x, inside)
     if CENTERED:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
@@ -91,12 +102,17 @@ def norm(launch: Launcher, out: Tensor, residual: Tensor, delta: Tensor | None, 
     launch(
         norm_kernel,
         (rows,),
-        *(out, residual, delta, by.weight, by.bias, by.eps),
+        *(out, residual, delta, by.weight, by.bias, by.eps, float(by.delta_scale)),
         WIDTH=width,
         PADDED=padded(width),
         CENTERED=by.centered,
         num_warps=min(16, max(1, padded(width) // 256)),
     )
+
+
+@triton.jit
+def activation(x: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr) -> tl.tensor:
+    return x / (1 + tl.exp(tl.minimum(-x * (LINEAR + CUBIC * x * x), 80.0)))
 
 
 @triton.jit
@@ -113,8 +129,7 @@ def activate_kernel(
     i = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = i < WIDTH
     source = x + row * (2 * WIDTH if GATED else WIDTH) + i
-    gate = tl.load(source, inside, 0.0).to(tl.float32)
-    y = gate / (1 + tl.exp(tl.minimum(-gate * (LINEAR + CUBIC * gate * gate), 80.0)))
+    y = activation(tl.load(source, inside, 0.0).to(tl.float32), LINEAR, CUBIC)
     if GATED:
         y *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + i, y, inside)

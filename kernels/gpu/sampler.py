@@ -71,7 +71,7 @@ def _weight(x: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     return tl.exp((x - top) / tl.maximum(temperature, _COLDEST))
 
 
-@triton.jit(do_not_specialize=["picks", "rows", "positions"])
+@triton.jit(do_not_specialize=["picks", "rows", "positions", "depths", "inputs", "row_count"])
 def scan_kernel(
     bests: tl.tensor,
     winners: tl.tensor,
@@ -83,6 +83,9 @@ def scan_kernel(
     picks: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    depths: tl.tensor,
+    inputs: tl.tensor,
+    row_count: tl.tensor,
     adjustments: tl.tensor,
     penalties: tl.tensor,
     masked_until: tl.tensor,
@@ -99,14 +102,19 @@ def scan_kernel(
     row, inside = tl.load(rows + pick).to(tl.int64), tokens < VOCAB
     applies = tl.load(adjustments + row)
     masked = tl.load(positions + pick) < tl.load(masked_until + row)
+    depth = 0 if depths is None else tl.load(depths + i)
     if (applies & _PENALIZED) != 0:
         seen, own = tl.load(counts + row * VOCAB + tokens, inside, 0), penalties + 3 * row
+        if depths is not None:
+            for back in range(depth):
+                seen += tl.where(tokens == tl.load(inputs + pick - back), 2, 0)
         x = tl.where(seen > 0, tl.where(x > 0, x / tl.load(own), x * tl.load(own)), x)
         x -= tl.where(seen > 1, (seen >> 1) * tl.load(own + 1) + tl.load(own + 2), 0.0)
     if (applies & _BIASED) != 0:
         x += tl.load(biases + row * VOCAB + tokens, inside, 0.0)
     if masked:
-        words = tl.load(masks + row * tl.cdiv(VOCAB, 32) + tokens // 32, inside, 0)
+        mask = masks + (depth * row_count + row) * tl.cdiv(VOCAB, 32)
+        words = tl.load(mask + tokens // 32, inside, 0)
         x = tl.where((words >> tokens % 32 & 1) != 0, x, -INFINITY)
     changed = (applies != 0) | masked
     tl.store(copied + i, changed.to(tl.int32))
@@ -246,7 +254,7 @@ def cutoff_kernel(
     tl.store(bounds + 2 * i + 1, top)
 
 
-@triton.jit(do_not_specialize=["picks", "rows", "positions"])
+@triton.jit(do_not_specialize=["picks", "rows", "positions", "lead"])
 def perturb_kernel(
     bests: tl.tensor,
     winners: tl.tensor,
@@ -257,6 +265,7 @@ def perturb_kernel(
     picks: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    lead: tl.tensor,
     temperatures: tl.tensor,
     streams: tl.tensor,
     WIDTH: tl.constexpr,
@@ -270,7 +279,7 @@ def perturb_kernel(
     if (temperature > 0) & (tl.abs(top) < INFINITY):
         tokens, x = read_chunk(_adjusted_row(logits, copies, copied, WIDTH, VOCAB), VOCAB)
         if tl.max(x) >= floor:
-            noise = gumbel_noise(tl.load(streams + row), tl.load(positions + pick), tokens)
+            noise = gumbel_noise(tl.load(streams + row), tl.load(positions + pick) + lead, tokens)
             scores = (x - top) / tl.maximum(temperature, _COLDEST) + noise
             best, winner = best_of(tl.where(x >= floor, scores, -INFINITY), tokens)
             tl.store(bests + at, best)
@@ -279,31 +288,38 @@ def perturb_kernel(
             tl.store(bests + at, -INFINITY)
 
 
-@triton.jit(do_not_specialize=["picks", "rows"])
+@triton.jit
+def _keep(token: tl.tensor, row: tl.tensor, state: tl.tuple, VOCAB: tl.constexpr) -> None:
+    last_tokens, adjustments, counts = state
+    tl.store(last_tokens + row, tl.maximum(token, 0), row != PADDING_ROW)
+    count = counts + row.to(tl.int64) * VOCAB + tl.maximum(token, 0)
+    tl.atomic_add(count, 2, (tl.load(adjustments + row) & _PENALIZED) != 0, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["out", "picks", "rows"])
 def choose_kernel(
     out: tl.tensor,
-    last_tokens: tl.tensor,
     bests: tl.tensor,
     winners: tl.tensor,
     picks: tl.tensor,
     rows: tl.tensor,
+    last_tokens: tl.tensor,
     adjustments: tl.tensor,
     counts: tl.tensor,
+    TENTATIVE: tl.constexpr,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     i, chunk = tl.program_id(0), tl.arange(0, TILE)
-    row = tl.load(rows + tl.load(picks + i))
     best, token = best_of(
         tl.load(bests + i * CHUNKS + chunk, chunk < CHUNKS, -INFINITY),
         tl.load(winners + i * CHUNKS + chunk, chunk < CHUNKS, 0),
     )
     token = tl.where(tl.abs(best) < INFINITY, token, _NO_TOKEN)
     tl.store(out + i, token)
-    tl.store(last_tokens + row, tl.maximum(token, 0), row != PADDING_ROW)
-    count = counts + row.to(tl.int64) * VOCAB + tl.maximum(token, 0)
-    tl.atomic_add(count, 2, (tl.load(adjustments + row) & _PENALIZED) != 0, sem="relaxed")
+    if not TENTATIVE:
+        _keep(token, tl.load(rows + tl.load(picks + i)), (last_tokens, adjustments, counts), VOCAB)
 
 
 def sample(
@@ -324,6 +340,7 @@ def sample(
         scan_kernel,
         (count, chunks),
         *(s.bests, s.winners, s.masses, s.maxima, *sources, *picked, batch.positions),
+        *(batch.depths, batch.tokens, len(state.lengths)),
         *(state.adjustments, state.penalties, state.masked_until),
         *(tables.counts, tables.biases, tables.masks),
         None if greedy else state.temperatures,
@@ -346,14 +363,51 @@ def sample(
             perturb_kernel,
             (count, chunks),
             *(s.bests, s.winners, s.bounds, *sources, *picked),
-            *(batch.positions, state.temperatures, state.streams),
+            *(batch.positions, batch.lead, state.temperatures, state.streams),
             **by_chunk,
         )
     launch(
         choose_kernel,
         (count,),
-        *(out, state.last_tokens, s.bests, s.winners, *picked, state.adjustments, tables.counts),
+        *(out, s.bests, s.winners, *picked, state.last_tokens, state.adjustments, tables.counts),
+        TENTATIVE=batch.depths is not None,
         VOCAB=vocab,
         **by_row,
+        num_warps=1,
+    )
+
+
+@triton.jit(do_not_specialize=["samples", "inputs", "entry_rows", "starts"])
+def accept_kernel(
+    samples: tl.tensor,
+    inputs: tl.tensor,
+    entry_rows: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    last_tokens: tl.tensor,
+    adjustments: tl.tensor,
+    counts: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0)
+    row, t, end = tl.load(entry_rows + entry), tl.load(starts + entry), tl.load(starts + entry + 1)
+    if row != PADDING_ROW:
+        agreed = t < end
+        while agreed:
+            token = tl.load(samples + t)
+            _keep(token, row, (last_tokens, adjustments, counts), VOCAB)
+            t += 1
+            agreed = (t < end) & (token == tl.load(inputs + t, t < end, 0))
+        tl.atomic_add(lengths + row, t - end, sem="relaxed")
+
+
+def accept(launch: Launcher, samples: Tensor, batch: Batch) -> None:
+    state, counts = batch.state, batch.tables.counts
+    launch(
+        accept_kernel,
+        (len(batch.entry_rows),),
+        *(samples, batch.tokens, batch.entry_rows, batch.starts),
+        *(state.lengths, state.last_tokens, state.adjustments, counts),
+        VOCAB=counts.shape[1],
         num_warps=1,
     )

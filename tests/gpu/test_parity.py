@@ -1,7 +1,7 @@
 """Each Triton kernel against the reference, on inputs that both can hold exactly."""
 
 import random
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -61,6 +61,18 @@ def test_residual_and_norm(kernels, dtype, width, centered, added):
     assert torch.equal(residual, expected[1])
 
 
+@pytest.mark.parametrize("added", [False, True], ids=["of activations", "scaled delta"])
+def test_other_inputs_of_a_norm(kernels, dtype, added):
+    def run(k):
+        out, x = put(k, torch.zeros(3, 75)), put(k, (randn(3, 75) * 300).to(dtype))
+        residual = put(k, randn(3, 75, seed=3) * 100, torch.float32) if added else x
+        k.norm(out, residual, x if added else None, replace(norm_of(k, 75), delta_scale=0.22))
+        return get(k, out), get(k, residual)
+
+    for ours, theirs in zip(run(kernels), run(REFERENCE), strict=True):
+        assert_close(ours, theirs, dtype)
+
+
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations_out_to_extreme_inputs(kernels, dtype, kind, gated):
@@ -87,7 +99,7 @@ def test_inputs_are_built_from_the_rows_state(device, sampled):
         k.upload(first.state.last_tokens, 2, [77])
         batch = sequences.step({1: [8] * 300, 2: None, 3: [9]}, padding=3, sampled=sampled)
         k.synchronize()
-        return astuple(batch)[:-1]  # The tables hold garbage until they are used.
+        return astuple(replace(batch, tables=None))  # They hold garbage until they are used.
 
     ours = run(GpuKernels(device, torch.float16, False))
     torch.testing.assert_close(ours, run(REFERENCE), rtol=0, atol=0, check_device=False)
@@ -178,6 +190,26 @@ def test_ragged_prefill_and_split_decode(kernels, dtype, geometry, window):
     rounded = torch.float16 if dtype == torch.float32 else dtype
     assert_close(cache, theirs[1], rounded)
     assert_close(ours, theirs[0], rounded, roundings=3)
+
+
+def test_an_empty_entry_takes_no_token_and_no_position(device):
+    def run(k):
+        sequences = Sequences(k, 3, 64)
+        batch = sequences.step({1: [5], 2: [6], 3: [7]})
+        k.upload(batch.starts, 0, [0, 2, 2, 3])  # As many tokens as entries, like a decode step.
+        k.prepare(batch)
+        k.reserve(3, 1, 1)
+        cache = k.allocate_cache(CacheShape(1, 1, 16), sequences.blocks)[0]
+        qkv, out = put(k, randn(3, 48).half()), put(k, torch.zeros(3, 16))
+        k.store_kv(qkv, cache, Heads(1, 0.25), batch)
+        if k is REFERENCE:
+            batch = replace(batch, entry_rows=batch.rows, starts=torch.arange(4))
+        k.attend(out, qkv, cache, Heads(1, 0.25), batch)
+        return get(k, out), get(k, batch.state.lengths).tolist()
+
+    (ours, lengths), (theirs, _) = run(GpuKernels(device, torch.float16, False)), run(REFERENCE)
+    assert lengths == [0, 3, 1, 2]
+    assert_close(ours, theirs, torch.float16, roundings=3)
 
 
 def test_a_full_decode_batch_needs_no_split(device):
@@ -283,6 +315,53 @@ def test_penalties_biases_and_masks_match_the_reference(sampler, vocab, style):
     case = *adjusted_rows(vocab, [style]), vocab, not style
     expected = draw_adjusted(REFERENCE, *case, positions=3)
     assert torch.equal(draw_adjusted(sampler, *case, positions=3), expected)
+
+
+def drafted(kernels, vocab, admissions, masks, drafts):
+    """A batch in which every token is a pick, after a token and these drafts for each row."""
+    sequences = Sequences(kernels, len(admissions), 8, vocab=vocab)
+    sequences.admit(admissions, masks)
+    batch = sequences.step({row: [0, *own] for row, own in enumerate(drafts, 1)}, True, padding=1)
+    kernels.reserve(1, len(batch.picks), vocab)
+    depths = [*(depth for own in drafts for depth in range(1 + len(own))), 0]
+    words = (randn(3 * len(batch.state.lengths), -(-vocab // 32)) * 2**29).int()
+    tables = replace(batch.tables, masks=put(kernels, words, torch.int32))
+    return replace(batch, tables=tables, depths=put(kernels, torch.tensor(depths), torch.int32))
+
+
+def state_of(kernels, batch):
+    changing = batch.state.lengths, batch.state.last_tokens, batch.tables.counts
+    return [get(kernels, x).tolist() for x in changing]
+
+
+@pytest.mark.parametrize(("style", "lead"), [({}, 0), ({"temperature": 0.6, "top_k": 9}, 2)])
+def test_tentative_samples_count_their_drafts_and_write_no_state(sampler, style, lead):
+    logits, admissions, masks = adjusted_rows(70, [style])
+    drafts = [[own[:70].argmax().item()] * 2 for own in logits]
+    logits = torch.cat([logits.repeat_interleave(3, 0), logits[:1]])
+
+    def run(k):
+        batch = replace(drafted(k, 70, admissions, masks, drafts), lead=lead)
+        before, out = state_of(k, batch), torch.zeros_like(batch.picks)
+        k.sample(out, put(k, logits, torch.float32), 70, batch, not style)
+        assert state_of(k, batch) == before
+        return get(k, out)
+
+    assert torch.equal(run(sampler), run(REFERENCE))
+
+
+def test_drafts_are_accepted_up_to_the_first_that_differs(sampler):
+    _, admissions, _ = adjusted_rows(70, [{}])
+    drafts = [[5, 5], [5, 6], [5, 6], [], [9], [4, 4], [0, 3], [2]]
+    samples = [5, 5, 5, 5, 7, 8, 4, 6, 1, 0, 9, 0, 4, 4, 0, NO_TOKEN, 3, 3, 1, 1, 6]
+
+    def run(k):
+        batch = drafted(k, 70, admissions, [], drafts)
+        k.accept(put(k, torch.tensor(samples), torch.int32), batch)
+        return state_of(k, batch)
+
+    assert run(sampler) == run(REFERENCE)
+    assert run(sampler)[0] == [0, 3, 2, 1, 1, 2, 3, 1, 1]
 
 
 @pytest.mark.parametrize(("vocab", "width"), [(2, 2), (259, 259), (2040, 4100), (5003, 5120)])

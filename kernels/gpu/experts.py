@@ -1,0 +1,207 @@
+"""A mixture of experts as two grouped products.
+
+A pair is one of a token's choices, numbered token * active + place. `group` lists the pairs by
+expert, and each program of a product takes a tile of one expert's. Every pair has its own row of
+results, and `combine` sums a token's in order. So with one tile shape, no bit depends on the batch.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
+from tailrace.kernels.gpu.linear import choose_tile, multiply_tile
+from tailrace.kernels.gpu.matrix import Matrix
+from tailrace.kernels.gpu.rowwise import activation
+from tailrace.kernels.interface import SIGMOID_TERMS, ExpertShape
+
+_TILE = 1024
+_MANY_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    shape: ExpertShape
+    expand: Matrix  # A part for each expert: its gate, then the rest.
+    reduce: Matrix
+
+    @classmethod
+    def pack(
+        cls, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], like: Tensor, int8: bool
+    ) -> Self:
+        expand = Matrix.empty(shape.count, 2 * shape.intermediate, shape.hidden, like, int8)
+        reduce = Matrix.empty(shape.count, shape.hidden, shape.intermediate, like, int8)
+        for expert, pair in zip(range(shape.count), weights, strict=True):
+            for matrix, weight in zip((expand, reduce), pair, strict=True):
+                matrix.fill(expert * len(weight), weight)
+        return cls(shape, expand, reduce)
+
+
+def _sizes(tokens: int, shape: ExpertShape) -> tuple[int, ...]:
+    pairs = tokens * shape.active
+    return shape.count + 1, pairs, pairs * shape.intermediate, pairs * shape.hidden
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertScratch:
+    """Flat, since models of several shapes may share it."""
+
+    starts: Tensor  # [experts + 1]: where each expert's pairs are in `order`
+    order: Tensor  # [pairs]
+    activated: Tensor  # [pairs * intermediate]
+    reduced: Tensor  # [pairs * hidden]
+
+    @classmethod
+    def allocate(cls, tokens: int, shapes: Collection[ExpertShape], like: Tensor) -> Self:
+        sizes = zip(*(_sizes(tokens, shape) for shape in shapes), strict=True)
+        dtypes = torch.int32, torch.int32, like.dtype, like.dtype
+        return cls(*(like.new_zeros(max(n), dtype=t) for n, t in zip(sizes, dtypes, strict=True)))
+
+    def holds(self, tokens: int, shape: ExpertShape) -> bool:
+        buffers = self.starts, self.order, self.activated, self.reduced
+        return all(n <= len(x) for n, x in zip(_sizes(tokens, shape), buffers, strict=True))
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def group_kernel(
+    starts: tl.tensor, order: tl.tensor, choices: tl.tensor, pairs: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """One program for each expert. starts[0] is always zero."""
+    expert, i = tl.program_id(0), tl.arange(0, TILE)
+    earlier = tl.zeros((TILE,), tl.int32)
+    for first in range(0, pairs, TILE):
+        earlier += (tl.load(choices + first + i, first + i < pairs, expert) < expert).to(tl.int32)
+    end = tl.sum(earlier)
+    for first in range(0, pairs, TILE):
+        own = (tl.load(choices + first + i, first + i < pairs, -1) == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(own, 0) - 1, first + i, own > 0)
+        end += tl.sum(own)
+    tl.store(starts + expert + 1, end)
+
+
+@triton.jit
+def expert_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    starts: tl.tensor,
+    order: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SHARING: tl.constexpr,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    TILE_E: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    """SHARING pairs read one row of `x`. With an activation, half of WIDTH gates the other half."""
+    tile = tl.program_id(0) // tl.cdiv(WIDTH, TILE_N)
+    column = tl.program_id(0) % tl.cdiv(WIDTH, TILE_N)
+    e = tl.arange(0, TILE_E)
+    sizes = tl.load(starts + e + 1, e < EXPERTS, 0) - tl.load(starts + e, e < EXPERTS, 0)
+    counts = tl.cdiv(sizes, TILE_M)
+    passed = tl.cumsum(counts, 0) <= tile
+    expert = tl.sum(passed.to(tl.int64))
+    if expert >= EXPERTS:
+        return
+    tile -= tl.sum(tl.where(passed, counts, 0))
+    m = tl.load(starts + expert) + tile * TILE_M + tl.arange(0, TILE_M)[:, None]
+    has_row = m < tl.load(starts + expert + 1)
+    pair = tl.load(order + m, has_row, 0).to(tl.int64)
+
+    n = column * TILE_N + tl.arange(0, TILE_N)[None, :]
+    # Gates alternate with the outputs that they scale, so that one thread ends up with both.
+    output = expert * WIDTH + (n if LINEAR is None else n % 2 * (WIDTH // 2) + n // 2)
+    inputs = x + pair // SHARING * INPUTS
+    total = multiply_tile(
+        inputs, has_row, weight, scales, None, output, n < WIDTH, EXPERTS * WIDTH, INPUTS, TILE_K
+    )
+    if LINEAR is None:
+        tl.store(out + pair * WIDTH + n, total, has_row & (n < WIDTH))
+    else:
+        gate, up = tl.split(tl.reshape(total, (TILE_M, TILE_N // 2, 2)))
+        i = column * (TILE_N // 2) + tl.arange(0, TILE_N // 2)[None, :]
+        activated = activation(gate, LINEAR, CUBIC) * up
+        tl.store(out + pair * (WIDTH // 2) + i, activated, has_row & (i < WIDTH // 2))
+
+
+@triton.jit
+def combine_kernel(
+    out: tl.tensor,
+    reduced: tl.tensor,
+    weights: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE,), tl.float32)
+    if ADD:
+        total = tl.load(out + token * WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
+    for place in tl.static_range(ACTIVE):
+        pair = token * ACTIVE + place
+        result = tl.load(reduced + pair * WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
+        total += tl.load(weights + pair) * result
+    tl.store(out + token * WIDTH + i, total, i < WIDTH)
+
+
+def mix(
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor,
+    experts: Experts,
+    choices: Tensor,
+    weights: Tensor,
+    add: bool,
+    scratch: ExpertScratch,
+    invariant: bool,
+) -> None:
+    shape, pairs, listed = experts.shape, choices.numel(), (scratch.starts, scratch.order)
+    launch(group_kernel, (shape.count,), *listed, choices, pairs, TILE=_TILE)
+
+    # Warm-up stops short of the largest steps, so the tile must settle well before them.
+    rows = tiles(pairs, shape.count) if len(x) < _MANY_TOKENS else _MANY_TOKENS
+    for to, source, matrix, sharing, (linear, cubic) in (
+        (scratch.activated, x, experts.expand, shape.active, SIGMOID_TERMS[shape.activation]),
+        (scratch.reduced, scratch.activated, experts.reduce, 1, (None, None)),
+    ):
+        tile, width = choose_tile(rows, x, matrix, invariant), matrix.outputs // shape.count
+        # The most that any choices can need: each expert in use may leave one tile part full.
+        row_tiles = (pairs + min(pairs, shape.count) * (tile.rows - 1)) // tile.rows
+        launch(
+            expert_kernel,
+            (row_tiles * tiles(width, tile.outputs),),
+            *(to, source, matrix.weight, matrix.scales, *listed),
+            EXPERTS=shape.count,
+            WIDTH=width,
+            INPUTS=matrix.inputs,
+            SHARING=sharing,
+            LINEAR=linear,
+            CUBIC=cubic,
+            TILE_E=padded(shape.count),
+            TILE_M=tile.rows,
+            TILE_N=tile.outputs,
+            TILE_K=tile.depth,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    launch(
+        combine_kernel,
+        (len(x), tiles(shape.hidden, _TILE)),
+        *(out, scratch.reduced, weights),
+        WIDTH=shape.hidden,
+        ACTIVE=shape.active,
+        ADD=add,
+        TILE=_TILE,
+    )

@@ -1,0 +1,160 @@
+"""The indexer of sparse attention: `score` rates each position for a token, and `shortlist` keeps
+the best, with no sort.
+
+Scores are kept as unsigned integers in the same order, so that even NaN has a place. The scratch
+is bounded, and a large step passes through it a slice of tokens at a time.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tailrace.kernels.gpu.latent import find_slots, read_rows
+from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
+from tailrace.kernels.gpu.linear import product
+from tailrace.kernels.interface import BLOCK_SIZE, Batch
+
+_MOST_SCORES = 1 << 26
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_FEWEST_SPLITS = 16  # One long context among many short ones must not be left to one program.
+_TILE_KEYS = 64
+_TILE_SCORES = 2048
+
+
+@triton.jit(do_not_specialize=["rows", "positions", "table_width", "first_token", "most"])
+def score_kernel(
+    scores: tl.tensor,
+    queries: tl.tensor,
+    gains: tl.tensor,
+    keys: tl.tensor,
+    block_table: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    table_width: tl.tensor,
+    first_token: tl.tensor,
+    most: tl.tensor,
+    BLOCK: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_H: tl.constexpr,
+    TILE_K: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    token = first_token + tl.program_id(0).to(tl.int64)
+    count, start = tl.load(positions + token) + 1, tl.program_id(1) * TILE_K
+    if (count <= most) | (count <= start):
+        return
+    head = tl.arange(0, TILE_H)
+    q = tl.trans(read_rows(queries, token * HEADS + head, head < HEADS, DIM, TILE_D))
+    gain = tl.load(gains + token * HEADS + head, head < HEADS, 0.0)
+    blocks = block_table + tl.load(rows + token).to(tl.int64) * table_width
+    own = scores + tl.program_id(0) * table_width * BLOCK
+    for first in range(start, count, tl.num_programs(1) * TILE_K):
+        key = first + tl.arange(0, TILE_K)
+        k = read_rows(keys, find_slots(blocks, key, key < count), key < count, DIM, TILE_D)
+        products = product(k.to(q.dtype), q, tl.zeros((TILE_K, TILE_H), tl.float32))
+        score = tl.sum(tl.maximum(products, 0.0) * gain[None, :], 1)
+        bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # The two zeros tie.
+        tl.store(own + key, bits ^ (bits >> 31 | -(2**31)), key < count)
+
+
+@triton.jit
+def _read(scores: tl.tensor, key: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.load(scores + key, key < count, 0).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _threshold(
+    scores: tl.tensor, count: tl.tensor, wanted: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest score that is kept, found a byte at a time, and how many of its ties are."""
+    floor, byte = tl.zeros((), tl.uint32), tl.arange(0, 256)
+    for shift in tl.static_range(24, -8, -8):
+        tally = tl.zeros((256,), tl.int32)
+        for first in range(0, count, TILE):
+            key = first + tl.arange(0, TILE)
+            leading = _read(scores, key, count) >> shift
+            undecided = (key < count) & (leading >> 8 == floor)
+            tally += tl.histogram((leading & 255).to(tl.int32), 256, undecided)
+        found = tl.max(tl.where(tl.cumsum(tally, 0, reverse=True) >= wanted, byte, 0))
+        wanted -= tl.sum(tl.where(byte > found, tally, 0))
+        floor = floor << 8 | found.to(tl.uint32)
+    return floor, wanted
+
+
+@triton.jit(do_not_specialize=["positions", "table_width", "first_token", "most"])
+def shortlist_kernel(
+    out: tl.tensor,
+    scores: tl.tensor,
+    positions: tl.tensor,
+    table_width: tl.tensor,
+    first_token: tl.tensor,
+    most: tl.tensor,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token = first_token + tl.program_id(0).to(tl.int64)
+    count, target = tl.load(positions + token) + 1, out + token * most
+    if count <= most:
+        for first in range(0, count, TILE):
+            key = first + tl.arange(0, TILE)
+            tl.store(target + key, key, key < count)
+    else:
+        own = scores + tl.program_id(0) * table_width * BLOCK
+        floor, ties_left = _threshold(own, count, most, TILE)
+        for first in range(0, count, TILE):
+            key = first + tl.arange(0, TILE)
+            score = _read(own, key, count)
+            tied = ((key < count) & (score == floor)).to(tl.int32)
+            kept = (score > floor) | (tied > 0) & (tl.cumsum(tied, 0) <= ties_left)
+            tl.store(target + tl.cumsum(kept.to(tl.int32), 0) - 1, key, kept)
+            target += tl.sum(kept.to(tl.int32))
+            ties_left -= tl.sum(tied)
+
+
+def allocate_scores(tokens: int, context: int, device: torch.device) -> Tensor:
+    width = tiles(context, BLOCK_SIZE) * BLOCK_SIZE
+    size = max(width, min(tokens * width, _MOST_SCORES))
+    return torch.zeros(size, dtype=torch.int32, device=device)
+
+
+def index(
+    launch: Launcher,
+    out: Tensor,
+    queries: Tensor,
+    gains: Tensor,
+    keys: Tensor,
+    batch: Batch,
+    scores: Tensor,
+) -> None:
+    """A token's scores take as much of the scratch as its row of the block table can address."""
+    table, heads, dim = batch.state.block_table, gains.shape[1], keys.shape[1]
+    context = table.shape[1] * BLOCK_SIZE
+    wanted = _PROGRAMS_PER_MULTIPROCESSOR * launch.device.multiprocessors
+    step, narrow = len(scores) // context, queries.itemsize == 2
+    tile_k = _TILE_KEYS if narrow else _TILE_KEYS // 2
+    for first in range(0, len(out), step):
+        tokens = min(step, len(out) - first)
+        splits = min(tiles(context, 2 * tile_k), max(_FEWEST_SPLITS, wanted // tokens))
+        shared = batch.positions, table.shape[1], first, out.shape[1]
+        launch(
+            score_kernel,
+            (tokens, splits),
+            *(scores, queries, gains, keys, table, batch.rows, *shared),
+            BLOCK=BLOCK_SIZE,
+            HEADS=heads,
+            DIM=dim,
+            TILE_H=padded(heads),
+            TILE_K=tile_k,
+            TILE_D=padded(dim),
+            num_stages=3 if narrow else 1,
+        )
+        launch(
+            shortlist_kernel,
+            (tokens,),
+            *(out, scores, *shared),
+            BLOCK=BLOCK_SIZE,
+            TILE=_TILE_SCORES,
+            num_warps=16,
+        )

@@ -1,0 +1,110 @@
+"""Routing and the grouped products against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.interface import CaptureError, ExpertShape, Routing
+from tests.gpu.test_parity import REFERENCE, assert_close, get, put
+from tests.support.batches import randn, same_bits
+
+# (experts, active, rule)
+RULES = [
+    (32, 8, Routing()),
+    (5, 5, Routing(normalized=False, scale=2)),
+    (256, 8, Routing(True, scale=2.5, bias=randn(256) * 0.1, groups=8, kept_groups=4)),
+    (15, 3, Routing(True, bias=(randn(15) / 2).round() - 3, groups=3, kept_groups=2)),
+]
+
+
+def route(kernels, logits, active, rule):
+    choices = put(kernels, torch.full((len(logits), active), -1), torch.int32)
+    weights, rule = choices.float(), replace(rule, bias=put(kernels, rule.bias, torch.float32))
+    kernels.route(choices, weights, put(kernels, logits, torch.float32), rule)
+    return get(kernels, choices), get(kernels, weights)
+
+
+@pytest.mark.parametrize(("count", "active", "rule"), RULES)
+def test_choices_and_weights_with_ties_to_the_lowest(device, count, active, rule):
+    logits = randn(12, count, seed=1) * 2
+    logits[:4], logits[4] = (logits[:4] > 1).float(), 0
+    ours = route(GpuKernels(device, torch.float16, False), logits, active, rule)
+    torch.testing.assert_close(ours, route(REFERENCE, logits, active, rule))
+
+
+@pytest.mark.parametrize(("count", "active", "rule"), RULES)
+def test_logits_that_are_not_finite_still_choose_distinct_experts(device, count, active, rule):
+    logits = randn(4, count)
+    logits[0], logits[1], logits[2, ::2], logits[3, 1] = torch.nan, -torch.inf, torch.nan, torch.inf
+    choices, _ = route(GpuKernels(device, torch.float16, False), logits, active, rule)
+    assert all(len(set(own) & set(range(count))) == active for own in choices.tolist())
+
+
+def weights_of(shape, dtype):
+    sizes = (2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate)
+    return [
+        tuple((randn(*size, seed=expert) * size[1] ** -0.5).to(dtype) for size in sizes)
+        for expert in range(shape.count)
+    ]
+
+
+def inputs_of(shape, tokens, dtype):
+    """The first expert is in great demand, and the second in none."""
+    logits = randn(tokens, shape.count, seed=3)
+    logits[:, 0], logits[:, 1] = logits[:, 0] + 2, -99
+    return randn(tokens, shape.hidden).to(dtype), *route(REFERENCE, logits, shape.active, Routing())
+
+
+def mix(kernels, experts, x, choices, weights, add=False):
+    kernels.reserve(len(x), 1, 1)
+    out = put(kernels, torch.full((len(x) + 1, x.shape[1]), 0.5))
+    routed = put(kernels, choices, torch.int32), put(kernels, weights, torch.float32)
+    kernels.mix(out[:-1], put(kernels, x), experts, *routed, add)
+    assert (get(kernels, out)[-1] == 0.5).all()
+    return get(kernels, out)[:-1]
+
+
+@pytest.mark.parametrize("int8", [False, True], ids=["dense", "int8"])
+@pytest.mark.parametrize(
+    ("shape", "tokens", "add"),
+    [
+        (ExpertShape(19, 3, 140, 21, "silu"), 1, False),
+        (ExpertShape(6, 2, 37, 40, "gelu_tanh"), 40, True),
+    ],
+)
+def test_mixtures(kernels, dtype, shape, tokens, add, int8):
+    weights, inputs = weights_of(shape, dtype), inputs_of(shape, tokens, dtype)
+    experts = kernels.pack_experts(shape, iter(weights), int8=int8)
+    ours = mix(kernels, experts, *inputs, add)
+    theirs = mix(REFERENCE, REFERENCE.pack_experts(shape, weights, int8=False), *inputs, add)
+    assert_close(ours, theirs, torch.bfloat16 if int8 else dtype, roundings=3)
+
+
+def test_more_pairs_than_are_grouped_at_once(device, monkeypatch):
+    monkeypatch.setattr("tailrace.kernels.gpu.experts._TILE", 16)
+    shape = ExpertShape(4, 2, 20, 8, "silu")
+    weights, inputs = weights_of(shape, torch.float16), inputs_of(shape, 21, torch.float16)
+    ours, theirs = (
+        mix(k, k.pack_experts(shape, weights, int8=False), *inputs)
+        for k in (GpuKernels(device, torch.float16, False), REFERENCE)
+    )
+    assert_close(ours, theirs, torch.float16, roundings=3)
+
+
+@pytest.mark.parametrize("int8", [False, True], ids=["dense", "int8"])
+def test_deterministic_mixtures_ignore_the_batch(invariant_kernels, dtype, int8):
+    k, shape = invariant_kernels, ExpertShape(5, 3, 70, 24, "silu")
+    experts = k.pack_experts(shape, weights_of(shape, dtype), int8=int8)
+    inputs = inputs_of(shape, 70, dtype)
+    assert same_bits(mix(k, experts, *(x[-1:] for x in inputs)), mix(k, experts, *inputs)[-1:])
+
+
+def test_experts_that_were_packed_after_reserving_are_refused(device):
+    kernels, shape = GpuKernels(device, torch.float16, False), ExpertShape(3, 2, 8, 8, "silu")
+    kernels.reserve(1, 1, 1)
+    experts = kernels.pack_experts(shape, weights_of(shape, torch.float16), int8=False)
+    x, *routed = inputs_of(shape, 1, torch.float16)
+    with pytest.raises(CaptureError, match="no scratch was reserved for 1 tokens"):
+        kernels.mix(x, x, experts, *routed, add=False)
