@@ -5,10 +5,7 @@ from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.interface import CaptureError
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import randn, same_bits
-
-FORMATS = [(torch.float32, False), (torch.float16, False), (torch.bfloat16, False)]
-FORMATS += [(torch.bfloat16, True)]
-formats = pytest.mark.parametrize(("dtype", "int8"), FORMATS, ids=["fp32", "fp16", "bf16", "int8"])
+from tests.support.products import formats, relative_error
 
 
 def multiplier(kernels, weight, bias, int8, damping=None):
@@ -23,10 +20,6 @@ def multiplier(kernels, weight, bias, int8, damping=None):
         return out[:-1]
 
     return multiply
-
-
-def relative_error(actual, expected):
-    return float((actual - expected).norm() / expected.norm())
 
 
 @formats
@@ -49,6 +42,19 @@ def test_a_rows_bits_ignore_the_batch_and_the_threads(kernels, kernel_set, dtype
     together = multiplier(kernels, weight, None, int8)
     for rows in (*range(2, 15), 133, 280):
         assert same_bits(together(x[-rows:]), alone[-rows:])
+
+
+@formats
+@pytest.mark.parametrize(("heads", "outputs", "inputs"), [(6, 40, 12), (3, 70, 520)])
+def test_each_head_gets_the_bits_of_its_own_product(kernels, dtype, int8, heads, outputs, inputs):
+    weight = randn(heads, outputs, inputs).to(dtype)
+    matrices = kernels.pack_heads(weight, int8=int8)
+    singles = [multiplier(kernels, head, None, int8) for head in weight]
+    for rows in (1, 7, 140):
+        x, out = randn(rows, heads, inputs, seed=rows), torch.zeros(rows, heads * outputs)
+        kernels.linear_heads(out, x.flatten(1), matrices)
+        expected = [multiply(x[:, head].contiguous()) for head, multiply in enumerate(singles)]
+        assert same_bits(out, torch.cat(expected, 1))
 
 
 def test_int8_stays_close_to_the_exact_product_despite_outliers(kernels):

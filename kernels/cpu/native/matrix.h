@@ -39,9 +39,11 @@ struct Int8Block {
 // An [n, k] matrix in memory that the caller owns and has zeroed: its panels, then for each padded
 // column a bias, then likewise a unit. With `damping`, an int8 matrix multiplies input i by
 // damping[i] before it is quantized, and stores that input's weights divided by the same.
+//
+// It may be the first of a stack of `count` matrices of one shape, which lie end to end.
 struct Matrix {
   Format format;
-  int n, k;
+  int n, k, count;
   char* data = nullptr;
   const float* damping = nullptr;
 
@@ -51,7 +53,11 @@ struct Matrix {
     if (format == Format::int8) return group_count(k) * sizeof(Int8Block);
     return int64_t{k} * kPanel * (format == Format::float32 ? 4 : 2);
   }
-  int64_t bytes() const { return panels() * (panel_bytes() + 2 * sizeof(float) * panel_width()); }
+  int64_t bytes() const {
+    const int64_t used = panels() * (panel_bytes() + 2 * sizeof(float) * panel_width());
+    return (used + kCacheLine - 1) / kCacheLine * kCacheLine;
+  }
+  Matrix member(int index) const { return {format, n, k, 1, data + index * bytes(), damping}; }
 
   template <class W>
   W* panel(int index) const {

@@ -1,7 +1,7 @@
 // The Python face of one kernel set, and the tape that replays its launches.
 //
 // Each set is an extension module of its own, so the linker can never hand one set a function that
-// was compiled for another. Buffers arrive as addresses: kernels/cpu/backend.py checks them and
+// was compiled for another. Buffers arrive as addresses: kernels/cpu/device.py checks them and
 // keeps them alive.
 #include <nanobind/nanobind.h>
 
@@ -11,8 +11,11 @@
 #include <vector>
 
 #include "attention.h"
+#include "experts.h"
+#include "indexer.h"
 #include "linear.h"
 #include "logprobs.h"
+#include "routing.h"
 
 namespace nb = nanobind;
 
@@ -94,9 +97,14 @@ nb::list runnable_sets() {
 
 void define(nb::module_& module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("MAX_LATENT_WIDTH") = kMaxLatentWidth;
+  module.attr("MAX_INDEX_DIM") = kMaxIndexDim;
+  module.attr("MAX_EXPERTS") = kMaxExperts;
   module.def("runnable_sets", runnable_sets);
   module.def("cache_head_size", Cache::head_size);
   module.def("linear_scratch_bytes", linear_scratch_bytes);
+  module.def("mix_scratch_bytes", mix_scratch_bytes);
+  module.def("index_scratch_floats", index_scratch_floats);
   module.def("sampler_scratch_floats", sampler_scratch_floats);
 
   nb::enum_<Format>(module, "Format")
@@ -106,8 +114,10 @@ void define(nb::module_& module) {
       .value("int8", Format::int8);
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Format format, int n, int k) { new (self) Matrix{format, n, k}; })
+      .def("__init__", [](Matrix* self, Format format, int n, int k,
+                          int count) { new (self) Matrix{format, n, k, count}; })
+      .def_prop_ro("panel_width", &Matrix::panel_width)
+      .def("member", &Matrix::member)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("place", [](Matrix& self, uintptr_t data, uintptr_t damping) {
         self.data = from_argument<char*>(data);
@@ -148,6 +158,10 @@ void define(nb::module_& module) {
       .def("embed", launcher("embed", embed))
       .def("norm", launcher("norm", norm))
       .def("linear", launcher("linear", linear))
+      .def("route", launcher("route", route))
+      .def("mix", launcher("mix", mix_experts))
+      .def("index", launcher("index", index_keys))
+      .def("attend_latent", launcher("attend_latent", attend_latent))
       .def("store_kv", launcher("store_kv", store_kv))
       .def("attend", launcher("attend", attend))
       .def("activate", launcher("activate", activate))

@@ -11,6 +11,11 @@ constexpr int kBlockSize = 32;
 constexpr int kPaddingRow = 0;
 constexpr int kRowsPerTile = 4;
 
+// Where a position of the sequence that owns `blocks` is cached.
+ALWAYS_INLINE int64_t slot_of(const int32_t* blocks, unsigned position) {
+  return int64_t{blocks[position / kBlockSize]} * kBlockSize + position % kBlockSize;
+}
+
 inline void prepare(Pool&, int32_t* tokens, int32_t* rows, int32_t* positions, int32_t* slots,
                     const int32_t* entry_rows, const int32_t* starts, int entries, int32_t* lengths,
                     const int32_t* last_tokens, const int32_t* block_table, int table_width) {
@@ -22,7 +27,7 @@ inline void prepare(Pool&, int32_t* tokens, int32_t* rows, int32_t* positions, i
       if (tokens[t] < 0) tokens[t] = last_tokens[row];
       rows[t] = row;
       positions[t] = position;
-      slots[t] = blocks[position / kBlockSize] * kBlockSize + position % kBlockSize;
+      slots[t] = static_cast<int32_t>(slot_of(blocks, position));
     }
   }
 }
@@ -87,15 +92,22 @@ inline void rotate(Pool& pool, float* x, int rows, int heads, int head_dim, cons
 }
 
 // SiLU and the tanh form of GELU are both x * sigmoid(x * (linear + cubic * x^2)).
+struct Activation {
+  float linear, cubic;
+
+  ALWAYS_INLINE f32v operator()(f32v x) const {
+    const f32v slope = fma(x * x, splat(-kLog2E * cubic), splat(-kLog2E * linear));
+    return x / (1.f + exp2(min(x * slope, splat(100.f))));
+  }
+};
+
 inline void activate(Pool& pool, float* out, const float* x, int rows, int width, bool gated,
                      float linear, float cubic) {
   pool.run_rows(rows, kRowsPerTile, [&](int row) {
     const float* from = x + int64_t{row} * width * (gated ? 2 : 1);
     float* to = out + int64_t{row} * width;
-    const f32v a = splat(-kLog2E * linear), b = splat(-kLog2E * cubic);
     for (int i = 0, n = width; i < n; i += kLanes) {
-      const f32v v = load_some(from + i, n - i);
-      f32v y = v / (1.f + exp2(min(v * fma(v * v, b, a), splat(100.f))));
+      f32v y = Activation{linear, cubic}(load_some(from + i, n - i));
       if (gated) y *= load_some(from + n + i, n - i);
       store_some(to + i, y, n - i);
     }

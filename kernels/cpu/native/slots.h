@@ -10,9 +10,13 @@ ALWAYS_INLINE halves to_cache(f32v v) {
   return narrow(min(max(v, splat(-kLargestF16)), splat(kLargestF16)));
 }
 
-ALWAYS_INLINE void widen_row(float* to, const f16* from, int width) {
+// Requests the row at `later` on the way, since a cache's rows lie scattered.
+ALWAYS_INLINE void widen_row(float* to, const f16* from, int width, const f16* later) {
   int i = 0;
-  for (; i + kLanes <= width; i += kLanes) store(to + i, widen(from + i));
+  for (; i + kLanes <= width; i += kLanes) {
+    __builtin_prefetch(later + i, 0, 2);
+    store(to + i, widen(from + i));
+  }
   if (i == width) return;
   f16 lanes[kLanes] = {};
   std::copy(from + i, from + width, lanes);
@@ -33,7 +37,8 @@ inline void scatter(Pool& pool, f16* cache, const float* x, const int32_t* slots
 inline void gather(Pool& pool, float* out, const f16* cache, const int32_t* slots, int rows,
                    int width) {
   pool.run_rows(rows, 8 * kRowsPerTile, [&](int row) {
-    widen_row(out + int64_t{row} * width, cache + int64_t{slots[row]} * width, width);
+    const auto at = [&](int i) { return cache + int64_t{slots[std::min(i, rows - 1)]} * width; };
+    widen_row(out + int64_t{row} * width, at(row), width, at(row + 1));
   });
 }
 

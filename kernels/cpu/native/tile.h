@@ -50,16 +50,23 @@ struct Lookahead {
   }
 };
 
-// sums[r] += x[r][0:depth] times V vectors' worth of the panel's columns.
-template <int R, int V, class W>
+// For operands that are in the cache already.
+struct NoLookahead {
+  template <int Lines>
+  ALWAYS_INLINE void step() {}
+};
+
+// sums[r] += x[r][0:depth] times V vectors' worth of the panel's columns. A row's values lie
+// `Step` apart.
+template <int Step = 1, int R, int V, class W, class Ahead>
 ALWAYS_INLINE void accumulate(f32v (&sums)[R][V], const float* x, int64_t x_stride, const W* panel,
-                              int depth, Lookahead ahead) {
+                              int depth, Ahead ahead) {
   for (int k = 0; k < depth; ++k, panel += kPanel) {
-    ahead.step<kPanel * sizeof(W) / kCacheLine>();
+    ahead.template step<kPanel * sizeof(W) / kCacheLine>();
     f32v w[V];
     UNROLLED_FOR (int v = 0; v < V; v += 2) widen_pair(panel + v * kLanes, w + v);
     UNROLLED_FOR (int r = 0; r < R; ++r) {
-      const f32v factor = splat(x[r * x_stride + k]);
+      const f32v factor = splat(x[r * x_stride + k * Step]);
       UNROLLED_FOR (int v = 0; v < V; ++v) sums[r][v] = fma(factor, w[v], sums[r][v]);
     }
   }

@@ -1,0 +1,137 @@
+"""The caches, and the kernels that write and read them."""
+
+import mmap
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.cpu.device import INDEX, NativeDevice, at_most, expect
+from tailrace.kernels.cpu.memory import map_bytes
+from tailrace.kernels.interface import BLOCK_SIZE, Batch, CacheShape, Heads, Latents
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    native: Any
+    memory: Tensor
+    shape: CacheShape
+
+
+class Attention(NativeDevice):
+    def __init__(self, kernel_set: str, threads: int) -> None:
+        super().__init__(kernel_set, threads)
+        self._indexed = 0
+        self._index_scratch = torch.empty(0)
+
+    def _index_floats(self, indexed: int) -> int:
+        return self._threads * int(self._native.index_scratch_floats(indexed))
+
+    def _reserve_index(self, indexed: int) -> None:
+        self._indexed = indexed + -indexed % BLOCK_SIZE
+        self._index_scratch = torch.empty(self._index_floats(self._indexed))
+
+    def _paging(self, batch: Batch) -> tuple[int, ...]:
+        table = batch.state.block_table
+        return *(self._at(b, INDEX) for b in (batch.rows, batch.positions, table)), table.shape[1]
+
+    def _layer_bytes(self, shape: CacheShape) -> int:
+        return 2 * shape.kv_heads * int(self._native.cache_head_size(shape.head_dim))
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        # A block holds all its layers, so only blocks in use are resident. An odd number of pages
+        # keeps one layer's blocks from all falling into the same sets of the processor's cache.
+        return (-(-shape.layers * self._layer_bytes(shape) // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
+
+    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[LayerCache]:
+        at_most("head size", shape.head_dim, self._native.MAX_HEAD_DIM)
+        stride = self.block_bytes(shape)
+        memory = map_bytes(blocks * stride)
+        starts = (memory.data_ptr() + i * self._layer_bytes(shape) for i in range(shape.layers))
+        return [
+            LayerCache(
+                self._native.Cache(start, stride // 2, shape.kv_heads, shape.head_dim),
+                memory,
+                shape,
+            )
+            for start in starts
+        ]
+
+    def allocate_slots(self, blocks: int, width: int) -> Tensor:
+        return map_bytes(2 * blocks * BLOCK_SIZE * width).view(torch.float16).view(-1, width)
+
+    def _heads(self, qkv: Tensor, cache: LayerCache, heads: Heads, batch: Batch) -> tuple[Any, ...]:
+        tokens = batch.tokens.shape[0]
+        expect(qkv, tokens, (heads.count + 2 * cache.shape.kv_heads) * cache.shape.head_dim)
+        self._keep(cache.memory)
+        return self._at(qkv), tokens, heads.count, cache.native
+
+    def store_kv(self, qkv: Tensor, cache: LayerCache, heads: Heads, batch: Batch) -> None:
+        query, key = heads.query_norm, heads.key_norm
+        self._device.store_kv(
+            *self._heads(qkv, cache, heads, batch),
+            self._at(batch.positions, INDEX),
+            self._at(batch.slots, INDEX),
+            self._at(heads.rope),
+            self._at(query.weight) if query else 0,
+            self._at(key.weight) if key else 0,
+            query.eps if query else 0.0,
+        )
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, cache: LayerCache, heads: Heads, batch: Batch
+    ) -> None:
+        expect(out, qkv.shape[0], heads.count * cache.shape.head_dim)
+        self._device.attend(
+            self._at(out),
+            *self._heads(qkv, cache, heads, batch),
+            *self._paging(batch),
+            heads.scale,
+            heads.window or 0,
+        )
+
+    def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
+        expect(x, len(slots), cache.shape[1])
+        self._device.scatter(
+            self._at(cache, torch.float16), self._at(x), self._at(slots, INDEX), *x.shape
+        )
+
+    def index(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+    ) -> None:
+        tokens, most, heads, dim = len(batch.tokens), out.shape[1], gains.shape[1], keys.shape[1]
+        at_most("the indexer's head size", dim, self._native.MAX_INDEX_DIM)
+        expect(out, tokens, most)
+        expect(queries, tokens, heads * dim)
+        expect(gains, tokens, heads)
+        self._device.index(
+            *(self._at(out, INDEX), most, self._at(queries), self._at(gains), tokens, heads),
+            *(self._at(keys, torch.float16), dim, *self._paging(batch), self._indexed),
+            self._scratch(self._index_scratch, self._index_floats(max(1, self._indexed))),
+        )
+
+    def attend_latent(
+        self,
+        out: Tensor,
+        plain: Tensor,
+        rotary: Tensor,
+        cache: Latents,
+        scale: float,
+        chosen: Tensor | None,
+        batch: Batch,
+    ) -> None:
+        tokens, rank, rotary_dim = len(batch.tokens), cache.plain.shape[1], cache.rotary.shape[1]
+        heads, most = plain.shape[1] // rank, 0 if chosen is None else chosen.shape[1]
+        at_most("the size of a latent key", rank + rotary_dim, self._native.MAX_LATENT_WIDTH)
+        expect(out, tokens, heads * rank)
+        expect(plain, tokens, heads * rank)
+        expect(rotary, tokens, heads * rotary_dim)
+        if chosen is not None:
+            expect(chosen, tokens, most)
+        self._device.attend_latent(
+            *(self._at(out), self._at(plain), self._at(rotary), tokens, heads),
+            *(self._at(cache.plain, torch.float16), rank),
+            *(self._at(cache.rotary, torch.float16), rotary_dim),
+            *(scale, self._at(chosen, INDEX), most, *self._paging(batch)),
+        )

@@ -1,0 +1,150 @@
+// A mixture of experts.
+//
+// Each of a token's choices becomes a row, and the rows are sorted by expert, so an expert's
+// weights are read once for all of its tokens. A row's products don't depend on the rows around it,
+// and a token's are summed only at the end, in order of choice.
+#pragma once
+
+#include <utility>
+
+#include "panel.h"
+#include "rowwise.h"
+
+namespace TAILRACE_SET {
+
+// Neighbouring rows of one expert, at most kBlockRows.
+struct Run {
+  int expert, first, rows;
+};
+
+// The parts of the scratch. An expert's rows start at a multiple of kInt8Rows.
+struct Mixture {
+  int pairs, run_count = 0;
+  int64_t wide_stride, narrow_stride, bytes = 0;
+  int32_t* next_rows;  // [experts]
+  int32_t* rows;       // [pairs]: the row of each choice
+  Run* runs;
+  float* wide;      // [rows][wide_stride]: inputs, unless they are quantized, and then outputs
+  float* narrow;    // [rows][narrow_stride]: activations
+  char* quantized;  // Inputs, and then activations. Null unless the matrices are int8.
+
+  Mixture(const Matrix& reduce, int pairs, uintptr_t scratch)
+      : pairs(pairs), wide_stride(stride(reduce.n)), narrow_stride(stride(reduce.k)) {
+    const auto take = [&]<class T>(T*& part, int64_t count) {
+      part = reinterpret_cast<T*>(scratch + bytes);
+      bytes += (count * sizeof(T) + kCacheLine - 1) / kCacheLine * kCacheLine;
+    };
+    const int used = std::min(reduce.count, pairs), most_rows = pairs + used * (kInt8Rows - 1);
+    take(next_rows, reduce.count);
+    take(rows, pairs);
+    take(runs, used + pairs / kBlockRows);
+    take(wide, most_rows * wide_stride);
+    take(narrow, most_rows * narrow_stride);
+    if (reduce.format == Format::int8)
+      take(quantized, quantized_bytes(most_rows, std::max(reduce.n, reduce.k)));
+    else quantized = nullptr;
+  }
+
+  // An odd number of cache lines, or a tile's rows would all fall into one set of the cache.
+  static int stride(int width) { return (ceil_div(width, 16) | 1) * 16; }
+
+  void sort(const int32_t* choices, int experts) {
+    std::fill_n(next_rows, experts, 0);
+    for (int pair = 0; pair < pairs; ++pair) ++next_rows[choices[pair]];
+    for (int expert = 0, first = 0; expert < experts; ++expert) {
+      const int count = std::exchange(next_rows[expert], first);
+      if (!count) continue;
+      // Equal runs, since a short one would wait for its weights.
+      const int length = round_up(ceil_div(count, ceil_div(count, kBlockRows)), kInt8Rows);
+      for (int done = 0; done < count; done += length)
+        runs[run_count++] = {expert, first + done, std::min(length, count - done)};
+      first += round_up(count, kInt8Rows);
+    }
+    for (int pair = 0; pair < pairs; ++pair) rows[pair] = next_rows[choices[pair]]++;
+  }
+
+  // Runs body(run, matrix, panel) for every panel of every run's expert.
+  template <class Body>
+  void for_each_panel(Pool& pool, const Matrix& stack, const Body& body) const {
+    // Stolen tiles are taken backwards, so the first panel of each has not been prefetched.
+    const int panels = stack.panels();
+    const int per_tile = std::clamp(run_count * panels / (128 * pool.threads()), 1, 8);
+    pool.run_rows(run_count * panels, per_tile, [&](int i) {
+      const Run run = runs[i / panels];
+      body(run, stack.member(run.expert), i % panels);
+    });
+  }
+};
+
+inline int64_t mix_scratch_bytes(const Matrix& reduce, int pairs) {
+  return Mixture(reduce, pairs, 0).bytes;
+}
+
+// Gives each of a token's rows its input, which is quantized only once.
+inline void spread(const Mixture& work, const float* x, const int32_t* rows, int active,
+                   const Matrix& expand) {
+  const int k = expand.k;
+  if (!work.quantized) {
+    for (int i = 0; i < active; ++i) std::copy_n(x, k, work.wide + rows[i] * work.wide_stride);
+    return;
+  }
+  Int8Chunk* first = chunks_of_row(work.quantized, rows[0], k);
+  quantize_row(first, x, expand);
+  for (int i = 1; i < active; ++i) {
+    Int8Chunk* to = chunks_of_row(work.quantized, rows[i], k);
+    for (int chunk = 0; chunk < chunk_count(k); ++chunk)
+      to[chunk * kInt8Rows] = first[chunk * kInt8Rows];
+  }
+}
+
+// Each panel of `expand` holds gates in its first half and what they multiply in its second, so
+// only the activations are ever written to the scratch.
+inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, Matrix reduce,
+                        const int32_t* choices, const float* weights, int tokens, int active,
+                        bool add, float linear, float cubic, uintptr_t scratch) {
+  const int hidden = reduce.n, width = expand.panel_width(), half = width / 2;
+  Mixture work(reduce, tokens * active, scratch);
+  work.sort(choices, reduce.count);
+  pool.run_rows(tokens, kRowsPerTile, [&](int t) {
+    spread(work, x + int64_t{t} * hidden, work.rows + t * active, active, expand);
+  });
+
+  work.for_each_panel(pool, expand, [&](Run run, const Matrix& matrix, int panel) {
+    alignas(64) float products[kBlockRows][kPanel];
+    const Inputs inputs{work.wide, work.wide_stride, work.quantized};
+    multiply_panel({products[0], kPanel, width}, inputs.from(run.first, matrix.k), run.rows, matrix,
+                   panel);
+    float* to = work.narrow + run.first * work.narrow_stride + panel * half;
+    for (int row = 0; row < run.rows; ++row, to += work.narrow_stride)
+      for (int i = 0; i < half; i += kLanes)
+        store(to + i,
+              Activation{linear, cubic}(load(products[row] + i)) * load(products[row] + half + i));
+  });
+
+  if (work.quantized)
+    pool.run(work.run_count, [&](int i, int) {
+      for (int row = work.runs[i].first, end = row + work.runs[i].rows; row < end; ++row)
+        quantize_row(chunks_of_row(work.quantized, row, reduce.k),
+                     work.narrow + row * work.narrow_stride, reduce);
+    });
+
+  work.for_each_panel(pool, reduce, [&](Run run, const Matrix& matrix, int panel) {
+    const Inputs inputs{work.narrow, work.narrow_stride, work.quantized};
+    const Outputs outputs{work.wide + panel * width, work.wide_stride, hidden - panel * width};
+    multiply_panel(outputs.from(run.first), inputs.from(run.first, matrix.k), run.rows, matrix,
+                   panel);
+  });
+
+  pool.run_rows(tokens, kRowsPerTile, [&](int t) {
+    float* to = out + int64_t{t} * hidden;
+    for (int i = 0; i < hidden; i += kLanes) {
+      f32v sum = add ? load_some(to + i, hidden - i) : f32v{};
+      for (int pair = t * active; pair < (t + 1) * active; ++pair)
+        sum = fma(splat(weights[pair]),
+                  load_some(work.wide + work.rows[pair] * work.wide_stride + i, hidden - i), sum);
+      store_some(to + i, sum, hidden - i);
+    }
+  });
+}
+
+}  // namespace TAILRACE_SET

@@ -1,0 +1,150 @@
+// Some rows times one panel of a packed matrix: the unit of work of every matrix product.
+#pragma once
+
+#include "matrix.h"
+#include "quad.h"
+
+namespace TAILRACE_SET {
+
+constexpr int kBlockRows = 132;  // A multiple of every tile height; its inputs stay near the core.
+constexpr int kStreamAhead = 4096;
+
+// kLanes groups of one row of activations. They are laid out [row tile][chunk][row in the tile].
+struct Int8Chunk {
+  int32_t quads[kQuads][kLanes];
+  int32_t biases[kLanes];
+  float scales[kLanes];
+};
+
+constexpr int chunk_count(int k) { return ceil_div(group_count(k), kLanes); }
+
+inline int64_t quantized_bytes(int rows, int k) {
+  return int64_t{round_up(rows, kInt8Rows)} * chunk_count(k) * sizeof(Int8Chunk);
+}
+
+inline Int8Chunk* chunks_of_row(void* scratch, int row, int k) {
+  const int within = row % kInt8Rows;
+  return static_cast<Int8Chunk*>(scratch) + int64_t{row - within} * chunk_count(k) + within;
+}
+
+inline void quantize_row(Int8Chunk* to, const float* x, const Matrix& matrix) {
+  const int k = matrix.k;
+  for (int first = 0; first < group_count(k); first += kLanes, to += kInt8Rows) {
+    Groups groups;
+    groups.gather(x, k, first);
+    if (matrix.damping) {
+      Groups factors;
+      factors.gather(matrix.damping, k, first);
+      for (int i = 0; i < kGroup; ++i) groups.values[i] *= factors.values[i];
+    }
+    groups.rotate();
+    const f32v scale = groups.scale<true>(), inverse = 1.f / scale;
+    i32v sums[2] = {};
+    for (int q = 0; q < kQuads; ++q) store(to->quads[q], groups.quad(q, inverse, sums));
+    store(to->biases, quad_bias(sums[0], sums[1]));
+    store(to->scales, scale);
+  }
+}
+
+// A product's rows, in the form that its matrix takes.
+struct Inputs {
+  const float* floats;
+  int64_t stride;
+  void* quantized;
+
+  // `row` is a multiple of kInt8Rows.
+  Inputs from(int row, int k) const {
+    return {floats + row * stride, stride, quantized ? chunks_of_row(quantized, row, k) : nullptr};
+  }
+};
+
+// Where a panel's columns go. Those from `columns` on are padding.
+struct Outputs {
+  float* data;
+  int64_t stride;
+  int columns;
+
+  Outputs from(int row) const { return {data + row * stride, stride, columns}; }
+  ALWAYS_INLINE void put(int row, int column, f32v v) const {
+    store_some(data + row * stride + column, v, columns - column);
+  }
+};
+
+template <int R, class W>
+__attribute__((noinline)) void float_tile(Outputs out, const float* x, int64_t x_stride,
+                                          const Matrix& matrix, int panel, Lookahead ahead) {
+  constexpr int V = tile_vectors(R);
+  for (int offset = 0; offset < kPanel; offset += V * kLanes) {
+    f32v sums[R][V] = {};
+    accumulate(sums, x, x_stride, matrix.panel<W>(panel) + offset, matrix.k, ahead);
+    UNROLLED_FOR (int v = 0; v < V; ++v) {
+      const int column = offset + v * kLanes;
+      const f32v bias = load(matrix.bias() + panel * kPanel + column);
+      UNROLLED_FOR (int r = 0; r < R; ++r) out.put(r, column, sums[r][v] + bias);
+    }
+  }
+}
+
+template <int R, int Lines>
+void int8_tile(Outputs out, const Int8Chunk* x, const Matrix& matrix, int panel, Lookahead ahead) {
+  const Int8Block* block = matrix.panel<Int8Block>(panel);
+  f32v totals[R][2] = {};
+  for (int left = group_count(matrix.k); left > 0; left -= kLanes, x += kInt8Rows) {
+    for (int g = 0, count = std::min(left, kLanes); g < count; ++g, ++block) {
+      ahead.step<Lines>();
+      i32v sums[R][2];
+      UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[g]);
+      UNROLLED_FOR (int q = 0; q < kQuads; ++q) {
+        const i32v w[2] = {load<i32v>(block->quads[q]), load<i32v>(block->quads[q] + kLanes)};
+        UNROLLED_FOR (int r = 0; r < R; ++r) {
+          const i32v quad = splat(x[r].quads[q][g]);
+          UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
+        }
+      }
+      const QuadScale scales[2] = {quad_scale(block->scales), quad_scale(block->scales + kLanes)};
+      UNROLLED_FOR (int r = 0; r < R; ++r) {
+        const f32v scale = splat(x[r].scales[g]);
+        UNROLLED_FOR (int v = 0; v < 2; ++v)
+          totals[r][v] = fma(quad_total(sums[r][v], scales[v]), scale, totals[r][v]);
+      }
+    }
+  }
+  UNROLLED_FOR (int v = 0; v < 2; ++v) {
+    const int column = panel * kInt8Panel + v * kLanes;
+    const f32v unit = load(matrix.units() + column), bias = load(matrix.bias() + column);
+    UNROLLED_FOR (int r = 0; r < R; ++r) out.put(r, v * kLanes, fma(totals[r][v], unit, bias));
+  }
+}
+
+// Runs tile<R>(row, ahead) over `rows`. Each steps its Lookahead `steps` times.
+template <int TileRows, class Tile>
+ALWAYS_INLINE void for_each_pass(const Matrix& matrix, int panel, int rows, int steps,
+                                 const Tile& tile) {
+  // One pass streams the weights. Several share the fetching of the next panel between them, so
+  // that memory stays busy while they multiply from the cache.
+  const int passes = ceil_div(rows, TileRows), bytes = static_cast<int>(matrix.panel_bytes());
+  const char* next = matrix.panel<char>(panel) + (passes == 1 ? kStreamAhead : bytes);
+  const int stride = ceil_div(bytes / steps, passes);
+  for (int row = 0; row < rows; row += TileRows, next += stride * steps)
+    with_rows<TileRows>(
+        rows - row, [&]<int R>() { tile.template operator()<R>(row, Lookahead{next, stride}); });
+}
+
+inline void multiply_panel(Outputs out, Inputs x, int rows, const Matrix& matrix, int panel) {
+  if (matrix.format == Format::int8) {
+    constexpr int kAll = ceil_div(sizeof(Int8Block), kCacheLine), kSome = ceil_div(kAll, 3);
+    return for_each_pass<kInt8Rows>(
+        matrix, panel, rows, group_count(matrix.k), [&]<int R>(int row, Lookahead ahead) {
+          const auto tile =
+              ahead.stride > kSome * kCacheLine ? int8_tile<R, kAll> : int8_tile<R, kSome>;
+          tile(out.from(row), chunks_of_row(x.quantized, row, matrix.k), matrix, panel, ahead);
+        });
+  }
+  with_element(matrix.format, [&]<class W>() {
+    for_each_pass<kFloatRows>(matrix, panel, rows, matrix.k, [&]<int R>(int row, Lookahead ahead) {
+      float_tile<R, W>(out.from(row), x.floats + row * x.stride, x.stride, matrix, panel, ahead);
+    });
+  });
+}
+
+}  // namespace TAILRACE_SET

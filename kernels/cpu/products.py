@@ -1,0 +1,167 @@
+"""Packed matrices, and the kernels that read them: products, embeddings and experts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.cpu.device import INDEX, NativeDevice, at_most, expect
+from tailrace.kernels.cpu.memory import Arena, map_bytes
+from tailrace.kernels.interface import SIGMOID_TERMS, ExpertShape, Routing
+
+
+@dataclass(frozen=True, slots=True)
+class PackedMatrix:
+    """One matrix, or a stack of `count`."""
+
+    native: Any
+    memory: Tensor
+    outputs: int
+    inputs: int
+    count: int
+    source: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class PackedExperts:
+    shape: ExpertShape
+    expand: PackedMatrix
+    reduce: PackedMatrix
+
+
+def _interleave(weight: Tensor, run: int) -> Tensor:
+    """Alternates runs of rows from the two halves of a matrix, padded with zeros."""
+    halves = weight.reshape(2, -1, weight.shape[1])
+    if padding := -halves.shape[1] % run:
+        halves = functional.pad(halves, (0, 0, 0, padding))
+    return halves.reshape(2, -1, run, weight.shape[1]).transpose(0, 1).flatten(0, 2)
+
+
+class Products(NativeDevice):
+    def __init__(self, kernel_set: str, threads: int) -> None:
+        super().__init__(kernel_set, threads)
+        self._arena = Arena()
+        self._matrices: list[Any] = []
+        self._mixtures: list[tuple[Any, int]] = []  # Each one's last stack and active experts.
+        self._product_scratch = torch.empty(0, dtype=torch.uint8)
+
+    def _format(self, dtype: torch.dtype) -> Any:
+        return self._native.Format[str(dtype).removeprefix("torch.")]
+
+    def _allocate(
+        self, weight: Tensor, count: int, int8: bool, damping: Tensor | None = None
+    ) -> PackedMatrix:
+        """Room for `count` matrices like `weight`."""
+        outputs, inputs = weight.shape
+        stored = self._format(torch.int8 if int8 else weight.dtype)
+        native = self._native.Matrix(stored, outputs, inputs, count)
+        memory = self._arena.take(count * native.bytes + 4 * inputs)
+        if damping is not None:
+            damping = memory[count * native.bytes :].view(torch.float32)[:inputs].copy_(damping)
+        native.place(memory.data_ptr(), self._at(damping))
+        return PackedMatrix(native, memory, outputs, inputs, count, weight.dtype)
+
+    def _fill(
+        self, stack: PackedMatrix, member: int, weight: Tensor, bias: Tensor | None = None
+    ) -> None:
+        expect(weight := weight.contiguous(), stack.outputs, stack.inputs)
+        if bias is not None:
+            expect(bias := bias.float(), stack.outputs)
+        source = self._at(weight, stack.source), self._format(stack.source)
+        self._device.pack(stack.native.member(member), *source, self._at(bias))
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+    ) -> PackedMatrix:
+        matrix = self._allocate(weight, 1, int8, damping)
+        self._fill(matrix, 0, weight, bias)
+        self._matrices.append(matrix.native)
+        return matrix
+
+    def pack_heads(self, weight: Tensor, *, int8: bool) -> PackedMatrix:
+        stack = self._allocate(weight[0], len(weight), int8)
+        for head, matrix in enumerate(weight):
+            self._fill(stack, head, matrix)
+        self._matrices.append(stack.native)
+        return stack
+
+    def pack_experts(
+        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+    ) -> PackedExperts:
+        for expert, (first, second) in zip(range(shape.count), weights, strict=True):
+            expect(first, 2 * shape.intermediate, shape.hidden)
+            expect(second, shape.hidden, shape.intermediate)
+            if expert == 0:
+                reduce = self._allocate(second, shape.count, int8)
+            paired = _interleave(first, reduce.native.panel_width // 2)
+            if expert == 0:
+                expand = self._allocate(paired, shape.count, int8)
+            self._fill(expand, expert, paired)
+            self._fill(reduce, expert, second)
+        self._mixtures.append((reduce.native, shape.active))
+        return PackedExperts(shape, expand, reduce)
+
+    def _reserve_products(self, tokens: int) -> None:
+        native = self._native
+        sizes = [native.linear_scratch_bytes(matrix, tokens) for matrix in self._matrices]
+        sizes += [native.mix_scratch_bytes(last, tokens * each) for last, each in self._mixtures]
+        self._product_scratch = map_bytes(max([1, *sizes]))
+
+    def embed(self, out: Tensor, table: PackedMatrix, ids: Tensor) -> None:
+        expect(out, len(ids), table.inputs)
+        self._keep(table.memory)
+        self._device.embed(self._at(out), table.native, self._at(ids, INDEX), len(ids))
+
+    def linear(self, out: Tensor, x: Tensor, matrix: PackedMatrix) -> None:
+        rows = x.shape[0]
+        expect(x, rows, matrix.count * matrix.inputs)
+        expect(out, rows, matrix.count * matrix.outputs)
+        self._keep(matrix.memory)
+        needed = self._native.linear_scratch_bytes(matrix.native, rows)
+        scratch = self._scratch(self._product_scratch, needed)
+        self._device.linear(self._at(out), self._at(x), matrix.native, rows, scratch)
+
+    def linear_heads(self, out: Tensor, x: Tensor, matrices: PackedMatrix) -> None:
+        self.linear(out, x, matrices)
+
+    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
+        (tokens, experts), active = logits.shape, choices.shape[1]
+        at_most("the number of experts", experts, self._native.MAX_EXPERTS)
+        at_most("the number of active experts", active, experts)
+        at_most("the number of expert groups", rule.groups, experts)
+        expect(choices, tokens, active)
+        expect(weights, tokens, active)
+        if rule.bias is not None:
+            expect(rule.bias, experts)
+        self._device.route(
+            *(self._at(choices, INDEX), self._at(weights), self._at(logits)),
+            *(tokens, experts, active, rule.sigmoid, rule.normalized, rule.scale),
+            *(self._at(rule.bias), rule.groups, rule.kept_groups),
+        )
+
+    def mix(
+        self,
+        out: Tensor,
+        x: Tensor,
+        experts: PackedExperts,
+        choices: Tensor,
+        weights: Tensor,
+        add: bool,
+    ) -> None:
+        shape, tokens = experts.shape, len(x)
+        for buffer in (out, x):
+            expect(buffer, tokens, shape.hidden)
+        for buffer in (choices, weights):
+            expect(buffer, tokens, shape.active)
+        self._keep(experts.expand.memory)
+        self._keep(experts.reduce.memory)
+        needed = self._native.mix_scratch_bytes(experts.reduce.native, tokens * shape.active)
+        self._device.mix(
+            *(self._at(out), self._at(x), experts.expand.native, experts.reduce.native),
+            *(self._at(choices, INDEX), self._at(weights), tokens, shape.active, add),
+            *SIGMOID_TERMS[shape.activation],
+            self._scratch(self._product_scratch, needed),
+        )

@@ -1,0 +1,117 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tailrace.kernels.cpu.backend import CpuKernels
+from tailrace.kernels.interface import CaptureError, ExpertShape, Routing
+from tailrace.kernels.reference.backend import ReferenceKernels
+from tests.support.batches import randn, same_bits
+from tests.support.products import formats, relative_error
+
+SHAPES = [ExpertShape(5, 3, 44, 21, "silu"), ExpertShape(3, 1, 600, 64, "gelu_tanh")]
+# (experts, active, rule)
+RULES = {
+    "softmax": (32, 8, Routing()),
+    "unnormalized": (7, 7, Routing(normalized=False, scale=1.5)),
+    "biased": (21, 4, Routing(True, bias=randn(21) * 0.3)),
+    "groups": (256, 8, Routing(True, True, 2.5, randn(256).round() / 4 - 1, 8, 4)),
+    "small groups": (6, 3, Routing(True, groups=3, kept_groups=1)),
+}
+rules = pytest.mark.parametrize(("experts", "active", "rule"), RULES.values(), ids=RULES)
+
+
+def route(kernels, logits, active, rule):
+    choices, weights = torch.full((len(logits), active), -1).int(), torch.zeros(len(logits), active)
+    kernels.route(choices, weights, logits, rule)
+    return choices, weights
+
+
+def pack(kernels, shape, dtype=torch.float32, int8=False):
+    first = randn(shape.count, 2 * shape.intermediate, shape.hidden) / shape.hidden**0.5
+    second = randn(shape.count, shape.hidden, shape.intermediate, seed=1)
+    weights = zip(first.to(dtype), second.to(dtype), strict=True)
+    experts = kernels.pack_experts(shape, weights, int8=int8)
+    kernels.reserve(290, 1, 1)
+    return experts
+
+
+def inputs(shape, tokens, seed=0):
+    """Most tokens choose expert 0, so that its rows need several runs."""
+    logits = randn(tokens, shape.count, seed=seed + 1)
+    logits[:, 0] += 2
+    x = randn(tokens, shape.hidden, seed=seed)
+    return x, *route(ReferenceKernels(), logits, shape.active, Routing())
+
+
+def mix(kernels, experts, x, choices, weights, add=False):
+    out = torch.full((len(x) + 1, x.shape[1]), 0.5)  # The spare row shows a write past the end.
+    kernels.mix(out[:-1], x, experts, choices, weights, add)
+    assert (out[-1] == 0.5).all()
+    return out[:-1]
+
+
+@rules
+def test_routes_match_the_reference_ties_included(kernels, experts, active, rule):
+    logits = randn(70, experts) * 2
+    logits[::2], logits[1] = logits[::2].round(), 0
+    # torch's own sigmoid may round equal logits differently at the end of a buffer.
+    logits[-8:] = randn(8, experts, seed=1)
+    ours = route(kernels, logits, active, rule)
+    torch.testing.assert_close(ours, route(ReferenceKernels(), logits, active, rule))
+    assert same_bits(route(kernels, logits[33:34], active, rule)[1], ours[1][33:34])
+
+
+@rules
+def test_choices_are_distinct_experts_whatever_the_logits(kernels, experts, active, rule):
+    logits = randn(6, experts)
+    logits[0], logits[1], logits[2] = torch.nan, -torch.inf, torch.inf
+    logits[3, ::2], logits[4, 1:], logits[5, 3] = torch.nan, -torch.inf, torch.inf
+    for bias in (rule.bias, torch.full((experts,), torch.nan), logits[2] * logits[5].sign()):
+        for choices in route(kernels, logits, active, replace(rule, bias=bias))[0].tolist():
+            assert len(set(choices) & set(range(experts))) == active
+
+
+@formats
+@pytest.mark.parametrize("shape", SHAPES, ids=["narrow", "wide"])
+def test_mixtures_match_the_reference(kernels, shape, dtype, int8):
+    reference = ReferenceKernels()
+    ours, theirs = (pack(backend, shape, dtype, int8) for backend in (kernels, reference))
+    for tokens, add in ((1, False), (7, True), (290, False)):
+        case = *inputs(shape, tokens), add
+        error = relative_error(mix(kernels, ours, *case), mix(reference, theirs, *case))
+        # With int8, a value on a rounding boundary may land on either side.
+        assert error < (1e-3 if int8 else 2e-6)
+
+
+@formats
+def test_a_tokens_bits_ignore_the_batch_and_the_threads(kernels, kernel_set, dtype, int8):
+    shape, one_thread = SHAPES[0], CpuKernels(kernel_set, 1)
+    case, experts = inputs(shape, 290), pack(one_thread, shape, dtype, int8)
+    alone = torch.cat([mix(one_thread, experts, *(b[t : t + 1] for b in case)) for t in range(290)])
+    experts = pack(kernels, shape, dtype, int8)
+    for tokens in (2, 5, 13, 140, 290):
+        assert same_bits(mix(kernels, experts, *(b[-tokens:] for b in case)), alone[-tokens:])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_replay_routes_anew(kernels, int8):
+    shape = SHAPES[0]
+    experts, (x, choices, weights) = pack(kernels, shape, int8=int8), inputs(shape, 9)
+    out, logits = torch.zeros_like(x), torch.zeros(9, shape.count)
+
+    def region():
+        kernels.route(choices, weights, logits, Routing())
+        kernels.mix(out, x, experts, choices, weights, False)
+
+    tape = kernels.capture(region)
+    for seed in range(3):
+        x[:], logits[:] = randn(*x.shape, seed=seed), randn(*logits.shape, seed=seed)
+        tape.replay()
+        routed = route(kernels, logits, shape.active, Routing())
+        assert same_bits(out, mix(kernels, experts, x, *routed))
+
+
+def test_more_tokens_than_were_reserved_are_refused(kernels):
+    with pytest.raises(CaptureError, match="reserved"):
+        mix(kernels, pack(kernels, SHAPES[0]), *inputs(SHAPES[0], 291))
