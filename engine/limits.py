@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tailrace.engine.errors import StartupError
-from tailrace.engine.models.decoder import Activations
+from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
@@ -71,7 +71,9 @@ def fit_limits(
         raise StartupError(f"--max-logprobs {logprobs} must be below the vocabulary's {vocab}")
 
     # For each row and token id: a logit, a count and a bias.
-    buffers = 4 * (tokens * (sum(Activations.widths(spec)) + 2 * logprobs) + 3 * rows * spec.vocab)
+    buffers = 4 * (
+        tokens * (sum(Activations.widths(spec).values()) + 2 * logprobs) + 3 * rows * spec.vocab
+    )
     buffers = max(buffers, memory.measured - memory.weights)
     fixed = memory.weights + buffers + _HEADROOM
     room = (memory.available - fixed) // memory.block

@@ -10,7 +10,7 @@ from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits, Memory, fit_limits
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.decoder import Decoder, block_bytes
 from tailrace.engine.models.tensors import RandomTensors, Tensors
 from tailrace.engine.models.weights import WeightLoader
 from tailrace.engine.runner.runner import Runner
@@ -78,7 +78,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: 
     def estimate(dtype: torch.dtype) -> Memory:
         kernels = target.kernels(dtype)
         weights = int(spec.matrix_parameters * (kernels.int8_bytes if int8 else dtype.itemsize))
-        return Memory(target.available_memory(), weights, kernels.block_bytes(spec.cache_shape))
+        return Memory(target.available_memory(), weights, block_bytes(kernels, spec))
 
     # First with the narrowest precision, to refuse a hopeless model before it is downloaded.
     fit_limits(settings, spec, estimate(torch.bfloat16), target.threads, vocab)
@@ -96,7 +96,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, vocab: int, target: 
     with phases(
         "weights.load", format=precision, parameters=spec.matrix_parameters, bytes=memory.weights
     ):
-        model = WeightLoader(tensors, spec, kernels, int8).load(limits.context)
+        model = WeightLoader(tensors, spec, kernels, int8, limits.context).load()
     if target.gpu:
         with (
             phases("kernels.compile") as noted,

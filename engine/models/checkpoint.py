@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from transformers import AutoConfig
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.families import FAMILIES
+from tailrace.engine.models.faults import faults
 from tailrace.engine.models.tensors import TensorFiles
 from tailrace.telemetry.records import Phases
 
@@ -69,14 +69,19 @@ class Checkpoint:
         path = self.folder / "config.json"
         raw = read_json(path)
         self.family = raw.pop("model_type", None)
+        if self.family == "deepseek_v4":
+            raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
         if not isinstance(self.family, str) or self.family not in FAMILIES:
             raise StartupError(
                 f"architecture {self.family!r} (model_type in {path}) is not supported; "
                 f"these are: {', '.join(FAMILIES)}"
             )
-        if raw.get("quantization_config"):
+        quantization = raw.pop("quantization_config", None)
+        self.fp8_block = _fp8_block(quantization)
+        if quantization and not self.fp8_block:
             raise StartupError(
-                f"{model} is already quantized; serve the unquantized model, with --weights int8"
+                f"{model} is already quantized, and not as block-scaled FP8; "
+                "serve the unquantized model, with --weights int8"
             )
         for name in map(str, raw.get("architectures") or ()):
             if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
@@ -84,19 +89,12 @@ class Checkpoint:
         try:
             self.config = AutoConfig.for_model(self.family, **raw)
             self.spec = FAMILIES[self.family](self.config)
+            for fault in faults(self.spec):
+                raise StartupError(f"{path} is not valid: {fault}")
         except StartupError:
             raise
         except Exception as error:  # transformers' validators raise many kinds.
             raise StartupError(f"{path} is not valid: {one_line(error)}") from None
-        sizes = {field.name: getattr(self.spec, field.name) for field in fields(self.spec)}
-        for name, size in (sizes | {"layers": len(self.spec.layers)}).items():
-            if type(size) is int and size < 1:
-                raise StartupError(f"{path} is not valid: its size for `{name}` is below 1")
-        if self.spec.heads % self.spec.kv_heads:
-            raise StartupError(
-                f"{path} has {self.spec.heads} attention heads, "
-                f"which {self.spec.kv_heads} KV heads can't share evenly"
-            )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -125,7 +123,7 @@ class Checkpoint:
                 cause = f"{_INDEX} lists it" if index else "only safetensors weights are served"
                 raise StartupError(f"{self.folder / file} is missing ({cause})")
         paths = {name: self.folder / file for name, file in index.items()} if index else None
-        return TensorFiles([self.folder / file for file in files], paths)
+        return TensorFiles([self.folder / file for file in files], paths, self.fp8_block)
 
     def _read_index(self) -> dict[str, str]:
         index = read_json(self.folder / _INDEX).get("weight_map")
@@ -164,6 +162,13 @@ class Checkpoint:
                 f"{name} is not a folder, and it could not be downloaded: {one_line(error)}"
             ) from None
         return Path(folder)
+
+
+def _fp8_block(quantization: object) -> tuple[int, int] | None:
+    match quantization:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
+            return (rows, columns) if min(rows, columns) > 0 else None
+    return None
 
 
 def _hub_answers(name: str) -> bool:

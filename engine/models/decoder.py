@@ -1,58 +1,39 @@
 """The decoder-only transformer, written once against the kernel interface."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from typing import Any
 
-import torch
 from torch import Tensor
 
+from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.layers import Attention, GroupedAttention, LatentAttention, Mixture, Mlp
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.kernels.interface import Batch, Heads, Kernels, Norm
-
-Attention = Callable[[Batch], None]
-"""Launches one layer's attention for a step."""
+from tailrace.kernels.interface import BLOCK_SIZE, Batch, Kernels, Norm
 
 
-@dataclass(frozen=True, slots=True)
-class Activations:
-    residual: Tensor  # [T, hidden] float32
-    normed: Tensor  # [T, hidden]
-    delta: Tensor  # [T, hidden]: what the next norm adds to the residual
-    qkv: Tensor  # [T, qkv_width]
-    attended: Tensor  # [T, heads * head_dim]
-    expanded: Tensor  # [T, mlp_in_width]
-    activated: Tensor  # [T, intermediate]
-
-    @staticmethod
-    def widths(spec: ModelSpec) -> list[int]:
-        attention = [spec.qkv_width, spec.heads * spec.head_dim]
-        return [spec.hidden] * 3 + attention + [spec.mlp_in_width, spec.intermediate]
-
-    @classmethod
-    def allocate(cls, kernels: Kernels[Any, Any], spec: ModelSpec, tokens: int) -> Self:
-        zeros = partial(torch.zeros, tokens, device=kernels.device)
-        residual, *others = cls.widths(spec)
-        return cls(
-            zeros(residual, dtype=torch.float32), *(zeros(w, dtype=kernels.dtype) for w in others)
-        )
-
-    def first(self, tokens: int) -> Self:
-        return type(self)(*(getattr(self, name)[:tokens] for name in self.__slots__))
+def block_bytes(kernels: Kernels[Any, Any], spec: ModelSpec) -> int:
+    if spec.latent:
+        return BLOCK_SIZE * 2 * sum(spec.latent_widths)
+    return kernels.block_bytes(spec.cache_shape)
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """Matrices are whatever the back end's `pack` returned."""
-
     attention_norm: Norm
-    qkv: object
-    heads: Heads
-    attention_out: object
+    attention: GroupedAttention | LatentAttention
     mlp_norm: Norm
-    mlp_in: object
-    mlp_out: object
+    mlp: Mlp | Mixture
+
+
+@dataclass(frozen=True, slots=True)
+class Merge:
+    """How a multi-token-prediction layer joins a token to the final state of the one before it."""
+
+    state_norm: Norm
+    from_state: object
+    token_norm: Norm
+    from_token: object
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +45,12 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     head: object
+    merge: Merge | None = None
+
+    def allocate_caches(self, blocks: int) -> list[Any]:
+        if self.spec.latent:
+            return [self.kernels.allocate_slots(blocks, width) for width in self.spec.latent_widths]
+        return self.kernels.allocate_cache(self.spec.cache_shape, blocks)
 
     def trunk(
         self, batch: Batch, caches: Sequence[object], buffers: Activations
@@ -71,30 +58,32 @@ class Decoder:
         """Caches the batch's tokens, and leaves their final states in `buffers.normed`.
 
         The caller launches each attention that it yields. All else depends only on the number of
-        tokens, so it can be captured in pieces for steps of any make-up.
+        tokens, so it can be captured in pieces for steps of any make-up. With `merge`, the earlier
+        states must be in `buffers.normed` to begin with.
         """
-        k, x = self.kernels, buffers.first(len(batch.tokens))
+        k, x, unused = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
         k.embed(x.residual, self.embedding, batch.tokens)
         delta = None
         if self.positions is not None:
             k.embed(delta := x.delta, self.positions, batch.positions)
+        if merge := self.merge:
+            k.norm(x.delta, x.normed, None, merge.state_norm)
+            k.norm(x.normed, x.residual, None, merge.token_norm)
+            k.linear(x.residual, x.delta, merge.from_state)
+            k.linear(delta := x.delta, x.normed, merge.from_token)
 
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for layer in self.layers:
             k.norm(x.normed, x.residual, delta, layer.attention_norm)
-            k.linear(x.qkv, x.normed, layer.qkv)
-            k.store_kv(x.qkv, cache, layer.heads, batch)
-            yield partial(k.attend, x.attended, x.qkv, cache, layer.heads)
-            k.linear(x.delta, x.attended, layer.attention_out)
-
-            k.norm(x.normed, x.residual, x.delta, layer.mlp_norm)
-            k.linear(x.expanded, x.normed, layer.mlp_in)
-            k.activate(x.activated, x.expanded, self.spec.activation)
-            k.linear(delta := x.delta, x.activated, layer.mlp_out)
-
+            yield from layer.attention.run(k, x, unused, batch)
+            k.norm(x.normed, x.residual, delta := x.delta, layer.mlp_norm)
+            layer.mlp.run(k, x)
         k.norm(x.normed, x.residual, x.delta, self.final_norm)
 
     def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> None:
-        """After the trunk, writes the logits [N, vocab] of the batch's picks."""
+        """After the trunk, writes the logits [N, vocab] of the batch's picks.
+
+        It leaves their states in `buffers.delta`.
+        """
         picked = buffers.delta[: len(batch.picks)]
         self.kernels.select(picked, buffers.normed, batch.picks)
         self.kernels.linear(logits, picked, self.head)

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tailrace.engine.errors import StartupError
 from tailrace.engine.models.rope import read_rope
-from tailrace.engine.models.spec import LayerSpec, ModelSpec, Names
-from tailrace.kernels.interface import Activation
+from tailrace.engine.models.spec import (
+    ExpertNames,
+    IndexerSpec,
+    LatentSpec,
+    LayerSpec,
+    MixtureSpec,
+    ModelSpec,
+    Names,
+)
+from tailrace.kernels.interface import Activation, ExpertShape, Routing
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -28,6 +37,20 @@ _LLAMA_NAMES = Names(
     mlp_norm="post_attention_layernorm",
     mlp_in=("mlp.gate_proj", "mlp.up_proj"),
     mlp_out="mlp.down_proj",
+)
+
+_NORMED_NAMES = replace(_LLAMA_NAMES, query_key_norms=("self_attn.q_norm", "self_attn.k_norm"))
+
+_GRANITE_EXPERTS = ExpertNames(
+    router="block_sparse_moe.router.layer",
+    expand=("block_sparse_moe.input_linear",),
+    reduce="block_sparse_moe.output_linear",
+)
+
+_MIXTRAL_EXPERTS = ExpertNames(
+    router="block_sparse_moe.gate",
+    expand=("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
+    reduce="block_sparse_moe.experts.{}.w2",
 )
 
 _GPT2_NAMES = Names(
@@ -53,9 +76,12 @@ def _activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def _llama_like(config: Any, windows: list[int | None]) -> ModelSpec:
+def _llama_like(
+    config: Any, windows: list[int | None] | None = None, partial_rope: bool = False
+) -> ModelSpec:
+    windows = windows or [None] * config.num_hidden_layers
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    rope = read_rope(config, head_dim)
+    rope = read_rope(config, head_dim, partial_rope)
     return ModelSpec(
         names=_LLAMA_NAMES,
         vocab=config.vocab_size,
@@ -79,10 +105,10 @@ def _windows_by_layer_type(config: Any) -> list[int | None]:
 
 def _llama(config: Any) -> ModelSpec:
     return replace(
-        _llama_like(config, [None] * config.num_hidden_layers),
+        _llama_like(config),
         qkv_bias=config.attention_bias,
         attention_out_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
+        mlp_bias=getattr(config, "mlp_bias", False),
     )
 
 
@@ -96,13 +122,110 @@ def _qwen2(config: Any) -> ModelSpec:
     return replace(_llama_like(config, _windows_by_layer_type(config)), qkv_bias=True)
 
 
-def _qwen3(config: Any) -> ModelSpec:
+def _qwen3(config: Any, windows: list[int | None] | None = None) -> ModelSpec:
     return replace(
-        _llama_like(config, _windows_by_layer_type(config)),
-        names=replace(_LLAMA_NAMES, query_key_norms=("self_attn.q_norm", "self_attn.k_norm")),
+        _llama_like(config, windows or _windows_by_layer_type(config)),
+        names=_NORMED_NAMES,
         qkv_bias=config.attention_bias,
         attention_out_bias=config.attention_bias,
     )
+
+
+def _granite(config: Any) -> ModelSpec:
+    return replace(
+        _llama(config),
+        layers=(LayerSpec(config.attention_multiplier),) * config.num_hidden_layers,
+        embedding_scale=config.embedding_multiplier,
+        delta_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
+
+
+def _with_experts(
+    spec: ModelSpec,
+    config: Any,
+    names: ExpertNames,
+    routing: Routing,
+    sparse: Callable[[int], bool] = lambda _: True,
+) -> ModelSpec:
+    width = getattr(config, "moe_intermediate_size", spec.intermediate)
+    count, active = config.num_local_experts, config.num_experts_per_tok
+    shape = ExpertShape(count, active, spec.hidden, width, spec.activation)
+    shared = width * getattr(config, "n_shared_experts", 0)
+    layers = tuple(replace(layer, sparse=sparse(i)) for i, layer in enumerate(spec.layers))
+    return replace(spec, mixture=MixtureSpec(names, shape, routing, shared), layers=layers)
+
+
+def _granite_moe(config: Any) -> ModelSpec:
+    return _with_experts(_granite(config), config, _GRANITE_EXPERTS, Routing())
+
+
+def _mixtral(config: Any) -> ModelSpec:
+    return _with_experts(_mistral(config), config, _MIXTRAL_EXPERTS, Routing())
+
+
+def _qwen3_moe(config: Any) -> ModelSpec:
+    return _with_experts(
+        _qwen3(config, [config.sliding_window] * config.num_hidden_layers),
+        config,
+        ExpertNames(),
+        Routing(normalized=config.norm_topk_prob),
+        lambda i: i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0,
+    )
+
+
+def _with_deepseek_experts(spec: ModelSpec, config: Any) -> ModelSpec:
+    routing = Routing(
+        sigmoid=True,
+        normalized=bool(config.norm_topk_prob),
+        scale=config.routed_scaling_factor,
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+    )
+    kinds = getattr(config, "mlp_layer_types", None)
+    return _with_experts(
+        replace(spec, predicts=True),
+        config,
+        ExpertNames(),
+        routing,
+        lambda i: kinds[i] == "sparse" if kinds else i >= config.first_k_dense_replace,
+    )
+
+
+def _glm4_moe(config: Any) -> ModelSpec:
+    spec = replace(
+        _llama_like(config, partial_rope=True),
+        names=_NORMED_NAMES if config.use_qk_norm else _LLAMA_NAMES,
+        qkv_bias=config.attention_bias,
+    )
+    return _with_deepseek_experts(spec, config)
+
+
+def _deepseek(config: Any, indexer: IndexerSpec | None = None) -> ModelSpec:
+    config.head_dim = config.qk_rope_head_dim
+    spec = _llama(config)
+    assert spec.rope
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * spec.rope.score_gain
+    shares = getattr(config, "indexer_types", None) or ["full"] * len(spec.layers)
+    layers = tuple(
+        LayerSpec(scale, indexes=indexer is not None and shares[i] == "full")
+        for i in range(len(spec.layers))
+    )
+    latent = LatentSpec(
+        rank=config.kv_lora_rank,
+        query_rank=config.q_lora_rank,
+        plain_dim=config.qk_nope_head_dim,
+        rotary_dim=config.qk_rope_head_dim,
+        interleaved=indexer is not None or bool(config.rope_interleave),
+        indexer=indexer,
+    )
+    spec = replace(spec, kv_heads=1, head_dim=config.v_head_dim, layers=layers, latent=latent)
+    return _with_deepseek_experts(spec, config)
+
+
+def _indexed(config: Any, interleaved: bool) -> ModelSpec:
+    sizes = config.index_n_heads, config.index_head_dim, config.index_topk
+    return _deepseek(config, IndexerSpec(*sizes, interleaved))
 
 
 def _gpt2(config: Any) -> ModelSpec:
@@ -132,10 +255,18 @@ def _gpt2(config: Any) -> ModelSpec:
 
 
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
+    "deepseek_v3": _deepseek,
+    "deepseek_v32": partial(_indexed, interleaved=False),
+    "glm4_moe": _glm4_moe,
+    "glm_moe_dsa": partial(_indexed, interleaved=True),
     "gpt2": _gpt2,
+    "granite": _granite,
+    "granitemoe": _granite_moe,
     "llama": _llama,
     "mistral": _mistral,
+    "mixtral": _mixtral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
 }
 """By the `model_type` of config.json."""

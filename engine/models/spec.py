@@ -1,9 +1,10 @@
 """A model's shape and tensor names, in the terms that the decoder needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from tailrace.engine.models.rope import Rope
-from tailrace.kernels.interface import Activation, CacheShape
+from tailrace.kernels.interface import Activation, CacheShape, ExpertShape, Routing
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +28,48 @@ class Names:
 
 
 @dataclass(frozen=True, slots=True)
+class ExpertNames:
+    """Within a layer. `{}` is an expert's number; without it, one tensor holds them all."""
+
+    router: str = "mlp.gate"
+    expand: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj")
+    reduce: str = "mlp.experts.{}.down_proj"
+
+
+@dataclass(frozen=True, slots=True)
+class MixtureSpec:
+    names: ExpertNames
+    shape: ExpertShape
+    routing: Routing  # With a sigmoid, the checkpoint has a bias to add to it.
+    shared: int = 0  # The intermediate size of the expert that every token takes.
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerSpec:
+    heads: int
+    head_dim: int
+    most: int  # Positions that a query attends to.
+    interleaved: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LatentSpec:
+    """DeepSeek's attention (arXiv 2405.04434). The model's `head_dim` is that of its values."""
+
+    rank: int
+    query_rank: int | None
+    plain_dim: int
+    rotary_dim: int
+    interleaved: bool  # Dimensions rotate in neighbouring pairs, rather than across halves.
+    indexer: IndexerSpec | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class LayerSpec:
     scale: float
     window: int | None = None
+    sparse: bool = False  # Its MLP is the mixture.
+    indexes: bool = False  # It has an indexer. If only an earlier layer does, it shares that one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +91,37 @@ class ModelSpec:
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
+    mixture: MixtureSpec | None = None
+    latent: LatentSpec | None = None
+    embedding_scale: float = 1.0
+    delta_scale: float = 1.0  # Of what each attention and MLP adds to the residual.
+    logit_scale: float = 1.0
+    predicts: bool = False  # A multi-token-prediction layer may follow the last one.
+
+    @property
+    def predictor(self) -> Self:
+        """The multi-token-prediction layer, as a model of its own."""
+        layer = replace(self.layers[-1], sparse=True, indexes=self.indexer is not None)
+        return replace(self, layers=(layer,))
+
+    @property
+    def indexer(self) -> IndexerSpec | None:
+        return self.latent.indexer if self.latent else None
 
     @property
     def cache_shape(self) -> CacheShape:
         return CacheShape(len(self.layers), self.kv_heads, self.head_dim)
+
+    @property
+    def latent_widths(self) -> list[int]:
+        """Of the vectors that latent attention caches for a token, layer after layer."""
+        widths = []
+        for layer in self.layers if self.latent else ():
+            assert self.latent
+            widths += [self.latent.rank, self.latent.rotary_dim]
+            if self.indexer and layer.indexes:
+                widths.append(self.indexer.head_dim)
+        return widths
 
     @property
     def qkv_width(self) -> int:
@@ -66,8 +133,30 @@ class ModelSpec:
 
     @property
     def matrix_parameters(self) -> int:
-        layer = self.qkv_width + self.heads * self.head_dim + self.mlp_in_width + self.intermediate
         tables = self.vocab * (1 if self.tied_head else 2)
         if self.names.positions:
             tables += self.context
-        return self.hidden * (len(self.layers) * layer + tables)
+        return self.hidden * tables + self.layer_parameters
+
+    @property
+    def layer_parameters(self) -> int:
+        return sum(self._in_attention(layer) + self._in_mlp(layer) for layer in self.layers)
+
+    def _in_attention(self, layer: LayerSpec) -> int:
+        out, latent = self.hidden * self.heads * self.head_dim, self.latent
+        if latent is None:
+            return out + self.hidden * self.qkv_width
+        source = latent.query_rank or self.hidden
+        count = out + self.hidden * (latent.rank + latent.rotary_dim + (latent.query_rank or 0))
+        count += self.heads * source * (latent.plain_dim + latent.rotary_dim)
+        count += self.heads * latent.rank * (latent.plain_dim + self.head_dim)
+        if (indexer := latent.indexer) and layer.indexes:
+            count += indexer.heads * indexer.head_dim * source
+            count += (indexer.heads + indexer.head_dim) * self.hidden
+        return count
+
+    def _in_mlp(self, layer: LayerSpec) -> int:
+        if not (self.mixture and layer.sparse):
+            return self.hidden * (self.mlp_in_width + self.intermediate)
+        shape = self.mixture.shape
+        return self.hidden * (shape.count * (3 * shape.intermediate + 1) + 3 * self.mixture.shared)

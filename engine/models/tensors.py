@@ -14,6 +14,7 @@ from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.spec import Names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_SCALES = "_scale_inv"  # After the name of an FP8 matrix.
 
 
 class Tensors(Protocol):
@@ -51,8 +52,14 @@ def _open(path: Path) -> Any:
 
 
 class TensorFiles:
-    def __init__(self, paths: list[Path], index: dict[str, Path] | None) -> None:
-        """If there is an index, it alone says which tensors exist and where."""
+    def __init__(
+        self, paths: list[Path], index: dict[str, Path] | None, fp8_block: tuple[int, int] | None
+    ) -> None:
+        """If there is an index, it alone says which tensors exist and where.
+
+        With `fp8_block`, FP8 matrices are widened to the precision of the other tensors.
+        """
+        self._fp8_block = fp8_block
         self._folder = paths[0].parent
         self._paths: dict[str, Path] = {}
         elements: Counter[str] = Counter()
@@ -62,10 +69,13 @@ class TensorFiles:
                     if index is None or index.get(name) == path:
                         self._paths[name] = path
                         header = file.get_slice(name)
-                        elements[header.get_dtype()] += math.prod(header.get_shape())
+                        if not name.endswith(_SCALES):
+                            elements[header.get_dtype()] += math.prod(header.get_shape())
         for name, path in (index or {}).items():
             if name not in self._paths:
                 raise StartupError(f"the index puts {name} in {path}, which does not hold it")
+        if fp8_block:
+            del elements["F8_E4M3"]
         commonest = max(elements, key=elements.__getitem__, default="no")
         if commonest not in _DTYPES:
             raise StartupError(f"{paths[0]} holds {commonest} tensors, not BF16, F16 or F32")
@@ -84,6 +94,8 @@ class TensorFiles:
             raise StartupError(
                 f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
+        if self._fp8_block and tensor.dtype == torch.float8_e4m3fn and len(shape) == 2:
+            tensor = self._widen(name, tensor, *self._fp8_block)
         if tensor.dtype not in _DTYPES.values():
             raise StartupError(
                 f"{name} is {tensor.dtype}; bfloat16, float16 and float32 are served"
@@ -92,3 +104,13 @@ class TensorFiles:
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise StartupError(f"{name} in {self._paths[name]} holds NaN or infinite values")
         return tensor
+
+    def _widen(self, name: str, codes: Tensor, rows: int, columns: int) -> Tensor:
+        """The last blocks along either side may be partial."""
+        height, width = codes.shape
+        scales = self.read(name + _SCALES, -(-height // rows), -(-width // columns)).float()
+        wide = torch.empty(height, width, dtype=self.dtype)
+        for first, band in zip(range(0, height, rows), scales, strict=True):
+            part = slice(first, first + rows)
+            wide[part] = codes[part].float() * band.repeat_interleave(columns)[:width]
+        return wide

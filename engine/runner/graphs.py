@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from tailrace.engine.kv.blocks import BlockPool
-from tailrace.engine.models.decoder import Attention
+from tailrace.engine.models.layers import Attention
 from tailrace.engine.plan import StepPlan
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling, Variant

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 
 import torch
 
 from tailrace.engine.limits import Limits
-from tailrace.engine.models.decoder import Activations, Decoder
+from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey
 from tailrace.engine.runner.inputs import Inputs, Shape
@@ -29,7 +29,7 @@ class Runner:
         self.busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
         self.inputs = Inputs(kernels, limits.rows, limits.step_tokens, table_width, vocab)
-        self.caches = kernels.allocate_cache(spec.cache_shape, limits.blocks + 1)
+        self.caches = model.allocate_caches(limits.blocks + 1)
         self.logits = torch.zeros(limits.rows, spec.vocab, dtype=torch.float32, device=device)
         self._samples = torch.zeros(limits.rows, dtype=torch.int32, device=device)
         self._activations = Activations.allocate(kernels, spec, limits.step_tokens)
@@ -42,7 +42,9 @@ class Runner:
         self._buckets = Buckets(min(limits.rows, limits.blocks), mixed_tokens)
         self._kernels = kernels
         self._model = model
-        kernels.reserve(limits.step_tokens, limits.rows, spec.vocab)
+        kernels.reserve(
+            limits.step_tokens, limits.rows, spec.vocab, limits.context if spec.indexer else 0
+        )
 
     @property
     def replayed_steps(self) -> int:
@@ -51,8 +53,7 @@ class Runner:
     @property
     def buffer_bytes(self) -> int:
         """The logits and the activations."""
-        buffers = (getattr(self._activations, field.name) for field in fields(self._activations))
-        return self.logits.nbytes + sum(buffer.nbytes for buffer in buffers)
+        return self.logits.nbytes + self._activations.nbytes
 
     def warm_up(self) -> None:
         """Runs every size of step, so that all is compiled. It leaves dummy keys in the cache."""

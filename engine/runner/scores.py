@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.limits import Limits
-from tailrace.engine.models.decoder import Activations, Decoder
+from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.plan import Score, StepPlan
 from tailrace.kernels.interface import Batch
 

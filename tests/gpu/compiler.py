@@ -112,8 +112,10 @@ def resources(compiled, constants):
 def main(capability, folder, *options):
     checkpoint, device = Checkpoint(folder), CompilingDevice(int(capability))
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
-    loader = WeightLoader(Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options)
-    model, vocab = loader.load(1024), checkpoint.spec.vocab
+    loader = WeightLoader(
+        Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options, 1024
+    )
+    model, vocab = loader.load(), checkpoint.spec.vocab
     Runner(model, Limits(1024, rows=256, step_tokens=2048, blocks=256), vocab).warm_up()
     kernels.freeze()
 

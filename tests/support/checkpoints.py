@@ -26,6 +26,37 @@ _LLAMA_LIKE = {
 _SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 _GPT2 = {"n_embd": 72, "n_layer": 2, "n_head": 3, "n_positions": 512}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
+_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
+_MULTIPLIERS = {
+    "embedding_multiplier": 5.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.3,
+    "rms_norm_eps": 0.05,
+}
+_GROUPED = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 36,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_LATENT = _GROUPED | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 40,
+    "q_lora_rank": 28,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+}
+_YARN = {
+    "max_position_embeddings": 256,
+    "rope_parameters": {**_SCALED, "rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_INDEXED = _LATENT | {"index_n_heads": 20, "index_head_dim": 24, "index_topk": 37}
 
 
 def _rope(kind, **more):
@@ -50,6 +81,37 @@ KINDS = {
     "mistral": ("mistral", {"sliding_window": 40, "head_dim": 16}),
     "qwen2": ("qwen2", _WINDOW),
     "qwen3": ("qwen3", {"head_dim": 40, **_WINDOW}),
+    "granite": ("granite", _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", _MULTIPLIERS | _EXPERTS | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", _EXPERTS | {"sliding_window": 40}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"num_experts": 20, "num_experts_per_tok": 4, "moe_intermediate_size": 36}
+        | {
+            "head_dim": 16,
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [3],
+        },
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        _GROUPED
+        | {"head_dim": 24, "use_qk_norm": True, "attention_bias": True, "n_group": 1}
+        | {"topk_group": 1},
+    ),
+    "deepseek-v3": ("deepseek_v3", _LATENT | _YARN | {"n_shared_experts": 2}),
+    "deepseek-v3-lite": (
+        "deepseek_v3",
+        _LATENT
+        | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+        | {"attention_bias": True},
+    ),
+    "deepseek-v32": ("deepseek_v32", _INDEXED | _YARN),
+    "glm5": (
+        "glm_moe_dsa",
+        _INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
+    ),
     "gpt2": ("gpt2", {}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 90}),
 }
@@ -67,7 +129,7 @@ def byte_tokenizer():
     )
 
 
-def save_tiny(folder, kind, dtype=torch.float32, **saving):
+def tiny_model(kind):
     family, changes = KINDS[kind]
     fields = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1}
     fields |= (_GPT2 if family == "gpt2" else _LLAMA_LIKE) | changes
@@ -80,7 +142,14 @@ def save_tiny(folder, kind, dtype=torch.float32, **saving):
         parameter.data = torch.randn(parameter.shape, generator=random) * 0.15
         if parameter.ndim == 1 and name.endswith("weight"):
             parameter.data += 1
-    model.to(dtype).save_pretrained(folder, **saving)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=random) * 0.15)
+    return model.eval()
+
+
+def save_tiny(folder, kind, dtype=torch.float32, **saving):
+    tiny_model(kind).to(dtype).save_pretrained(folder, **saving)
     byte_tokenizer().save_pretrained(folder)
     return folder
 

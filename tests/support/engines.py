@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import torch
 
 from tailrace.engine.core import Core
+from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.decoder import Activations
 from tailrace.engine.models.weights import WeightLoader
 from tailrace.engine.request import Failure, Request
 from tailrace.engine.sampling.params import Sampling, noise_stream
@@ -135,13 +135,13 @@ def scorer(model, kernels, int8=False):
     """A function from tokens to the logits at every position, computed in uneven chunks."""
     checkpoint = Checkpoint(str(model))
     spec = checkpoint.spec
-    decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8).load(512)
+    decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8, 512).load()
     buffers = Activations.allocate(kernels, spec, 150)
-    kernels.reserve(150, 1, spec.vocab)
+    kernels.reserve(150, 1, spec.vocab, 512 if spec.indexer else 0)
 
     def score(tokens):
         sequences = Sequences(kernels, 1, len(tokens))
-        caches = kernels.allocate_cache(spec.cache_shape, sequences.blocks)
+        caches = decoder.allocate_caches(sequences.blocks)
         logits = torch.zeros(len(tokens), spec.vocab, device=kernels.device)
         cuts = sorted({0, *range(150, len(tokens), 150), *range(len(tokens) - 3, len(tokens) + 1)})
         for start, end in itertools.pairwise(cuts):

@@ -1,0 +1,132 @@
+"""The kinds of attention and of MLP. Each reads `normed` and writes `delta`.
+
+Matrices are whatever the back end packed. An attention takes its caches from those of the whole
+model, and yields the launches whose grids depend on more than the number of tokens.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from tailrace.engine.models.activations import Activations
+from tailrace.kernels.interface import Activation, Batch, Heads, Kernels, Latents, Norm, Routing
+
+Attention = Callable[[Batch], None]
+"""Launches one layer's attention for a step."""
+
+
+@dataclass(frozen=True, slots=True)
+class GroupedAttention:
+    qkv: object
+    heads: Heads
+    out: object
+
+    def run(
+        self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
+    ) -> Iterator[Attention]:
+        k.linear(x.qkv, x.normed, self.qkv)
+        k.store_kv(x.qkv, cache := next(caches), self.heads, batch)
+        yield partial(k.attend, x.attended, x.qkv, cache, self.heads)
+        k.linear(x.delta, x.attended, self.out)
+
+
+@dataclass(frozen=True, slots=True)
+class Indexer:
+    queries: object
+    gains: object
+    key: object
+    key_norm: Norm
+    rope: Tensor
+
+    def run(
+        self, k: Kernels[Any, Any], x: Activations, keys: Tensor, batch: Batch
+    ) -> Iterator[Attention]:
+        k.linear(x.raw_index_key, x.normed, self.key)
+        k.norm(x.index_key, x.raw_index_key, None, self.key_norm)
+        k.rotate(x.index_key, self.rope, batch.positions)
+        k.scatter(keys, x.index_key, batch.slots)
+        k.linear(x.index_queries, x.query, self.queries)
+        k.rotate(x.index_queries, self.rope, batch.positions)
+        k.linear(x.index_gains, x.normed, self.gains)
+        yield partial(k.index, x.chosen, x.index_queries, x.index_gains, keys)
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttention:
+    """Always the absorbed form: queries go to the latent space, and no key is ever expanded."""
+
+    query: tuple[object, Norm] | None  # The low-rank step on the way to the queries.
+    plain_queries: object
+    rotary_queries: object
+    latent: object
+    latent_norm: Norm
+    rotary_key: object
+    absorb: object
+    values: object
+    out: object
+    rope: Tensor
+    scale: float
+    indexer: Indexer | None
+
+    def run(
+        self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
+    ) -> Iterator[Attention]:
+        cache = Latents(next(caches), next(caches))
+        k.linear(x.raw_latent, x.normed, self.latent)
+        k.norm(x.latent, x.raw_latent, None, self.latent_norm)
+        k.scatter(cache.plain, x.latent, batch.slots)
+        k.linear(x.rotary_key, x.normed, self.rotary_key)
+        k.rotate(x.rotary_key, self.rope, batch.positions)
+        k.scatter(cache.rotary, x.rotary_key, batch.slots)
+
+        source = x.normed
+        if self.query:
+            k.linear(x.raw_query, x.normed, self.query[0])
+            k.norm(source := x.query, x.raw_query, None, self.query[1])
+        k.linear(x.plain_queries, source, self.plain_queries)
+        k.linear_heads(x.absorbed, x.plain_queries, self.absorb)
+        k.linear(x.rotary_queries, source, self.rotary_queries)
+        k.rotate(x.rotary_queries, self.rope, batch.positions)
+
+        if self.indexer:
+            yield from self.indexer.run(k, x, next(caches), batch)
+        chosen = x.chosen if x.chosen.shape[1] else None  # By the latest layer with an indexer.
+        queries = x.absorbed, x.rotary_queries
+        yield partial(k.attend_latent, x.latent_values, *queries, cache, self.scale, chosen)
+        k.linear_heads(x.attended, x.latent_values, self.values)
+        k.linear(x.delta, x.attended, self.out)
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    expand: object
+    activation: Activation
+    reduce: object
+
+    def run(self, k: Kernels[Any, Any], x: Activations) -> None:
+        self.run_in(k, x, x.expanded, x.activated)
+
+    def run_in(
+        self, k: Kernels[Any, Any], x: Activations, expanded: Tensor, activated: Tensor
+    ) -> None:
+        k.linear(expanded, x.normed, self.expand)
+        k.activate(activated, expanded, self.activation)
+        k.linear(x.delta, activated, self.reduce)
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    router: object
+    routing: Routing
+    experts: object
+    shared: Mlp | None
+
+    def run(self, k: Kernels[Any, Any], x: Activations) -> None:
+        k.linear(x.routed, x.normed, self.router)
+        k.route(x.choices, x.weights, x.routed, self.routing)
+        if self.shared:
+            self.shared.run_in(k, x, x.shared_expanded, x.shared_activated)
+        k.mix(x.delta, x.normed, self.experts, x.choices, x.weights, self.shared is not None)
