@@ -51,7 +51,11 @@ class WeightLoader:
         return Decoder(self._kernels, spec, embedding, positions, layers, final_norm, head)
 
     def load_predictor(self, model: Decoder) -> Decoder:
-        """The first multi-token-prediction layer. It shares the model's embedding and head."""
+        """The first multi-token-prediction layer. It shares the model's embedding and head.
+
+        Its slot i takes token i + 1 and the model's state at position i, after the final norm, and
+        scores token i + 2. transformers numbers that slot i + 1, which rotation can't tell apart.
+        """
         spec, at = self._spec.predictor, self._beyond
         from_token, from_state = at.linear("eh_proj", spec.hidden, 2 * spec.hidden).weight.chunk(
             2, 1

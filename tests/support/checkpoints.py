@@ -136,8 +136,12 @@ def tiny_model(kind):
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **fields)
     )
-    # The usual start has zero biases, unit norms and flat attention, which would hide mistakes.
-    random = torch.Generator().manual_seed(0)
+    return randomize(model)
+
+
+def randomize(model, seed=0):
+    """The usual start has zero biases, unit norms and flat attention, which would hide mistakes."""
+    random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         parameter.data = torch.randn(parameter.shape, generator=random) * 0.15
         if parameter.ndim == 1 and name.endswith("weight"):

@@ -1,0 +1,111 @@
+"""Tiny checkpoints with a multi-token-prediction layer, named and laid out as published."""
+
+import copy
+import string
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
+from transformers.modeling_layers import MtpModel
+
+from tests.support.checkpoints import VOCAB, byte_tokenizer, randomize, tiny_model
+
+PREDICTING = ("deepseek-v3", "glm4-moe")
+
+
+def tiny_pair(kind):
+    """A random model and its MTP layer, both transformers' own."""
+    model = tiny_model(kind)
+    host = copy.copy(model)
+    host.config = config = copy.deepcopy(model.config)
+    if hasattr(config, "index_topk"):
+        config.num_mtp_layers, config.indexer_types = 1, ["full"]
+        config.mtp_layer_types, config.mtp_mlp_layer_types = config.layer_types[:1], ["sparse"]
+    predictor = MtpModel(host, 1)
+    if config.model_type == "glm_moe_dsa":  # Its layers also return the positions that they chose.
+        predictor.layers[0].mtp_block.register_forward_hook(lambda _, given, made: made[0])
+    # Building it may start the shared embedding and head afresh.
+    randomize(model)
+    randomize(predictor.layers, seed=1)
+    return model, predictor.eval()
+
+
+def predict(predictor, states, tokens):
+    """The MTP layer's states. Place i has the model's final state at i, and token i + 1."""
+    positions = torch.arange(1, tokens.shape[1] + 1)[None]
+    return predictor.forward_layer(0, states, positions, None, input_ids=tokens)
+
+
+def save_pair(folder, model, predictor, dtype=torch.float32):
+    """The layer follows the model's last, and has its own copies of the embedding and the head."""
+    copy.deepcopy(model).to(dtype).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    layer = {
+        "embed_tokens.weight": model.get_input_embeddings().weight,
+        "shared_head.head.weight": model.lm_head.weight,
+    }
+    for name, tensor in predictor.layers[0].state_dict().items():
+        name = name.removeprefix("mtp_block.").replace("post_norm.", "shared_head.norm.")
+        if name.startswith("mlp.experts."):
+            parts = ("gate", "up") if name.endswith("gate_up_proj") else ("down",)
+            for expert, matrices in enumerate(tensor):
+                for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                    layer[f"mlp.experts.{expert}.{part}_proj.weight"] = matrix
+        else:
+            layer[name] = tensor
+    at, path = f"model.layers.{model.config.num_hidden_layers}.", folder / "model.safetensors"
+    tensors = load_file(path) | {at + name: t.detach().to(dtype) for name, t in layer.items()}
+    save_file({name: t.clone() for name, t in tensors.items()}, path, metadata={"format": "pt"})
+    return folder
+
+
+def save_trained(folder, kind="deepseek-v3", dtype=torch.float32, steps=80):
+    """After any prompt it writes letters, and its MTP layer guesses most of them, but not all."""
+    model, predictor = tiny_pair(kind)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The same sums on any host, and faster at this size.
+    try:
+        _train(model, predictor, steps)
+    finally:
+        torch.set_num_threads(threads)
+    return save_pair(folder, model, predictor, dtype)
+
+
+def _train(model, predictor, steps):
+    parameters = [*model.parameters(), *predictor.layers.parameters()]
+    optimizer = torch.optim.Adam(parameters, lr=0.01, fused=True)
+    for tokens, successors, taught in zip(*_lessons(steps, rows=8, length=32), strict=True):
+        states = model.model(tokens, use_cache=False).last_hidden_state
+        guessed = predict(predictor, states[:, :-1], tokens[:, 1:])
+        loss = cross_entropy(model.lm_head(states).mT, successors)
+        loss += cross_entropy(model.lm_head(guessed).mT, taught[:, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def _lessons(steps, rows, length):
+    """Texts [steps, rows, length], each token's successor, and what the MTP layer is taught.
+
+    Texts go round the alphabet. After every third letter they skip one half the time, so that the
+    context sways even a greedy choice, and after every fifth the MTP layer learns a wrong letter.
+    Stray tokens prepare both for any prompt.
+    """
+    random = torch.Generator().manual_seed(0)
+    letters = torch.tensor(byte_tokenizer().convert_tokens_to_ids(list(string.ascii_letters)))
+
+    def below(limit, shape=(steps, rows)):
+        return torch.randint(limit, shape, generator=random)
+
+    places = below(len(letters), (VOCAB,))
+    places[letters] = torch.arange(len(letters))
+    lessons, successor = [], below(VOCAB)
+    for _ in range(length):
+        token = torch.where(below(8) == 0, below(VOCAB), successor)
+        place = places[token]
+        ahead = place + 1 + (place % 3 == 0) * below(2)
+        successor, taught = letters[
+            torch.stack([ahead, ahead + 7 * (place % 5 == 0)]) % len(letters)
+        ]
+        lessons.append(torch.stack([token, successor, taught]))
+    return torch.stack(lessons, 3)
