@@ -16,7 +16,7 @@ def attend(kernels, geometry, steps, window=None, qkv=None):
     """Runs steps of {row: token count}, and returns each row's outputs."""
     count, kv_heads, head_dim = geometry
     norm = Norm(randn(head_dim, seed=5) * 0.2 + 1.5, 1e-6) if window else None
-    rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2)).table(LENGTH)
+    rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2)).table(LENGTH, head_dim)
     heads = Heads(count, head_dim**-0.5, window, rope, norm, norm)
     sequences = Sequences(kernels, 4, LENGTH)
     cache = kernels.allocate_cache(CacheShape(2, kv_heads, head_dim), sequences.blocks)[1]
