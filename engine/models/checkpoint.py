@@ -7,12 +7,12 @@ from typing import Any
 
 import huggingface_hub
 import torch
+import transformers
 from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
-from transformers import AutoConfig
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.families import FAMILIES
@@ -76,6 +76,11 @@ class Checkpoint:
                 f"architecture {self.family!r} (model_type in {path}) is not supported; "
                 f"these are: {', '.join(FAMILIES)}"
             )
+        if self.family not in transformers.CONFIG_MAPPING:
+            raise StartupError(
+                f"transformers {transformers.__version__} can't read a {self.family} config; "
+                "upgrade it"
+            )
         quantization = raw.pop("quantization_config", None)
         self.fp8_block = _fp8_block(quantization)
         if quantization and not self.fp8_block:
@@ -87,7 +92,7 @@ class Checkpoint:
             if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
                 raise StartupError(f"{path} describes a {name}, which does not generate text")
         try:
-            self.config = AutoConfig.for_model(self.family, **raw)
+            self.config = transformers.AutoConfig.for_model(self.family, **raw)
             self.spec = FAMILIES[self.family](self.config)
             for fault in faults(self.spec):
                 raise StartupError(f"{path} is not valid: {fault}")

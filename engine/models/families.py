@@ -76,6 +76,26 @@ def _activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
+def _only(config: Any, **supported: object) -> None:
+    """For fields that transformers ignores, but that a model's own code would obey."""
+    for name, value in supported.items():
+        if (given := getattr(config, name, value)) != value:
+            raise ValueError(f"{config.model_type} is served with {name} {value!r}, not {given!r}")
+
+
+def _divisor(config: Any, name: str) -> float:
+    if not (value := getattr(config, name)) > 0:
+        raise ValueError(f"its {name} is not above 0")
+    return float(value)
+
+
+def _by_layer(config: Any, name: str, yes: str, no: str) -> list[bool]:
+    kinds, count = getattr(config, name), config.num_hidden_layers
+    if len(kinds) < count or not set(kinds) <= {yes, no}:
+        raise ValueError(f"{name} must say {yes!r} or {no!r} for each of its {count} layers")
+    return [kind == yes for kind in kinds[:count]]
+
+
 def _llama_like(
     config: Any, windows: list[int | None] | None = None, partial_rope: bool = False
 ) -> ModelSpec:
@@ -137,7 +157,7 @@ def _granite(config: Any) -> ModelSpec:
         layers=(LayerSpec(config.attention_multiplier),) * config.num_hidden_layers,
         embedding_scale=config.embedding_multiplier,
         delta_scale=config.residual_multiplier,
-        logit_scale=1 / config.logits_scaling,
+        logit_scale=1 / _divisor(config, "logits_scaling"),
     )
 
 
@@ -149,8 +169,10 @@ def _with_experts(
     sparse: Callable[[int], bool] = lambda _: True,
 ) -> ModelSpec:
     width = getattr(config, "moe_intermediate_size", spec.intermediate)
-    count, active = config.num_local_experts, config.num_experts_per_tok
-    shape = ExpertShape(count, active, spec.hidden, width, spec.activation)
+    count = getattr(config, "num_local_experts", None)
+    if count is None:  # Qwen3-MoE, in the first releases of transformers 5.
+        count = config.num_experts
+    shape = ExpertShape(count, config.num_experts_per_tok, spec.hidden, width, spec.activation)
     shared = width * getattr(config, "n_shared_experts", 0)
     layers = tuple(replace(layer, sparse=sparse(i)) for i, layer in enumerate(spec.layers))
     return replace(spec, mixture=MixtureSpec(names, shape, routing, shared), layers=layers)
@@ -165,16 +187,18 @@ def _mixtral(config: Any) -> ModelSpec:
 
 
 def _qwen3_moe(config: Any) -> ModelSpec:
+    step = _divisor(config, "decoder_sparse_step")
     return _with_experts(
         _qwen3(config, [config.sliding_window] * config.num_hidden_layers),
         config,
         ExpertNames(),
         Routing(normalized=config.norm_topk_prob),
-        lambda i: i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0,
+        lambda i: i not in config.mlp_only_layers and (i + 1) % step == 0,
     )
 
 
 def _with_deepseek_experts(spec: ModelSpec, config: Any) -> ModelSpec:
+    _only(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     routing = Routing(
         sigmoid=True,
         normalized=bool(config.norm_topk_prob),
@@ -182,14 +206,12 @@ def _with_deepseek_experts(spec: ModelSpec, config: Any) -> ModelSpec:
         groups=config.n_group,
         kept_groups=config.topk_group,
     )
-    kinds = getattr(config, "mlp_layer_types", None)
-    return _with_experts(
-        replace(spec, predicts=True),
-        config,
-        ExpertNames(),
-        routing,
-        lambda i: kinds[i] == "sparse" if kinds else i >= config.first_k_dense_replace,
-    )
+    if spec.indexer:
+        sparse = _by_layer(config, "mlp_layer_types", "sparse", "dense")
+    else:
+        sparse = [i >= config.first_k_dense_replace for i in range(len(spec.layers))]
+    spec = replace(spec, predicts=True)
+    return _with_experts(spec, config, ExpertNames(), routing, sparse.__getitem__)
 
 
 def _glm4_moe(config: Any) -> ModelSpec:
@@ -206,11 +228,7 @@ def _deepseek(config: Any, indexer: IndexerSpec | None = None) -> ModelSpec:
     spec = _llama(config)
     assert spec.rope
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * spec.rope.score_gain
-    shares = getattr(config, "indexer_types", None) or ["full"] * len(spec.layers)
-    layers = tuple(
-        LayerSpec(scale, indexes=indexer is not None and shares[i] == "full")
-        for i in range(len(spec.layers))
-    )
+    layers = (LayerSpec(scale, indexes=indexer is not None),) * len(spec.layers)
     latent = LatentSpec(
         rank=config.kv_lora_rank,
         query_rank=config.q_lora_rank,
@@ -224,8 +242,15 @@ def _deepseek(config: Any, indexer: IndexerSpec | None = None) -> ModelSpec:
 
 
 def _indexed(config: Any, interleaved: bool) -> ModelSpec:
+    _only(config, rope_interleave=True, indexer_rope_interleave=interleaved)
     sizes = config.index_n_heads, config.index_head_dim, config.index_topk
     return _deepseek(config, IndexerSpec(*sizes, interleaved))
+
+
+def _glm5(config: Any) -> ModelSpec:
+    spec, own = _indexed(config, True), _by_layer(config, "indexer_types", "full", "shared")
+    layers = tuple(replace(layer, indexes=own[i]) for i, layer in enumerate(spec.layers))
+    return replace(spec, layers=layers)
 
 
 def _gpt2(config: Any) -> ModelSpec:
@@ -258,7 +283,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "deepseek_v3": _deepseek,
     "deepseek_v32": partial(_indexed, interleaved=False),
     "glm4_moe": _glm4_moe,
-    "glm_moe_dsa": partial(_indexed, interleaved=True),
+    "glm_moe_dsa": _glm5,
     "gpt2": _gpt2,
     "granite": _granite,
     "granitemoe": _granite_moe,

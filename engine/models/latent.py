@@ -22,6 +22,8 @@ def latent_attention(
     latent, heads, hidden = spec.latent, spec.heads, spec.hidden
     rank, plain, rotary = latent.rank, latent.plain_dim, latent.rotary_dim
     order = spec.rope.order(rotary, latent.interleaved)
+    if not latent.indexer:
+        at.rule_out("self_attn.indexer.wk.weight")
 
     def norm(name: str, width: int) -> Norm:
         return Norm(at.vector(f"self_attn.{name}.weight", width), _EPS)

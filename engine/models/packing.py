@@ -34,13 +34,18 @@ class Packer:
     def read(self, name: str, *shape: int) -> Tensor:
         return self.files.read(self.at + name, *shape)
 
+    def rule_out(self, name: str) -> None:
+        """To skip a tensor that the config has no place for would serve another model."""
+        if self.at + name in self.files:
+            raise StartupError(f"the checkpoint has {self.at}{name}, but its config has none")
+
     def vector(self, name: str, width: int) -> Tensor:
         # A copy, since the tensor may be a view that keeps its whole file mapped.
         return self.read(name, width).to(self.kernels.device, torch.float32, copy=True)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        if not bias and f"{self.at}{name}.bias" in self.files:
-            raise StartupError(f"the checkpoint has {self.at}{name}.bias, but its config has none")
+        if not bias:
+            self.rule_out(f"{name}.bias")
         if self.transposed:
             weight = self.read(f"{name}.weight", inputs, outputs).T
         else:

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from tailrace.engine.models.spec import Names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SCALES = "_scale_inv"  # After the name of an FP8 matrix.
+_BYTES_PER_ENTRY = 1 << 14  # Reading this much takes about as long as parsing a header's entry.
 
 
 class Tensors(Protocol):
@@ -51,6 +53,18 @@ def _open(path: Path) -> Any:
         raise StartupError(f"{path} is not a whole safetensors file: {one_line(error)}") from None
 
 
+@dataclass(slots=True)
+class _Opened:
+    """While a file is open, the pages that were read stay resident beside their packed copy.
+
+    But each opening parses its header, which may list tens of thousands of experts' matrices.
+    """
+
+    path: Path
+    file: Any
+    bytes_left: int
+
+
 class TensorFiles:
     def __init__(
         self, paths: list[Path], index: dict[str, Path] | None, fp8_block: tuple[int, int] | None
@@ -61,6 +75,7 @@ class TensorFiles:
         """
         self._fp8_block = fp8_block
         self._folder = paths[0].parent
+        self._opened: _Opened | None = None
         self._paths: dict[str, Path] = {}
         elements: Counter[str] = Counter()
         for path in paths:
@@ -87,9 +102,7 @@ class TensorFiles:
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self._paths:
             raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
-        # Opened for each tensor, so that a file's pages don't stay resident beside the packed copy.
-        with _open(self._paths[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor = self._fetch(name)
         if tensor.shape != shape:
             raise StartupError(
                 f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
@@ -103,6 +116,16 @@ class TensorFiles:
         # A kernel's maximum may skip a NaN, and int8 would round one to an ordinary weight.
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise StartupError(f"{name} in {self._paths[name]} holds NaN or infinite values")
+        return tensor
+
+    def _fetch(self, name: str) -> Tensor:
+        path, opened = self._paths[name], self._opened
+        if opened is None or opened.path != path:
+            file = _open(path)
+            opened = _Opened(path, file, len(file.keys()) * _BYTES_PER_ENTRY)
+        tensor: Tensor = opened.file.get_tensor(name)
+        opened.bytes_left -= tensor.nbytes
+        self._opened = opened if opened.bytes_left > 0 else None
         return tensor
 
     def _widen(self, name: str, codes: Tensor, rows: int, columns: int) -> Tensor:

@@ -110,13 +110,16 @@ class WeightLoader:
         keys = spec.kv_heads * dim
         sizes = [spec.heads * dim, keys, keys] if len(names.qkv) == 3 else [spec.qkv_width]
         qkv = at.joined(names.qkv, sizes, spec.hidden, spec.qkv_bias)
+        if not names.query_key_norms:
+            at.rule_out("self_attn.q_norm.weight")
         gains = [at.vector(f"{name}.weight", dim) for name in names.query_key_norms or ()]
         if spec.rope and 2 * len(spec.rope.frequencies) < dim:
             order, rows = spec.rope.order(dim), torch.arange(spec.qkv_width).view(-1, dim)
             rows[: -spec.kv_heads] = rows[: -spec.kv_heads, order]
             qkv, gains = qkv[rows.flatten()], [gain[order] for gain in gains]
         norms = (Norm(gain, spec.norm_eps) for gain in gains)
-        heads = Heads(spec.heads, layer.scale, layer.window, spec.rope and self._rope(dim), *norms)
+        rope = self._rope(dim) if spec.rope else None
+        heads = Heads(spec.heads, layer.scale, layer.window, rope, *norms)
         return GroupedAttention(at.pack(qkv), heads, out)
 
     def _mlp(self, at: Packer, expand: tuple[str, ...], reduce: str, width: int) -> Mlp:
@@ -134,9 +137,11 @@ class WeightLoader:
             bias = at.vector(f"{names.router}.e_score_correction_bias", shape.count)
             routing = replace(routing, bias=bias)
         experts = self._kernels.pack_experts(shape, _experts(at, mixture), int8=self._int8)
+        gate, up, down = (f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down"))
         if mixture.shared:
-            gate, up, down = (f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down"))
             shared = self._mlp(at, (gate, up), down, mixture.shared)
+        else:
+            at.rule_out(f"{down}.weight")
         return Mixture(router, routing, experts, shared)
 
     def _norm(self, at: Packer, name: str) -> Norm:

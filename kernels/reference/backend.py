@@ -139,7 +139,7 @@ class ReferenceKernels(SynchronousKernels):
     ) -> None:
         shape = experts.shape
         outputs = x.new_zeros(*choices.shape, shape.hidden)
-        for expert in choices.unique().tolist():
+        for expert in set(choices.flatten().tolist()):
             tokens, places = torch.where(choices == expert)
             widths = 2 * shape.intermediate, shape.intermediate, shape.hidden
             expanded, activated, reduced = (x.new_empty(len(tokens), width) for width in widths)

@@ -4,43 +4,26 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM
 
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.checkpoints import KINDS, VOCAB, save_tiny
 from tests.support.engines import Driver, request, scorer
+from tests.support.oracles import Choices, FullPrecisionKernels, HalfPrecisionCache, divergences
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=200)
-
-
-class HalfPrecisionCache(DynamicCache):
-    def update(self, keys, values, *args, **kwargs):
-        return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
-
-    def update_compressed_states(self, keys, *args, **kwargs):
-        return super().update_compressed_states(keys.half().float(), *args, **kwargs)
-
-
-class FullPrecisionKernels(ReferenceKernels):
-    def allocate_cache(self, shape, blocks):
-        return [cache.float() for cache in super().allocate_cache(shape, blocks)]
-
-    def allocate_slots(self, blocks, width):
-        return super().allocate_slots(blocks, width).float()
+CHOOSING = [kind for kind, (_, fields) in KINDS.items() if "num_experts_per_tok" in fields]
 
 
 def assert_matches_transformers(folder, kernels):
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    indexed = hasattr(oracle.config, "index_topk")
-    with torch.no_grad():
-        exact = oracle(torch.tensor([TOKENS])).logits[0].log_softmax(1)
-        cache = HalfPrecisionCache(config=oracle.config if indexed else None)
-        rounded = oracle(torch.tensor([TOKENS]), cache=cache).logits[0]
+    choices = Choices(kernels)
     ours = scorer(folder, kernels)(TOKENS)
-    divergences = (exact.exp() * (exact - ours.log_softmax(1))).sum(1)
-    # Rounding the cache may turn a near-tie between experts or positions, in the oracle too.
-    chooses = hasattr(oracle.config, "num_experts_per_tok")
-    assert (divergences.median() if chooses else divergences.mean()) < 1e-5
+    with choices.favoured():
+        exact = oracle(torch.tensor([TOKENS])).logits[0]
+    with choices.favoured():
+        rounded = oracle(torch.tensor([TOKENS]), cache=HalfPrecisionCache(oracle.config)).logits[0]
+    assert divergences(exact, ours).mean() < 1e-5
     # Logits spread by about 1.3. With the same cache, only keys on a rounding boundary differ.
     torch.testing.assert_close(ours, rounded, atol=0.004, rtol=0)
 
@@ -71,7 +54,7 @@ def test_sharded_16_bit_checkpoints_match_transformers(tmp_path, kernels, kind, 
     assert_matches_transformers(tmp_path, kernels)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granitemoe", "glm5"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granitemoe", "deepseek-v3", "glm5"])
 def test_greedy_generation_matches_transformers(tiny, kind):
     asked = request(1, prompt=45, max_tokens=40)
     oracle = AutoModelForCausalLM.from_pretrained(tiny(kind))
@@ -79,5 +62,27 @@ def test_greedy_generation_matches_transformers(tiny, kind):
     expected = oracle.generate(
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=40, eos_token_id=None
     )
-    tokens, _ = Driver(tiny(kind), max_num_batched_tokens=16).run(asked)[asked.id]
+    # With an indexer, every token of every layer has near-ties for the fp16 cache to turn.
+    unrounded = {"kernels": FullPrecisionKernels(), "graphs": "off"} if kind == "glm5" else {}
+    tokens, _ = Driver(tiny(kind), max_num_batched_tokens=16, **unrounded).run(asked)[asked.id]
     assert tokens == expected[0, 45:].tolist()
+
+
+@pytest.mark.parametrize("kind", CHOOSING)
+def test_int8_stays_near_transformers(tiny, kind, kernels):
+    choices = Choices(kernels)
+    ours = scorer(tiny(kind), kernels, int8=True)(TOKENS)
+    oracle = AutoModelForCausalLM.from_pretrained(tiny(kind))
+    with choices.favoured(near=0.5):
+        exact = oracle(torch.tensor([TOKENS])).logits[0]
+    assert 1e-5 < divergences(exact, ours).mean() < 0.005
+
+
+def test_a_choice_that_is_no_near_tie_fails_the_comparison(tiny):
+    class Recent(ReferenceKernels):
+        def index(self, out, queries, gains, keys, batch):
+            super().index(out, queries, gains, keys, batch)
+            out[:, -1] = batch.positions  # In place of the latest position that it chose.
+
+    with pytest.raises(AssertionError):
+        assert_matches_transformers(tiny("glm5"), Recent())

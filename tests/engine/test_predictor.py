@@ -11,10 +11,11 @@ from tailrace.engine.models.weights import WeightLoader
 from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.reference.sampler import gumbel_noise
 from tests.engine.test_checkpoints import logits
-from tests.engine.test_families import TOKENS, FullPrecisionKernels
+from tests.engine.test_families import TOKENS
 from tests.support.batches import Sequences, same_bits
 from tests.support.checkpoints import VOCAB
 from tests.support.engines import Driver, request
+from tests.support.oracles import Choices, FullPrecisionKernels, divergences
 from tests.support.predictors import PREDICTING, predict, save_pair, save_trained, tiny_pair
 
 
@@ -47,8 +48,8 @@ def drafted_logits(folder, kernels, tokens):
 @torch.no_grad()
 def oracle_logits(model, predictor, tokens):
     tokens = torch.tensor([tokens])
-    states = model(tokens, output_hidden_states=True).hidden_states[-1]
-    return model.lm_head(predict(predictor, states[:, :-1], tokens[:, 1:]))[0]
+    states = model(tokens[:, :-1], output_hidden_states=True).hidden_states[-1]
+    return model.lm_head(predict(predictor, states, tokens[:, 1:]))[0]
 
 
 @pytest.mark.parametrize("kind", [*PREDICTING, "deepseek-v32", "glm5"])
@@ -61,8 +62,10 @@ def test_the_layer_matches_transformers(tmp_path, kind):
 @pytest.mark.parametrize("kind", PREDICTING)
 def test_the_native_kernels_run_it_too(tmp_path, kernels, kind):
     save_pair(tmp_path, *(pair := tiny_pair(kind)))
-    errors = (drafted_logits(tmp_path, kernels, TOKENS) - oracle_logits(*pair, TOKENS)).abs()
-    assert errors.amax(1).median() < 0.01
+    choices = Choices(kernels)
+    ours = drafted_logits(tmp_path, kernels, TOKENS)
+    with choices.favoured():
+        assert divergences(oracle_logits(*pair, TOKENS), ours).mean() < 1e-5
 
 
 @pytest.mark.parametrize("kind", PREDICTING)

@@ -10,7 +10,11 @@ def subject():
     return request(7, prompt=101, max_tokens=70, temperature=0.9, top_k=80, top_p=0.95)
 
 
-@pytest.fixture(params=[("llama", "auto"), ("qwen3", "int8"), ("gpt2", "int8")], ids=str)
+DENSE = [("llama", "auto"), ("qwen3", "int8"), ("gpt2", "int8")]
+SPARSE = [("qwen3-moe", "int8"), ("deepseek-v3", "auto"), ("glm5", "int8")]
+
+
+@pytest.fixture(params=DENSE + SPARSE, ids=str)
 def driver(request, tiny, kernel_set):
     kind, weights = request.param
 
