@@ -27,7 +27,7 @@ _REQUESTS = (
 _STEP_TOKENS = 48
 _BLOCKS = 8
 _ROWS = 1 + len(_REQUESTS)  # With padding's.
-# A replay runs the very same kernels, but cuBLAS may choose differently on the capture's stream.
+# A replay runs the very same kernels, so it should be far closer than this.
 _TOLERANCE = 0.05
 
 
@@ -46,7 +46,7 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
     for index, layer in enumerate(model.layers):
         places[id(layer.attention_norm)] = f"layer {index}'s attention"
         places[id(layer.mlp_norm)] = f"layer {index}'s MLP"
-    checked = CheckedKernels(cast(GpuKernels, model.kernels), places, _ROWS)
+    checked = CheckedKernels(cast(GpuKernels, model.kernels), places, _ROWS, bool(runner.graphs))
     try:
         while plan := scheduler.plan():
             scheduler.commit(_step(runner, model, checked, plan))
@@ -75,6 +75,6 @@ def _step(runner: Runner, model: Decoder, checked: CheckedKernels, plan: StepPla
         raise MismatchError(f"{graph} gives logits that differ from its kernels' by {error:.0%}")
     if not lengths.equal(state.lengths):
         raise MismatchError(f"{graph} leaves other lengths than its kernels do")
-    if result.tokens != checked.draw(replayed, runner.vocab):
+    if result.tokens and result.tokens != checked.draw(replayed, runner.vocab):
         raise MismatchError(f"{graph} draws other tokens from its logits than the reference")
     return result

@@ -1,22 +1,36 @@
 """Runs each GPU kernel beside its reference, on the same inputs, and raises at the first mismatch.
 
-Rounding never builds up from op to op, so the tolerance is tight for a model of any depth.
+Rounding never builds up from op to op, so the tolerance is tight for a model of any depth. For
+the same reason, the ops after a choice of experts or positions are given the kernel's own choice.
 """
 
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.gpu.choices import indexed_well, routed_well, weights_for
+from tailrace.kernels.gpu.experts import Experts
 from tailrace.kernels.gpu.matrix import Matrix
-from tailrace.kernels.interface import BLOCK_SIZE, Activation, Batch, Heads, Norm, Tables
-from tailrace.kernels.reference.backend import ReferenceKernels
+from tailrace.kernels.interface import (
+    BLOCK_SIZE,
+    Activation,
+    Batch,
+    Heads,
+    Latents,
+    Norm,
+    Routing,
+    Tables,
+)
+from tailrace.kernels.reference.backend import DenseExperts, ReferenceKernels
 
 _TOLERANCE = 0.03  # Of a row's length. Rounding to bf16 costs a tenth of it.
 _SLICE = 1 << 24  # Weights that are widened at a time.
+_SHORT_LIST = 16  # Positions: well below the longest context of the self-check.
 _T = TypeVar("_T")
 
 
@@ -41,59 +55,136 @@ def _twin(value: _T) -> _T:
     return value
 
 
-class CheckedKernels:
-    """Has the ops of a step. `places` says where each norm is in the model, by its id."""
+def _first_blocks(cache: Tensor, used: Tensor) -> Tensor:
+    """A copy on the host, up to the highest of the blocks in `used`."""
+    return cache[: (int(used.max()) + 1) * BLOCK_SIZE].to("cpu", copy=True)
 
-    def __init__(self, kernels: GpuKernels, places: Mapping[int, str], rows: int) -> None:
-        """Only the first `rows` rows may be in use."""
-        self._kernels, self._reference, self._rows = kernels, ReferenceKernels(), rows
-        self._places, self._place = places, "the inputs"
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    matrix: Matrix
+    index: int
+
+
+def _parts(matrix: Matrix) -> list[Any]:
+    return [_Part(matrix, index) for index in range(matrix.parts)]
+
+
+class _Reference(ReferenceKernels):
+    """Multiplies on the device, by a `_Part`, since the weights would take long to copy."""
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Any) -> None:
+        whole, width = matrix.matrix, out.shape[1]
+        outputs = matrix.index * width + torch.arange(width, device=x.device)
+        step = _SLICE // whole.inputs
+        for ids, to in zip(torch.split(outputs, step), torch.split(out, step, 1), strict=True):
+            bias = None if whole.bias is None else whole.bias[ids]
+            super().linear(to, x, self.pack(whole.rows(ids), bias, int8=False))
+
+
+class CheckedKernels:
+    """Has the ops of a step. `places` names the part of the model that a norm begins, by its id."""
+
+    def __init__(
+        self, kernels: GpuKernels, places: Mapping[int, str], rows: int, captured: bool
+    ) -> None:
+        """Only the first `rows` rows may be in use. `captured` is whether steps run as graphs."""
+        self._kernels, self._reference, self._rows = kernels, _Reference(), rows
+        self._places, self._place, self._captured = places, "the inputs", captured
         self.upload, self.download = kernels.upload, kernels.download
 
     def prepare(self, batch: Batch) -> None:
         self._place = "the inputs"
-        self._kernels.synchronize()  # The uploads.
-        tables = (getattr(batch.tables, name)[: self._rows] for name in Tables.__slots__)
-        self._batch = _twin(replace(batch, tables=Tables(*tables)))
-        self._reference.prepare(self._batch)
+        self._reference.prepare(after := self._on_host(batch))
         self._kernels.prepare(batch)
         for name in ("tokens", "rows", "positions", "slots"):
-            self._compare("prepare", getattr(batch, name), getattr(self._batch, name))
-        self._compare("prepare", batch.state.lengths, self._batch.state.lengths)
+            self._compare("prepare", getattr(batch, name), getattr(after, name))
+        self._compare("prepare", batch.state.lengths, after.state.lengths)
 
     def embed(self, out: Tensor, table: Matrix, ids: Tensor) -> None:
         self._kernels.embed(out, table, ids)
         self._compare("embed", out, table.rows(ids))
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
-        self._place = self._places[id(norm)]
+        self._place = self._places.get(id(norm), self._place)
         self._both("norm", out, residual, delta, norm)
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        # On the device, since the weights would take long to copy.
-        parts = []
-        outputs = torch.arange(matrix.outputs, device=x.device)
-        for ids in torch.split(outputs, _SLICE // matrix.inputs):
-            bias = None if matrix.bias is None else matrix.bias[ids]
-            dense = self._reference.pack(matrix.rows(ids), bias, int8=False)
-            parts.append(x.new_empty((len(x), len(ids)), dtype=torch.float32))
-            self._reference.linear(parts[-1], x.float(), dense)
-        self._kernels.linear(out, x, matrix)
-        self._compare("linear", out, torch.cat(parts, 1))
+        self._multiply("linear", out, x, matrix)
+
+    def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix) -> None:
+        self._multiply("linear_heads", out, x, matrices)
+
+    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
+        self._kernels.route(choices, weights, logits, rule)
+        self._kernels.synchronize()
+        routed = _twin(choices), _twin(logits), _twin(rule)
+        if not routed_well(*routed):
+            raise self._mismatch("route", "chooses other experts than the reference")
+        self._compare("route", weights, weights_for(*routed))
+
+    def mix(
+        self, out: Tensor, x: Tensor, experts: Experts, choices: Tensor, weights: Tensor, add: bool
+    ) -> None:
+        pairs = zip(_parts(experts.expand), _parts(experts.reduce), strict=True)
+        expected, dense = out.to(torch.float32, copy=True), DenseExperts(experts.shape, list(pairs))
+        self._reference.mix(expected, x.float(), dense, choices, weights, add)
+        self._kernels.mix(out, x, experts, choices, weights, add)
+        self._compare("mix", out, expected)
+
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
+        self._both("rotate", x, rope[: int(positions.max()) + 1], positions)
+
+    def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
+        expected = _first_blocks(cache, slots // BLOCK_SIZE)
+        self._reference.scatter(expected, _twin(x), _twin(slots))
+        self._kernels.scatter(cache, x, slots)
+        self._compare_caches("scatter", cache, expected)
+
+    def index(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+    ) -> None:
+        twin, lists = self._on_host(batch), [out]
+        inputs = _twin(queries), _twin(gains), _first_blocks(keys, twin.state.block_table)
+        if twin.positions.max() < out.shape[1]:  # All of the context fits, and nothing is ranked.
+            lists.append(out.new_zeros(len(out), _SHORT_LIST))
+        for listed in lists:
+            self._kernels.index(listed, queries, gains, keys, batch)
+            self._kernels.synchronize()
+            if not indexed_well(_twin(listed), *inputs, twin):
+                raise self._mismatch("index", "lists other positions than the reference")
+
+    def attend_latent(
+        self,
+        out: Tensor,
+        plain: Tensor,
+        rotary: Tensor,
+        cache: Latents,
+        scale: float,
+        chosen: Tensor | None,
+        batch: Batch,
+    ) -> None:
+        expected, twin = _twin(out), self._on_host(batch)
+        parts = (_first_blocks(x, twin.state.block_table) for x in (cache.plain, cache.rotary))
+        self._reference.attend_latent(
+            expected, _twin(plain), _twin(rotary), Latents(*parts), scale, _twin(chosen), twin
+        )
+        self._kernels.attend_latent(out, plain, rotary, cache, scale, chosen, batch)
+        self._compare("attend_latent", out, expected)
 
     def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
-        twin_qkv, twin_cache = _twin(qkv), self._cache_in_use(cache)
+        twin_qkv, twin = _twin(qkv), self._on_host(batch)
+        twin_cache = _first_blocks(cache, twin.state.block_table)
         rope = None if heads.rope is None else heads.rope[: len(twin_cache)]
-        self._reference.store_kv(
-            twin_qkv, twin_cache, _twin(replace(heads, rope=rope)), self._batch
-        )
+        self._reference.store_kv(twin_qkv, twin_cache, _twin(replace(heads, rope=rope)), twin)
         self._kernels.store_kv(qkv, cache, heads, batch)
         self._compare("store_kv", qkv, twin_qkv)
-        self._compare("store_kv", cache[: len(twin_cache)], twin_cache)
+        self._compare_caches("store_kv", cache, twin_cache)
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
-        expected = _twin(out)
-        self._reference.attend(expected, _twin(qkv), self._cache_in_use(cache), heads, self._batch)
+        expected, twin = _twin(out), self._on_host(batch)
+        twin_cache = _first_blocks(cache, twin.state.block_table)
+        self._reference.attend(expected, _twin(qkv), twin_cache, heads, twin)
         self._kernels.attend(out, qkv, cache, heads, batch)
         self._compare("attend", out, expected)
 
@@ -101,16 +192,23 @@ class CheckedKernels:
         self._both("activate", out, x, kind)
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
-        self._both("select", out, x, indices)
+        self._kernels.select(out, x, indices)
+        self._kernels.synchronize()
+        self._compare("select", out, x[indices])  # On the device, since `x` may be a whole cache.
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
-        self._place = "the sampler"
-        expected, after = _twin(out), _twin(self._batch)
+        self._place, self._sampled = "the sampler", self._on_host(batch, tables=True)
+        expected, after = _twin(out), _twin(self._sampled)
         self._reference.sample(expected, _twin(logits), vocab, after, greedy=False)
         self._kernels.sample(out, logits, vocab, batch, greedy)
         self._compare("sample", out, expected)
-        self._compare("sample", batch.state.last_tokens, after.state.last_tokens)
-        self._compare("sample", batch.tables.counts[: self._rows], after.tables.counts)
+        self._compare_rows("sample", batch, after)
+
+    def accept(self, samples: Tensor, batch: Batch) -> None:
+        self._place, after = "the sampler", self._on_host(batch, tables=True)
+        self._reference.accept(_twin(samples), after)
+        self._kernels.accept(samples, batch)
+        self._compare_rows("accept", batch, after)
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
         self._place = "the logprobs"
@@ -124,14 +222,30 @@ class CheckedKernels:
         self._compare("rank", out[:, 2::2].int(), expected[:, 2::2].int())
 
     def draw(self, logits: Tensor, vocab: int) -> list[int]:
-        """What the reference draws from these logits, for the latest step's picks."""
+        """What the reference draws from these logits, for the latest `sample`'s first picks."""
         tokens = torch.zeros(len(logits), dtype=torch.int32)
-        self._reference.sample(tokens, _twin(logits), vocab, _twin(self._batch), greedy=False)
+        batch = _twin(replace(self._sampled, picks=self._sampled.picks[: len(logits)]))
+        self._reference.sample(tokens, _twin(logits), vocab, batch, greedy=False)
         return tokens.tolist()
 
-    def _cache_in_use(self, cache: Tensor) -> Tensor:
-        blocks = int(self._batch.state.block_table.max()) + 1
-        return cache[: blocks * BLOCK_SIZE].to("cpu", copy=True)
+    def _on_host(self, batch: Batch, tables: bool = False) -> Batch:
+        """Its tables are large, and empty unless asked for."""
+        self._kernels.synchronize()  # The uploads.
+        rows, whole = self._rows if tables else 0, batch.tables
+        cut = Tables(whole.counts[:rows], whole.biases[:rows], whole.masks[: None if tables else 0])
+        state = replace(batch.state, block_table=batch.state.block_table[: self._rows])
+        return _twin(replace(batch, state=state, tables=cut))
+
+    def _multiply(self, op: str, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        expected = torch.empty_like(out, dtype=torch.float32)
+        self._reference.linear_heads(expected, x.float(), _parts(matrix))
+        launch: Callable[[], None] = partial(getattr(self._kernels, op), out, x, matrix)
+        # cuBLAS may round differently in a graph. That is enough to swap two experts that nearly
+        # tie, after which this step's logits would be far from the replayed one's.
+        if self._captured:
+            launch = self._kernels.capture(launch).replay
+        launch()
+        self._compare(op, out, expected)
 
     def _both(self, op: str, *arguments: Any) -> None:
         twins = [_twin(argument) for argument in arguments]
@@ -140,6 +254,16 @@ class CheckedKernels:
         for actual, expected in zip(arguments, twins, strict=True):
             if isinstance(actual, Tensor):
                 self._compare(op, actual, expected)
+
+    def _compare_caches(self, op: str, cache: Tensor, expected: Tensor) -> None:
+        """Apart from the block that all padding writes to, in no order."""
+        if len(expected) > BLOCK_SIZE:
+            self._compare(op, cache[BLOCK_SIZE : len(expected)], expected[BLOCK_SIZE:])
+
+    def _compare_rows(self, op: str, batch: Batch, expected: Batch) -> None:
+        self._compare(op, batch.state.lengths, expected.state.lengths)
+        self._compare(op, batch.state.last_tokens, expected.state.last_tokens)
+        self._compare(op, batch.tables.counts[: self._rows], expected.tables.counts)
 
     def _compare(self, op: str, actual: Tensor, expected: Tensor) -> None:
         self._kernels.synchronize()
@@ -151,4 +275,7 @@ class CheckedKernels:
             return
         else:
             detail = "gives other values than the reference"
-        raise MismatchError(f"in {self._place}, the {op} kernel {detail}")
+        raise self._mismatch(op, detail)
+
+    def _mismatch(self, op: str, detail: str) -> MismatchError:
+        return MismatchError(f"in {self._place}, the {op} kernel {detail}")

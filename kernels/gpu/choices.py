@@ -1,0 +1,68 @@
+"""Judges what `route` and `index` chose, on the host.
+
+Two scores that differ only by rounding may fall either way, and what follows then differs by far
+more than rounding. So a choice is right unless a candidate that it passed over is surely better.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import BLOCK_SIZE, Batch, Routing
+from tailrace.kernels.reference import routing
+
+# Of the size of a score's terms. Kernel and judge both work in float32, from the same inputs.
+_ROUTING_MARGIN, _INDEX_MARGIN = 1e-5, 1e-4
+_FLUSHED = 1e-36  # A GPU may take a smaller score for zero.
+
+
+def routed_well(choices: Tensor, logits: Tensor, rule: Routing) -> bool:
+    choices, (tokens, experts) = choices.long(), logits.shape
+    if choices.min() < 0 or choices.max() >= experts:
+        return False
+    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
+    bias = torch.zeros(experts) if rule.bias is None else rule.bias
+    margin = _ROUTING_MARGIN * (scores + bias.abs()) + _FLUSHED
+    low, high = scores + bias - margin, scores + bias + margin
+
+    if rule.kept_groups < rule.groups:
+        members = experts // rule.groups
+        least, most = (x.view(tokens, -1, members).topk(2).values.sum(2) for x in (low, high))
+        surely_kept = (most[:, None] >= least[..., None]).sum(2) <= rule.kept_groups
+        surely_dropped = (least[:, None] > most[..., None]).sum(2) >= rule.kept_groups
+        kept = surely_kept.scatter(1, choices // members, True)
+        if (kept & surely_dropped).any() or (kept.sum(1) > rule.kept_groups).any():
+            return False
+        low = low.masked_fill(~kept.repeat_interleave(members, 1), -torch.inf)
+
+    for choice in choices.T[..., None]:
+        if not (high.gather(1, choice) >= low.amax(1, keepdim=True)).all():
+            return False
+        low, high = low.scatter(1, choice, -torch.inf), high.scatter(1, choice, torch.nan)
+    return True
+
+
+def weights_for(choices: Tensor, logits: Tensor, rule: Routing) -> Tensor:
+    """The reference's, under a bias that makes it choose the same. No score is above 1."""
+    active = choices.shape[1]
+    ranks = 2.0 * torch.arange(active, 0, -1).expand(choices.shape)
+    bias = torch.zeros_like(logits).scatter(1, choices.long(), ranks)
+    return routing.route(logits, active, replace(rule, bias=bias, groups=1, kept_groups=1))[1]
+
+
+def indexed_well(out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch) -> bool:
+    for t, position in enumerate(batch.positions.tolist()):
+        past, listed = torch.arange(position + 1), out[t, : position + 1]
+        kept = torch.isin(past, listed)
+        if not past[kept].equal(listed.long()):  # Visible, distinct and rising.
+            return False
+        if kept.all():
+            continue
+        blocks = batch.state.block_table[batch.rows[t], past // BLOCK_SIZE]
+        seen = keys[blocks * BLOCK_SIZE + past % BLOCK_SIZE].float()
+        products = queries[t].view(gains.shape[1], -1) @ seen.T
+        scores, margin = gains[t] @ products.relu(), (gains[t].abs() @ products.abs()).max()
+        if not scores[kept].min() >= scores[~kept].max() - _INDEX_MARGIN * margin:
+            return False
+    return True
