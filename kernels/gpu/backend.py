@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -60,6 +61,8 @@ class GpuKernels:
         self._expert_shapes: set[ExpertShape] = set()
         self._expert_scratch: ExpertScratch | None = None
         self._index_scores: Tensor | None = None
+        # A graph knows only the addresses of its scratch, which a later `reserve` must not free.
+        self._held: WeakKeyDictionary[Graph, object] = WeakKeyDictionary()
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
@@ -149,7 +152,10 @@ class GpuKernels:
     def capture(self, region: Callable[[], None]) -> Graph:
         if not self._launch.frozen:
             raise CaptureError("the kernels must be warmed up and frozen before a capture")
-        return self._queue.capture(region)
+        graph = self._queue.capture(region)
+        scratch = self._sampler_scratch, self._expert_scratch, self._index_scores, self._partials
+        self._held[graph] = scratch
+        return graph
 
     def prepare(self, batch: Batch) -> None:
         rowwise.prepare(self._launch, batch)

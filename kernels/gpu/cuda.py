@@ -2,6 +2,7 @@
 
 import gc
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -22,7 +23,8 @@ class CudaGraph:
         self.nodes = driver.graph_nodes(graph.raw_cuda_graph())
 
     def replay(self) -> None:
-        self.graph.replay()
+        if self.nodes:
+            self.graph.replay()
 
 
 class CudaDevice:
@@ -78,7 +80,9 @@ class CudaDevice:
         sibling = next(iter(self._graphs), None)
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         # Not torch.cuda.graph, which empties the allocator for each of our hundreds of pieces.
-        with torch.cuda.stream(self._capture_stream):
+        with torch.cuda.stream(self._capture_stream), warnings.catch_warnings():
+            # As the piece between an indexer and its attention is.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_begin(
                 pool=sibling.graph.pool() if sibling else None, capture_error_mode="thread_local"
             )

@@ -69,7 +69,7 @@ def graph_nodes(graph: int) -> Counter[str]:
     """A captured graph's nodes, counted by their kernel's name or else by their type."""
     handle = cuda.CUgraph(graph)
     _, count = _ask(cuda.cuGraphGetNodes, handle, 0)
-    nodes, _ = _ask(cuda.cuGraphGetNodes, handle, count)
+    nodes = _ask(cuda.cuGraphGetNodes, handle, count)[0] if count else []
     return Counter(map(_node_name, nodes))
 
 

@@ -77,7 +77,9 @@ def _threshold(
             leading = _read(scores, key, count) >> shift
             undecided = (key < count) & (leading >> 8 == floor)
             tally += tl.histogram((leading & 255).to(tl.int32), 256, undecided)
-        found = tl.max(tl.where(tl.cumsum(tally, 0, reverse=True) >= wanted, byte, 0))
+        # Not a reverse scan, which in Triton has had faults that the interpreter doesn't share.
+        at_least = tl.sum(tally) - tl.cumsum(tally, 0) + tally
+        found = tl.max(tl.where(at_least >= wanted, byte, 0))
         wanted -= tl.sum(tl.where(byte > found, tally, 0))
         floor = floor << 8 | found.to(tl.uint32)
     return floor, wanted
