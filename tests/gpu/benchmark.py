@@ -27,7 +27,7 @@ from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
 from tests.gpu.shapes import SHAPES, save_shape
 
-BANDWIDTH_SHARES = {"Llama-3.2-1B": 0.6, "Llama-3.1-8B": 0.8}
+BANDWIDTH_SHARES = {"Llama-3.2-1B": 0.6, "Llama-3.1-8B": 0.8}  # Other shapes have no target.
 MOST_IDLE = MOST_SAMPLING_COST = 0.05
 GREEDY = Sampling()
 GENERAL = {
@@ -99,6 +99,15 @@ def decode(engine, plan, streams, sampling):
     return streams * (len(full) - 1) / wall, 1 - busy / wall
 
 
+def parameters_read(spec):
+    """By one token: not an untied embedding, nor the experts that it passes over."""
+    unread = 0 if spec.tied_head else spec.vocab * spec.hidden
+    if spec.mixture:
+        shape, layers = spec.mixture.shape, sum(layer.sparse for layer in spec.layers)
+        unread += layers * (shape.count - shape.active) * 3 * shape.hidden * shape.intermediate
+    return spec.matrix_parameters - unread
+
+
 def measure_tailrace(folder, plan):
     """The bytes that one decode step must read, and medians by (streams, sampling)."""
     checkpoint = Checkpoint(str(folder))
@@ -113,8 +122,7 @@ def measure_tailrace(folder, plan):
         case: [statistics.median(turn[i][figure] for turn in turns) for figure in range(2)]
         for i, case in enumerate(cases)
     }
-    looked_up = 0 if spec.tied_head else spec.vocab * spec.hidden  # Not read whole.
-    return (spec.matrix_parameters - looked_up) * checkpoint.dtype.itemsize, medians
+    return parameters_read(spec) * checkpoint.dtype.itemsize, medians
 
 
 def measure_transformers(folder, plan):
@@ -174,15 +182,14 @@ def report(name, folder, plan, peak, least_share):
     single, (batch, idle) = medians[1, GREEDY][0], medians[plan.streams, GREEDY]
     share = single * step_bytes / peak
     print(name)
+    alone = f"1 stream: {single:,.0f} tokens/s, {share:.0%} of bandwidth"
+    together = f"{plan.streams} streams: {batch:,.0f} tokens/s, idle {idle:.1%}"
+    if least_share is None:
+        print(f"  {alone}\n  {together}", flush=True)
+        return single, True
     checks = [
-        verdict(
-            f"1 stream: {single:,.0f} tokens/s, {share:.0%} of bandwidth, target {least_share:.0%}",
-            share >= least_share,
-        ),
-        verdict(
-            f"{plan.streams} streams: {batch:,.0f} tokens/s, idle {idle:.1%}, target under 5%",
-            idle < MOST_IDLE,
-        ),
+        verdict(f"{alone}, target {least_share:.0%}", share >= least_share),
+        verdict(f"{together}, target under 5%", idle < MOST_IDLE),
     ]
     for streams, (style, sampling) in itertools.product((1, plan.streams), GENERAL.items()):
         cost = medians[streams, GREEDY][0] / medians[streams, sampling][0] - 1
@@ -200,7 +207,7 @@ def main(plan, shapes):
         ours = {}
         for name, folder in folders.items():
             release()
-            ours[name] = report(name, folder, plan, peak, BANDWIDTH_SHARES[name])
+            ours[name] = report(name, folder, plan, peak, BANDWIDTH_SHARES.get(name))
         release()
         fits = plan.device == "cpu" or memory_share(next(iter(folders.values())))
         for name, folder in folders.items():

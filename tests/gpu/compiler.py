@@ -1,7 +1,8 @@
 """Compiles every kernel variant that the engine launches for a model, with no GPU or driver.
 
-Usage: python -m tests.gpu.compiler CAPABILITY FOLDER [int8] [deterministic]. It is a process of
-its own because Triton decides between compiling and interpreting when it is imported.
+Usage: python -m tests.gpu.compiler CAPABILITY FOLDER [int8] [deterministic] [drafts] [KERNEL...].
+If kernels are named, the others' variants are only told apart. It is a process of its own because
+Triton decides between compiling and interpreting when it is imported.
 """
 
 import json
@@ -10,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -26,6 +28,7 @@ from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.scheduler import Scheduler
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.interface import BLOCK_SIZE
+from tests.support.batches import Sequences
 from tests.support.devices import InterpretedDevice
 
 SCORES = ("logprobs", "prompt_logprobs")
@@ -37,9 +40,9 @@ class CompilingDevice(InterpretedDevice):
     place = torch.device("meta")
     multiprocessors = 132
 
-    def __init__(self, capability):
+    def __init__(self, capability, only):
         super().__init__()
-        self.compiled = {}
+        self.compiled, self._only = {}, only
         driver = SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
             get_current_device=lambda: 0,
@@ -50,6 +53,9 @@ class CompilingDevice(InterpretedDevice):
     def launch(self, kernel, grid, arguments, constants):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
+        if self._only and kernel.fn.__name__ not in self._only:
+            bind = kernel.device_caches[0][-1]
+            return kernel.fn.__name__, str(bind(*arguments, **constants)[1:])
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants
         return compiled.hash
@@ -86,6 +92,16 @@ def serve_random_traffic(runner, limits):
             scheduler.commit(runner.launch(plan)())
 
 
+def verify_drafts(kernels, vocab, rows):
+    sequences = Sequences(kernels, rows, 3, vocab=vocab)
+    batch = sequences.step({row + 1: [0] * 3 for row in range(rows)}, pick_all=True)
+    logits = torch.empty(3 * rows, vocab, device="meta")
+    for greedy in (False, True):
+        tentative = replace(batch, depths=batch.positions, lead=rows - 1)
+        kernels.sample(batch.picks, logits, vocab, tentative, greedy)
+    kernels.accept(batch.picks, batch)
+
+
 def resources(compiled, constants):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -110,13 +126,16 @@ def resources(compiled, constants):
 
 
 def main(capability, folder, *options):
-    checkpoint, device = Checkpoint(folder), CompilingDevice(int(capability))
+    only = {name for name in options if name.endswith("_kernel")}
+    checkpoint, device = Checkpoint(folder), CompilingDevice(int(capability), only)
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     loader = WeightLoader(
         Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options, 1024
     )
     model, vocab = loader.load(), checkpoint.spec.vocab
     Runner(model, Limits(1024, rows=256, step_tokens=2048, blocks=256), vocab).warm_up()
+    if "drafts" in options:
+        verify_drafts(kernels, vocab, rows=1)
     kernels.freeze()
 
     # As at start, the sizes that are served differ from those of the warm-up.
@@ -125,6 +144,8 @@ def main(capability, folder, *options):
     serve_random_traffic(runner, limits)
     runner.capture()
     serve_random_traffic(runner, limits)
+    for rows in (2, 16, 17) if "drafts" in options else ():
+        verify_drafts(kernels, vocab, rows)
     print(json.dumps([resources(*variant) for variant in device.compiled.values()]))
 
 

@@ -7,8 +7,14 @@ from tailrace.kernels.gpu.backend import GpuKernels
 from tests.conftest import ON_GPU
 from tests.support.devices import InterpretedDevice
 
-# The interpreter's bf16 is silently wrong.
+# Interpreted, bf16 takes the same paths as fp16, so the slow tests of each kernel leave it out.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+if not ON_GPU:
+    from tests.gpu import interpreter
+
+    interpreter.add_bfloat16()
+    interpreter.check_bounds()
+    interpreter.skip_idle_work()
 
 
 def open_device():

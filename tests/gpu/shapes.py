@@ -21,6 +21,20 @@ def _llama_3(hidden, intermediate, layers, tied):
 SHAPES = {
     "Llama-3.2-1B": _llama_3(2048, 8192, 16, tied=True),
     "Llama-3.1-8B": _llama_3(4096, 14336, 32, tied=False),
+    "Granite-3.1-1B-A400M": {
+        "model_type": "granitemoe",
+        "dtype": "bfloat16",
+        "vocab_size": 49155,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+    },
 }
 
 

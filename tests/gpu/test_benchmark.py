@@ -4,9 +4,12 @@ import re
 
 import pytest
 
+from tailrace.engine.models.checkpoint import Checkpoint
 from tests.conftest import ON_GPU
 from tests.gpu import benchmark
-from tests.gpu.shapes import SHAPES
+from tests.gpu.shapes import SHAPES, save_shape
+
+GRANITE = "Granite-3.1-1B-A400M"
 
 
 @pytest.mark.skipif(ON_GPU, reason="the benchmark itself follows")
@@ -14,8 +17,15 @@ def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 300}
     tiny = SHAPES["Llama-3.1-8B"] | sizes | {"num_attention_heads": 8}
     plan = benchmark.Plan("cpu", 4, 8, 16, turns=1, probe_bytes=1 << 20, compiled_baseline=False)
-    status = benchmark.main(plan, {"Llama-3.1-8B": tiny})
+    shapes = {"Llama-3.1-8B": tiny, GRANITE: SHAPES[GRANITE] | sizes}
+    status = benchmark.main(plan, shapes)
     printed = capsys.readouterr().out
-    assert len(re.findall(r"[1-9][\d,]* tokens/s", printed)) == 3
+    assert len(re.findall(r"[1-9][\d,]* tokens/s", printed)) == 6
     assert len(re.findall(r"target .*: (met|MISSED)", printed)) == 6
     assert status == ("MISSED" in printed)
+
+
+def test_a_token_reads_only_its_own_experts(tmp_path):
+    spec = Checkpoint(str(save_shape(tmp_path, SHAPES[GRANITE]))).spec
+    assert spec.matrix_parameters == pytest.approx(1.33e9, rel=0.01)
+    assert benchmark.parameters_read(spec) == pytest.approx(430e6, rel=0.01)

@@ -1,5 +1,6 @@
 """Routing and the grouped products against the reference."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -99,6 +100,19 @@ def test_deterministic_mixtures_ignore_the_batch(invariant_kernels, dtype, int8)
     experts = k.pack_experts(shape, weights_of(shape, dtype), int8=int8)
     inputs = inputs_of(shape, 70, dtype)
     assert same_bits(mix(k, experts, *(x[-1:] for x in inputs)), mix(k, experts, *inputs)[-1:])
+
+
+def test_a_graph_keeps_its_scratch_through_a_later_reserve(device):
+    kernels, shape = GpuKernels(device, torch.float16, False), ExpertShape(3, 2, 8, 8, "silu")
+    kernels.pack_experts(shape, weights_of(shape, torch.float16), int8=False)
+    kernels.reserve(1, 1, 1)
+    kernels.freeze()
+    graph, scratch = kernels.capture(list), weakref.ref(kernels._expert_scratch.order)
+    kernels.reserve(2, 1, 1)
+    graph.replay()  # It is empty, as the piece between an indexer and its attention is.
+    assert scratch() is not None
+    del graph
+    assert scratch() is None
 
 
 def test_experts_that_were_packed_after_reserving_are_refused(device):

@@ -98,6 +98,29 @@ def test_deterministic_attention_ignores_the_batch(invariant_kernels, dtype, mos
     assert same_bits(alone, crowded[:1])
 
 
+def test_slots_beyond_the_reach_of_32_bit_offsets(device):
+    """Of the cache's 4 GiB, only the pages that are written take any memory on a host."""
+    kernels, first = GpuKernels(device, torch.float16, False), 2**31 // 128 // BLOCK_SIZE
+    kernels.reserve(5, 1, 1, BLOCK_SIZE)
+    large = torch.empty((first + 1) * BLOCK_SIZE, 128, dtype=torch.float16, device=device.place)
+    x, gains = put(kernels, randn(5, 128)), put(kernels, torch.ones(5, 1), torch.float32)
+
+    def run(block):
+        sequences = Sequences(kernels, 1, 5)
+        state = sequences.step({1: [0]}).state
+        kernels.upload(state.block_table[1], 0, [block])
+        kernels.upload(state.lengths, 1, [0])
+        batch, out = sequences.step({1: [0] * 5}), torch.zeros_like(x)
+        chosen = put(kernels, torch.zeros(5, 3), torch.int32)
+        kernels.scatter(large, x, batch.slots)
+        kernels.index(chosen, x, gains, large, batch)
+        kernels.attend_latent(out, x, x, Latents(large, large), 0.01, chosen, batch)
+        assert get(kernels, batch.slots)[0] == block * BLOCK_SIZE
+        return get(kernels, out)
+
+    assert same_bits(run(first), run(1))
+
+
 def index(kernels, most, levels=9, spoil=lambda queries, gains: None):
     """Inputs are small whole numbers, so that every score is exact and many tie."""
 
