@@ -153,8 +153,9 @@ def attend(kernels, dtype, geometry, steps, window=None, qkv=None):
     """Runs steps of {row: token count}. Returns each row's outputs, and the cache."""
     count, kv_heads, head_dim = geometry
     norm = norm_of(kernels, head_dim) if window else None
-    rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2)).table(LENGTH).to(kernels.device)
-    heads = Heads(count, head_dim**-0.5, window, None if head_dim % 2 else rope, norm, norm)
+    rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2))
+    table = None if head_dim % 2 else rope.table(LENGTH, head_dim).to(kernels.device)
+    heads = Heads(count, head_dim**-0.5, window, table, norm, norm)
     sequences = Sequences(kernels, 3, LENGTH)
     kernels.reserve(LENGTH, 1, 1)
     cache = kernels.allocate_cache(CacheShape(2, kv_heads, head_dim), sequences.blocks)[1]
