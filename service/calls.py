@@ -1,9 +1,23 @@
 """The ways in which models write tool calls."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tags:
+    """What stands around a function's name, and around each argument's key and bare value."""
+
+    name: str
+    after_name: str = ""
+    key: str
+    after_key: str
+    value: str = ""
+    after_value: str
+    end: str
+    padded: bool = False  # A value has a line break on either side.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -12,6 +26,7 @@ class CallFormat:
 
     name: str
     markers: tuple[str, ...]  # The first begins the calls. A model may have a token for each.
+    beginnings: int = 1  # So many of the markers may stand for the first, itself included.
     opening: str = ""
     head: str  # NAME stands for the function's.
     tail: str
@@ -19,6 +34,11 @@ class CallFormat:
     closing: str = ""
     punctuation: str = ""  # What a model may put around its calls, besides markers and spaces.
     bare: bool = False  # Its models make one call, and may leave out the marker.
+    tags: Tags | None = None  # How its models write arguments, unless a grammar makes them JSON.
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return self.markers[: self.beginnings]
 
     @property
     def is_json(self) -> bool:
@@ -49,7 +69,8 @@ LLAMA = CallFormat(
 )
 GRANITE = CallFormat(
     name="granite",
-    markers=("<|tool_call|>",),
+    markers=("<|tool_call|>", "<tool_call>"),
+    beginnings=2,  # Granite 3.1 writes the second, though its template asks for the first.
     opening="<|tool_call|>[",
     head='{"name": "NAME", "arguments": ',
     tail="}",
@@ -81,6 +102,42 @@ DEEPSEEK_V31 = CallFormat(
     between="",
     closing=_END_CALLS,
 )
+GLM_45 = CallFormat(
+    name="glm-4.5",
+    markers=(*HERMES.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    head="<tool_call>NAME\n",
+    tail="\n</tool_call>",
+    between="\n",
+    tags=Tags(
+        name="<tool_call>",
+        key="<arg_key>",
+        after_key="</arg_key>",
+        value="<arg_value>",
+        after_value="</arg_value>",
+        end="</tool_call>",
+    ),
+)
+GLM_47 = replace(GLM_45, name="glm-4.7", tail="</tool_call>", between="")
+QWEN3_CODER = CallFormat(
+    name="qwen3-coder",
+    markers=(*HERMES.markers, "<function=", "</function>"),
+    head="<tool_call>\n<function=NAME>\n",
+    tail="\n</function>\n</tool_call>",
+    between="\n",
+    tags=Tags(
+        name="<function=",
+        after_name=">",
+        key="<parameter=",
+        after_key=">",
+        after_value="</parameter>",
+        end="</function>",
+        padded=True,
+    ),
+)
+
+DSML = "\uff5cDSML\uff5c"
+"""A special token within DeepSeek-V3.2's tags, where neither parser nor grammar can take one."""
+UNSUPPORTED = replace(HERMES, name="unsupported")
 
 
 def format_of(template: str) -> CallFormat | None:
@@ -89,9 +146,10 @@ def format_of(template: str) -> CallFormat | None:
         return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
     if "<|tool_call|>" in template:
         return GRANITE
-    # Some templates put XML arguments between the same markers.
-    if "<tool_call>" in template and "<function=" not in template and "<arg_key>" not in template:
-        return HERMES
+    if "<tool_call>" in template:
+        if "<arg_key>" in template:
+            return GLM_47 if "</arg_key><arg_value>" in template else GLM_45
+        return QWEN3_CODER if "<function=" in template else HERMES
     if "<|python_tag|>" in template or "ipython" in template:
         return LLAMA
     return None

@@ -107,8 +107,8 @@ class GrammarWriter:
     def _calls_or_words(self, calling: Calling, free: bool) -> list[str]:
         form, marker = calling.format, calling.format.markers[0]
         if not form.bare:
-            opening = self._up_to(marker) if free else self._literal(marker)
-            return [f"{opening} {self._calls(calling)}", *["TEXT"] * free]
+            opening = " | ".join(map(self._up_to if free else self._literal, form.starts))
+            return [f"({opening}) {self._calls(calling)}", *["TEXT"] * free]
         # A lexeme never gives back what it has read. So beside JSON a call is cut as JSON is, and
         # beside words its head is one lexeme, with which the words may not begin.
         heads, calls = [], []

@@ -6,11 +6,12 @@ the whole, and its result doesn't depend on where the text was cut.
 
 import json
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tailrace.service.calls import END_THINK, THINK
+from tailrace.service.arguments import as_json, types_of
+from tailrace.service.calls import END_THINK, THINK, Tags
 from tailrace.service.constraints import Calling
 from tailrace.service.template import Thinking
 from tailrace.service.text import partial_match
@@ -20,6 +21,7 @@ Reading = Generator[None, None, T]
 
 _JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 _MARKED_HEAD = re.compile(r"(?:function<[^<>]+>)?([^\s<>]+)(?:<[^<>]+>)?\s*(?:```(?:json)?\s*)?")
+_IN_NAME = re.compile(r'[^\s"\\<>]')
 _BARE_STARTS = ('{"name"', '{"type":"function"')
 _LONGEST_HEAD = 400
 _SPACES = " \n\r\t"
@@ -75,15 +77,15 @@ class Splitter:
             space = yield from self._skip(())
             if (yield from self._take((THINK,))) or thinking == "has begun":
                 yield from self._skip(())
-                yield from self._pass_until(END_THINK, "reasoning")
+                yield from self._pass_until((END_THINK,), "reasoning")
                 yield from self._skip((END_THINK,))
             else:
                 self._text = space + self._text
         if calling := self.calling:
             if calling.format.bare and (yield from self._starts_bare()):
                 yield from self._calls(calling, known_only=True)
-            marker = calling.format.markers[0]
-            while not self.done and (yield from self._pass_until(marker, "content")):
+            starts = calling.format.starts
+            while not self.done and (yield from self._pass_until(starts, "content")):
                 yield from self._calls(calling, known_only=False)
         while not self.done:
             self._parts.content += self._pop(len(self._text))
@@ -96,13 +98,15 @@ class Splitter:
             skipped = yield from self._skip((*form.markers, *form.punctuation))
             if form.is_json and self._text.startswith("{"):
                 text = yield from self._json_call(calling, known_only)
-            elif not form.is_json and skipped.rstrip().endswith(form.markers[2]):
+            elif form.tags and skipped.rstrip().endswith(form.tags.name):
+                text = yield from self._tagged_call(calling, form.tags)
+            elif not (form.is_json or form.tags) and skipped.rstrip().endswith(form.markers[2]):
                 text = yield from self._marked_call()
             else:
                 if self.calls == before:
                     self._parts.content += skipped
-                elif self._final and any(marker.startswith(self._text) for marker in form.markers):
-                    self._text = ""  # The reply was cut within a marker.
+                else:
+                    self._drop_half_of(form.markers)
                 return
             if text is not None:
                 self._parts.content += skipped + text
@@ -136,8 +140,7 @@ class Splitter:
             return text
         given = given if isinstance(given, str) else json.dumps(given or {}, ensure_ascii=False)
         name, given = (s.encode(errors="replace").decode() for s in (call["name"], given))
-        self._parts.calls.append(CallPart(self.calls, name, given))
-        self.calls += 1
+        self._begin(name, given)
         return None
 
     def _marked_call(self) -> Reading[str | None]:
@@ -149,17 +152,85 @@ class Splitter:
             text += self._pop(1)
         return text
 
+    def _tagged_call(self, calling: Calling, tags: Tags) -> Reading[str | None]:
+        name = ""
+        while (
+            len(name) < _LONGEST_HEAD and (yield from self._more()) and _IN_NAME.match(self._text)
+        ):
+            name += self._pop(1)
+        text = name + (yield from self._skip(tags.after_name))
+        if name and self._text.startswith("{"):
+            yield from self._stream_arguments(name)
+            return None
+        if not (name and (tag := (yield from self._take((tags.key, tags.end))))):
+            return text
+        schemas = (f.parameters for f in calling.functions if f.name == name and f.parameters)
+        schema, comma = next(schemas, {}), ""
+        self._begin(name, "{")
+        while tag == tags.key:
+            key: list[str] = []
+            if not (yield from self._read_until((tags.after_key,), key.append)):
+                return None
+            self._add(f"{comma}{json.dumps(''.join(key), ensure_ascii=False)}: ")
+            if not (yield from self._tagged_value(tags, types_of(schema, "".join(key)))):
+                return None
+            yield from self._skip(())
+            tag, comma = (yield from self._take((tags.key,))), ", "
+            self._drop_half_of(() if tag else (tags.key,))
+        self._add("}")
+        return None
+
+    def _tagged_value(self, tags: Tags, types: set[str]) -> Reading[bool]:
+        """A string is sent as it comes. Another value's type shows only at its end."""
+        ends: tuple[str, ...] = (tags.after_value,)
+        if tags.padded:
+            yield from self._take(("\n",))
+            ends += (f"\n{tags.after_value}",)
+        else:
+            yield from self._skip(())
+            if not (yield from self._take((tags.value,))):
+                self._drop_half_of((tags.value,))
+        if types == {"string"}:
+            self._add('"')
+            whole = yield from self._read_until(ends, lambda text: self._add(_escaped(text)))
+            self._add('"' * whole)
+        else:
+            value: list[str] = []
+            if whole := (yield from self._read_until(ends, value.append)):
+                self._add(as_json("".join(value), types))
+        return whole
+
     def _stream_arguments(self, name: str) -> Reading[None]:
-        index, nesting = self.calls, _Nesting()
-        self.calls += 1
-        self._parts.calls.append(CallPart(index, name))
+        nesting = _Nesting()
+        self._begin(name, "")
         while (yield from self._more()):
-            if not self._parts.calls:
-                self._parts.calls.append(CallPart(index, None))
-            self._parts.calls[-1].arguments += (character := self._pop(1))
+            self._add(character := self._pop(1))
             nesting.add(character)
             if not nesting.depth:
                 return
+
+    def _begin(self, name: str, arguments: str) -> None:
+        self._parts.calls.append(CallPart(self.calls, name, arguments))
+        self.calls += 1
+
+    def _add(self, arguments: str) -> None:
+        if not self._parts.calls:
+            self._parts.calls.append(CallPart(self.calls - 1, None))
+        self._parts.calls[-1].arguments += arguments
+
+    def _read_until(self, ends: tuple[str, ...], keep: Callable[[str], None]) -> Reading[bool]:
+        """Takes the end too. False if the reply was cut before it."""
+        while not (yield from self._take(ends)):
+            self._drop_half_of(ends)
+            if not self._text:
+                return False
+            keep(self._pop(1))
+        return True
+
+    def _drop_half_of(self, markers: Iterable[str]) -> None:
+        """For a reply that was cut within one."""
+        if self._final and any(marker.startswith(self._text) for marker in markers):
+            self._text = ""
 
     def _starts_bare(self) -> Reading[bool]:
         while True:
@@ -170,11 +241,11 @@ class Splitter:
                 return False
             yield
 
-    def _pass_until(self, marker: str, part: str) -> Reading[bool]:
-        """Lets text through, but not the spaces before the marker. False if it never comes."""
+    def _pass_until(self, markers: tuple[str, ...], part: str) -> Reading[bool]:
+        """Lets text through, but not the spaces before a marker. False if none comes."""
         while True:
-            found = self._text.find(marker)
-            safe = found if found >= 0 else partial_match(self._text, marker)
+            found = min((at for at in map(self._text.find, markers) if at >= 0), default=-1)
+            safe = found if found >= 0 else min(partial_match(self._text, m) for m in markers)
             safe = len(
                 self._text if self._final and found < 0 else self._text[:safe].rstrip(_SPACES)
             )
@@ -207,3 +278,7 @@ class Splitter:
     def _pop(self, count: int) -> str:
         taken, self._text = self._text[:count], self._text[count:]
         return taken
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]

@@ -12,7 +12,7 @@ import jinja2
 import msgspec
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
-from tailrace.service.calls import END_THINK, HERMES, THINK, format_of
+from tailrace.service.calls import DSML, END_THINK, HERMES, THINK, UNSUPPORTED, format_of
 from tailrace.service.documents import load_json
 from tailrace.service.schemas import ChatRequest, Message, PastCall, PastFunction, Tool
 from tailrace.service.settings import read_text
@@ -41,7 +41,9 @@ class ChatTemplate:
             self.source = pretrained.get_chat_template(tools=[])
 
         self._own_format = format_of(self.source or "")
-        self.call_format = self._own_format or HERMES
+        self.call_format = self._own_format or (
+            UNSUPPORTED if DSML in (self.source or "") else HERMES
+        )
         function = {"name": _PROBE, "description": "", "parameters": {"type": "object"}}
         listing = self._try([_QUESTION], tools=[{"type": "function", "function": function}])
         self._lists_tools = bool(self._own_format) and _PROBE in listing
@@ -50,9 +52,10 @@ class ChatTemplate:
         self._arguments: type | None = None
         self._takes_several = True
         call = Message("assistant", "!", tool_calls=[PastCall(PastFunction("f", {_PROBE: 1}))])
+        written = _PROBE if self.call_format.tags else f'"{_PROBE}": 1'
         for kind in (dict, str, None) if self._own_format else ():
             self._arguments = kind
-            if f'"{_PROBE}": 1' in self._try([_QUESTION, self._turn(1, call)]):
+            if written in self._try([_QUESTION, self._turn(1, call)]):
                 break
         call.tool_calls = [*(call.tool_calls or ())] * 2
         self._takes_several = bool(self._try([_QUESTION, self._turn(1, call)]))
@@ -69,6 +72,12 @@ class ChatTemplate:
         if not self._own_format:
             turns = _results_as_questions(turns)
         if chat.tools and chat.tool_choice != "none":
+            if self.call_format is UNSUPPORTED:
+                raise RequestError(
+                    "this model's chat template writes tool calls in DSML, which is not supported; "
+                    "leave out `tools`, or serve it with another --chat-template",
+                    "tools",
+                )
             if self._lists_tools:
                 options["tools"] = msgspec.to_builtins(chat.tools)
             else:

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from llguidance import LLParserLimits
 
-from tailrace.service.calls import LLAMA
+from tailrace.service.calls import GRANITE, LLAMA
 from tailrace.service.constraints import Answer, Calling, GrammarWriter
 from tailrace.service.grammars import Grammars
 from tailrace.service.schemas import Function
@@ -115,6 +115,11 @@ def test_spelled_markers_end_thoughts_and_bind_the_calls_that_follow(accepts, fo
     text = f"Hm, </ no.</think>\n{words}{form.write(MADE[:1])}"
     texts = (text, text.replace('"days": 2', '"days": 3'), text[:-1], "No end of thoughts")
     assert [accepts(t, form, thinking="has begun") for t in texts] == [True, False, False, False]
+
+
+def test_granites_other_marker_binds_a_call_too(accepts):
+    text = "Well. " + GRANITE.write(MADE[:1]).replace(*GRANITE.starts)
+    assert [accepts(t, GRANITE) for t in (text, text.replace(": 2", ": 3"))] == [True, False]
 
 
 @pytest.mark.parametrize("answer", [None, Answer("", '%json {"type": "object"}')], ids=bool)

@@ -4,17 +4,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.service.calls import DEEPSEEK_V3, GRANITE, HERMES, LLAMA
+from tailrace.service.calls import DEEPSEEK_V3, GLM_45, GLM_47, GRANITE, HERMES, LLAMA, QWEN3_CODER
 from tailrace.service.constraints import Calling
 from tailrace.service.parts import Splitter
 from tailrace.service.schemas import Function
-from tests.support.tools import MADE, WRITTEN
+from tests.support.tools import MADE, TAGGED, WEATHER, WRITTEN
 
 every_format = pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
+tagged_formats = pytest.mark.parametrize("form", TAGGED, ids=lambda form: form.name)
 
 
-def splitter(form=None, thinking="may", several=True):
-    functions = [Function(name) for name, _ in MADE]
+def splitter(form=None, thinking="may", several=True, parameters=WEATHER):
+    functions = [Function("weather", parameters=parameters), Function("time")]
     return Splitter(thinking, form and Calling(form, functions, False, several))
 
 
@@ -78,6 +79,9 @@ def test_without_tools_it_is_all_content(form):
         (LLAMA, '{"name": "time"}'),
         (LLAMA, "<|python_tag|>print(1)"),
         (DEEPSEEK_V3, DEEPSEEK_V3.opening + DEEPSEEK_V3.markers[2] + " no call {"),
+        (GLM_45, "Use <tool_call> for that. "),
+        (GLM_47, "<tool_call><arg_key>a"),
+        (QWEN3_CODER, "<tool_call>\n<function=time> is how"),
     ],
 )
 def test_what_only_looks_like_a_call_stays_text(form, text):
@@ -89,6 +93,7 @@ def test_what_only_looks_like_a_call_stays_text(form, text):
     [
         (HERMES, '<tool_call>{"arguments": {"days": 1}, "name": "weather"}</tool_call>'),
         (HERMES, r'<tool_call>{"name": "weather", "arguments": "{\"days\": 1}"}'),
+        (GRANITE, '<tool_call>[{"arguments": {"days": 1}, "name": "weather"}]'),
         (LLAMA, ' {"name":"weather","parameters":{"days":1}}'),
         (LLAMA, '{"type": "function", "name": "weather", "parameters": {"days": 1}}'),
     ],
@@ -107,6 +112,55 @@ def test_a_reply_that_is_cut_keeps_its_calls_and_shows_no_half_marker():
     )
 
 
+@tagged_formats
+def test_tagged_arguments_become_json(form):
+    text = f"\n<think>Hm.</think>\nLet me look.\n{TAGGED[form]}"
+    assert split(text, form) == ("Hm.", "Let me look.", MADE)
+    assert split(TAGGED[form], form, several=False) == ("", "", MADE[:1])
+
+
+@tagged_formats
+def test_a_tagged_string_is_sent_as_it_comes_and_a_cut_one_stays_open(form):
+    text = TAGGED[form].partition(" b")[0]
+    assert splitter(form).add(text, final=False).calls[0].arguments == '{"city": "a \\"}\\"'
+    for end in range(TAGGED[form].index("city"), TAGGED[form].index("time")):
+        _, content, [(name, arguments)] = split(TAGGED[form][:end], form)
+        assert (content, name) == ("", "weather")
+        assert MADE[0][1].startswith(arguments.removesuffix("}"))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, ' a\n\t<b> "é\\\n', ' a\n\t<b> "é\\\n'),
+        ({"type": "string"}, "", ""),
+        ({"type": "integer"}, " 12", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '[1, {"a": "b"}]', [1, {"a": "b"}]),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "12", 12),
+        ({"$ref": "#/$defs/digit"}, "1", "1"),
+        ({"const": "1"}, "1", "1"),
+        ({"$ref": "#/properties/x", "type": {}, "anyOf": 3}, "1", 1),
+        (None, '"quoted"', '"quoted"'),
+        (None, "[" * 200, "[" * 200),
+    ],
+    ids=lambda given: str(given)[:30],
+)
+def test_a_tagged_value_takes_its_type_from_the_schema(schema, text, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"digit": {"enum": ["1", "2"]}}}
+    for form, call in {
+        GLM_47: f"weather<arg_key>x</arg_key><arg_value>{text}</arg_value>",
+        QWEN3_CODER: f"<function=weather><parameter=x>\n{text}\n</parameter></function>",
+    }.items():
+        _, _, [(_, given)] = split(f"<tool_call>{call}</tool_call>", form, parameters=parameters)
+        assert repr(json.loads(given)) == repr({"x": value})
+
+
 def test_a_json_answer_is_not_held_back_as_a_bare_call():
     assert splitter(LLAMA).add('{"answer": 4', final=False).content == '{"answer": 4'
 
@@ -122,5 +176,7 @@ def test_thinking_that_the_prompt_began_or_ruled_out():
 @given(data=st.data())
 def test_the_result_does_not_depend_on_where_the_text_is_cut(form, data):
     words = [*form.markers, *'{}[]"\\ \n,;a', "<think>", "</think>", form.head, form.tail, "{}"]
+    if form.tags:
+        words += [*TAGGED[form].partition("city"), *TAGGED[form].partition(" b")]
     pieces = data.draw(st.lists(st.sampled_from(words), min_size=1, max_size=14))
     assert join(splitter(form), pieces) == split("".join(pieces), form)

@@ -7,7 +7,7 @@ from tailrace.service.schemas import ChatRequest, parse
 from tailrace.service.template import ChatTemplate
 from tailrace.service.tokenizer import Tokenizer
 from tests.support.checkpoints import TEMPLATE, copy_of, edit_json
-from tests.support.tools import HISTORY, MADE, TEMPLATES, TOOLS, WRITTEN, template
+from tests.support.tools import HISTORY, MADE, TAGGED, TEMPLATES, TOOLS, WRITTEN, template
 
 HELLO = [{"role": "user", "content": "héllo"}]
 
@@ -91,9 +91,16 @@ def test_each_family_is_recognized_and_shown_its_tools_and_calls_once(given, for
     chat = given(TEMPLATES[form])
     prompt = render(chat, HISTORY, tools=TOOLS)
     assert chat.call_format is form
-    assert prompt.count('"enum": ["Zürich"') == prompt.count(MADE[0][1]) == 1
+    assert prompt.count('"enum": ["Zürich"') == prompt.count(TAGGED.get(form, MADE[0][1])) == 1
     assert "<|turn|>tool\ndry</s><|turn|>tool\nnoon" in prompt
     assert "Zürich" not in render(chat, HISTORY, tools=TOOLS, tool_choice="none")
+
+
+def test_tools_are_refused_where_calls_would_come_in_dsml(given):
+    chat = given(template(call="<\uff5cDSML\uff5cinvoke>"))
+    with pytest.raises(RequestError, match="tool calls in DSML, which is not supported"):
+        render(chat, tools=TOOLS)
+    assert render(chat, tools=TOOLS, tool_choice="none") == render(chat)
 
 
 def test_a_template_that_knows_tools_gives_what_transformers_gives(given, tiny):

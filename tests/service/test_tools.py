@@ -5,35 +5,37 @@ from types import SimpleNamespace
 
 import pytest
 
-from tailrace.service.calls import END_THINK, LLAMA, THINK
+from tailrace.service.calls import END_THINK, GLM_47, LLAMA, QWEN3_CODER, THINK
 from tests.support.apps import hosting
 from tests.support.checkpoints import byte_tokenizer, save_tiny
 from tests.support.tools import HISTORY, TEMPLATES, TOOLS, assert_valid
 
 ASK = {"model": "tiny", "messages": HISTORY, "tools": TOOLS, "seed": 1, "max_tokens": 4000}
 ANSWER = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [[1], "two"]}}}
+# Under a grammar, the formats with tagged arguments differ little.
+FAMILIES = [(form, special) for form in TEMPLATES if not form.tags for special in (True, False)]
+FAMILIES += [(GLM_47, True), (QWEN3_CODER, False)]
 
 
 def label(param):
     return f"{param[0].name}-{'tokens' if param[1] else 'spelled'}"
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(form, special) for form in TEMPLATES for special in (True, False)],
-    ids=label,
-)
+@pytest.fixture(scope="module", params=FAMILIES, ids=label)
 def family(request, tmp_path_factory):
     """Its markers are special tokens, or plain text."""
     (form, special), tokenizer = request.param, byte_tokenizer()
     folder = save_tiny(tmp_path_factory.mktemp("tools"), "llama-wide-head")
     if special:
-        tokenizer.add_tokens([*form.markers, THINK, END_THINK], special_tokens=True)
+        tokenizer.add_tokens(
+            [form.markers[0], *form.markers[form.beginnings :], THINK, END_THINK],
+            special_tokens=True,
+        )
     tokenizer.chat_template = TEMPLATES[form].replace("<think>", THINK * special)
     tokenizer.save_pretrained(folder)
 
     def bias(**values):
-        texts = {"marker": form.markers[0], "think": THINK, "end_think": END_THINK}
+        texts = {"marker": form.markers[0], "think": THINK, "end_think": END_THINK, "end": "</s>"}
         ids = (tokenizer.convert_tokens_to_ids(texts[name]) for name in values)
         return dict(zip(ids, values.values(), strict=True)) if special else {}
 
@@ -93,7 +95,7 @@ def test_tools_with_a_response_format_give_a_valid_call_or_a_valid_answer(family
 
 def test_strict_tools_leave_words_free_and_bind_calls(family):
     strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
-    bias = family.bias(marker=10, think=-100)
+    bias = family.bias(marker=10, end=6, think=-100)
     choices = family.ask(tools=strict, logit_bias=bias, n=6).choices
     calling = [choice for choice in choices if choice.message.tool_calls]
     assert all(map(called, calling))
@@ -107,7 +109,7 @@ def test_none_rules_calls_out(family):
 
 
 # A random model would never spell the end of its thoughts.
-@pytest.mark.parametrize("family", [(form, True) for form in TEMPLATES], indirect=True, ids=label)
+@pytest.mark.parametrize("family", [pair for pair in FAMILIES if pair[1]], indirect=True, ids=label)
 def test_a_call_may_follow_reasoning(family):
     opened = {"extra_body": {"chat_template_kwargs": {"ponder": True}}}
     for fields in ({}, opened):

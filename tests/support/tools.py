@@ -40,6 +40,22 @@ WRITTEN = {
         f"[calls▁begin][call▁begin]weather[sep]{_A}[call▁end]"
         f"[call▁begin]time[sep]{_B}[call▁end][calls▁end]"
     ),
+    # Under a grammar.
+    calls.GLM_45: f"<tool_call>weather\n{_A}\n</tool_call>\n<tool_call>time\n{_B}\n</tool_call>",
+    calls.GLM_47: f"<tool_call>weather\n{_A}</tool_call><tool_call>time\n{_B}</tool_call>",
+    calls.QWEN3_CODER: f"<tool_call>\n<function=weather>\n{_A}\n</function>\n</tool_call>\n"
+    f"<tool_call>\n<function=time>\n{_B}\n</function>\n</tool_call>",
+}
+# The same calls where no grammar applies.
+TAGGED = {
+    calls.GLM_45: '<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>a "}" b</arg_value>\n'
+    "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n"
+    "<tool_call>time\n</tool_call>",
+    calls.GLM_47: '<tool_call>weather<arg_key>city</arg_key><arg_value>a "}" b</arg_value>'
+    "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><tool_call>time</tool_call>",
+    calls.QWEN3_CODER: '<tool_call>\n<function=weather>\n<parameter=city>\na "}" b\n</parameter>\n'
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=time>\n</function>\n</tool_call>",
 }
 
 
@@ -55,6 +71,14 @@ _LISTING = "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
 _NAME, _GIVEN = "{{ c.function.name }}", "{{ '' + c.function.arguments }}"
 _OBJECT = "{{ c.function.arguments | tojson }}"
 _ONE_CALL = "{{ raise_exception('one call at a time') if loop.length > 1 }}"
+
+
+def _tagged(head, argument, tail):
+    each = argument.replace("KEY", "{{ key }}").replace("VALUE", "{{ value }}")
+    loop = f"{{% for key, value in c.function.arguments.items() %}}{each}{{% endfor %}}"
+    return template(_LISTING, f"{head.replace('NAME', _NAME)}{loop}{tail}")
+
+
 TEMPLATES = {
     calls.HERMES: template(_LISTING, f"<tool_call>{_NAME} {_OBJECT}"),
     calls.LLAMA: template(_LISTING, f"{_ONE_CALL}<|python_tag|>{_NAME} {_OBJECT}"),
@@ -62,6 +86,19 @@ TEMPLATES = {
     # These list no tools, and take arguments as text.
     calls.DEEPSEEK_V3: template(call=_deepseek("[calls▁begin]") + f"{_NAME}```json {_GIVEN}"),
     calls.DEEPSEEK_V31: template(call=_deepseek("[calls▁begin]") + f"{_NAME} {_GIVEN}"),
+    calls.GLM_45: _tagged(
+        "\n\n<tool_call>NAME\n",
+        "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+        "</tool_call>",
+    ),
+    calls.GLM_47: _tagged(
+        "<tool_call>NAME", "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>", "</tool_call>"
+    ),
+    calls.QWEN3_CODER: _tagged(
+        "\n\n<tool_call>\n<function=NAME>\n",
+        "<parameter=KEY>\nVALUE\n</parameter>\n",
+        "</function>\n</tool_call>",
+    ),
 }
 
 HISTORY = [
