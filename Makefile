@@ -15,6 +15,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: serve jaeger check format bench soak loadtest overhead gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
+.PHONY: test-granite
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -33,6 +34,10 @@ test-install: .venv/installed
 test-clients: .venv/installed
 	tests/clients/install
 	$(BIN)/pytest tests/clients $(ARGS)
+
+# A real mixture of experts. Downloads 2.7 GB.
+test-granite: .venv/installed
+	$(BIN)/pytest tests/granite $(ARGS)
 
 # Requests made up from the OpenAPI document.
 test-fuzz: .venv/installed

@@ -11,6 +11,7 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.kernels.cpu.backend import CpuKernels
 from tests.conftest import DISTILGPT2
 from tests.support.engines import scorer
+from tests.support.oracles import divergences
 
 TOPICS = ("specialnames", "compound", "types")
 
@@ -23,7 +24,19 @@ def oracle(model):
     chunks = [tokenizer(topics[topic][:4000]).input_ids[:512] for topic in TOPICS]
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        return chunks, [network(torch.tensor([c])).logits[0].log_softmax(1) for c in chunks]
+        return chunks, [network(torch.tensor([c])).logits[0] for c in chunks]
+
+
+def compare(model, kernels, weights):
+    """The mean KL, and the share of positions with the same top token."""
+    chunks, expected = oracle(model)
+    score = scorer(model, kernels, int8=weights == "int8")
+    kl, agreed = [], []
+    for ours, theirs in zip(map(score, chunks), expected, strict=True):
+        kl.append(divergences(theirs, ours))
+        agreed.append(theirs.argmax(1) == ours.argmax(1))
+    assert sum(map(len, kl)) >= 1000
+    return torch.cat(kl).mean(), torch.cat(agreed).float().mean()
 
 
 @pytest.fixture
@@ -36,17 +49,10 @@ def model(request, real_model):
 @pytest.mark.parametrize("weights", ["auto", "int8"])
 @pytest.mark.parametrize("model", ["chat model", DISTILGPT2], indirect=True)
 def test_real_models_agree_with_transformers(model, weights, kernel_set, note):
-    score = scorer(model, CpuKernels(kernel_set, 2), int8=weights == "int8")
-    divergences, agreements = [], []
-    for chunk, expected in zip(*oracle(model), strict=True):
-        ours = score(chunk).log_softmax(1)
-        divergences.append((expected.exp() * (expected - ours)).sum(1))
-        agreements.append(expected.argmax(1) == ours.argmax(1))
-    kl, agreed = torch.cat(divergences), torch.cat(agreements).float().mean()
-    note(f"{model}, {weights}, {kernel_set}: KL {kl.mean():.2g}, top token {agreed:.2%}")
-    assert len(kl) >= 1000
+    kl, agreed = compare(model, CpuKernels(kernel_set, 2), weights)
+    note(f"{model}, {weights}, {kernel_set}: KL {kl:.2g}, top token {agreed:.2%}")
     if weights == "int8":
-        assert kl.mean() <= 0.005
+        assert kl <= 0.005
     else:
-        assert kl.mean() < 1e-3
+        assert kl < 1e-3
         assert agreed >= 0.99
