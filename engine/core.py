@@ -110,6 +110,7 @@ class Core:
     def _advance(self, plan: StepPlan | None) -> StepResult | None:
         """Launches the plan, and waits for the oldest step unless another can be planned first."""
         if plan:
+            self._scheduler.add_drafts()
             self._in_flight.append(self._runner.launch(plan))
         if self._in_flight and (not plan or len(self._in_flight) == self._runner.steps_in_flight):
             return self._in_flight.popleft()()

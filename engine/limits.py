@@ -10,6 +10,7 @@ from tailrace.kernels.interface import BLOCK_SIZE
 
 _HEADROOM = 256 << 20  # For the server and requests in flight, or on a GPU the self-check.
 _DEFAULT_CACHE_BYTES = 4 << 30
+_VERIFIED_TOKENS = 64  # Beyond it, a step's tokens cost too much for drafts to pay.
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,13 @@ class Limits:
     step_tokens: int
     blocks: int
     logprobs: int = 20
+    drafts: int = 0  # For one request in one step.
+
+    @property
+    def picks(self) -> int:
+        """The most tokens that a step samples after."""
+        drafted = min(self.rows * (1 + self.drafts), _VERIFIED_TOKENS, self.step_tokens)
+        return max(self.rows, drafted)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +44,12 @@ def _size(count: float) -> str:
 
 
 def fit_limits(
-    settings: EngineSettings, spec: ModelSpec, memory: Memory, threads: int | None, vocab: int
+    settings: EngineSettings,
+    spec: ModelSpec,
+    memory: Memory,
+    threads: int | None,
+    vocab: int,
+    draft: ModelSpec | None = None,
 ) -> tuple[Limits, dict[str, Resolved]]:
     """An explicit setting is kept or refused, never adjusted. Also explains the other ones.
 
@@ -70,10 +83,20 @@ def fit_limits(
     if logprobs >= vocab:
         raise StartupError(f"--max-logprobs {logprobs} must be below the vocabulary's {vocab}")
 
-    # For each row and token id: a logit, a count and a bias.
-    buffers = 4 * (
-        tokens * (sum(Activations.widths(spec).values()) + 2 * logprobs) + 3 * rows * spec.vocab
-    )
+    drafts = 0
+    if settings.speculate != "off":
+        drafts = choose("draft_tokens", max(1, min(7, tokens - 1)), "7, within a step's tokens")
+        if drafts >= tokens:
+            raise StartupError(
+                f"--draft-tokens {drafts} must be below --max-num-batched-tokens {tokens}"
+            )
+
+    # For each token id: a logit for each pick, and a count and a bias for each row.
+    picks = Limits(context, rows, tokens, 0, drafts=drafts).picks
+    buffers = 4 * tokens * (sum(Activations.widths(spec).values()) + 2 * logprobs)
+    buffers += 4 * (picks + 2 * rows) * spec.vocab
+    if draft:
+        buffers += 4 * picks * (sum(Activations.widths(draft).values()) + draft.vocab)
     buffers = max(buffers, memory.measured - memory.weights)
     fixed = memory.weights + buffers + _HEADROOM
     room = (memory.available - fixed) // memory.block
@@ -100,7 +123,7 @@ def fit_limits(
         raise StartupError(f"--max-model-len {context} is above --kv-cache-tokens {capacity}")
     reason = "the model's context" if context <= capacity else "all that the KV cache holds"
     context = choose("max_model_len", min(context, capacity), reason)
-    return Limits(context, rows, tokens, _blocks(capacity), logprobs), why
+    return Limits(context, rows, tokens, _blocks(capacity), logprobs, drafts), why
 
 
 def _blocks(tokens: int) -> int:

@@ -1,6 +1,8 @@
 """One step, as plain data: all that a runner in any process needs in order to run it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tailrace.engine.sampling.params import Sampling, Variant
 
@@ -31,8 +33,9 @@ class Mask:
 
     row: int
     until: int
-    allowed: bytes | None  # A bit for each id; None allows all.
+    allowed: bytes | None  # A bit for each id. None allows all, after any number of drafts.
     banned: frozenset[int]  # Unless nothing else is allowed.
+    depth: int = 0  # It is for the sample that follows this many drafts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,11 @@ class Entry:
     samples: bool
     top: int | None = None  # Asks for the sample's score, with this many alternatives.
     targets: Targets | None = None
+    drafts: Sequence[int] = ()  # They follow its one token, and each is sampled after too.
+
+    @property
+    def length(self) -> int:
+        return (len(self.tokens) if self.tokens else 1) + len(self.drafts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +84,33 @@ class StepPlan:
 
     @property
     def tokens(self) -> int:
-        return sum(len(entry.tokens) if entry.tokens else 1 for entry in self.entries)
+        return sum(entry.length for entry in self.entries)
+
+    @property
+    def verifies(self) -> bool:
+        return any(entry.drafts for entry in self.entries)
 
     @property
     def scored(self) -> bool:
         return any(entry.targets or entry.top is not None for entry in self.entries)
+
+
+class Feed(NamedTuple):
+    """Tokens for a draft model's cache, from slot `start` of a row on."""
+
+    row: int
+    start: int
+    tokens: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class DraftPlan:
+    """A draft model's passes before a step."""
+
+    step: StepPlan
+    backlog: list[list[Feed]]  # A pass each, which only fills the cache.
+    feeds: list[Feed]  # The pass that gives each row's first draft.
+    depths: list[int]  # Drafts for each feed, the most first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +124,25 @@ class Cost:
 @dataclass(frozen=True, slots=True)
 class StepResult:
     number: int
-    tokens: list[int]  # One for each entry that samples; negative if its logits were not finite.
-    scores: list[Score] = field(default_factory=list)  # By entry: its targets', then its sample's.
+    # One for each entry that samples and for each accepted draft. Negative if its logits were not
+    # finite.
+    tokens: list[int]
+    scores: list[Score] = field(default_factory=list)  # By entry: its targets', then its samples'.
     cost: Cost = field(default_factory=Cost, compare=False)  # It differs between equal runs.
+    accepted: list[int] = field(default_factory=list)  # Drafts by entry, if the step had any.
+
+    def verified(self, plan: StepPlan) -> "StepResult":
+        """From a sample and a score after every draft, to those that the device has kept."""
+        kept = StepResult(self.number, [], cost=self.cost)
+        sample = score = 0
+        for entry in plan.entries:
+            samples, accepted = self.tokens[sample : sample + entry.length], 0
+            while accepted < len(entry.drafts) and samples[accepted] == entry.drafts[accepted]:
+                accepted += 1
+            kept.accepted.append(accepted)
+            kept.tokens.extend(samples[: accepted + 1])
+            sample += entry.length
+            if entry.top is not None:
+                kept.scores.extend(self.scores[score : score + accepted + 1])
+                score += entry.length
+        return kept

@@ -1,5 +1,6 @@
 """What goes into the engine, and what comes out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -23,6 +24,11 @@ class Grammar(Protocol):
         """A bit for each token id that may come next."""
 
     def advance(self, token: int) -> None: ...
+
+    def foresee(self, drafts: Sequence[int]) -> list[bytes]:
+        """What it would allow after each, without advancing. It ends before a draft that it would
+        not allow, or sooner rather than keep the engine waiting.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +54,9 @@ class Output:
     finish_reason: FinishReason | None
     score: Score | None = None
     prompt_scores: list[Score] | None = None  # With the first output, from the second token on.
+    # Like a step's cost, these differ between equal runs.
+    drafted: bool = field(default=False, compare=False)  # It is an accepted draft.
+    rejected: int = field(default=0, compare=False)  # Drafts that it put an end to.
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,12 @@ A step is a budget of tokens, spent on requests in order of arrival. Planning ne
 of a step in flight, so the caller may plan ahead of what it has committed. When blocks run out, the
 youngest request gives its own up and is computed again later. The pool holds at least one whole
 context, so the oldest request always advances.
+
+A step with drafts is alone in flight: they follow tokens that the host has seen, and the next step
+depends on how many are accepted.
 """
 
+import itertools
 import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
@@ -16,6 +20,7 @@ from tailrace.engine.plan import Admission, Entry, Grant, Mask, StepPlan, StepRe
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.sampling.params import variant_of
 from tailrace.engine.sequence import Sequence
+from tailrace.engine.speculation.speculator import Round, Speculator
 
 
 @dataclass(slots=True)
@@ -29,20 +34,28 @@ class _Step:
     masks: list[Mask] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     members: list[tuple[Sequence, int]] = field(default_factory=list)  # With its length after.
+    drafting: Round = field(default_factory=Round)
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [sequence for sequence, _ in self.members]
 
     def add(self, sequence: Sequence) -> None:
         self.entries.append(entry := sequence.next_entry(self.budget))
         self.members.append((sequence, sequence.planned))
-        self.budget -= len(entry.tokens) if entry.tokens else 1
+        self.budget -= entry.length
         if mask := sequence.mask():
             self.masks.append(mask)
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockPool, rows: int, step_tokens: int) -> None:
+    def __init__(
+        self, blocks: BlockPool, rows: int, step_tokens: int, speculator: Speculator | None = None
+    ) -> None:
+        self.speculator = speculator
         self.blocks = blocks
         self.rows = rows
-        self.meter = Meter(blocks)
+        self.meter = Meter(blocks, speculator is not None)
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._free_rows = list(range(rows, 0, -1))  # Row 0 is padding's.
@@ -90,6 +103,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
+        if self._in_flight and self._drafts_need_a_commit():
+            return None
         step = _Step(self._steps, self._step_tokens)
         if self._continue_running(step):
             step.had_room = self._admit_waiting(step)
@@ -103,21 +118,33 @@ class Scheduler:
         self._in_flight.append((step, plan))
         return plan
 
+    def add_drafts(self) -> None:
+        """To the step that was just planned. If the drafter raises, the step must be aborted."""
+        if self.speculator:
+            step, plan = self._in_flight[-1]
+            step.drafting = self.speculator.extend(plan, step.sequences, len(self._in_flight) > 1)
+
     def commit(self, result: StepResult) -> list[Output | Failure]:
         """Takes the result of the oldest step in flight."""
         step, plan = self._in_flight.popleft()
         if result.number != step.number:
             raise RuntimeError(f"expected the result of step {step.number}, not {result.number}")
-        sequences = [sequence for sequence, _ in step.members]
-        self.meter.step(plan, sequences, result, step.planned_at, step.had_room, self.waiting)
+        sequences, draft = step.sequences, step.drafting.phase
+        seconds = self.meter.step(
+            plan, sequences, result, draft, step.planned_at, step.had_room, self.waiting
+        )
+        if self.speculator:
+            self.speculator.learn(plan, sequences, result, step.drafting, seconds)
         samples, scores = iter(result.tokens), iter(result.scores)
         outputs = []
-        for entry, (sequence, computed) in zip(step.entries, step.members, strict=True):
-            if not sequence.ended:
-                self.blocks.publish(sequence.table, sequence.tokens, computed)
-            if output := sequence.take(entry, samples, scores):
-                outputs.append(output)
-            if output and (isinstance(output, Failure) or output.finish_reason):
+        for entry, (sequence, computed), accepted in zip(
+            step.entries, step.members, result.accepted or itertools.repeat(0), strict=False
+        ):
+            outputs += (own := sequence.take(entry, accepted, samples, scores))
+            if not sequence.ended:  # What the step cached of rejected drafts lies beyond.
+                verified = min(computed + accepted, len(sequence.tokens))
+                self.blocks.publish(sequence.table, sequence.tokens, verified)
+            if own and (isinstance(own[-1], Failure) or own[-1].finish_reason):
                 self._end(sequence)
             else:
                 self._unseat_if_due(sequence)
@@ -136,6 +163,11 @@ class Scheduler:
                     failures.append(Failure(sequence.request.id, message))
                     self._end(sequence)
         return failures
+
+    def _drafts_need_a_commit(self) -> bool:
+        if self.speculator is None:
+            return False
+        return self._in_flight[-1][1].verifies or self.speculator.wants(self._running.values())
 
     def _continue_running(self, step: _Step) -> bool:
         """Returns False if blocks ran short, in which case no one new should be admitted."""

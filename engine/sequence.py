@@ -1,5 +1,6 @@
 """One request's progress, and what it brings to a step and takes from it."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from tailrace.engine.plan import Admission, Entry, Mask, Score, Targets
 from tailrace.engine.request import Failure, FinishReason, Output, Request
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: Request
     tokens: list[int]  # The prompt, then the committed samples.
@@ -27,6 +28,15 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_tokens - self.generated
+
+    @property
+    def prefilling(self) -> bool:
+        """It has committed no sample since it got its row."""
+        return len(self.tokens) == self.prefill
 
     @property
     def reusable(self) -> int:
@@ -82,26 +92,48 @@ class Sequence:
         request = self.request
         if self.planned < self.prefill or not (request.grammar or request.min_tokens):
             return None
-        early = self.generated < request.min_tokens
-        banned = request.end_tokens if early else frozenset()
+        banned = self._banned(0)
         if request.grammar:
             return Mask(self.row, self.planned, request.grammar.allowed, banned)
         until = len(request.prompt) + request.min_tokens - 1
         return Mask(self.row, until, None, banned) if self.planned == self.prefill else None
 
+    def add_drafts(self, entry: Entry, drafts: list[int]) -> list[Mask]:
+        """Gives the entry those that the reply could go on from, and returns their masks."""
+        grammar, ends = self.request.grammar, self.request.end_tokens
+        entry.drafts = list(itertools.takewhile(lambda t: t >= 0 and t not in ends, drafts))
+        if not (grammar and entry.drafts):
+            return []
+        masks = grammar.foresee(entry.drafts)
+        entry.drafts = entry.drafts[: len(masks)]
+        return [
+            Mask(self.row, self.planned + depth, allowed, self._banned(depth), depth)
+            for depth, allowed in enumerate(masks, 1)
+        ]
+
+    def _banned(self, depth: int) -> frozenset[int]:
+        early = self.generated + depth < self.request.min_tokens
+        return self.request.end_tokens if early else frozenset()
+
     def take(
-        self, entry: Entry, samples: Iterator[int], scores: Iterator[Score]
-    ) -> Output | Failure | None:
+        self, entry: Entry, accepted: int, samples: Iterator[int], scores: Iterator[Score]
+    ) -> list[Output | Failure]:
         """Takes the entry's share of a step's result. Returns what its reader should get."""
         self.steps_in_flight -= 1
         if entry.targets:
             self.prompt_scores += [next(scores) for _ in entry.targets.tokens]
-        if not entry.samples:
-            return None
-        token, score = next(samples), None if entry.top is None else next(scores)
-        return None if self.ended else self._append(token, score)
+        self.planned += accepted
+        outputs: list[Output | Failure] = []
+        for depth in range(entry.samples + accepted):
+            token, score = next(samples), None if entry.top is None else next(scores)
+            rejected = len(entry.drafts) - accepted if depth == accepted else 0
+            if not (self.ended or (outputs and isinstance(outputs[-1], Failure))):
+                outputs.append(self._append(token, score, depth < accepted, rejected))
+        return outputs
 
-    def _append(self, token: int, score: Score | None) -> Output | Failure:
+    def _append(
+        self, token: int, score: Score | None, drafted: bool, rejected: int
+    ) -> Output | Failure:
         request, prompt_scores = self.request, self.prompt_scores if self._scoring else None
         broken = [i for i, s in enumerate(prompt_scores or (), 1) if not math.isfinite(s.logprob)]
         if request.grammar and request.grammar.error:
@@ -122,4 +154,4 @@ class Sequence:
             request.grammar.advance(token)
         if reason:
             request.timeline.enter("send")
-        return Output(request.id, token, reason, score, prompt_scores)
+        return Output(request.id, token, reason, score, prompt_scores, drafted, rejected)

@@ -20,6 +20,9 @@ class EngineSettings:
     gpu_memory_utilization: float = 0.9
     trace_detail: Literal["request", "step", "kernel"] = "request"
     load_format: Literal["auto", "random"] = "auto"
+    speculate: Literal["off", "ngram", "draft", "mtp"] = "off"
+    draft_model: str | None = None
+    draft_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,13 @@ def main() -> None:
     "--gpu-memory-utilization", metavar="SHARE", help="Of the GPU's free memory.  [default: 0.9]"
 )
 @click.option("--load-format", metavar="auto|random", help="random makes up weights, for timing.")
+@click.option(
+    "--speculate",
+    metavar="off|ngram|draft|mtp",
+    help="Where drafts come from. Replies stay the same.",
+)
+@click.option("--draft-model", metavar="MODEL", help="A smaller model, for --speculate draft.")
+@click.option("--draft-tokens", metavar="N", help="Most drafts for a request's step.  [default: 7]")
 @click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]")
 @click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats.")
 @click.option("--max-logprobs", metavar="N", help="Most alternatives for a token.  [default: 20]")

@@ -55,6 +55,7 @@ class Front:
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner, max_queue: int) -> None:
         self.error: EngineError | None = None  # Set once no more requests will be served.
+        self.speculates = scheduler.speculator is not None
         self._scheduler, self._max_queue = scheduler, max_queue
         self._streams: dict[str, TokenStream] = {}  # For the requests that the engine has.
         self._admitting = threading.RLock()  # The garbage collector may close an engine.

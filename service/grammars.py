@@ -1,10 +1,11 @@
 """Compiles grammars with llguidance, and follows them token by token."""
 
+import contextlib
 import functools
 import re
 import threading
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from concurrent import futures
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -37,6 +38,10 @@ def _cause(matcher: LLMatcher) -> str:
     first, *more = matcher.get_error().strip().split("\n")
     causes = (line.removeprefix("error:") for line in more if line.startswith("error:"))
     return re.sub(r"^at \d+\(\d+\): ", "", first) + "".join(causes)
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
 
 
 class Matcher:
@@ -77,6 +82,27 @@ class Matcher:
             self._mask = self._thread.submit(self._follow, token)
         except RuntimeError:  # The interpreter is exiting with the engine still open.
             self._mask = futures.Future()
+
+    def foresee(self, drafts: Sequence[int]) -> list[bytes]:
+        masks, deadline = [self.allowed], time.monotonic() + _PATIENCE_SECONDS
+        if self._quick and _allows(masks[0], drafts[0]):
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                work = self._thread.submit(self._look_ahead, drafts, masks, deadline)
+                futures.wait([work], _PATIENCE_SECONDS)
+        return masks[1:]
+
+    def _look_ahead(self, drafts: Sequence[int], masks: list[bytes], deadline: float) -> None:
+        """On a copy, since a matcher can't roll back out of an error."""
+        start, matcher = time.thread_time(), self._matcher.deep_copy()
+        for token in drafts:
+            if time.monotonic() > deadline or not _allows(masks[-1], token):
+                break
+            matcher.consume_token(token)
+            allowed = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(allowed)
+        self.seconds += time.thread_time() - start
 
     def _follow(self, token: int) -> bytes:
         start = time.thread_time()

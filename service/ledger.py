@@ -168,6 +168,8 @@ def _described(reply: Reply) -> Attributes:
         ]
         or None,
         "tailrace.grammar_seconds": request.grammar.seconds if request.grammar else None,
+        "tailrace.accepted_tokens": reply.accepted if reply.speculative else None,
+        "tailrace.rejected_tokens": reply.rejected if reply.speculative else None,
         "tailrace.preemptions": sum(
             choice.request.timeline.preemptions for choice in reply.choices
         ),

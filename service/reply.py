@@ -69,6 +69,8 @@ class Reply:
     def __init__(self, front: Front, choices: Sequence[Choice], n: int) -> None:
         self.choices = choices
         self.completion_tokens = 0
+        self.speculative = front.speculates
+        self.accepted = self.rejected = 0  # Drafts.
         self.error: Exception | None = None
         self._prompts = [choice.request for choice in choices[::n]]
         self.prompt_tokens = sum(len(request.prompt) for request in self._prompts)
@@ -103,6 +105,8 @@ class Reply:
             if choice := self._open.get(output.request_id):  # Not if its text has stopped it.
                 piece = Piece(choice, output, choice.characters, choice.take(output))
                 self.completion_tokens += not choice.scores_only
+                self.accepted += output.drafted
+                self.rejected += output.rejected
                 if choice.finish_reason:
                     self._front.release(output.request_id)
                     self._last_finished = self._open.pop(output.request_id)

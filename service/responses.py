@@ -15,7 +15,15 @@ from tailrace.service.ledger import Visit
 from tailrace.service.reply import Piece, Reply
 from tailrace.service.schemas import Body, ChatRequest, StreamOptions
 from tailrace.service.served import ServedModel
-from tailrace.service.wire import Completion, ErrorBody, PromptDetails, Timing, Usage, error_body
+from tailrace.service.wire import (
+    Completion,
+    CompletionDetails,
+    ErrorBody,
+    PromptDetails,
+    Timing,
+    Usage,
+    error_body,
+)
 from tailrace.service.writers import ChatWriter, TextWriter
 from tailrace.telemetry.timeline import slowest
 
@@ -132,7 +140,9 @@ class ReplyResponse:
         return _event(chunk)
 
     def _usage(self) -> Usage:
-        prompt, completion = self._reply.prompt_tokens, self._reply.completion_tokens
-        return Usage(
-            prompt, completion, prompt + completion, PromptDetails(self._reply.cached_tokens)
-        )
+        reply = self._reply
+        prompt, completion = reply.prompt_tokens, reply.completion_tokens
+        usage = Usage(prompt, completion, prompt + completion, PromptDetails(reply.cached_tokens))
+        if reply.speculative:
+            usage.completion_tokens_details = CompletionDetails(reply.accepted, reply.rejected)
+        return usage

@@ -79,6 +79,7 @@ def summary(model: ServedModel, url: str) -> str:
     key = ' -H "Authorization: Bearer $TAILRACE_API_KEY"' if model.settings.api_key else ""
     random = "random " if model.settings.load_format == "random" else ""
     largest = max((key.size for key in graphs if key.phase == "decode"), default=0)
+    source = settings["draft_model" if model.settings.speculate == "draft" else "speculate"].value
     lines = {
         "model": f"{model.name} ({model.checkpoint.family}, {random}{settings['weights'].value}, "
         f"{engine.memory.weights / 2**20:,.0f} MiB, context {limits.context:,})",
@@ -86,7 +87,9 @@ def summary(model: ServedModel, url: str) -> str:
         "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
         "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",
+        "drafts": limits.drafts and f"{source}, up to {limits.drafts} tokens a step",
         "try": f"curl {shlex.quote(f'{url}/v1/{route}')}{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(body)}",
     }
-    return "\n".join([f"Tailrace is ready at {url}", *(f"  {k:9}{v}" for k, v in lines.items())])
+    rows = (f"  {name:9}{text}" for name, text in lines.items() if text)
+    return "\n".join([f"Tailrace is ready at {url}", *rows])

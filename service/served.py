@@ -54,8 +54,25 @@ class ServedModel:
             ends = frozenset(t for t in named if t is not None and 0 <= t < tokenizer.size)
             grammars = Grammars(tokenizer, ends)
             noted["vocabulary"] = tokenizer.size
-        self.engine = engine = load(checkpoint, self.settings, tokenizer.size)
+        self.engine = engine = load(
+            checkpoint, self.settings, tokenizer.size, draft=self._open_draft(phases)
+        )
         self.intake = Intake(tokenizer, self.template, grammars, engine.limits, engine.vocab, ends)
+
+    def _open_draft(self, phases: Phases) -> Checkpoint | None:
+        if self.settings.speculate != "draft" or not (name := self.settings.draft_model):
+            return None
+        try:
+            draft = Checkpoint(name, phases)
+            tokenizer = Tokenizer(draft.folder, draft.config)
+        except StartupError as error:
+            raise StartupError(f"--draft-model: {error}") from None
+        if tokenizer.plain_vocabulary() != self.tokenizer.plain_vocabulary():
+            raise StartupError(
+                f"--draft-model {name} has another tokenizer than {self.settings.model}; "
+                "choose one of the same family, or --speculate ngram"
+            )
+        return draft
 
     def close(self) -> None:
         try:

@@ -59,6 +59,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "kv_cache_tokens": (2, 2**30),
     "gpu_memory_utilization": (0.01, 1),
     "max_logprobs": (0, 4096),
+    "draft_tokens": (1, 31),
     "max_queue": (1, 2**30),
     "sse_keepalive": (0, 3600),
     "stall_timeout": (0.1, 86400),
@@ -69,6 +70,7 @@ _CHOICES = {
     "weights": "auto or int8",
     "graphs": "auto or off",
     "load_format": "auto or random",
+    "speculate": "off, ngram, draft or mtp",
     "trace_detail": "request, step or kernel",
     "log_format": "text or json",
     "log_level": "info or warning",
@@ -103,7 +105,7 @@ def from_file(path: Path) -> dict[str, Given]:
         if name in given:
             raise StartupError(f"{path} sets {name} twice")
         given[name] = Given(value, f"{key} in {path}")
-        if isinstance(value, str) and value and name in ("model", "chat_template"):
+        if isinstance(value, str) and value and name in ("model", "draft_model", "chat_template"):
             beside = path.parent / os.path.expanduser(value)
             if name == "chat_template" or beside.is_dir():
                 given[name] = Given(str(beside), f"{key} in {path}", typed=value)
@@ -128,6 +130,11 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
         raise StartupError("no model was given; name a folder or a model on the hub")
     values.setdefault("served_model_name", given["model"].typed)
     settings = Settings(**values, origins={name: value.origin for name, value in given.items()})
+    if settings.speculate == "draft" and not settings.draft_model:
+        raise StartupError(f"{given['speculate'].origin} is 'draft', which needs --draft-model")
+    for name in ("draft_model", "draft_tokens"):
+        if values.get(name) and "speculate" not in given:
+            raise StartupError(f"{given[name].origin} does nothing without --speculate")
     for origin in settings.origins_allowed:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
             raise StartupError(

@@ -73,6 +73,10 @@ class Tokenizer:
             return str(self.backend.decode_batch([shown], skip_special_tokens=False)[0])
         return str(self.backend.decode(shown, skip_special_tokens=False))
 
+    def plain_vocabulary(self) -> dict[str, int]:
+        """Without added tokens, in which the models of one family often differ."""
+        return dict(self.backend.get_vocab(with_added_tokens=False))
+
     def hidden_unless_in(self, texts: Iterable[str]) -> frozenset[int]:
         """The special tokens to leave out of a reply in which `texts` will be looked for."""
         if not (sought := "\n".join(texts)):

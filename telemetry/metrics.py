@@ -20,7 +20,7 @@ _GAUGES = (
     ("tailrace.kv.blocks", "blocks", "state", "{block}", "Blocks of the KV cache"),
 )
 _COUNTERS = (
-    ("tailrace.tokens", "tokens", "kind", "{token}", "Tokens computed, cached or generated"),
+    ("tailrace.tokens", "tokens", "kind", "{token}", "Prompt, reply and draft tokens"),
     ("tailrace.steps", "steps", "mode", "{step}", "Steps, replayed or eager"),
     ("tailrace.preemptions", "preemptions", "", "{preemption}", "Times a choice lost its blocks"),
     ("tailrace.device.busy", "busy_seconds", "", "s", "Time that the device spent on steps"),

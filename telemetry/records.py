@@ -80,6 +80,8 @@ class StepRecord:
     waiting: int
     active_blocks: int
     total_blocks: int
+    draft: Phase | None = None
+    accepted: Sequence[int] | None = None  # Drafts by member, if the engine speculates.
 
 
 @dataclass(frozen=True, slots=True)

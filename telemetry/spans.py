@@ -100,15 +100,27 @@ def emit_step(tracer: Tracer, record: StepRecord) -> None:
     span = tracer.start_span(
         "engine.step",
         Context(),
-        attributes=known(attributes, "tailrace.step."),
+        attributes=known(attributes, "tailrace.step.")
+        | known({"tailrace.accepted_counts": record.accepted}),
         links=[Link(trace.span.get_span_context(), share) for trace, share in shares.items()],
         start_time=record.start,
     )
     for trace in shares:
         trace.steps.append((record.end, span.get_span_context()))
-    for phase in _kernel_phases(record):
+    for phase in (*_speculation_phases(record), *_kernel_phases(record)):
         _child(tracer, span, phase)
     span.end(record.end)
+
+
+def _speculation_phases(record: StepRecord) -> Iterable[Phase]:
+    if record.draft:
+        yield record.draft
+        if any(drafted := [member.tokens - 1 for member in record.members]):
+            attributes: Attributes = {
+                "verify.drafted_counts": drafted,
+                "verify.accepted_tokens": sum(record.accepted or ()),
+            }
+            yield Phase("verify", record.draft.end, record.end, attributes)
 
 
 def _kernel_phases(record: StepRecord) -> Iterable[Phase]:

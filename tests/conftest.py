@@ -68,6 +68,27 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A tiny model whose replies can be guessed in part, with an MTP layer that does so."""
+    from tests.support.predictors import save_trained
+
+    return save_trained(tmp_path_factory.mktemp("trained"))
+
+
+@pytest.fixture(scope="session")
+def drafters(trained, tmp_path_factory):
+    """Each drafter's settings for the trained model."""
+    from tests.support.drafts import save_blurred
+
+    blurred = save_blurred(trained, tmp_path_factory.mktemp("blurred"))
+    return {
+        "ngram": {"speculate": "ngram"},
+        "draft": {"speculate": "draft", "draft_model": str(blurred)},
+        "mtp": {"speculate": "mtp"},
+    }
+
+
+@pytest.fixture(scope="session")
 def real_model(note):
     from tailrace.engine.models.checkpoint import Checkpoint, DownloadError
 

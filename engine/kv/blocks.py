@@ -24,6 +24,7 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     known: int = 0  # Leading blocks whose tokens the prefix cache knows.
     serial: int = _EMPTY_PREFIX  # Of the prefix that those blocks hold.
+    drafted: int = 0  # Leading slots that a draft model has filled too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._cached: dict[_Key, _Cached] = {}
         self._keys: dict[int, _Key] = {}
+        self._drafted: set[int] = set()  # Blocks that a draft model has filled.
         self._serials = itertools.count(_EMPTY_PREFIX + 1)
 
     @property
@@ -81,6 +83,7 @@ class BlockPool:
         for _ in range(missing):
             block = self._free.pop() if self._free else self._evict()
             self._holders[block] = 1
+            self._drafted.discard(block)
             table.blocks.append(block)
         return True
 
@@ -93,6 +96,19 @@ class BlockPool:
                 self._cached[key] = _Cached(block, next(self._serials))
                 self._keys[block] = key
             table.known, table.serial = table.known + 1, self._cached[key].serial
+
+    def mark_drafted(self, table: BlockTable, slots: int) -> None:
+        size = self.block_size
+        self._drafted.update(table.blocks[table.drafted // size : slots // size])
+        table.drafted = slots
+
+    def drafted(self, table: BlockTable) -> int:
+        """The table's drafted slots, with those filled for others who share its blocks."""
+        index = table.drafted // self.block_size
+        while index < table.known and table.blocks[index] in self._drafted:
+            index += 1
+            table.drafted = index * self.block_size
+        return table.drafted
 
     def release(self, table: BlockTable) -> None:
         """The only way back for a block. The tail goes first, to be evicted before its prefix."""

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
@@ -20,11 +20,13 @@ _DUMMY_SAMPLING = (Sampling(), Sampling(temperature=0.7, top_k=50, top_p=0.9))
 _MIXED_UNIT = 16
 _LARGEST_MIXED = 2048  # Beyond this, kernels take far longer than launching them.
 
+Phase = Literal["decode", "mixed", "verify", "draft_prompt", "draft_first", "draft_next"]
+
 
 class GraphKey(NamedTuple):
-    phase: Literal["decode", "mixed"]
+    phase: Phase
     size: int  # Tokens.
-    sampling: Variant | None  # A mixed step samples outside its graph.
+    sampling: Variant | None  # None if the graph holds no sampler.
 
     @property
     def name(self) -> str:
@@ -41,6 +43,10 @@ class Captured:
     pieces: list[Graph]
     between: list[Attention] = field(default_factory=list)
     replays: int = 0
+
+    @classmethod
+    def whole(cls, kernels: Kernels[Any, Any], region: Callable[[], None]) -> Self:
+        return cls([kernels.capture(region)])
 
     @classmethod
     def piecewise(cls, kernels: Kernels[Any, Any], trunk: Iterator[Attention]) -> Self:
@@ -82,31 +88,62 @@ def _dummy_plan(requests: int, prompt: int, step_tokens: int, sampling: Sampling
     return plan
 
 
-class Buckets:
-    """The sizes that are captured: decode steps up to `rows`, and others up to `mixed_tokens`."""
+def dummy_plans(requests: int) -> Iterator[StepPlan]:
+    """A step of one token for each request, in each variant."""
+    return (_dummy_plan(requests, 1, requests, sampling) for sampling in _DUMMY_SAMPLING)
 
-    def __init__(self, rows: int, mixed_tokens: int = 0) -> None:
+
+def _fit(sizes: list[int], tokens: int) -> int:
+    return sizes[bisect.bisect_left(sizes, tokens)]
+
+
+class Buckets:
+    """The sizes that are captured.
+
+    Decode steps go up to `rows`, those with drafts up to `picks`, and others up to `mixed_tokens`.
+    """
+
+    def __init__(self, rows: int, mixed_tokens: int = 0, picks: int = 0) -> None:
         self.sizes = _ladder(1, rows)
+        self.draft_sizes = _ladder(1, picks)
         self.mixed_sizes = _ladder(_MIXED_UNIT, min(mixed_tokens, _LARGEST_MIXED))
 
     def key(self, plan: StepPlan) -> GraphKey | None:
         """In a decode step, every entry brings one token and samples the next."""
         tokens = plan.tokens
+        if plan.verifies:
+            return GraphKey("verify", _fit(self.draft_sizes, tokens), plan.variant)
         if tokens == len(plan.entries) and all(entry.samples for entry in plan.entries):
-            size = self.sizes[bisect.bisect_left(self.sizes, tokens)]
-            return GraphKey("decode", size, plan.variant)
+            return GraphKey("decode", _fit(self.sizes, tokens), plan.variant)
         index = bisect.bisect_left(self.mixed_sizes, tokens)
         if index == len(self.mixed_sizes):
             return None
         return GraphKey("mixed", self.mixed_sizes[index], None)
 
+    def draft_key(self, phase: Phase, tokens: int, variant: Variant) -> GraphKey:
+        """A backlog fills the largest size in all passes but its last, so it has no other."""
+        if phase == "draft_prompt":
+            return GraphKey(phase, self.draft_sizes[-1], None)
+        return GraphKey(phase, _fit(self.draft_sizes, tokens), variant)
+
+    def draft_keys(self, variant: Variant) -> Iterator[GraphKey]:
+        if variant == "greedy":
+            yield self.draft_key("draft_prompt", 1, variant)
+        for size in reversed(self.draft_sizes):
+            yield self.draft_key("draft_first", size, variant)
+            if size <= _fit(self.draft_sizes, self.sizes[-1]):
+                yield self.draft_key("draft_next", size, variant)
+
     def dummy_steps(self) -> Iterator[tuple[GraphKey, StepPlan]]:
-        """A step for each graph. Padding brings a mixed one up to its size."""
+        """A step for each of the target's graphs. Padding brings it up to its size."""
         for size in reversed(self.mixed_sizes):
             yield GraphKey("mixed", size, None), _dummy_plan(1, 2, size, Sampling())
+        for size in reversed(self.draft_sizes[1:]):
+            for plan in dummy_plans(1):
+                plan.entries[0].drafts = [0]
+                yield GraphKey("verify", size, plan.variant), plan
         for size in reversed(self.sizes):
-            for sampling in _DUMMY_SAMPLING:
-                plan = _dummy_plan(size, 1, size, sampling)
+            for plan in dummy_plans(size):
                 key = self.key(plan)
                 assert key is not None
                 yield key, plan

@@ -1,6 +1,6 @@
 """The static buffers through which a step plan reaches the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from tailrace.engine.plan import Admission, Mask, StepPlan
+from tailrace.engine.plan import Admission, Feed, Mask, StepPlan
 from tailrace.kernels.interface import (
     BIASED,
     LAST_TOKEN,
@@ -26,11 +26,18 @@ class Shape:
     entries: int
     tokens: int
     picks: int
+    tentative: bool = False
 
 
 class Inputs:
     def __init__(
-        self, kernels: Kernels[Any, Any], rows: int, tokens: int, blocks: int, vocab: int
+        self,
+        kernels: Kernels[Any, Any],
+        rows: int,
+        tokens: int,
+        blocks: int,
+        vocab: int,
+        drafts: int = 0,
     ) -> None:
         """Room for `rows` requests of up to `blocks` blocks each, and steps of up to `tokens`."""
 
@@ -52,15 +59,18 @@ class Inputs:
             masked_until=zeros(count),
         )
         # Never cleared, so that on a CPU they take no memory until a request uses them.
-        empty = partial(torch.empty, count, dtype=torch.int32, device=kernels.device)
+        empty = partial(torch.empty, dtype=torch.int32, device=kernels.device)
         self.tables = Tables(
-            empty(vocab), empty(vocab, dtype=torch.float32), empty(-(-vocab // 32))
+            empty(count, vocab),
+            empty(count, vocab, dtype=torch.float32),
+            empty((1 + drafts) * count, -(-vocab // 32)),
         )
-        self._vocab = vocab
+        self._vocab, self._drafts = vocab, drafts
         self._kernels = kernels
         # A batch's host-filled fields, end to end, so that one copy brings a whole step.
-        self._staged = zeros(tokens + 3 * count)
+        self._staged = zeros(max(tokens + 3 * count, 5 * tokens + 1))
         self._derived = zeros(3, tokens)
+        self._counting = torch.arange(tokens + 1, dtype=torch.int32, device=kernels.device)
 
     def clear(self) -> None:
         for name in Rows.__slots__:
@@ -70,7 +80,12 @@ class Inputs:
 
     def stage(self, plan: StepPlan, padding: int = 0, sampled: bool = True) -> Shape:
         """Uploads the plan and `padding` more tokens: an entry each if `sampled`, else just one."""
-        self._update_rows(plan)
+        self.update_rows(plan)
+        if plan.verifies:
+            feeds = [
+                Feed(e.row, 0, [*(e.tokens or (LAST_TOKEN,)), *e.drafts]) for e in plan.entries
+            ]
+            return self.stage_feeds(feeds, plan.tokens + padding, verify=True)
         rows, starts, picks = [], [0], []
         tokens: list[int] = []
         for entry in plan.entries:
@@ -91,16 +106,50 @@ class Inputs:
         self._kernels.upload(self._staged, 0, tokens + rows + starts + picks)
         return Shape(len(rows), len(tokens), len(picks))
 
+    def stage_feeds(self, feeds: list[Feed], size: int, verify: bool = False) -> Shape:
+        """Tentative samples, after each feed or else after every token. Each field has `size`
+        places, so that one graph serves feeds of any lengths.
+        """
+        rows, starts, depths = [feed.row for feed in feeds], [0], [0] * size
+        tokens: list[int] = []
+        for feed in feeds:
+            if verify:
+                depths[len(tokens) : len(tokens) + len(feed.tokens)] = range(len(feed.tokens))
+            tokens += feed.tokens
+            starts.append(len(tokens))
+        # The first spare entry takes the padding, and the others are empty.
+        tokens += [0] * (size - len(tokens))
+        rows += [PADDING_ROW] * (size - len(feeds))
+        starts += [size] * (size - len(feeds))
+        picks = range(size) if verify else (end - 1 for end in starts[1:])
+        self._kernels.upload(self._staged, 0, [*tokens, *rows, *starts, *picks, *depths])
+        return Shape(size, size, size, tentative=True)
+
     def batch(self, shape: Shape) -> Batch:
         """Views of the staged step. Those with one value for each token never move."""
         sizes = [shape.tokens, shape.entries, shape.entries + 1, shape.picks]
-        tokens, entry_rows, starts, picks = torch.split(self._staged[: sum(sizes)], sizes)
+        sizes.append(shape.picks * shape.tentative)
+        tokens, entry_rows, starts, picks, depths = torch.split(self._staged[: sum(sizes)], sizes)
         rows, positions, slots = self._derived[:, : shape.tokens].unbind()
         return Batch(
-            entry_rows, starts, tokens, picks, rows, positions, slots, self.state, self.tables
+            entry_rows,
+            starts,
+            tokens,
+            picks,
+            rows,
+            positions,
+            slots,
+            self.state,
+            self.tables,
+            depths if shape.tentative else None,
         )
 
-    def _update_rows(self, plan: StepPlan) -> None:
+    def one_by_one(self, batch: Batch) -> Batch:
+        """Each token as an entry of its own, so that attention's grid follows from their number."""
+        starts = self._counting[: len(batch.tokens) + 1]
+        return replace(batch, entry_rows=batch.rows, starts=starts, picks=starts[:-1])
+
+    def update_rows(self, plan: StepPlan) -> None:
         state, upload = self.state, self._kernels.upload
         for admission in plan.admissions:
             row, sampling = admission.row, admission.sampling
@@ -134,11 +183,12 @@ class Inputs:
             upload(self.tables.biases[row], 0, biases[: self._vocab])
 
     def _upload_mask(self, mask: Mask) -> None:
-        words = self.tables.masks[mask.row]
+        masks, count = self.tables.masks, len(self.state.lengths)
         allowed = (1 << self._vocab) - 1
         if mask.allowed is not None:
             allowed &= int.from_bytes(mask.allowed, "little")
         banned = sum(1 << token for token in mask.banned if 0 <= token < self._vocab)
-        bits = (allowed & ~banned or allowed).to_bytes(words.nbytes, "little")
-        self._kernels.upload(words, 0, numpy.frombuffer(bits, "<i4"))
+        bits = (allowed & ~banned or allowed).to_bytes(4 * masks.shape[1], "little")
+        for depth in range(1 + self._drafts) if mask.allowed is None else (mask.depth,):
+            self._kernels.upload(masks[depth * count + mask.row], 0, numpy.frombuffer(bits, "<i4"))
         self._kernels.upload(self.state.masked_until, mask.row, [mask.until])

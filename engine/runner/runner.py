@@ -1,7 +1,7 @@
 """Runs step plans, by replaying a graph where there is one and eagerly otherwise."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from tailrace.engine.limits import Limits
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
+from tailrace.engine.runner.drafts import DraftRunner
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.scores import Scorer
@@ -19,19 +20,23 @@ from tailrace.telemetry.records import Phases
 
 
 class Runner:
-    def __init__(self, model: Decoder, limits: Limits, vocab: int) -> None:
+    def __init__(
+        self, model: Decoder, limits: Limits, vocab: int, draft: Decoder | None = None
+    ) -> None:
         """Only ids below `vocab` are sampled."""
         kernels, spec, device = model.kernels, model.spec, model.kernels.device
         self.vocab = vocab
         self.graphs: dict[GraphKey, Captured] = {}
         self.captures: Counter[GraphKey] = Counter()
         self.eager_steps = 0
-        self.busy_seconds = 0.0
+        self._busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
-        self.inputs = Inputs(kernels, limits.rows, limits.step_tokens, table_width, vocab)
+        self.inputs = Inputs(
+            kernels, limits.rows, limits.step_tokens, table_width, vocab, limits.drafts
+        )
         self.caches = model.allocate_caches(limits.blocks + 1)
-        self.logits = torch.zeros(limits.rows, spec.vocab, dtype=torch.float32, device=device)
-        self._samples = torch.zeros(limits.rows, dtype=torch.int32, device=device)
+        self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
+        self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
         self._activations = Activations.allocate(kernels, spec, limits.step_tokens)
         self._scorer = Scorer(limits, vocab, self.logits, self._samples, self._activations)
         # Kernels that return only when they are done leave nothing to overlap, and are too long
@@ -39,43 +44,64 @@ class Runner:
         self.steps_in_flight = 2 if kernels.asynchronous else 1
         mixed_tokens = limits.step_tokens if kernels.asynchronous else 0
         # Every running request holds a block of its own.
-        self._buckets = Buckets(min(limits.rows, limits.blocks), mixed_tokens)
+        self._buckets = Buckets(
+            min(limits.rows, limits.blocks), mixed_tokens, limits.picks if limits.drafts else 0
+        )
+        self.drafts: DraftRunner | None = None
+        if draft:
+            self.drafts = DraftRunner(draft, limits, vocab, self.inputs, self._buckets, self.graphs)
         self._kernels = kernels
         self._model = model
+        specs = [spec, draft.spec] if draft else [spec]
+        indexed = limits.context if any(each.indexer for each in specs) else 0
         kernels.reserve(
-            limits.step_tokens, limits.rows, spec.vocab, limits.context if spec.indexer else 0
+            limits.step_tokens, limits.picks, max(each.vocab for each in specs), indexed
         )
 
     @property
     def replayed_steps(self) -> int:
-        return sum(captured.replays for captured in self.graphs.values())
+        return sum(c.replays for key, c in self.graphs.items() if not key.phase.startswith("draft"))
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._busy_seconds + (self.drafts.busy_seconds if self.drafts else 0)
 
     @property
     def buffer_bytes(self) -> int:
         """The logits and the activations."""
-        return self.logits.nbytes + self._activations.nbytes
+        own = self.logits.nbytes + self._activations.nbytes
+        return own + (self.drafts.buffer_bytes if self.drafts else 0)
 
     def warm_up(self) -> None:
         """Runs every size of step, so that all is compiled. It leaves dummy keys in the cache."""
         for key, plan in self._buckets.dummy_steps():
             self._compute(self._model, shape := self._stage(plan, key), plan.variant)
             self._score(plan, shape, self._model)()
+        for _, region in self.drafts.dummy_passes() if self.drafts else ():
+            region()
 
     def capture(self, phases: Phases | None = None) -> None:
         """Captures every graph. Call it before the first step."""
         self._kernels.freeze()
-        for key, plan in self._buckets.dummy_steps():
+        for key, capture in self._dummies():
             with (phases or Phases())("graph.capture", graph=key.name, tokens=key.size) as noted:
-                captured = self.graphs[key] = self._capture(key, plan)
+                captured = self.graphs[key] = capture()
                 noted |= {"pieces": len(captured.pieces), "nodes": captured.nodes.total()}
             self.captures[key] += 1
         self.reset()
 
+    def _dummies(self) -> Iterator[tuple[GraphKey, Callable[[], Captured]]]:
+        for key, plan in self._buckets.dummy_steps():
+            yield key, partial(self._capture, key, plan)
+        for key, region in self.drafts.dummy_passes() if self.drafts else ():
+            yield key, partial(Captured.whole, self._kernels, region)
+
     def _capture(self, key: GraphKey, plan: StepPlan) -> Captured:
         shape = self._stage(plan, key)
-        if key.phase == "decode":
-            region = partial(self._compute, self._model, shape, plan.variant)
-            return Captured([self._kernels.capture(region)])
+        if key.phase != "mixed":
+            return Captured.whole(
+                self._kernels, partial(self._compute, self._model, shape, plan.variant)
+            )
         trunk = self._model.trunk(self.inputs.batch(shape), self.caches, self._activations)
         return Captured.piecewise(self._kernels, trunk)
 
@@ -83,7 +109,7 @@ class Runner:
         """Forgets every row, and the counts of steps."""
         self._kernels.synchronize()
         self.inputs.clear()
-        self.eager_steps, self.busy_seconds = 0, 0.0
+        self.eager_steps, self._busy_seconds = 0, 0.0
         for captured in self.graphs.values():
             captured.replays = 0
 
@@ -110,8 +136,9 @@ class Runner:
             cost = Cost(
                 seconds(), key.name if key else None, key.size - plan.tokens if key else 0, laps()
             )
-            self.busy_seconds += cost.seconds
-            return StepResult(plan.number, tokens, scores(), cost)
+            self._busy_seconds += cost.seconds
+            sampled = StepResult(plan.number, tokens, scores(), cost)
+            return sampled.verified(plan) if shape.tentative else sampled
 
         return result
 
@@ -134,7 +161,7 @@ class Runner:
             self.eager_steps += 1
             return
         captured = self.graphs[key]
-        if key.phase == "decode":
+        if key.phase != "mixed":
             captured.pieces[0].replay()
         else:
             self._kernels.prepare(batch := self.inputs.batch(shape))
@@ -145,12 +172,18 @@ class Runner:
     def _compute(self, model: Decoder, shape: Shape, variant: Variant) -> None:
         """From staged inputs to sampled tokens. Only kernels and views, so it can be captured."""
         model.kernels.prepare(batch := self.inputs.batch(shape))
+        queries = self.inputs.one_by_one(batch) if shape.tentative else batch
         for attend in model.trunk(batch, self.caches, self._activations):
-            attend(batch)
+            attend(queries)
         self._sample(model, batch, variant)
 
     def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> None:
+        if self.drafts and self.drafts.states is not None:
+            states = self._activations.normed[: len(batch.tokens)]
+            model.kernels.scatter(self.drafts.states, states, batch.slots)
         if picks := len(batch.picks):
             logits, samples = self.logits[:picks], self._samples[:picks]
             model.score(logits, batch, self._activations)
             model.kernels.sample(samples, logits, self.vocab, batch, variant == "greedy")
+            if batch.depths is not None:
+                model.kernels.accept(samples, batch)

@@ -20,7 +20,7 @@ class Scorer:
         """A prompt's logits pass through `logits` a slice at a time, so memory stays bounded."""
         self._vocab, self._logits, self._samples, self._buffers = vocab, logits, samples, buffers
         self._slice = min(limits.rows, limits.blocks)  # The head's sizes that were warmed up.
-        lines, device = limits.rows + limits.step_tokens, logits.device
+        lines, device = limits.picks + limits.step_tokens, logits.device
         self._tops, self._picks, self._targets = torch.zeros(
             3, lines, dtype=torch.int32, device=device
         )
@@ -30,7 +30,11 @@ class Scorer:
 
     def launch(self, plan: StepPlan, batch: Batch, model: Decoder) -> Callable[[], list[Score]]:
         """The samples come first, while their logits are still there."""
-        tops = [-1 if e.top is None else e.top for e in plan.entries if e.samples]
+        tops = [
+            -1 if entry.top is None else entry.top
+            for entry in plan.entries
+            for _ in range(entry.samples + len(entry.drafts))
+        ]
         sampled, sample, start = len(tops), 0, 0
         picks: list[int] = []
         targets: list[int] = []
@@ -42,10 +46,11 @@ class Scorer:
                 picks += range(start + asked.first, start + asked.first + count)
                 targets += asked.tokens
                 tops += [asked.top] * count
-            if entry.samples and entry.top is not None:
-                order.append(sample)
-            sample += entry.samples
-            start += len(entry.tokens) if entry.tokens else 1
+            samples = entry.samples + len(entry.drafts)
+            if entry.top is not None:
+                order += range(sample, sample + samples)
+            sample += samples
+            start += entry.length
 
         kernels, width = model.kernels, 2 + 2 * max(tops)
         results = self._results[: len(tops) * width].view(-1, width)

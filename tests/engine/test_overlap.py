@@ -1,25 +1,18 @@
 """What only a GPU does by default, on the CPU's exact kernels: late steps, and piecewise graphs."""
 
-from collections import deque
 from dataclasses import replace
 
 import pytest
 
-from tests.support.engines import END, Driver, crowd, featured, run_overlapped, serve_overlapped
-
-
-class LateRunner:
-    """Computes a step only when its result is wanted, by when the next has been planned."""
-
-    steps_in_flight = 2
-
-    def __init__(self, runner):
-        self._runner, self._queued, self.depths = runner, deque(), []
-
-    def launch(self, plan):
-        self._queued.append(plan)
-        self.depths.append(len(self._queued))
-        return lambda: self._runner.launch(self._queued.popleft())()
+from tests.support.engines import (
+    END,
+    Driver,
+    LateRunner,
+    crowd,
+    featured,
+    run_overlapped,
+    serve_overlapped,
+)
 
 
 @pytest.mark.parametrize("kv_cache_tokens", [None, 256], ids=["roomy", "preempting"])

@@ -83,6 +83,16 @@ def test_bad_values_name_where_they_came_from(serve, tmp_path):
     assert "must be a number from 0.01 to 1" in serve("m", "--gpu-memory-utilization", "90")
 
 
+def test_a_draft_model_and_its_drafter_go_together(serve, tmp_path):
+    assert "--speculate is 'draft', which needs --draft-model" in serve("m", "--speculate", "draft")
+    assert "--draft-model does nothing without --speculate" in serve("m", "--draft-model", "d")
+    assert "must be off, ngram, draft or mtp" in serve("m", "--speculate", "eagle")
+    (tmp_path / "small").mkdir()
+    (path := tmp_path / "t.toml").write_text('speculate = "draft"\ndraft-model = "small"')
+    assert serve("m", "--config", path).draft_model == str(tmp_path / "small")
+    assert serve("m", "--config", path, "--speculate", "off").speculate == "off"
+
+
 def test_the_key_is_never_quoted_or_silently_empty(serve):
     assert serve("m", TAILRACE_API_KEY=" k3y\r\n").api_key == "k3y"
     assert "TAILRACE_API_KEY must be" in serve("m", TAILRACE_API_KEY="")

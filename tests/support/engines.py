@@ -1,9 +1,10 @@
 """Drives the scheduler and the runner without a thread, so that tests can see the logits."""
 
+import copy
 import itertools
 import queue
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
 from tailrace.engine.targets import cpu_target, gpu_target
-from tests.support.batches import Sequences
+from tests.support.batches import Sequences, spans
 from tests.support.checkpoints import VOCAB
 from tests.support.sampling import bits
 
@@ -29,13 +30,23 @@ class Driver:
     def __init__(self, folder, kernels=None, vocab=VOCAB, gpu=None, **settings):
         settings = EngineSettings(**{"max_model_len": 256, "max_num_seqs": 16} | settings)
         target = gpu_target(settings, gpu) if gpu else cpu_target(settings, kernels)
-        self.loaded = load(Checkpoint(str(folder)), settings, vocab, target)
+        draft = settings.draft_model and Checkpoint(str(settings.draft_model))
+        self.loaded = load(Checkpoint(str(folder)), settings, vocab, target, draft)
         self.scheduler, self.runner = self.loaded.scheduler, self.loaded.runner
         self.tokens, self.logits = defaultdict(list), defaultdict(list)
 
+    def launch(self, plan):
+        self.scheduler.add_drafts()
+        return self.runner.launch(plan)()
+
     def step(self):
         if plan := self.scheduler.plan():
-            for i, output in enumerate(self.scheduler.commit(self.runner.launch(plan)())):
+            result = self.launch(plan)
+            picks = range(len(result.tokens))
+            if result.accepted:
+                entries = zip(spans(e.length for e in plan.entries), result.accepted, strict=True)
+                picks = [first + i for (first, _), kept in entries for i in range(kept + 1)]
+            for i, output in zip(picks, self.scheduler.commit(result), strict=False):
                 self.tokens[output.request_id].append(output.token)
                 self.logits[output.request_id].append(self.runner.logits[i].cpu().numpy().tobytes())
         return plan
@@ -56,13 +67,27 @@ class Driver:
         outputs = defaultdict(list)
         for step in itertools.count():
             if plan := self.scheduler.plan():
-                for output in self.scheduler.commit(self.runner.launch(plan)()):
+                for output in self.scheduler.commit(self.launch(plan)):
                     outputs[output.request_id].append(output)
             elif not self.scheduler.paused:
                 break
             between(step)
         assert self.scheduler.blocks.use.active == 0
         return outputs
+
+
+class LateRunner:
+    """Computes a step only when its result is wanted, by when the next has been planned."""
+
+    steps_in_flight = 2
+
+    def __init__(self, runner):
+        self._runner, self._queued, self.depths = runner, deque(), []
+
+    def launch(self, plan):
+        self._queued.append(plan)
+        self.depths.append(len(self._queued))
+        return lambda: self._runner.launch(self._queued.popleft())()
 
 
 class Staircase:
@@ -86,6 +111,15 @@ class Staircase:
         if token not in self.choices or len(self.seen) == self._fails_at:
             self.error = f"no way on after {len(self.seen)} tokens"
         self.seen.append(token)
+
+    def foresee(self, drafts):
+        ahead, masks = copy.deepcopy(self), []
+        for token in drafts:
+            ahead.advance(token)
+            if ahead.error:
+                break
+            masks.append(ahead.allowed)
+        return masks
 
 
 def request(seed, prompt=20, max_tokens=20, **sampling):

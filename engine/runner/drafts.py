@@ -1,0 +1,118 @@
+"""Runs a draft model's passes, over the target's rows, blocks and sampling noise."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.limits import Limits
+from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.plan import DraftPlan, Feed
+from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, dummy_plans
+from tailrace.engine.runner.inputs import Inputs, Shape
+from tailrace.engine.sampling.params import Variant
+from tailrace.engine.speculation.drafter import Drafts
+
+
+class DraftRunner:
+    def __init__(
+        self,
+        model: Decoder,
+        limits: Limits,
+        vocab: int,
+        inputs: Inputs,
+        buckets: Buckets,
+        graphs: dict[GraphKey, Captured],
+    ) -> None:
+        kernels, spec, device = model.kernels, model.spec, model.kernels.device
+        self.caches = model.allocate_caches(limits.blocks + 1)
+        # For a multi-token-prediction layer: the target's final state of every cached token.
+        self.states: Tensor | None = None
+        if model.merge:
+            self.states = kernels.allocate_slots(limits.blocks + 1, spec.hidden)
+        self.busy_seconds = 0.0
+        self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
+        self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
+        self._activations = Activations.allocate(kernels, spec, limits.picks)
+        self._first = replace(inputs.state, lengths=torch.zeros_like(inputs.state.lengths))
+        # A grammar's mask is known only for the first draft.
+        self._later = replace(self._first, masked_until=torch.zeros_like(self._first.lengths))
+        self._model, self._vocab, self._inputs = model, vocab, inputs
+        self._buckets, self._graphs = buckets, graphs
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.logits.nbytes + self._activations.nbytes
+
+    def dummy_passes(self) -> Iterator[tuple[GraphKey, Callable[[], None]]]:
+        """Stages a pass for each graph, and yields its kernels."""
+        for plan in dummy_plans(1):
+            self._inputs.update_rows(plan)
+            feeds = [Feed(entry.row, 0, entry.tokens or []) for entry in plan.entries]
+            for key in self._buckets.draft_keys(plan.variant):
+                yield key, partial(self._compute, key, self._stage(key, feeds))
+
+    def run(self, plan: DraftPlan) -> Drafts:
+        """Waits once, when every pass has been launched."""
+        kernels, variant = self._model.kernels, plan.step.variant
+        passes: list[tuple[str, int]] = []
+        downloads: list[Callable[[], list[int]]] = []
+
+        def work() -> None:
+            for chunk in plan.backlog:
+                passes.append(self._launch("draft_prompt", chunk, variant))
+            for depth in range(max(plan.depths, default=0)):
+                # The deepest come first, so a pass's tokens are a prefix of the last's samples.
+                going_on = plan.feeds[: sum(wanted > depth for wanted in plan.depths)]
+                feeds = [Feed(feed.row, 0, [0]) for feed in going_on] if depth else going_on
+                passes.append(
+                    self._launch("draft_next" if depth else "draft_first", feeds, variant)
+                )
+                downloads.append(kernels.download(self._samples[: len(feeds)]))
+
+        self._inputs.update_rows(plan.step)
+        seconds = kernels.timed(work)
+        samples = [download() for download in downloads]
+        self.busy_seconds += seconds()
+        tokens = [[line[i] for line in samples[:depth]] for i, depth in enumerate(plan.depths)]
+        return Drafts(tokens, passes, sum(count for _, count in passes[: len(plan.backlog)]))
+
+    def _launch(self, phase: Phase, feeds: list[Feed], variant: Variant) -> tuple[str, int]:
+        tokens = sum(len(feed.tokens) for feed in feeds)
+        key = self._buckets.draft_key(phase, tokens, variant)
+        if not self._graphs:
+            key = key._replace(size=tokens)
+            self._compute(key, self._stage(key, feeds))
+            return "eager", tokens
+        self._stage(key, feeds)
+        self._graphs[key].pieces[0].replay()
+        self._graphs[key].replays += 1
+        return key.name, tokens
+
+    def _stage(self, key: GraphKey, feeds: list[Feed]) -> Shape:
+        if key.phase != "draft_next":  # That one goes on from where the last pass ended.
+            lengths = [0] * len(self._first.lengths)
+            for feed in feeds:
+                lengths[feed.row] = feed.start
+            self._model.kernels.upload(self._first.lengths, 0, lengths)
+        return self._inputs.stage_feeds(feeds, key.size)
+
+    def _compute(self, key: GraphKey, shape: Shape) -> None:
+        model, kernels, buffers = self._model, self._model.kernels, self._activations
+        batch = replace(self._inputs.batch(shape), state=self._first, lead=int(bool(model.merge)))
+        samples, later = self._samples[: key.size], key.phase == "draft_next"
+        if later:
+            batch = replace(batch, tokens=samples, state=self._later)
+        kernels.prepare(batch)
+        queries = self._inputs.one_by_one(batch)
+        if self.states is not None:
+            source = (buffers.delta, queries.picks) if later else (self.states, batch.slots)
+            kernels.select(buffers.normed[: key.size], *source)
+        for attend in model.trunk(batch, self.caches, buffers):
+            attend(queries)
+        if key.sampling:
+            model.score(logits := self.logits[: key.size], batch, buffers)
+            kernels.sample(samples, logits, self._vocab, batch, key.sampling == "greedy")

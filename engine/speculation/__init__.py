@@ -1,0 +1,1 @@
+"""Drafts tokens for decode steps, which then verify them."""

@@ -1,0 +1,43 @@
+"""Drafts what followed the last time that a sequence's latest tokens appeared in it."""
+
+from itertools import cycle, islice
+from weakref import WeakKeyDictionary
+
+from tailrace.engine.plan import StepPlan
+from tailrace.engine.sequence import Sequence
+from tailrace.engine.speculation.drafter import Drafts, Offer
+
+_LENGTHS = (1, 2, 4, 8)
+
+
+class NgramDrafter:
+    name = "ngram"
+    share = 0.0
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        # A character for each token, so that the search is `str`'s own.
+        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+
+    def offer(self, sequence: Sequence) -> Offer | None:
+        length, _ = self._match(sequence)
+        return Offer(self._most, length) if length else None
+
+    def draft(self, step: StepPlan, depths: dict[Sequence, int]) -> Drafts:
+        drafts = []
+        for sequence, depth in depths.items():
+            _, end = self._match(sequence)
+            # A match close to the end is a loop, which goes round again.
+            drafts.append(list(islice(cycle(sequence.tokens[end : end + depth]), depth)))
+        return Drafts(drafts)
+
+    def _match(self, sequence: Sequence) -> tuple[int, int]:
+        """The length and the end of the longest match, and of those the latest."""
+        text = self._texts.get(sequence, "")
+        text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))
+        matched, end = 0, len(text) - 1
+        for length in _LENGTHS:
+            if (start := text.rfind(text[-length:], 0, end)) < 0:
+                break
+            matched, end = length, start + length
+        return matched, end

@@ -1,0 +1,101 @@
+"""Adds drafts to the scheduler's decode steps, and learns from how they fare.
+
+A step samples after every draft, with the noise of that position, and keeps a draft only if it is
+the very token that was sampled before it. So the tokens are those of plain decoding.
+"""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.plan import Grant, StepPlan, StepResult
+from tailrace.engine.sequence import Sequence
+from tailrace.engine.speculation.costs import Costs
+from tailrace.engine.speculation.depths import Depths
+from tailrace.engine.speculation.drafter import Drafter, Offer
+from tailrace.telemetry.records import Attributes, Phase
+
+
+@dataclass(slots=True)
+class Round:
+    """The drafting for one step."""
+
+    offers: dict[Sequence, Offer] = field(default_factory=dict)
+    phase: Phase | None = None  # If anything was asked for.
+    drafted: dict[Sequence, list[int]] = field(default_factory=dict)  # Before any were cut.
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, blocks: BlockPool, picks: int) -> None:
+        """A step with drafts has at most `picks` tokens."""
+        self.drafter, self.costs = drafter, Costs(drafter.share)
+        self.depths = Depths(self.costs)
+        self._blocks, self._picks = blocks, picks
+
+    def wants(self, batch: Collection[Sequence]) -> bool:
+        """Whether it would draft, by the tokens that it has seen so far."""
+        return bool(self._choose(self._offers(batch), len(batch)))
+
+    def extend(self, plan: StepPlan, batch: list[Sequence], overlapped: bool) -> Round:
+        """An overlapped step gets no drafts, since its last tokens are still on the device."""
+        offers = self._offers(batch)
+        if overlapped or not (depths := self._choose(offers, len(batch))):
+            return Round(offers)
+        start = time.time_ns()
+        depths = {s: room for s, depth in depths.items() if (room := self._grant(plan, s, depth))}
+        if not depths:
+            return Round(offers)
+        drafts = self.drafter.draft(plan, depths)
+        drafted = dict(zip(depths, drafts.tokens, strict=True))
+        for entry, sequence in zip(plan.entries, batch, strict=True):
+            if tokens := drafted.get(sequence):
+                plan.masks.extend(sequence.add_drafts(entry, tokens))
+        end = time.time_ns()
+        if drafts.passes and not drafts.caught_up:
+            self.costs.saw_drafts([tokens for _, tokens in drafts.passes], (end - start) / 1e9)
+        attributes: Attributes = {
+            "draft.drafter": self.drafter.name,
+            "draft.tokens": sum(map(len, drafts.tokens)),
+            "draft.caught_up_tokens": drafts.caught_up or None,
+            "draft.graphs": [name for name, _ in drafts.passes] or None,
+        }
+        return Round(offers, Phase("draft", start, end, attributes), drafted)
+
+    def learn(
+        self, plan: StepPlan, batch: list[Sequence], result: StepResult, turn: Round, seconds: float
+    ) -> None:
+        """`seconds` are the whole step's, with its drafting."""
+        if any(entry.tokens for entry in plan.entries):
+            self.costs.saw_prompt(plan.tokens, seconds)
+            return
+        if not turn.phase:
+            self.depths.saw_plain(seconds * bool(turn.offers))
+        else:
+            seconds -= (turn.phase.end - turn.phase.start) / 1e9
+        self.costs.saw_decode(plan.tokens, max(seconds, 1e-6))
+        accepted = dict(zip(batch, result.accepted, strict=False))
+        for sequence, drafts in turn.drafted.items():
+            if drafts:
+                kind = turn.offers[sequence].kind
+                self.depths.saw_round(sequence, kind, len(drafts), accepted.get(sequence, 0))
+
+    def _offers(self, batch: Collection[Sequence]) -> dict[Sequence, Offer]:
+        if len(batch) >= self._picks or any(sequence.prefilling for sequence in batch):
+            return {}
+        return {
+            sequence: offer._replace(most=min(offer.most, sequence.remaining - 1))
+            for sequence in batch
+            if sequence.remaining > 1 and (offer := self.drafter.offer(sequence))
+        }
+
+    def _choose(self, offers: dict[Sequence, Offer], batch: int) -> dict[Sequence, int]:
+        return self.depths.choose(offers, batch, self._picks - batch)
+
+    def _grant(self, plan: StepPlan, sequence: Sequence, depth: int) -> int:
+        """Room for as many of the drafts as can have it. No one is preempted for them."""
+        blocks = sequence.table.blocks
+        held = len(blocks)
+        if self._blocks.grow(sequence.table, sequence.planned + depth) and len(blocks) > held:
+            plan.grants.append(Grant(sequence.row, held, blocks[held:]))
+        return min(depth, len(blocks) * self._blocks.block_size - sequence.planned)
