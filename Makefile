@@ -13,7 +13,7 @@ CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_T
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: serve jaeger check format bench soak loadtest overhead gpu-check
+.PHONY: serve jaeger check format bench soak loadtest overhead speculation gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite
 
@@ -97,6 +97,9 @@ loadtest: .venv/installed
 
 overhead: .venv/installed
 	$(BIN)/python -m loadtest.overhead --model "$(MODEL)"
+
+speculation: .venv/installed
+	$(BIN)/python -m loadtest.speculation $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -56,8 +56,8 @@ def _explain(turn: int) -> Body:
 
 
 def _babble(turn: int) -> Body:
-    """Random draws from 40 tokens, so that there is always a match and it is seldom right."""
-    allowed = random.Random(turn).sample(range(1000, 30000), 40)
+    """Random draws from 100 tokens, so that matches are common and seldom right."""
+    allowed = random.Random(turn).sample(range(1000, 30000), 100)
     return _explain(turn) | {"temperature": 5, "logit_bias": dict.fromkeys(allowed, 100)}
 
 
