@@ -1,6 +1,7 @@
 """Before a GPU serves: a short mixed batch by replay, then op by op beside the reference."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
@@ -48,7 +49,7 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
         places[id(layer.mlp_norm)] = f"layer {index}'s MLP"
     checked = CheckedKernels(cast(GpuKernels, model.kernels), places, _ROWS, bool(runner.graphs))
     try:
-        while plan := scheduler.plan():
+        for plan in _plans(scheduler, limits):
             scheduler.commit(_step(runner, model, checked, plan))
     except MismatchError as error:
         raise StartupError(f"the GPU self-check failed: {error}") from None
@@ -58,12 +59,22 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
         cache[: (pool.total + 1) * BLOCK_SIZE].zero_()
 
 
+def _plans(scheduler: Scheduler, limits: Limits) -> Iterator[StepPlan]:
+    """Under speculation, a verify step of each variant follows. A wrong draft harms no reply."""
+    yield from iter(scheduler.plan, None)
+    for *_, sampling in _REQUESTS[:2] if limits.drafts and limits.context > 3 else ():
+        scheduler.add(Request("drafted", (0,), 3, sampling))
+        for index, plan in enumerate(iter(scheduler.plan, None)):
+            plan.entries[0].drafts = [0] * (index == 1)
+            yield plan
+
+
 def _step(runner: Runner, model: Decoder, checked: CheckedKernels, plan: StepPlan) -> StepResult:
     state = runner.inputs.state
     changing = (state.lengths, state.last_tokens, runner.inputs.tables.counts[:_ROWS])
     before = [tensor.clone() for tensor in changing]
     result = runner.launch(plan)()
-    logits = runner.logits[: len(result.tokens)]
+    logits = runner.logits[: plan.tokens if plan.verifies else len(result.tokens)]
     replayed, lengths = logits.clone(), state.lengths.clone()
 
     for tensor, saved in zip(changing, before, strict=True):
@@ -75,6 +86,7 @@ def _step(runner: Runner, model: Decoder, checked: CheckedKernels, plan: StepPla
         raise MismatchError(f"{graph} gives logits that differ from its kernels' by {error:.0%}")
     if not lengths.equal(state.lengths):
         raise MismatchError(f"{graph} leaves other lengths than its kernels do")
-    if result.tokens and result.tokens != checked.draw(replayed, runner.vocab):
+    drawn = StepResult(plan.number, checked.draw(replayed, runner.vocab) if result.tokens else [])
+    if result.tokens != (drawn.verified(plan) if plan.verifies else drawn).tokens:
         raise MismatchError(f"{graph} draws other tokens from its logits than the reference")
     return result

@@ -11,7 +11,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -26,10 +25,11 @@ from tailrace.engine.request import Request
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.scheduler import Scheduler
+from tailrace.engine.speculation.loading import speculator
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.interface import BLOCK_SIZE
-from tests.support.batches import Sequences
 from tests.support.devices import InterpretedDevice
+from tests.support.drafts import always_draft
 
 SCORES = ("logprobs", "prompt_logprobs")
 
@@ -78,10 +78,13 @@ class Shapes:
         return torch.empty(shape, dtype=self.dtype, device="meta")
 
 
-def serve_random_traffic(runner, limits):
+def serve_random_traffic(runner, limits, model, draft):
     rng = random.Random(0)
     pool = BlockPool(limits.blocks, BLOCK_SIZE, prefix_cache=False)
-    scheduler = Scheduler(pool, limits.rows, limits.step_tokens)
+    drafting = draft and speculator(model, draft, runner, pool, limits)
+    scheduler = Scheduler(pool, limits.rows, limits.step_tokens, drafting)
+    if draft:
+        always_draft(scheduler)
     for step in range(150):
         for index in range(rng.choice([0, 0, 0, 0, 0, 1, 1, 2, 3, 90 * (step % 3 == 0)])):
             prompt = (1,) * rng.choice([1, 2, 15, 16, 17, 40, rng.randrange(1, 900)])
@@ -89,17 +92,9 @@ def serve_random_traffic(runner, limits):
             tops = {name: rng.choice([None] * 40 + [0, 1, 16, 20]) for name in SCORES}
             scheduler.add(Request(f"{step} {index}", prompt, rng.randint(1, 9), sampling, **tops))
         if plan := scheduler.plan():
+            scheduler.add_drafts()
             scheduler.commit(runner.launch(plan)())
-
-
-def verify_drafts(kernels, vocab, rows):
-    sequences = Sequences(kernels, rows, 3, vocab=vocab)
-    batch = sequences.step({row + 1: [0] * 3 for row in range(rows)}, pick_all=True)
-    logits = torch.empty(3 * rows, vocab, device="meta")
-    for greedy in (False, True):
-        tentative = replace(batch, depths=batch.positions, lead=rows - 1)
-        kernels.sample(batch.picks, logits, vocab, tentative, greedy)
-    kernels.accept(batch.picks, batch)
+    assert not draft or scheduler.meter.tokens["accepted"] + scheduler.meter.tokens["rejected"]
 
 
 def resources(compiled, constants):
@@ -133,19 +128,19 @@ def main(capability, folder, *options):
         Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options, 1024
     )
     model, vocab = loader.load(), checkpoint.spec.vocab
-    Runner(model, Limits(1024, rows=256, step_tokens=2048, blocks=256), vocab).warm_up()
+    draft, drafts = None, 0
     if "drafts" in options:
-        verify_drafts(kernels, vocab, rows=1)
+        draft, drafts = loader.load_predictor(model) if checkpoint.spec.predicts else model, 7
+    limits = Limits(1024, rows=256, step_tokens=2048, blocks=256, drafts=drafts)
+    Runner(model, limits, vocab, draft).warm_up()
     kernels.freeze()
 
     # As at start, the sizes that are served differ from those of the warm-up.
-    limits = Limits(999, rows=255, step_tokens=2047, blocks=3001)
-    runner = Runner(model, limits, vocab)
-    serve_random_traffic(runner, limits)
+    limits = Limits(999, rows=255, step_tokens=2047, blocks=3001, drafts=drafts)
+    runner = Runner(model, limits, vocab, draft)
+    serve_random_traffic(runner, limits, model, draft)
     runner.capture()
-    serve_random_traffic(runner, limits)
-    for rows in (2, 16, 17) if "drafts" in options else ():
-        verify_drafts(kernels, vocab, rows)
+    serve_random_traffic(runner, limits, model, draft)
     print(json.dumps([resources(*variant) for variant in device.compiled.values()]))
 
 

@@ -120,7 +120,7 @@ def test_other_families_and_precisions_compile(tmp_path, capability, config, wei
         (80, GRANITE, ["drafts"], EXPERTS | DRAFTS | kernels("scan choose")),
         (90, MIXTRAL, ["int8"], EXPERTS),
         (80, DEEPSEEK_V3, ["int8", "deterministic"], EXPERTS | LATENT),
-        (90, DEEPSEEK_V32, [], EXPERTS | LATENT | INDEX | kernels("merge linear")),
+        (90, DEEPSEEK_V32, ["drafts"], EXPERTS | LATENT | INDEX | DRAFTS | kernels("merge linear")),
     ],
     ids=["Granite", "Mixtral", "DeepSeek-V3", "DeepSeek-V3.2"],
 )
