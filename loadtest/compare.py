@@ -16,6 +16,7 @@ from loadtest.workloads import WORKLOADS
 _MB = 10**6
 # The least ratio to llama.cpp's Q8_0 with int8 weights, and the limits on start-up and memory.
 _INT8_RATIOS = {"single": 1.2, "batch": 2.0, "prefill": 2.0}
+_OWN_INT8_RATIOS = {"granite-3.1-1b-a400m-instruct": {"single": 1.3, "batch": 2.0, "prefill": 3.0}}
 _READY_SECONDS = 20
 _OVERHEAD_BYTES = 600 * _MB
 _PROBES = {"tailrace": "/ready", "llama.cpp": "/health"}
@@ -35,6 +36,13 @@ def _arguments() -> argparse.Namespace:
     if arguments.turns < 3:
         parser.error("a median needs at least 3 turns")
     return arguments
+
+
+def speed_targets(model: str, weights: str) -> dict[str, float]:
+    """A model is known by its name, whether in a repository's id or in a folder's path."""
+    if weights != "int8":
+        return {}
+    return next((own for name, own in _OWN_INT8_RATIOS.items() if name in model), _INT8_RATIOS)
 
 
 def _peak_resident(status: str) -> int:
@@ -102,7 +110,7 @@ def main() -> int:
             for name, command in commands.items()
         }
         rates = _measure(servers, given.turns)
-        fast = _report_speed(rates, _INT8_RATIOS if given.weights == "int8" else {})
+        fast = _report_speed(rates, speed_targets(given.model, given.weights))
         return 0 if _report_footprint(servers["tailrace"]) and fast else 1
 
 
