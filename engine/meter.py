@@ -1,6 +1,7 @@
 """Measures committed steps: token counts, the prompt clock, and records for step spans."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from tailrace.engine.kv.blocks import BlockPool
@@ -14,9 +15,9 @@ from tailrace.telemetry.timeline import PromptClock
 class Meter:
     def __init__(self, blocks: BlockPool, speculates: bool) -> None:
         self.clock = PromptClock()
-        self.tokens = {"prompt": 0, "cached": 0, "generated": 0}
+        self.tokens = Counter(prompt=0, cached=0, generated=0)
         if speculates:
-            self.tokens |= {"accepted": 0, "rejected": 0}
+            self.tokens.update(accepted=0, rejected=0)
         self._blocks, self._speculates = blocks, speculates
         self._record: Callable[[StepRecord], None] | None = None
         self._sample: StepSample | None = None
