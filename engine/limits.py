@@ -24,9 +24,8 @@ class Limits:
 
     @property
     def picks(self) -> int:
-        """The most tokens that a step samples after."""
-        drafted = min(self.rows * (1 + self.drafts), _VERIFIED_TOKENS, self.step_tokens)
-        return max(self.rows, drafted)
+        """The most tokens that a step samples after, or that a draft model reads in a pass."""
+        return max(self.rows, min(_VERIFIED_TOKENS, self.step_tokens) if self.drafts else 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +84,9 @@ def fit_limits(
 
     drafts = 0
     if settings.speculate != "off":
-        drafts = choose("draft_tokens", max(1, min(7, tokens - 1)), "7, within a step's tokens")
+        if tokens < 2:
+            raise StartupError("--speculate needs --max-num-batched-tokens of at least 2")
+        drafts = choose("draft_tokens", min(7, tokens - 1), "7, within a step's tokens")
         if drafts >= tokens:
             raise StartupError(
                 f"--draft-tokens {drafts} must be below --max-num-batched-tokens {tokens}"

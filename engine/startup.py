@@ -11,6 +11,7 @@ from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits, Memory, fit_limits
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.decoder import Decoder, block_bytes
+from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.models.tensors import RandomTensors, Tensors
 from tailrace.engine.models.weights import WeightLoader
 from tailrace.engine.runner.runner import Runner
@@ -111,7 +112,12 @@ def _load(
 
     # First with the narrowest precision, to refuse a hopeless model before it is downloaded.
     fit(estimate(torch.bfloat16))
-    tensors, draft_tensors = read(checkpoint), read(second) if second else None
+    _check_sizes(spec, target)
+    with _in_draft_model():
+        if second:
+            _check_sizes(second.spec, target)
+        draft_tensors = read(second) if second else None
+    tensors = read(checkpoint)
     kernels, memory = target.kernels(tensors.dtype), estimate(tensors.dtype)
     limits, why = fit(memory)
     loader = WeightLoader(tensors, spec, kernels, int8, limits.context)
@@ -125,7 +131,9 @@ def _load(
         model = loader.load()
         draft = loader.load_predictor(model) if predicts else None
         if second and draft_tensors:
-            draft = WeightLoader(draft_tensors, second.spec, kernels, int8, limits.context).load()
+            with _in_draft_model():
+                loader = WeightLoader(draft_tensors, second.spec, kernels, int8, limits.context)
+                draft = loader.load()
     if target.gpu:
         with (
             phases("kernels.compile") as noted,
@@ -161,6 +169,23 @@ def _load(
     return Loaded(
         runner, scheduler, kernels.name, target.description, vocab, limits, memory, resolved | why
     )
+
+
+def _check_sizes(spec: ModelSpec, target: Target) -> None:
+    kernels = target.kernels(torch.bfloat16)
+    for name, most in kernels.largest.items():
+        if (size := spec.sizes.get(name, 0)) > most:
+            raise StartupError(
+                f"config.json has {name} of {size}, but {kernels.name} kernels take up to {most}"
+            )
+
+
+@contextlib.contextmanager
+def _in_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error}") from None
 
 
 @contextlib.contextmanager

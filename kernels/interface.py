@@ -26,6 +26,9 @@ PENALIZED, BIASED = 1, 2
 """The bits of a row's `adjustments`."""
 
 Values = Sequence[float] | NDArray[Any]
+Size = Literal[
+    "head_dim", "kv_lora_rank", "kv_lora_rank + qk_rope_head_dim", "index_head_dim", "experts"
+]
 Activation = Literal["silu", "gelu_tanh"]
 SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
 """Each activation is x * sigmoid(x * (linear + cubic * x**2)), with these two terms."""
@@ -165,6 +168,10 @@ class Kernels(Protocol[Matrix, Cache]):
     dtype: torch.dtype  # Of activations. The residual and the logits are always float32.
     asynchronous: bool  # Calls only queue their work.
     int8_bytes: float  # For each weight, with its share of the scales.
+
+    @property
+    def largest(self) -> Mapping[Size, int]:
+        """Of a model's sizes, those that have a limit."""
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None

@@ -92,7 +92,7 @@ def serve(config: str | None, **flags: object) -> None:
         for name, value in flags.items():
             if value is not None:
                 flag = "MODEL" if name == "model" else "--" + name.replace("_", "-")
-                given[name] = Given(value, flag)
+                given[name] = Given(value, flag, rank=2)
         settings = build_settings(given)
         if settings.log_format == "json":
             os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

@@ -82,6 +82,7 @@ class Given:
     value: object
     origin: str  # Such as "--port" or "TAILRACE_PORT".
     typed: str | None = None  # A path as it was written, before it was resolved.
+    rank: int = 0  # Above 0 for a variable, and higher still for a flag.
 
 
 def read_text(path: Path) -> str:
@@ -117,7 +118,7 @@ def from_environment(environment: Mapping[str, str]) -> dict[str, Given]:
     if environment.get(variables["port"], "").startswith("tcp://"):
         del variables["port"]  # Kubernetes sets it for a Service that is named tailrace.
     return {
-        name: Given(environment[variable].strip(), variable)
+        name: Given(environment[variable].strip(), variable, rank=1)
         for name, variable in variables.items()
         # An empty key is refused, since ignoring it would leave the server open.
         if environment.get(variable, "").strip() or (name == "api_key" and variable in environment)
@@ -135,6 +136,10 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
     for name in ("draft_model", "draft_tokens"):
         if values.get(name) and "speculate" not in given:
             raise StartupError(f"{given[name].origin} does nothing without --speculate")
+    if settings.draft_model and settings.speculate in ("ngram", "mtp"):
+        drafter, model = given["speculate"], given["draft_model"]
+        if drafter.rank <= model.rank:  # Else it overrides a whole stored choice.
+            raise StartupError(f"{model.origin} does nothing unless {drafter.origin} is 'draft'")
     for origin in settings.origins_allowed:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
             raise StartupError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tailrace.engine.models.rope import Rope
-from tailrace.kernels.interface import Activation, CacheShape, ExpertShape, Routing
+from tailrace.kernels.interface import Activation, CacheShape, ExpertShape, Routing, Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +107,17 @@ class ModelSpec:
     @property
     def indexer(self) -> IndexerSpec | None:
         return self.latent.indexer if self.latent else None
+
+    @property
+    def sizes(self) -> dict[Size, int]:
+        sizes: dict[Size, int] = {"experts": self.mixture.shape.count if self.mixture else 0}
+        if (latent := self.latent) is None:
+            return sizes | {"head_dim": self.head_dim}
+        return sizes | {
+            "kv_lora_rank": latent.rank,
+            "kv_lora_rank + qk_rope_head_dim": latent.rank + latent.rotary_dim,
+            "index_head_dim": latent.indexer.head_dim if latent.indexer else 0,
+        }
 
     @property
     def cache_shape(self) -> CacheShape:

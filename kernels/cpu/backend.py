@@ -6,7 +6,7 @@ from torch import Tensor
 from tailrace.kernels.cpu.attention import Attention
 from tailrace.kernels.cpu.device import INDEX, expect, extension
 from tailrace.kernels.cpu.products import Products
-from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, Norm
+from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, Norm, Size
 
 
 def runnable_sets() -> list[str]:
@@ -22,6 +22,12 @@ class CpuKernels(Products, Attention):
             raise ValueError(f"this processor runs {runnable_sets()}, not {kernel_set!r}")
         super().__init__(kernel_set, threads)
         self.name = f"cpu-{kernel_set}"
+        self.largest: dict[Size, int] = {
+            "head_dim": self._native.MAX_HEAD_DIM,
+            "kv_lora_rank + qk_rope_head_dim": self._native.MAX_LATENT_WIDTH,
+            "index_head_dim": self._native.MAX_INDEX_DIM,
+            "experts": self._native.MAX_EXPERTS,
+        }
         self._sampler_scratch = torch.empty(0)
 
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:

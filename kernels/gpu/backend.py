@@ -38,6 +38,7 @@ from tailrace.kernels.interface import (
     Latents,
     Norm,
     Routing,
+    Size,
     Values,
 )
 
@@ -50,6 +51,10 @@ class GpuKernels:
     def __init__(self, device: Device, dtype: torch.dtype, deterministic: bool) -> None:
         """With `deterministic`, no kernel's arithmetic depends on the batch."""
         self.device, self.dtype = device.place, dtype
+        self.largest: dict[Size, int] = {
+            "head_dim": attention.MAX_HEAD_DIM,
+            "kv_lora_rank": latent.MAX_RANK,
+        }
         self._like = torch.empty(0, dtype=dtype, device=device.place)
         self._cache_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
         self._queue = device

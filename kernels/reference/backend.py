@@ -22,6 +22,7 @@ from tailrace.kernels.interface import (
     Latents,
     Norm,
     Routing,
+    Size,
 )
 from tailrace.kernels.reference import latent, routing, sampler
 from tailrace.kernels.reference.int8 import round_trip
@@ -58,6 +59,10 @@ class ReferenceKernels(SynchronousKernels):
     """A layer's cache is a [slots, 2, kv_heads, head_dim] tensor of keys and values."""
 
     name = "reference"
+
+    @property
+    def largest(self) -> dict[Size, int]:
+        return {}
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None

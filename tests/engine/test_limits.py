@@ -7,6 +7,7 @@ from tailrace.engine import host
 from tailrace.engine.limits import Memory, fit_limits
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.settings import EngineSettings
+from tests.support.checkpoints import copy_of, edit_json
 from tests.support.engines import Driver
 
 MIB = 2**20
@@ -56,6 +57,7 @@ def test_max_logprobs_is_20_unless_given_or_the_vocabulary_is_smaller(fit):
         (9000, {"max_model_len": 16385}, "--max-model-len 16385 is above the model's 16384"),
         (9000, {"max_model_len": 99, "kv_cache_tokens": 98}, "above --kv-cache-tokens 98"),
         (9000, {"max_num_seqs": 9, "max_num_batched_tokens": 8}, "--max-num-seqs 9 is above"),
+        (9000, {"speculate": "ngram", "max_num_batched_tokens": 1}, "--speculate needs"),
         (9000, {"max_logprobs": 259}, "--max-logprobs 259 must be below the vocabulary's 259"),
     ],
 )
@@ -69,6 +71,26 @@ def test_too_little_memory_is_found_before_the_weights_are_fetched(tiny, monkeyp
     monkeypatch.setattr(Checkpoint, "tensors", lambda _: pytest.fail("the weights were fetched"))
     with pytest.raises(StartupError, match="not enough memory"):
         Driver(tiny())
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "words"),
+    [
+        ("llama", {"head_dim": 288}, "head_dim of 288, but cpu-.* take up to 256"),
+        ("deepseek-v3", {"kv_lora_rank": 704}, r"kv_lora_rank \+ qk_rope_head_dim of 712"),
+        ("deepseek-v32", {"index_head_dim": 288}, "index_head_dim of 288"),
+        ("mixtral", {"num_local_experts": 2049}, "experts of 2049"),
+    ],
+)
+def test_a_size_beyond_the_kernels_is_found_before_the_weights_are_fetched(
+    tiny, tmp_path, monkeypatch, kind, config, words
+):
+    edit_json(copy_of(tiny(kind), tmp_path) / "config.json", **config)
+    monkeypatch.setattr(Checkpoint, "tensors", lambda _: pytest.fail("the weights were fetched"))
+    with pytest.raises(StartupError, match=f"^config.json has {words}"):
+        Driver(tmp_path, graphs="off")
+    with pytest.raises(StartupError, match=f"^--draft-model: config.json has {words}"):
+        Driver(tiny(), speculate="draft", draft_model=tmp_path)
 
 
 def machine(root, files):

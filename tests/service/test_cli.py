@@ -91,6 +91,9 @@ def test_a_draft_model_and_its_drafter_go_together(serve, tmp_path):
     (path := tmp_path / "t.toml").write_text('speculate = "draft"\ndraft-model = "small"')
     assert serve("m", "--config", path).draft_model == str(tmp_path / "small")
     assert serve("m", "--config", path, "--speculate", "off").speculate == "off"
+    assert serve("m", "--config", path, "--speculate", "ngram").speculate == "ngram"
+    idle = "--draft-model does nothing unless --speculate is 'draft'"
+    assert idle in serve("m", "--speculate", "mtp", "--draft-model", "d")
 
 
 def test_the_key_is_never_quoted_or_silently_empty(serve):
