@@ -14,17 +14,18 @@ from loadtest.servers import Server, running, tailrace
 from loadtest.workloads import WORKLOADS
 
 _MB = 10**6
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The least ratio to llama.cpp's Q8_0 with int8 weights, and the limits on start-up and memory.
 _INT8_RATIOS = {"single": 1.2, "batch": 2.0, "prefill": 2.0}
 _OWN_INT8_RATIOS = {"granite-3.1-1b-a400m-instruct": {"single": 1.3, "batch": 2.0, "prefill": 3.0}}
-_READY_SECONDS = 20
+_READY_SECONDS = 20  # For the default model. Reading a larger one takes longer.
 _OVERHEAD_BYTES = 600 * _MB
 _PROBES = {"tailrace": "/ready", "llama.cpp": "/health"}
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=_MODEL)
     parser.add_argument("--weights", default="int8", choices=["auto", "int8"])
     parser.add_argument("--llama-server", type=Path, help="a native build; omit to run alone")
     parser.add_argument("--gguf", type=Path, help="the same model at the same weight width")
@@ -77,7 +78,7 @@ def _report_speed(rates: dict[tuple[str, str], list[float]], targets: dict[str, 
     return met
 
 
-def _report_footprint(server: Server) -> bool:
+def _report_footprint(server: Server, model: str) -> bool:
     runtime = get(server.port, "/v1/runtime")
     kv = runtime["kv_cache"]
     in_use = (kv["active_blocks"] + kv["cached_blocks"]) * kv["block_bytes"]
@@ -91,9 +92,13 @@ def _report_footprint(server: Server) -> bool:
         f"{runtime['weight_bytes'] // _MB} + KV in use {in_use // _MB} + {overhead // _MB}, "
         f"limit {_OVERHEAD_BYTES // _MB}"
     )
-    ready = f"ready in {server.ready_seconds:.1f} s, limit {_READY_SECONDS}"
+    ready = f"ready in {server.ready_seconds:.1f} s"
     small = verdict(memory, overhead < _OVERHEAD_BYTES)
-    return verdict(ready, server.ready_seconds < _READY_SECONDS) and small
+    if Path(_MODEL).name not in model:
+        print(ready)
+        return small
+    quick = verdict(f"{ready}, limit {_READY_SECONDS}", server.ready_seconds < _READY_SECONDS)
+    return quick and small
 
 
 def main() -> int:
@@ -111,7 +116,7 @@ def main() -> int:
         }
         rates = _measure(servers, given.turns)
         fast = _report_speed(rates, speed_targets(given.model, given.weights))
-        return 0 if _report_footprint(servers["tailrace"]) and fast else 1
+        return 0 if _report_footprint(servers["tailrace"], given.model) and fast else 1
 
 
 if __name__ == "__main__":
