@@ -218,6 +218,8 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
         del self._running[sequence.request.id]
+        if self.speculator:
+            self.speculator.depths.saw_end(sequence)
         self._unseat_if_due(sequence)
 
     def _unseat_if_due(self, sequence: Sequence) -> None:

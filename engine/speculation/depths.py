@@ -1,7 +1,8 @@
 """Chooses how many tokens to draft for each request: as many as raise the batch's rate."""
 
 import math
-from collections import defaultdict
+import statistics
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,7 @@ _LATER = -1  # The kind of every draft that follows an accepted one.
 _MARGIN = 1.03  # Over the plain rate, since the estimates are rough.
 _PROBE_SHARE = 0.015  # Of the time without drafts, to see whether they have begun to pay.
 _HORIZON = 128  # Steps over which catching up has to pay for itself.
+_OPTIMISM = 1.5  # Standard errors.
 _PRIOR_ROUNDS = 4  # That a prior counts for.
 _OWN_MEMORY, _SHARED_MEMORY = 0.97, 0.995  # What a tally keeps, for each token and for each round.
 
@@ -38,9 +40,9 @@ class Depths:
         self._costs = costs
         self._shared: defaultdict[int, _Tally] = defaultdict(_Tally)  # A new request's prior.
         self._own: WeakKeyDictionary[Sequence, defaultdict[int, _Tally]] = WeakKeyDictionary()
-        self._credit = (
-            0.0  # Seconds for probes. Each may take half, so a costly one brings some more.
-        )
+        self._replies = deque([2 * _HORIZON], maxlen=15)  # The latest lengths, after a first guess.
+        # Seconds for probes. Each round takes half, so a costly probe brings some more.
+        self._credit = 0.0
 
     def choose(self, offers: dict[Sequence, Offer], batch: int, room: int) -> dict[Sequence, int]:
         """For a step of `batch` requests and at most `room` drafts. It changes nothing."""
@@ -51,6 +53,12 @@ class Depths:
     def saw_plain(self, seconds: float) -> None:
         """A step had offers, and took none."""
         self._credit += _PROBE_SHARE * seconds
+
+    def saw_backlog(self, tokens: int) -> None:
+        self._credit -= self._costs.backlog(tokens)
+
+    def saw_end(self, sequence: Sequence) -> None:
+        self._replies.append(sequence.generated)
 
     def saw_round(self, sequence: Sequence, kind: int, drafted: int, accepted: int) -> None:
         self._credit, now = self._credit / 2, len(sequence.tokens)
@@ -64,18 +72,22 @@ class Depths:
     def _tallies(self, sequence: Sequence) -> defaultdict[int, _Tally]:
         return self._own.setdefault(sequence, defaultdict(_Tally))
 
-    def _chances(self, sequence: Sequence, kind: int) -> tuple[float, float]:
+    def _chances(self, sequence: Sequence, kind: int, batch: int) -> tuple[float, float]:
         """That the first draft is accepted, and that a later one is if those before it are."""
         tallies, now = self._tallies(sequence), len(sequence.tokens)
-        # A standard error too high, or a run of bad luck would stop the rounds that correct it.
+        # Too high on purpose, or a run of bad luck would stop the rounds that correct it. Less so
+        # in a batch, where every request would pay for the same lesson.
         shared = self._shared[kind]
         prior = shared.chance(0.5, 0)
-        prior += math.sqrt(prior * (1 - prior) / (shared.tried + _PRIOR_ROUNDS))
-        first = tallies[kind].chance(prior, now)
+        error = math.sqrt(prior * (1 - prior) / (shared.tried + _PRIOR_ROUNDS))
+        first = tallies[kind].chance(min(prior + _OPTIMISM * error / math.sqrt(batch), 1), now)
         return first, tallies[_LATER].chance(first, now)
 
-    def _catching_up(self, offer: Offer) -> float:
-        return self._costs.share * self._costs.prompt_token * offer.backlog
+    def _steps_left(self, sequence: Sequence) -> int:
+        """By the replies that went further than this one has, but as many tokens again at least."""
+        made = sequence.generated
+        left = statistics.median_low([n - made for n in self._replies if n > made] or [0])
+        return min(_HORIZON, 1 + min(max(left, made), sequence.remaining) // 2)
 
     def _best(self, offers: dict[Sequence, Offer], batch: int, room: int) -> dict[Sequence, int]:
         costs = self._costs
@@ -83,8 +95,9 @@ class Depths:
         token_seconds, each = seconds / batch, costs.slope * (1 + costs.share)
         drafts = []  # The chance of each that could pay, its depth, and its cost.
         for sequence, offer in offers.items():
-            chance, later = self._chances(sequence, offer.kind)
-            cost = each + self._catching_up(offer) / min(_HORIZON, 1 + sequence.remaining // 2)
+            chance, later = self._chances(sequence, offer.kind, batch)
+            behind = costs.backlog(offer.backlog)
+            cost = each + (behind and behind / self._steps_left(sequence))
             for depth in range(1, offer.most + 1):
                 if chance * token_seconds <= cost:
                     break
@@ -104,5 +117,5 @@ class Depths:
     def _probe(self, offers: dict[Sequence, Offer]) -> dict[Sequence, int]:
         costs = self._costs
         sequence = min(offers, key=lambda s: (offers[s].backlog, -offers[s].kind))
-        price = costs.slope + costs.share * costs.step(1) + self._catching_up(offers[sequence])
-        return {sequence: 1} if price <= self._credit / 2 else {}
+        spare = self._credit - costs.backlog(offers[sequence].backlog)
+        return {sequence: 1} if costs.slope + costs.share * costs.step(1) <= spare / 2 else {}

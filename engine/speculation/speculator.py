@@ -13,7 +13,7 @@ from tailrace.engine.plan import Grant, StepPlan, StepResult
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.costs import Costs
 from tailrace.engine.speculation.depths import Depths
-from tailrace.engine.speculation.drafter import Drafter, Offer
+from tailrace.engine.speculation.drafter import Drafter, Drafts, Offer
 from tailrace.telemetry.records import Attributes, Phase
 
 
@@ -24,6 +24,7 @@ class Round:
     offers: dict[Sequence, Offer] = field(default_factory=dict)
     phase: Phase | None = None  # If anything was asked for.
     drafted: dict[Sequence, list[int]] = field(default_factory=dict)  # Before any were cut.
+    seconds: float = 0  # Of a model's passes. Other drafting counts as part of the step.
 
 
 class Speculator:
@@ -52,15 +53,16 @@ class Speculator:
             if tokens := drafted.get(sequence):
                 plan.masks.extend(sequence.add_drafts(entry, tokens))
         end = time.time_ns()
-        if drafts.passes and not drafts.caught_up:
-            self.costs.saw_drafts([tokens for _, tokens in drafts.passes], (end - start) / 1e9)
+        seconds = (end - start) / 1e9 if drafts.passes else 0
+        self._learn_passes(drafts, seconds)
+        self.depths.saw_backlog(drafts.caught_up or sum(offers[s].backlog for s in depths))
         attributes: Attributes = {
             "draft.drafter": self.drafter.name,
             "draft.tokens": sum(map(len, drafts.tokens)),
             "draft.caught_up_tokens": drafts.caught_up or None,
             "draft.graphs": [name for name, _ in drafts.passes] or None,
         }
-        return Round(offers, Phase("draft", start, end, attributes), drafted)
+        return Round(offers, Phase("draft", start, end, attributes), drafted, seconds)
 
     def learn(
         self, plan: StepPlan, batch: list[Sequence], result: StepResult, turn: Round, seconds: float
@@ -71,14 +73,21 @@ class Speculator:
             return
         if not turn.phase:
             self.depths.saw_plain(seconds * bool(turn.offers))
-        else:
-            seconds -= (turn.phase.end - turn.phase.start) / 1e9
-        self.costs.saw_decode(plan.tokens, max(seconds, 1e-6))
+        self.costs.saw_decode(plan.tokens, max(seconds - turn.seconds, 1e-6))
         accepted = dict(zip(batch, result.accepted, strict=False))
         for sequence, drafts in turn.drafted.items():
             if drafts:
                 kind = turn.offers[sequence].kind
                 self.depths.saw_round(sequence, kind, len(drafts), accepted.get(sequence, 0))
+
+    def _learn_passes(self, drafts: Drafts, seconds: float) -> None:
+        costs, passes = self.costs, [tokens for _, tokens in drafts.passes]
+        if not drafts.caught_up:
+            costs.saw_drafts(passes, seconds)
+            return
+        drafting = passes[len(passes) - max(map(len, drafts.tokens)) :]
+        seconds -= costs.share * sum(map(costs.step, drafting))
+        costs.saw_backlog(drafts.caught_up, max(seconds, 0))
 
     def _offers(self, batch: Collection[Sequence]) -> dict[Sequence, Offer]:
         if len(batch) >= self._picks or any(sequence.prefilling for sequence in batch):

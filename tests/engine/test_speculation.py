@@ -109,8 +109,8 @@ def test_a_grammar_that_fails_does_so_at_the_same_token(tiny):
 
 
 def test_rejected_drafts_never_reach_the_prefix_cache(tiny):
-    """Drafts fill the first block, and the request is cancelled before it overwrites them."""
-    asked, wrong = request(1, 26, 50), [7] * 7
+    """A draft ends the first block, and the request is cancelled before it overwrites it."""
+    asked, wrong = request(1, 30, 50), [7] * 7
     driver = Drafting(tiny(), depth=7, speculate="draft", draft_model=tiny())
     driver.scheduler.speculator.drafter.draft = lambda *_: Drafts([wrong])
     driver.scheduler.add(asked)
@@ -125,6 +125,34 @@ def test_rejected_drafts_never_reach_the_prefix_cache(tiny):
     later = replace(request(2), prompt=(*asked.prompt, *reply))
     assert driver.run(later) == Driver(tiny()).run(replace(request(2), prompt=later.prompt))
     assert later.timeline.cached_tokens == 64
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_pauses_and_a_neighbours_cancellation_change_nothing(trained, drafters, drafter):
+    def staying():
+        return request(1, 40, 90, temperature=1.0, frequency_penalty=0.1)
+
+    driver = Drafting(trained, **drafters[drafter])
+    driver.scheduler.add(staying())
+    driver.scheduler.add(request(2, 20, 200))
+    for act, name in [("pause", "r1"), ("resume", "r1"), ("cancel", "r2")]:
+        for _ in range(4):
+            driver.step()
+        getattr(driver.scheduler, act)(name)
+    assert len(driver.tokens["r1"]) < 90
+    driver.run()
+    assert driver.tokens["r1"] == Driver(trained).run(staying())["r1"][0]
+    assert driver.accepted
+
+
+def test_the_policy_learns_reply_lengths_and_what_catching_up_costs(tiny):
+    driver = Drafting(tiny(), speculate="draft", draft_model=tiny(), max_num_seqs=1, depth=1)
+    speculator, seen = driver.scheduler.speculator, []
+    speculator.costs.saw_backlog = lambda tokens, _: seen.append(tokens)
+    speculator.depths.saw_end = lambda sequence: seen.append(sequence.generated)
+    driver.run(request(1, 150, 9))
+    assert seen == [128, 9]
+    assert driver.runner.graphs["draft_prompt", 64, None].replays == 2
 
 
 @pytest.mark.parametrize("drafter", ["draft", "mtp"])
