@@ -1,7 +1,9 @@
 """What each drafter gains where drafts succeed and costs where they fail, for one stream."""
 
 import argparse
+import contextlib
 import json
+import math
 import random
 import shutil
 import statistics
@@ -19,7 +21,7 @@ from loadtest.client import sent, verdict
 from loadtest.servers import running, tailrace
 
 _SMALL, _LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-_OUTPUT = 128
+_STARTS = 4  # Of each pair of servers, since two alike differ by a few percent all their lives.
 _SUBJECTS = ("tides", "bread", "bicycles", "volcanoes", "compilers", "vaccines", "chess", "rain")
 # A DeepSeek-V3 of about 250M parameters. None is published, so its weights are random.
 _PREDICTING = {
@@ -56,9 +58,9 @@ def _explain(turn: int) -> Body:
 
 
 def _babble(turn: int) -> Body:
-    """Random draws from 100 tokens, so that matches are common and seldom right."""
+    """Random draws from the prompt's 100 tokens, so there is always a match, seldom right."""
     allowed = random.Random(turn).sample(range(1000, 30000), 100)
-    return _explain(turn) | {"temperature": 5, "logit_bias": dict.fromkeys(allowed, 100)}
+    return {"prompt": allowed, "temperature": 5, "logit_bias": dict.fromkeys(allowed, 100)}
 
 
 def _ramble(turn: int) -> Body:
@@ -71,6 +73,13 @@ class Task:
     name: str
     body: Callable[[int], Body]
     least: float | None = None  # Of the ratio to plain decoding.
+    tokens: int = 128
+    turns: int = 2  # For each start.
+
+
+def _failing(body: Callable[[int], Body]) -> Task:
+    """Many short turns, since a shared machine's speed drifts within seconds."""
+    return Task("fail", body, 0.95, tokens=32, turns=16)
 
 
 @dataclass(frozen=True)
@@ -88,9 +97,9 @@ def _pairs(folder: Path, weights: str) -> Iterator[Pair]:
         sizes = ("--max-model-len", "2048", "--kv-cache-tokens", "4096", "--no-prefix-cache")
         return tailrace(model, "--weights", weights, *sizes, *flags)
 
-    tasks = [Task("copy", _copy, 1.8), Task("explain", _explain), Task("fail", _babble, 0.95)]
+    tasks = [Task("copy", _copy, 1.8), Task("explain", _explain), _failing(_babble)]
     yield Pair("ngram", serve(_LARGE), ["--speculate", "ngram"], tasks)
-    draft, failing = ["--speculate", "draft", "--draft-model", _SMALL], Task("fail", _ramble, 0.95)
+    draft, failing = ["--speculate", "draft", "--draft-model", _SMALL], _failing(_ramble)
     yield Pair("draft", serve(_LARGE), draft, [Task("explain", _explain), Task("copy", _copy)])
     yield Pair("draft", serve(_LARGE, "--load-format", "random"), draft, [failing])
     (folder / "config.json").write_text(json.dumps(_PREDICTING))
@@ -103,46 +112,56 @@ def _pairs(folder: Path, weights: str) -> Iterator[Pair]:
 
 @dataclass(frozen=True)
 class Reply:
-    text: str
+    choices: str
     rate: float  # Tokens per second, after the first.
     accepted: int
     rejected: int
 
 
-def _ask(port: int, body: Body) -> Reply:
-    body = body | {"max_tokens": _OUTPUT, "ignore_eos": True, "stream": True}
+def _ask(port: int, body: Body, count: int) -> Reply:
+    body = body | {"max_tokens": count, "ignore_eos": True, "stream": True}
     body["stream_options"] = {"include_usage": True}
-    with sent(port, "/v1/chat/completions", body) as asked, asked.getresponse() as response:
+    route = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+    with sent(port, route, body) as asked, asked.getresponse() as response:
         if response.status != 200:
             raise RuntimeError(f"HTTP {response.status}: {response.read().decode()}")
         lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
-    _, *tokens, (_, last) = [(at, json.loads(line.removeprefix(b"data:"))) for at, line in lines]
-    if len(tokens) != _OUTPUT:
-        raise RuntimeError(f"asked for {_OUTPUT} tokens, but {len(tokens)} came")
+    *tokens, (_, last) = [(at, json.loads(line.removeprefix(b"data:"))) for at, line in lines]
+    del tokens[: "messages" in body]  # The role.
+    if len(tokens) != count:
+        raise RuntimeError(f"asked for {count} tokens, but {len(tokens)} came")
     drafts = last["usage"].get("completion_tokens_details", {})
     return Reply(
-        "".join(event["choices"][0]["delta"].get("content") or "" for _, event in tokens),
-        (_OUTPUT - 1) / (tokens[-1][0] - tokens[0][0]),
+        json.dumps([event["choices"] for _, event in tokens]),
+        (count - 1) / (tokens[-1][0] - tokens[0][0]),
         drafts.get("accepted_prediction_tokens", 0),
         drafts.get("rejected_prediction_tokens", 0),
     )
 
 
-def _measure(name: str, task: Task, ports: tuple[int, int], turns: int) -> bool:
-    """No turn is thrown away, so the time that a drafter takes to adapt counts."""
-    plain, drafted = [], []
-    for turn in range(turns):
-        body = task.body(turn) | {"seed": turn}
-        replies = {port: _ask(port, body) for port in (ports if turn % 2 else ports[::-1])}
-        plain.append(replies[ports[0]])
-        drafted.append(replies[ports[1]])
-    ratios = [ours.rate / theirs.rate for ours, theirs in zip(drafted, plain, strict=True)]
-    ratio, same = statistics.median(ratios), [r.text for r in drafted] == [r.text for r in plain]
-    accepted = sum(reply.accepted for reply in drafted)
+def _measure(pair: Pair, start: int) -> Iterator[tuple[Task, Reply, Reply]]:
+    """Plain and drafted replies. None is thrown away, so the time that it takes to adapt counts."""
+    commands = {"plain": pair.command, "drafted": pair.command + pair.flags}
+    with contextlib.ExitStack() as stack:
+        order = sorted(commands, reverse=bool(start % 2))
+        ports = {name: stack.enter_context(running(commands[name])).port for name in order}
+        for task in pair.tasks:
+            for turn in range(start * task.turns, (start + 1) * task.turns):
+                body, order = task.body(turn) | {"seed": turn}, order[::-1]
+                replies = {name: _ask(ports[name], body, task.tokens) for name in order}
+                yield task, replies["plain"], replies["drafted"]
+
+
+def _report(name: str, task: Task, turns: list[tuple[Reply, Reply]]) -> bool:
+    logs = [math.log(drafted.rate / plain.rate) for plain, drafted in turns]
+    mean, reach = statistics.mean(logs), 2 * statistics.stdev(logs) / math.sqrt(len(logs))
+    low, ratio, high = (math.exp(mean + side * reach) for side in (-1, 0, 1))
+    same = all(plain.choices == drafted.choices for plain, drafted in turns)
+    accepted = sum(drafted.accepted for _, drafted in turns)
     line = (
-        f"{name}, {task.name}: {ratio:.2f}x (from {min(ratios):.2f} to {max(ratios):.2f}) of "
-        f"{statistics.median(reply.rate for reply in plain):.1f} tokens/s, {accepted} of "
-        f"{accepted + sum(reply.rejected for reply in drafted)} drafts accepted, "
+        f"{name}, {task.name}: {ratio:.2f}x (two standard errors: {low:.2f} to {high:.2f}) of "
+        f"{statistics.median(plain.rate for plain, _ in turns):.1f} tokens/s, {accepted} of "
+        f"{accepted + sum(drafted.rejected for _, drafted in turns)} drafts accepted, "
         f"{'the same' if same else 'OTHER'} replies"
     )
     if task.least:
@@ -155,14 +174,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make speculation", description=__doc__)
     parser.add_argument("--weights", choices=("auto", "int8"), default="auto")
     parser.add_argument("--drafter", choices=("ngram", "draft", "mtp"), help="only this one")
-    parser.add_argument("--turns", type=int, default=7)
     arguments, checks = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         for pair in _pairs(Path(folder), arguments.weights):
             if arguments.drafter in (None, pair.name):
-                with running(pair.command) as plain, running(pair.command + pair.flags) as ours:
-                    ports = plain.port, ours.port
-                    checks += [_measure(pair.name, t, ports, arguments.turns) for t in pair.tasks]
+                turns = [turn for start in range(_STARTS) for turn in _measure(pair, start)]
+                for task in pair.tasks:
+                    own = [(plain, drafted) for of, plain, drafted in turns if of is task]
+                    checks.append(_report(pair.name, task, own))
     return 0 if all(checks) else 1
 
 

@@ -41,7 +41,7 @@ class Depths:
         self._shared: defaultdict[int, _Tally] = defaultdict(_Tally)  # A new request's prior.
         self._own: WeakKeyDictionary[Sequence, defaultdict[int, _Tally]] = WeakKeyDictionary()
         self._replies = deque([2 * _HORIZON], maxlen=15)  # The latest lengths, after a first guess.
-        # Seconds for probes. Each round takes half, so a costly probe brings some more.
+        # Seconds for probes. A round needs a quarter and takes half, so a costly one brings more.
         self._credit = 0.0
 
     def choose(self, offers: dict[Sequence, Offer], batch: int, room: int) -> dict[Sequence, int]:
@@ -96,8 +96,9 @@ class Depths:
         drafts = []  # The chance of each that could pay, its depth, and its cost.
         for sequence, offer in offers.items():
             chance, later = self._chances(sequence, offer.kind, batch)
-            behind = costs.backlog(offer.backlog)
-            cost = each + (behind and behind / self._steps_left(sequence))
+            cost = each
+            if offer.backlog and chance * token_seconds > cost:
+                cost += costs.backlog(offer.backlog) / self._steps_left(sequence)
             for depth in range(1, offer.most + 1):
                 if chance * token_seconds <= cost:
                     break
@@ -118,4 +119,4 @@ class Depths:
         costs = self._costs
         sequence = min(offers, key=lambda s: (offers[s].backlog, -offers[s].kind))
         spare = self._credit - costs.backlog(offers[sequence].backlog)
-        return {sequence: 1} if costs.slope + costs.share * costs.step(1) <= spare / 2 else {}
+        return {sequence: 1} if costs.slope + costs.share * costs.step(1) <= spare / 4 else {}
