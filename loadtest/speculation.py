@@ -79,7 +79,7 @@ class Task:
 
 def _failing(body: Callable[[int], Body]) -> Task:
     """Many short turns, since a shared machine's speed drifts within seconds."""
-    return Task("fail", body, 0.95, tokens=32, turns=16)
+    return Task("fail", body, 0.95, tokens=32, turns=32)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class Depths:
         prior = shared.chance(0.5, 0)
         error = math.sqrt(prior * (1 - prior) / (shared.tried + _PRIOR_ROUNDS))
         first = tallies[kind].chance(min(prior + _OPTIMISM * error / math.sqrt(batch), 1), now)
-        return first, tallies[_LATER].chance(first, now)
+        return first, tallies[_LATER].chance(tallies[kind].chance(prior, now), now)
 
     def _steps_left(self, sequence: Sequence) -> int:
         """By the replies that went further than this one has, but as many tokens again at least."""
