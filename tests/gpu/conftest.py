@@ -12,6 +12,7 @@ DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
 if not ON_GPU:
     from tests.gpu import interpreter
 
+    interpreter.multiply_rows_alike()
     interpreter.add_bfloat16()
     interpreter.check_bounds()
     interpreter.skip_idle_work()

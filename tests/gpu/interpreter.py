@@ -20,6 +20,17 @@ def _rounded(x):
     return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def multiply_rows_alike():
+    """Its products go to BLAS, which on AVX2 rounds a row by its place in the tile."""
+
+    def create_dot(self, a, b, total, *precision):
+        left, right = (numpy.ascontiguousarray(x.data, total.data.dtype) for x in (a, b))
+        product = numpy.einsum("...mk,...kn->...mn", left, right)
+        return TensorHandle(product + total.data, total.dtype.scalar)
+
+    InterpreterBuilder.create_dot = create_dot
+
+
 def add_bfloat16():
     """It would otherwise multiply the bits as integers, with no error."""
     builder = InterpreterBuilder
