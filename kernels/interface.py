@@ -13,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace.kernels.trellis import CodedWeights
+
 BLOCK_SIZE = 32
 """Tokens in one block of the KV cache."""
 PADDING_ROW = 0
@@ -96,6 +98,18 @@ class ExpertShape:
 
 
 @dataclass(frozen=True, slots=True)
+class CodedCall:
+    """Which tokens take which of a layer's trellis-coded experts, and by which path."""
+
+    a8: bool  # Activations are quantized to int8, in groups of 32.
+    choices: Tensor | None = None  # As for `mix`. Without them, there is just one expert.
+    weights: Tensor | None = None
+    add: bool = False
+    # As in `Batch`. With it, only some tokens are written: the prompts', or with `a8` the others.
+    in_prompt: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class CacheShape:
     layers: int
     kv_heads: int
@@ -146,6 +160,8 @@ class Batch:
     # are drafts. The host fills it.
     depths: Tensor | None = None
     lead: int = 0  # The noise is that of a position this much later.
+    # [T], if a package treats prompts apart and the step has any: 1 for their tokens, else 0.
+    in_prompt: Tensor | None = None
 
 
 class Graph(Protocol):
@@ -192,6 +208,9 @@ class Kernels(Protocol[Matrix, Cache]):
 
         Each is [2 * intermediate, hidden], the gate first, and [hidden, intermediate].
         """
+
+    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> Any:
+        """For `mix_coded`. They stay coded."""
 
     def block_bytes(self, shape: CacheShape) -> int:
         """The memory of one block across all layers."""
@@ -264,6 +283,9 @@ class Kernels(Protocol[Matrix, Cache]):
 
         With `add`, the sum starts from what `out` holds.
         """
+
+    def mix_coded(self, out: Tensor, x: Tensor, experts: Any, call: CodedCall) -> None:
+        """Like `mix`, straight from the code."""
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
         """Rotates every head of x [T, heads * dim] in place. `rope` is as in `Heads`."""

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cpu.attention import Attention
+from tailrace.kernels.cpu.coded import CodedProducts
 from tailrace.kernels.cpu.device import INDEX, expect, extension
-from tailrace.kernels.cpu.products import Products
 from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, Norm, Size
 
 
@@ -14,7 +14,7 @@ def runnable_sets() -> list[str]:
     return list(extension("portable").runnable_sets())
 
 
-class CpuKernels(Products, Attention):
+class CpuKernels(CodedProducts, Attention):
     """Adds the kernels that treat each token by itself, and the sampler."""
 
     def __init__(self, kernel_set: str, threads: int) -> None:

@@ -1,7 +1,8 @@
 """Packed matrices, and the kernels that read them: products, embeddings and experts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,8 +45,7 @@ class Products(NativeDevice):
     def __init__(self, kernel_set: str, threads: int) -> None:
         super().__init__(kernel_set, threads)
         self._arena = Arena()
-        self._matrices: list[Any] = []
-        self._mixtures: list[tuple[Any, int]] = []  # Each one's last stack and active experts.
+        self._scratch_needs: list[Callable[[int], int]] = []  # Bytes, by a step's tokens.
         self._product_scratch = torch.empty(0, dtype=torch.uint8)
 
     def _format(self, dtype: torch.dtype) -> Any:
@@ -78,14 +78,14 @@ class Products(NativeDevice):
     ) -> PackedMatrix:
         matrix = self._allocate(weight, 1, int8, damping)
         self._fill(matrix, 0, weight, bias)
-        self._matrices.append(matrix.native)
+        self._scratch_needs.append(partial(self._native.linear_scratch_bytes, matrix.native))
         return matrix
 
     def pack_heads(self, weight: Tensor, *, int8: bool) -> PackedMatrix:
         stack = self._allocate(weight[0], len(weight), int8)
         for head, matrix in enumerate(weight):
             self._fill(stack, head, matrix)
-        self._matrices.append(stack.native)
+        self._scratch_needs.append(partial(self._native.linear_scratch_bytes, stack.native))
         return stack
 
     def pack_experts(
@@ -101,14 +101,12 @@ class Products(NativeDevice):
                 expand = self._allocate(paired, shape.count, int8)
             self._fill(expand, expert, paired)
             self._fill(reduce, expert, second)
-        self._mixtures.append((reduce.native, shape.active))
+        needs = partial(self._native.mix_scratch_bytes, reduce.native)
+        self._scratch_needs.append(lambda tokens: needs(tokens * shape.active))
         return PackedExperts(shape, expand, reduce)
 
     def _reserve_products(self, tokens: int) -> None:
-        native = self._native
-        sizes = [native.linear_scratch_bytes(matrix, tokens) for matrix in self._matrices]
-        sizes += [native.mix_scratch_bytes(last, tokens * each) for last, each in self._mixtures]
-        self._product_scratch = map_bytes(max([1, *sizes]))
+        self._product_scratch = map_bytes(max([1, *(need(tokens) for need in self._scratch_needs)]))
 
     def embed(self, out: Tensor, table: PackedMatrix, ids: Tensor) -> None:
         expect(out, len(ids), table.inputs)

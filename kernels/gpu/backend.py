@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tailrace.kernels.gpu import (
     attention,
+    coded,
     indexer,
     latent,
     linear,
@@ -32,6 +33,7 @@ from tailrace.kernels.interface import (
     Batch,
     CacheShape,
     CaptureError,
+    CodedCall,
     ExpertShape,
     Graph,
     Heads,
@@ -41,6 +43,7 @@ from tailrace.kernels.interface import (
     Size,
     Values,
 )
+from tailrace.kernels.trellis import CodedWeights
 
 
 class GpuKernels:
@@ -65,6 +68,8 @@ class GpuKernels:
         self._sampler_scratch: Scratch | None = None
         self._expert_shapes: set[ExpertShape] = set()
         self._expert_scratch: ExpertScratch | None = None
+        self._coded_shapes: set[ExpertShape] = set()
+        self._coded_scratch: coded.CodedScratch | None = None
         self._index_scores: Tensor | None = None
         # A graph knows only the addresses of its scratch, which a later `reserve` must not free.
         self._held: WeakKeyDictionary[Graph, object] = WeakKeyDictionary()
@@ -87,6 +92,10 @@ class GpuKernels:
         self._expert_shapes.add(shape)
         return Experts.pack(shape, weights, self._like, int8)
 
+    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> coded.CodedExperts:
+        self._coded_shapes.add(shape)
+        return coded.CodedExperts.pack(shape, weights, self.device)
+
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
 
@@ -102,9 +111,14 @@ class GpuKernels:
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         # The old scratch goes first, since there may be no room for both.
         self._sampler_scratch = self._expert_scratch = self._index_scores = self._partials = None
+        self._coded_scratch = None
         self._sampler_scratch = Scratch.allocate(picks, vocab, self.device)
         if self._expert_shapes:
             self._expert_scratch = ExpertScratch.allocate(tokens, self._expert_shapes, self._like)
+        if self._coded_shapes:
+            self._coded_scratch = coded.CodedScratch.allocate(
+                tokens, self._coded_shapes, self._like
+            )
         if indexed:
             self._index_scores = indexer.allocate_scores(tokens, indexed, self.device)
         if not self._deterministic:
@@ -159,7 +173,7 @@ class GpuKernels:
             raise CaptureError("the kernels must be warmed up and frozen before a capture")
         graph = self._queue.capture(region)
         scratch = self._sampler_scratch, self._expert_scratch, self._index_scores, self._partials
-        self._held[graph] = scratch
+        self._held[graph] = *scratch, self._coded_scratch
         return graph
 
     def prepare(self, batch: Batch) -> None:
@@ -187,6 +201,14 @@ class GpuKernels:
         if scratch is None or not scratch.holds(len(x), experts.shape):
             raise CaptureError(f"no scratch was reserved for {len(x)} tokens of {experts.shape}")
         mix(self._launch, out, x, experts, choices, weights, add, scratch, self._deterministic)
+
+    def mix_coded(
+        self, out: Tensor, x: Tensor, experts: coded.CodedExperts, call: CodedCall
+    ) -> None:
+        scratch = self._coded_scratch
+        if scratch is None or not scratch.holds(len(x), experts.shape):
+            raise CaptureError(f"no scratch was reserved for {len(x)} tokens of {experts.shape}")
+        coded.mix(self._launch, out, x, experts, call, scratch, self._deterministic)
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
         rotate(self._launch, x, rope, positions)

@@ -14,18 +14,21 @@ from torch import Tensor
 
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.choices import indexed_well, routed_well, weights_for
+from tailrace.kernels.gpu.coded import CodedExperts
 from tailrace.kernels.gpu.experts import Experts
 from tailrace.kernels.gpu.matrix import Matrix
 from tailrace.kernels.interface import (
     BLOCK_SIZE,
     Activation,
     Batch,
+    CodedCall,
     Heads,
     Latents,
     Norm,
     Routing,
     Tables,
 )
+from tailrace.kernels.reference import coded
 from tailrace.kernels.reference.backend import DenseExperts, ReferenceKernels
 
 _TOLERANCE = 0.03  # Of a row's length. Rounding to bf16 costs a tenth of it.
@@ -131,6 +134,14 @@ class CheckedKernels:
         self._reference.mix(expected, x.float(), dense, choices, weights, add)
         self._kernels.mix(out, x, experts, choices, weights, add)
         self._compare("mix", out, expected)
+
+    def mix_coded(self, out: Tensor, x: Tensor, experts: CodedExperts, call: CodedCall) -> None:
+        self._kernels.synchronize()
+        expected = out.to(torch.float32, copy=True)
+        plain = coded.CodedExperts(experts.shape, experts.weights)
+        self._reference.mix_coded(expected, x.float(), plain, call)
+        self._kernels.mix_coded(out, x, experts, call)
+        self._compare("mix_coded", out, expected)
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
         self._both("rotate", x, rope[: int(positions.max()) + 1], positions)

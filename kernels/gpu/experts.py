@@ -21,7 +21,7 @@ from tailrace.kernels.gpu.rowwise import activation
 from tailrace.kernels.interface import SIGMOID_TERMS, ExpertShape
 
 _TILE = 1024
-_MANY_TOKENS = 256
+MANY_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +84,34 @@ def group_kernel(
     tl.store(starts + expert + 1, end)
 
 
+def group(
+    launch: Launcher, starts: Tensor, order: Tensor, choices: Tensor, pairs: int, experts: int
+) -> None:
+    """A pair whose choice is beyond the experts is left out."""
+    launch(group_kernel, (experts,), starts, order, choices, pairs, TILE=_TILE)
+
+
+def most_tiles(pairs: int, shape: ExpertShape, rows: int) -> int:
+    """What any choices can need: each expert in use may leave one tile part full."""
+    return (pairs + min(pairs, shape.count) * (rows - 1)) // rows
+
+
+@triton.jit
+def find_tile(
+    starts: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TILE_E: tl.constexpr,
+    TILE_M: tl.constexpr,
+) -> tl.tensor:
+    """Its expert, which is beyond the last for a spare tile, and its place among that one's."""
+    e = tl.arange(0, TILE_E)
+    sizes = tl.load(starts + e + 1, e < EXPERTS, 0) - tl.load(starts + e, e < EXPERTS, 0)
+    counts = tl.cdiv(sizes, TILE_M)
+    passed = tl.cumsum(counts, 0) <= tile
+    return tl.sum(passed.to(tl.int64)), tile - tl.sum(tl.where(passed, counts, 0))
+
+
 @triton.jit
 def expert_kernel(
     out: tl.tensor,
@@ -106,14 +134,9 @@ def expert_kernel(
     """SHARING pairs read one row of `x`. With an activation, half of WIDTH gates the other half."""
     tile = tl.program_id(0) // tl.cdiv(WIDTH, TILE_N)
     column = tl.program_id(0) % tl.cdiv(WIDTH, TILE_N)
-    e = tl.arange(0, TILE_E)
-    sizes = tl.load(starts + e + 1, e < EXPERTS, 0) - tl.load(starts + e, e < EXPERTS, 0)
-    counts = tl.cdiv(sizes, TILE_M)
-    passed = tl.cumsum(counts, 0) <= tile
-    expert = tl.sum(passed.to(tl.int64))
+    expert, tile = find_tile(starts, tile, EXPERTS, TILE_E, TILE_M)
     if expert >= EXPERTS:
         return
-    tile -= tl.sum(tl.where(passed, counts, 0))
     m = tl.load(starts + expert) + tile * TILE_M + tl.arange(0, TILE_M)[:, None]
     has_row = m < tl.load(starts + expert + 1)
     pair = tl.load(order + m, has_row, 0).to(tl.int64)
@@ -168,20 +191,18 @@ def mix(
     invariant: bool,
 ) -> None:
     shape, pairs, listed = experts.shape, choices.numel(), (scratch.starts, scratch.order)
-    launch(group_kernel, (shape.count,), *listed, choices, pairs, TILE=_TILE)
+    group(launch, *listed, choices, pairs, shape.count)
 
     # Warm-up stops short of the largest steps, so the tile must settle well before them.
-    rows = tiles(pairs, shape.count) if len(x) < _MANY_TOKENS else _MANY_TOKENS
+    rows = tiles(pairs, shape.count) if len(x) < MANY_TOKENS else MANY_TOKENS
     for to, source, matrix, sharing, (linear, cubic) in (
         (scratch.activated, x, experts.expand, shape.active, SIGMOID_TERMS[shape.activation]),
         (scratch.reduced, scratch.activated, experts.reduce, 1, (None, None)),
     ):
         tile, width = choose_tile(rows, x, matrix, invariant), matrix.outputs // shape.count
-        # The most that any choices can need: each expert in use may leave one tile part full.
-        row_tiles = (pairs + min(pairs, shape.count) * (tile.rows - 1)) // tile.rows
         launch(
             expert_kernel,
-            (row_tiles * tiles(width, tile.outputs),),
+            (most_tiles(pairs, shape, tile.rows) * tiles(width, tile.outputs),),
             *(to, source, matrix.weight, matrix.scales, *listed),
             EXPERTS=shape.count,
             WIDTH=width,

@@ -17,6 +17,7 @@ from tailrace.kernels.interface import (
     Batch,
     CacheShape,
     CaptureError,
+    CodedCall,
     ExpertShape,
     Heads,
     Latents,
@@ -24,9 +25,10 @@ from tailrace.kernels.interface import (
     Routing,
     Size,
 )
-from tailrace.kernels.reference import latent, routing, sampler
+from tailrace.kernels.reference import coded, latent, routing, sampler
 from tailrace.kernels.reference.int8 import round_trip
 from tailrace.kernels.synchronous import SynchronousKernels
+from tailrace.kernels.trellis import CodedWeights
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,9 @@ class ReferenceKernels(SynchronousKernels):
     ) -> DenseExperts:
         pack = partial(self.pack, bias=None, int8=int8)
         return DenseExperts(shape, [(pack(expand), pack(reduce)) for expand, reduce in weights])
+
+    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> coded.CodedExperts:
+        return coded.CodedExperts(shape, weights)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
@@ -153,6 +158,11 @@ class ReferenceKernels(SynchronousKernels):
             self.linear(reduced, activated, experts.matrices[expert][1])
             outputs[tokens, places] = reduced
         out[:] = (outputs * weights[..., None]).sum(1) + (out if add else 0)
+
+    def mix_coded(
+        self, out: Tensor, x: Tensor, experts: coded.CodedExperts, call: CodedCall
+    ) -> None:
+        coded.mix(out, x, experts, call, self.activate)
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
         _rotate(x.view(len(x), -1, rope.shape[1]), rope[positions])

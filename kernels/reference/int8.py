@@ -13,7 +13,13 @@ def round_trip(x: Tensor, *, activations: bool) -> Tensor:
     hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 5).to(x)
     padded = torch.nn.functional.pad(x, (0, -x.shape[1] % GROUP))
     groups = padded.reshape(len(x), GROUP, -1).transpose(1, 2) @ hadamard  # [rows, groups, 32]
-    pairs = groups.view(len(x), -1, 8, 2, 2)  # [rows, groups, quad, half, byte]
+    rounded = round_groups(groups, activations=activations)
+    return torch.flatten((rounded @ hadamard / GROUP).transpose(1, 2), 1)
+
+
+def round_groups(groups: Tensor, *, activations: bool) -> Tensor:
+    """Takes [rows, groups, 32], already rotated."""
+    pairs = groups.view(len(groups), -1, 8, 2, 2)  # [rows, groups, quad, half, byte]
     largest = groups.abs().amax(2)
     if activations:
         largest = largest.maximum(pairs.sum(4).abs().amax((2, 3)))
@@ -22,5 +28,4 @@ def round_trip(x: Tensor, *, activations: bool) -> Tensor:
     if not activations:
         unit = scales.amax(1, keepdim=True) / 32766
         scales = (scales / unit + 0.501).round() * unit
-    rounded = (groups / scales[..., None]).round() * scales[..., None]
-    return torch.flatten((rounded @ hadamard / GROUP).transpose(1, 2), 1)
+    return (groups / scales[..., None]).round() * scales[..., None]

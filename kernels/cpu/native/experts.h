@@ -19,6 +19,8 @@ struct Run {
 
 // The parts of the scratch. An expert's rows start at a multiple of kInt8Rows.
 struct Mixture {
+  static constexpr int kNoExpert = -1;
+
   int pairs, run_count = 0;
   int64_t wide_stride, narrow_stride, bytes = 0;
   int32_t* next_rows;  // [experts]
@@ -48,9 +50,12 @@ struct Mixture {
   // An odd number of cache lines, or a tile's rows would all fall into one set of the cache.
   static int stride(int width) { return (ceil_div(width, 16) | 1) * 16; }
 
-  void sort(const int32_t* choices, int experts) {
+  // A pair whose `expert_of` is kNoExpert gets no row.
+  template <class Choice>
+  void sort(int experts, const Choice& expert_of) {
     std::fill_n(next_rows, experts, 0);
-    for (int pair = 0; pair < pairs; ++pair) ++next_rows[choices[pair]];
+    for (int pair = 0; pair < pairs; ++pair)
+      if ((rows[pair] = expert_of(pair)) != kNoExpert) ++next_rows[rows[pair]];
     for (int expert = 0, first = 0; expert < experts; ++expert) {
       const int count = std::exchange(next_rows[expert], first);
       if (!count) continue;
@@ -60,41 +65,45 @@ struct Mixture {
         runs[run_count++] = {expert, first + done, std::min(length, count - done)};
       first += round_up(count, kInt8Rows);
     }
-    for (int pair = 0; pair < pairs; ++pair) rows[pair] = next_rows[choices[pair]]++;
+    for (int pair = 0; pair < pairs; ++pair)
+      if (rows[pair] != kNoExpert) rows[pair] = next_rows[rows[pair]]++;
   }
 
-  // Runs body(run, matrix, panel) for every panel of every run's expert.
+  // Gives each of a token's rows its `k` inputs: from `x`, or if they are quantized from the first.
+  void spread(const float* x, int k, const int32_t* own, int active) const {
+    for (int i = quantized ? 1 : 0; i < active; ++i) {
+      if (!quantized) {
+        std::copy_n(x, k, wide + own[i] * wide_stride);
+        continue;
+      }
+      const Int8Chunk* first = chunks_of_row(quantized, own[0], k);
+      Int8Chunk* to = chunks_of_row(quantized, own[i], k);
+      for (int chunk = 0; chunk < chunk_count(k); ++chunk)
+        to[chunk * kInt8Rows] = first[chunk * kInt8Rows];
+    }
+  }
+
   template <class Body>
-  void for_each_panel(Pool& pool, const Matrix& stack, const Body& body) const {
+  void for_each_row(Pool& pool, const Body& body) const {
+    pool.run(run_count, [&](int i, int) {
+      for (int row = runs[i].first, end = row + runs[i].rows; row < end; ++row) body(row);
+    });
+  }
+
+  // Runs body(run, panel, thread) for every panel of every run's expert.
+  template <class Body>
+  void for_each_panel(Pool& pool, int panels, const Body& body) const {
     // Stolen tiles are taken backwards, so the first panel of each has not been prefetched.
-    const int panels = stack.panels();
-    const int per_tile = std::clamp(run_count * panels / (128 * pool.threads()), 1, 8);
-    pool.run_rows(run_count * panels, per_tile, [&](int i) {
-      const Run run = runs[i / panels];
-      body(run, stack.member(run.expert), i % panels);
+    const int all = run_count * panels, per_tile = std::clamp(all / (128 * pool.threads()), 1, 8);
+    pool.run(ceil_div(all, per_tile), [&](int tile, int thread) {
+      for (int i = tile * per_tile; i < std::min(all, (tile + 1) * per_tile); ++i)
+        body(runs[i / panels], i % panels, thread);
     });
   }
 };
 
 inline int64_t mix_scratch_bytes(const Matrix& reduce, int pairs) {
   return Mixture(reduce, pairs, 0).bytes;
-}
-
-// Gives each of a token's rows its input, which is quantized only once.
-inline void spread(const Mixture& work, const float* x, const int32_t* rows, int active,
-                   const Matrix& expand) {
-  const int k = expand.k;
-  if (!work.quantized) {
-    for (int i = 0; i < active; ++i) std::copy_n(x, k, work.wide + rows[i] * work.wide_stride);
-    return;
-  }
-  Int8Chunk* first = chunks_of_row(work.quantized, rows[0], k);
-  quantize_row(first, x, expand);
-  for (int i = 1; i < active; ++i) {
-    Int8Chunk* to = chunks_of_row(work.quantized, rows[i], k);
-    for (int chunk = 0; chunk < chunk_count(k); ++chunk)
-      to[chunk * kInt8Rows] = first[chunk * kInt8Rows];
-  }
 }
 
 // Each panel of `expand` holds gates in its first half and what they multiply in its second, so
@@ -104,12 +113,17 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
                         bool add, float linear, float cubic, uintptr_t scratch) {
   const int hidden = reduce.n, width = expand.panel_width(), half = width / 2;
   Mixture work(reduce, tokens * active, scratch);
-  work.sort(choices, reduce.count);
+  work.sort(reduce.count, [&](int pair) { return choices[pair]; });
   pool.run_rows(tokens, kRowsPerTile, [&](int t) {
-    spread(work, x + int64_t{t} * hidden, work.rows + t * active, active, expand);
+    const float* inputs = x + int64_t{t} * hidden;
+    const int32_t* rows = work.rows + t * active;
+    if (work.quantized)
+      quantize_row(chunks_of_row(work.quantized, rows[0], hidden), inputs, expand);
+    work.spread(inputs, hidden, rows, active);
   });
 
-  work.for_each_panel(pool, expand, [&](Run run, const Matrix& matrix, int panel) {
+  work.for_each_panel(pool, expand.panels(), [&](Run run, int panel, int) {
+    const Matrix matrix = expand.member(run.expert);
     alignas(64) float products[kBlockRows][kPanel];
     const Inputs inputs{work.wide, work.wide_stride, work.quantized};
     multiply_panel({products[0], kPanel, width}, inputs.from(run.first, matrix.k), run.rows, matrix,
@@ -122,13 +136,13 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
   });
 
   if (work.quantized)
-    pool.run(work.run_count, [&](int i, int) {
-      for (int row = work.runs[i].first, end = row + work.runs[i].rows; row < end; ++row)
-        quantize_row(chunks_of_row(work.quantized, row, reduce.k),
-                     work.narrow + row * work.narrow_stride, reduce);
+    work.for_each_row(pool, [&](int row) {
+      quantize_row(chunks_of_row(work.quantized, row, reduce.k),
+                   work.narrow + row * work.narrow_stride, reduce);
     });
 
-  work.for_each_panel(pool, reduce, [&](Run run, const Matrix& matrix, int panel) {
+  work.for_each_panel(pool, reduce.panels(), [&](Run run, int panel, int) {
+    const Matrix matrix = reduce.member(run.expert);
     const Inputs inputs{work.narrow, work.narrow_stride, work.quantized};
     const Outputs outputs{work.wide + panel * width, work.wide_stride, hidden - panel * width};
     multiply_panel(outputs.from(run.first), inputs.from(run.first, matrix.k), run.rows, matrix,

@@ -11,11 +11,13 @@
 #include <vector>
 
 #include "attention.h"
+#include "coded.h"
 #include "experts.h"
 #include "indexer.h"
 #include "linear.h"
 #include "logprobs.h"
 #include "routing.h"
+#include "viterbi.h"
 
 namespace nb = nanobind;
 
@@ -104,6 +106,7 @@ void define(nb::module_& module) {
   module.def("cache_head_size", Cache::head_size);
   module.def("linear_scratch_bytes", linear_scratch_bytes);
   module.def("mix_scratch_bytes", mix_scratch_bytes);
+  module.def("coded_scratch_bytes", coded_scratch_bytes);
   module.def("index_scratch_floats", index_scratch_floats);
   module.def("sampler_scratch_floats", sampler_scratch_floats);
 
@@ -122,6 +125,20 @@ void define(nb::module_& module) {
       .def("place", [](Matrix& self, uintptr_t data, uintptr_t damping) {
         self.data = from_argument<char*>(data);
         self.damping = from_argument<const float*>(damping);
+      });
+
+  nb::class_<Coded>(module, "Coded")
+      .def("__init__",
+           [](Coded* self, int bits, int count, int atoms, int matrices, int hidden, int rotation) {
+             new (self) Coded{bits, count, atoms, matrices, hidden, rotation};
+           })
+      .def("place", [](Coded& self, nb::args addresses) {
+        int next = 0;
+        const auto set = [&]<class... T>(T&... parts) {
+          ((parts = from_argument<T>(nb::cast<uintptr_t>(addresses[next++]))), ...);
+        };
+        set(self.tables, self.expand, self.reduce, self.scales, self.biases, self.input_scales,
+            self.output_scales, self.output_bias);
       });
 
   nb::class_<Cache>(module, "Cache")
@@ -160,6 +177,8 @@ void define(nb::module_& module) {
       .def("linear", launcher("linear", linear))
       .def("route", launcher("route", route))
       .def("mix", launcher("mix", mix_experts))
+      .def("mix_coded", launcher("mix_coded", mix_coded))
+      .def("encode", launcher("encode", encode))
       .def("index", launcher("index", index_keys))
       .def("attend_latent", launcher("attend_latent", attend_latent))
       .def("store_kv", launcher("store_kv", store_kv))

@@ -27,6 +27,15 @@ inline Int8Chunk* chunks_of_row(void* scratch, int row, int k) {
   return static_cast<Int8Chunk*>(scratch) + int64_t{row - within} * chunk_count(k) + within;
 }
 
+// The groups have been rotated.
+ALWAYS_INLINE void quantize_groups(Int8Chunk& to, const Groups& groups) {
+  const f32v scale = groups.scale<true>(), inverse = 1.f / scale;
+  i32v sums[2] = {};
+  for (int q = 0; q < kQuads; ++q) store(to.quads[q], groups.quad(q, inverse, sums));
+  store(to.biases, quad_bias(sums[0], sums[1]));
+  store(to.scales, scale);
+}
+
 inline void quantize_row(Int8Chunk* to, const float* x, const Matrix& matrix) {
   const int k = matrix.k;
   for (int first = 0; first < group_count(k); first += kLanes, to += kInt8Rows) {
@@ -38,11 +47,7 @@ inline void quantize_row(Int8Chunk* to, const float* x, const Matrix& matrix) {
       for (int i = 0; i < kGroup; ++i) groups.values[i] *= factors.values[i];
     }
     groups.rotate();
-    const f32v scale = groups.scale<true>(), inverse = 1.f / scale;
-    i32v sums[2] = {};
-    for (int q = 0; q < kQuads; ++q) store(to->quads[q], groups.quad(q, inverse, sums));
-    store(to->biases, quad_bias(sums[0], sums[1]));
-    store(to->scales, scale);
+    quantize_groups(*to, groups);
   }
 }
 

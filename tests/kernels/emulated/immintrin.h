@@ -52,3 +52,10 @@ __attribute__((noinline)) inline __m512i _mm512_dpbusd_epi32(__m512i sum, __m512
   for (int i = 0; i < 64; ++i) out[i / 4] += ((emulated_u8)a)[i] * ((emulated_i8)b)[i];
   return (__m512i)out;
 }
+
+__attribute__((noinline)) inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+  emulated_u8 out = (emulated_u8)indices;
+  for (int i = 0; i < 64; ++i)
+    out[i] = out[i] & 0x80 ? 0 : ((emulated_u8)table)[i / 16 * 16 + out[i] % 16];
+  return (__m512i)out;
+}

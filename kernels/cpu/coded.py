@@ -1,0 +1,90 @@
+"""Trellis-coded experts: the search for their code, and the products straight from it."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.cpu.device import INDEX, expect
+from tailrace.kernels.cpu.products import Products
+from tailrace.kernels.interface import SIGMOID_TERMS, CodedCall, ExpertShape
+from tailrace.kernels.trellis import ATOM, STREAMS, Code, CodedWeights, rotation_size
+
+
+@dataclass(frozen=True, slots=True)
+class PackedCode:
+    shape: ExpertShape
+    native: Any
+    memory: list[Tensor]
+
+
+class CodedProducts(Products):
+    def encode(self, values: Tensor, code: Code) -> Tensor:
+        """The code nearest to `values` [..., steps, STREAMS], which become its levels.
+
+        It is [..., steps / 8, bits, STREAMS].
+        """
+        *stack, steps, _ = values.shape
+        expect(values, *stack, steps // 8 * 8, STREAMS)
+        codes = torch.zeros(*stack, steps // 8, code.bits, STREAMS, dtype=torch.uint8)
+        levels, matrices = code.levels(), values.numel() // (steps * STREAMS)
+        self._device.encode(
+            *(self._at(codes, torch.uint8), self._at(values), matrices, steps),
+            *(self._at(levels, torch.int8), code.bits),
+        )
+        return codes
+
+    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> PackedCode:
+        code, codes, matrices = weights.code, weights.codes, weights.codes.shape[2]
+        atoms, blocks = -(-shape.intermediate // ATOM), -(-shape.hidden // ATOM)
+        expect(codes, shape.count, atoms, matrices, blocks, code.bits, STREAMS)
+        memory: list[Tensor] = []
+
+        def place(source: Tensor | None, *size: int, dtype: torch.dtype = torch.float32) -> int:
+            if source is None:
+                return 0
+            expect(source, *(size or source.shape))
+            nbytes = source.numel() * dtype.itemsize
+            memory.append(self._arena.take(nbytes)[:nbytes].view(dtype).view(source.shape))
+            return memory[-1].copy_(source).data_ptr()
+
+        native = self._native.Coded(
+            code.bits, shape.count, atoms, matrices, shape.hidden, rotation_size(blocks * ATOM)
+        )
+        native.place(
+            place(torch.tensor([code.coarse, code.fine]), 2, 16, dtype=torch.int8),
+            place(codes[:, :, :-1], dtype=torch.uint8),
+            place(codes[:, :, -1].transpose(1, 2), dtype=torch.uint8),
+            place(weights.scales, shape.count, atoms, matrices, ATOM),
+            place(weights.biases, shape.count, atoms, matrices - 1, ATOM),
+            place(weights.input_scales, blocks * ATOM),
+            place(weights.output_scales, blocks * ATOM),
+            place(weights.output_bias, blocks * ATOM),
+        )
+        needs = partial(self._native.coded_scratch_bytes, native, self._threads, shape.active)
+        self._scratch_needs.append(needs)
+        return PackedCode(shape, native, memory)
+
+    def mix_coded(self, out: Tensor, x: Tensor, experts: PackedCode, call: CodedCall) -> None:
+        shape, tokens = experts.shape, len(x)
+        for buffer in (out, x):
+            expect(buffer, tokens, shape.hidden)
+        for routed in (call.choices, call.weights):
+            if routed is not None:
+                expect(routed, tokens, shape.active)
+        if call.in_prompt is not None:
+            expect(call.in_prompt, tokens)
+        for buffer in experts.memory:
+            self._keep(buffer)
+        needed = self._native.coded_scratch_bytes(
+            experts.native, self._threads, shape.active, tokens
+        )
+        self._device.mix_coded(
+            *(self._at(out), self._at(x), experts.native),
+            *(self._at(call.choices, INDEX), self._at(call.weights)),
+            *(self._at(call.in_prompt, INDEX), tokens, shape.active, call.add, call.a8),
+            *SIGMOID_TERMS[shape.activation],
+            self._scratch(self._product_scratch, needed),
+        )

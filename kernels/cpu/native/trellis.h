@@ -1,0 +1,94 @@
+// Decodes the trellis code, which kernels/trellis.py restates.
+//
+// Each byte lane follows a stream of its own, so a stream's earlier symbols are earlier vectors and
+// nothing crosses lanes. A step yields a quad of weights for each of a vector's outputs.
+#pragma once
+
+#include "quantize.h"
+
+namespace TAILRACE_SET {
+
+constexpr int kAtom = 32;
+constexpr int kStreams = 4 * kAtom;
+constexpr int kWindow = 12;
+constexpr int kLargestLevel = 45;
+
+typedef uint8_t u8v __attribute__((vector_size(4 * kLanes)));
+
+// Each byte picks by its low four bits, and is below 128. The table repeats every 16 bytes.
+ALWAYS_INLINE u8v look_up(u8v table, u8v indices) {
+#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
+  return (u8v)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+#elif defined(TAILRACE_AVX2)
+  return (u8v)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+#elif __has_builtin(__builtin_shuffle)
+  return __builtin_shuffle(table, indices);
+#else
+  for (int i = 0; i < 16; ++i) indices[i] = table[indices[i] & 15];
+  return indices;
+#endif
+}
+
+struct Tables {
+  u8v coarse, fine;
+
+  // `both` is the coarse table and then the fine one. Every level gains `offset`.
+  Tables(const int8_t* both, int offset) : coarse{}, fine{} {
+    for (int i = 0; i < 4 * kLanes; ++i)
+      coarse[i] = static_cast<uint8_t>(both[i % 16] + offset), fine[i] = both[16 + i % 16];
+  }
+};
+
+// What the first block of a matrix has for a predecessor.
+alignas(64) constexpr uint8_t kNoBlock[4 * kStreams] = {};
+
+// One vector's worth of a block's outputs. The block is [Bits][kStreams] bytes.
+template <int Bits>
+class Decoder {
+ public:
+  ALWAYS_INLINE Decoder(const Tables& tables, const uint8_t* block, const uint8_t* previous)
+      : tables_(tables), block_(block) {
+    UNROLLED_FOR (int age = 1; age < kSymbols; ++age)
+      past_[age - 1] = symbol(previous, kQuads - age);
+  }
+
+  // Quads must be taken in order, in an unrolled loop.
+  ALWAYS_INLINE i32v quad(int q) {
+    const u8v now = symbol(block_, q);
+    u8v coarse, fine;
+    if constexpr (Bits == 4) {
+      coarse = (now + past_[0]) + (past_[0] + past_[1]), fine = past_[0];
+    } else {
+      const u8v half = (now + past_[1]) + (past_[1] + past_[2]);
+      coarse = half + half + past_[0], fine = past_[0] + past_[1];
+    }
+    UNROLLED_FOR (int i = kSymbols - 2; i > 0; --i) past_[i] = past_[i - 1];
+    past_[0] = now;
+    return (i32v)(look_up(tables_.coarse, coarse) + look_up(tables_.fine, fine));
+  }
+
+ private:
+  static constexpr int kSymbols = kWindow / Bits;
+
+  static ALWAYS_INLINE u8v symbol(const uint8_t* block, int q) {
+    const int byte = q * Bits / 8, shift = q * Bits % 8, inside = std::min(Bits, 8 - shift);
+    const uint8_t low = (1 << inside) - 1, high = (1 << Bits) - 1 - low;
+    // No instruction set here shifts bytes.
+    u8v bits = (u8v)(load<u16v>(block + byte * kStreams) >> shift) & low;
+    if (high) bits |= (u8v)(load<u16v>(block + (byte + 1) * kStreams) << inside) & high;
+    return bits;
+  }
+
+  const Tables& tables_;
+  const uint8_t* block_;
+  u8v past_[kSymbols - 1];  // The newest first.
+};
+
+// Calls f.operator()<Bits>().
+template <class F>
+ALWAYS_INLINE void with_bits(int bits, F&& f) {
+  if (bits == 4) f.template operator()<4>();
+  else f.template operator()<3>();
+}
+
+}  // namespace TAILRACE_SET
