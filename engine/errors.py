@@ -22,6 +22,11 @@ class BusyError(EngineError):
     """The queue is full. The same request may succeed later."""
 
 
+def printable(text: str) -> str:
+    """For names from a file, which must not write to the terminal or forge a log line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def one_line(error: BaseException) -> str:
     """Another library's error, fit to be quoted in ours."""
     return " ".join(str(error).split()) or type(error).__name__

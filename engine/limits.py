@@ -36,9 +36,10 @@ class Memory:
     weights: int
     block: int
     measured: int = 0  # On a GPU, all but the cache: weights, buffers, libraries and graphs.
+    packed: bool = False  # The weights are a package's.
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
@@ -104,11 +105,12 @@ def fit_limits(
     least = _blocks(settings.kv_cache_tokens or settings.max_model_len or min(context, 512))
     if least > room:
         kind = "memory" if threads else "GPU memory within --gpu-memory-utilization"
+        narrower = "" if memory.packed else "--weights int8, or "
         raise StartupError(
-            f"not enough {kind}: {_size(memory.available)} is available, but the weights need "
-            f"{_size(memory.weights)}, a KV cache of {least * BLOCK_SIZE} tokens "
-            f"{_size(least * memory.block)} and buffers {_size(buffers + _HEADROOM)}; "
-            "try --weights int8, or a smaller --kv-cache-tokens or --max-model-len"
+            f"not enough {kind}: {size_text(memory.available)} is available, but the weights need "
+            f"{size_text(memory.weights)}, a KV cache of {least * BLOCK_SIZE} tokens "
+            f"{size_text(least * memory.block)} and buffers {size_text(buffers + _HEADROOM)}; "
+            f"try {narrower}a smaller --kv-cache-tokens or --max-model-len"
         )
 
     blocks = min(room, rows * _blocks(context))

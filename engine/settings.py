@@ -9,6 +9,8 @@ class EngineSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = None
     weights: Literal["auto", "int8"] = "auto"
+    package_digest: str | None = None
+    package_activations: Literal["auto", "a16", "a8", "split"] = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

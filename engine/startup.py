@@ -4,21 +4,20 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.kv.blocks import BlockPool
-from tailrace.engine.limits import Limits, Memory, fit_limits
+from tailrace.engine.limits import Limits, Memory
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.decoder import Decoder, block_bytes
-from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.coded import Paths
+from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.tensors import RandomTensors, Tensors
 from tailrace.engine.models.weights import WeightLoader
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.settings import EngineSettings, Resolved
-from tailrace.engine.speculation.loading import NO_PREDICTOR, DraftModel, speculator
-from tailrace.engine.targets import Target, choose_target
+from tailrace.engine.sizing import Sizing, in_draft_model
+from tailrace.engine.speculation.loading import NO_PREDICTOR, speculator
+from tailrace.engine.targets import Target, choose_target, torch_pool_idle
 from tailrace.kernels.interface import BLOCK_SIZE
 from tailrace.telemetry.records import EngineCounts
 
@@ -68,12 +67,12 @@ def load(
     """
     try:
         target = target or choose_target(settings)
-        with contextlib.nullcontext() if target.gpu else _torch_pool_idle():
+        with contextlib.nullcontext() if target.gpu else torch_pool_idle():
             return _load(checkpoint, settings, vocab, target, draft)
     except StartupError:
         raise
     except Exception as error:  # Memory, files, the driver and the compiler each have their own.
-        raise StartupError(f"could not load {checkpoint.folder}: {one_line(error)}") from error
+        raise StartupError(f"could not load {checkpoint.location}: {one_line(error)}") from error
 
 
 def _load(
@@ -83,57 +82,52 @@ def _load(
     target: Target,
     second: Checkpoint | None,
 ) -> Loaded:
-    spec, int8 = checkpoint.spec, settings.weights == "int8"
-    vocab, resolved = min(vocab, spec.vocab), dict(target.resolved)
-    phases, drafting = (
-        checkpoint.phases,
-        DraftModel.choose(settings.speculate, checkpoint, second, vocab),
-    )
-    parameters = spec.matrix_parameters + (drafting.parameters if drafting else 0)
+    phases, resolved = checkpoint.phases, dict(target.resolved)
     if target.gpu and settings.trace_detail == "kernel":
         settings = replace(settings, graphs="off")
         resolved["graphs"] = Resolved("off", "a GPU's kernels can't be timed within a graph")
-
-    def estimate(dtype: torch.dtype) -> Memory:
-        kernels = target.kernels(dtype)
-        weights = int(parameters * (kernels.int8_bytes if int8 else dtype.itemsize))
-        block = block_bytes(kernels, spec) + (drafting.block_bytes(kernels) if drafting else 0)
-        return Memory(target.available_memory(), weights, block)
-
-    def fit(memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
-        return fit_limits(
-            settings, spec, memory, target.threads, vocab, drafting.spec if drafting else None
-        )
+    sizing = Sizing(checkpoint, settings, vocab, target, second)
+    paths, vocab = Paths(), sizing.vocab
+    if checkpoint.package or (second and second.package):
+        paths = _choose_paths(settings, target, resolved)
 
     def read(source: Checkpoint) -> Tensors:
         if settings.load_format != "random":
             return source.tensors()
         return RandomTensors(source.spec.names, source.dtype, target.kernels(source.dtype).device)
 
-    # First with the narrowest precision, to refuse a hopeless model before it is downloaded.
-    fit(estimate(torch.bfloat16))
-    _check_sizes(spec, target)
-    with _in_draft_model():
-        if second:
-            _check_sizes(second.spec, target)
+    with in_draft_model():
         draft_tensors = read(second) if second else None
     tensors = read(checkpoint)
-    kernels, memory = target.kernels(tensors.dtype), estimate(tensors.dtype)
-    limits, why = fit(memory)
-    loader = WeightLoader(tensors, spec, kernels, int8, limits.context)
-    predicts = settings.speculate == "mtp"
-    if predicts and not (loader.has_predictor or settings.load_format == "random"):
-        raise StartupError(f"the checkpoint in {checkpoint.folder} {NO_PREDICTOR}")
+    kernels, memory = target.kernels(tensors.dtype), sizing.memory(tensors.dtype)
+    limits, why = sizing.fit(memory)
+
+    def weights(source: Checkpoint, own: Tensors, predicts: bool) -> tuple[Decoder, Decoder | None]:
+        package = source.package
+        int8, coder = (True, package.coded) if package else (settings.weights == "int8", None)
+        loader = WeightLoader(own, source.spec, kernels, int8, limits.context, coder, paths)
+        if predicts and not (loader.has_predictor or settings.load_format == "random"):
+            raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
+        model = loader.load()
+        predictor = loader.load_predictor(model) if predicts else None
+        if package:
+            package.check_all_used(int(predicts))
+        return model, predictor
 
     free = target.gpu.free_memory() if target.gpu else 0
-    precision = "int8" if int8 else str(tensors.dtype).removeprefix("torch.")
-    with phases("weights.load", format=precision, parameters=parameters, bytes=memory.weights):
-        model = loader.load()
-        draft = loader.load_predictor(model) if predicts else None
+    precision = "int8" if settings.weights == "int8" else str(tensors.dtype).removeprefix("torch.")
+    if package := checkpoint.package:
+        precision = f"trellis{package.code.bits}"
+        resolved["weights"] = Resolved(precision, "the package's code, and int8 outside its MLPs")
+    elif settings.weights == "auto":
+        resolved["weights"] = Resolved(precision, "the checkpoint's precision")
+    with phases(
+        "weights.load", format=precision, parameters=sizing.parameters, bytes=memory.weights
+    ):
+        model, draft = weights(checkpoint, tensors, settings.speculate == "mtp")
         if second and draft_tensors:
-            with _in_draft_model():
-                loader = WeightLoader(draft_tensors, second.spec, kernels, int8, limits.context)
-                draft = loader.load()
+            with in_draft_model():
+                draft, _ = weights(second, draft_tensors, False)
     if target.gpu:
         with (
             phases("kernels.compile") as noted,
@@ -143,7 +137,7 @@ def _load(
             noted["variants"] = getattr(kernels, "variants", None)
         target.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
         memory = replace(memory, measured=measured)
-        limits, why = fit(memory)
+        limits, why = sizing.fit(memory)
 
     with phases(
         "buffers.allocate", kv_blocks=limits.blocks, kv_bytes=limits.blocks * memory.block
@@ -161,8 +155,6 @@ def _load(
     if settings.trace_detail == "kernel":
         kernels.profile()
 
-    if not int8:
-        resolved["weights"] = Resolved(precision, "the checkpoint's precision")
     pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
     speculating = speculator(model, draft, runner, pool, limits) if limits.drafts else None
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens, speculating)
@@ -171,21 +163,16 @@ def _load(
     )
 
 
-def _check_sizes(spec: ModelSpec, target: Target) -> None:
-    kernels = target.kernels(torch.bfloat16)
-    for name, most in kernels.largest.items():
-        if (size := spec.sizes.get(name, 0)) > most:
-            raise StartupError(
-                f"config.json has {name} of {size}, but {kernels.name} kernels take up to {most}"
-            )
-
-
-@contextlib.contextmanager
-def _in_draft_model() -> Iterator[None]:
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(f"--draft-model: {error}") from None
+def _choose_paths(settings: EngineSettings, target: Target, resolved: dict[str, Resolved]) -> Paths:
+    """`auto` takes one path for every token, so that a request's tokens stay the same."""
+    if settings.package_activations == "split":
+        resolved["deterministic"] = Resolved(False, "--package-activations split")
+    if settings.package_activations != "auto":
+        return Paths(settings.package_activations)
+    paths = Paths("a16" if target.gpu else "a8")
+    reason = "a GPU's tensor cores take floats" if target.gpu else "the faster one on a CPU"
+    resolved["package_activations"] = Resolved(paths.mode, f"one path for all tokens; {reason}")
+    return paths
 
 
 @contextlib.contextmanager
@@ -203,14 +190,3 @@ def _rehearsal(
     if settings.graphs == "auto":
         runner.capture()
     yield blocks
-
-
-@contextlib.contextmanager
-def _torch_pool_idle() -> Iterator[None]:
-    """torch's threads spin after each op, against ours. Only loading gives them anything to do."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

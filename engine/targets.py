@@ -1,6 +1,7 @@
 """The processor that a model runs on: which one, with what kernels, and in how much memory."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -23,6 +24,17 @@ class Target:
     resolved: dict[str, Resolved]
     threads: int | None = None  # On a CPU.
     gpu: Device | None = None
+
+
+@contextlib.contextmanager
+def torch_pool_idle() -> Iterator[None]:
+    """torch's threads spin after each op, against ours."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def cpu_target(settings: EngineSettings, kernels: Kernels[Any, Any] | None = None) -> Target:

@@ -1,107 +1,77 @@
 """The `tailrace` command. It imports little until the settings and the port have proved good."""
 
+import contextlib
 import io
+import json
 import os
 import signal
-import socket
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
-from tailrace.engine.errors import EngineError, StartupError
-from tailrace.service.settings import Given, Settings, build_settings, from_environment, from_file
+from tailrace.engine.errors import EngineError, StartupError, printable
+from tailrace.service.flags import from_flags, gather, launch_flags, listen
+from tailrace.service.settings import Given, build_settings, check_digest
+
+_BAR_STEPS = 1000
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (StartupError, EngineError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="tailrace")
 def main() -> None:
     """Serve language models over the OpenAI API."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names and replies may be beyond the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 @main.command()
-@click.argument("model", required=False)
-@click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]")
-@click.option("--port", metavar="N", help="Port to listen on; 0 picks one.  [default: 8000]")
-@click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs.")
-@click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]")
-@click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision.")
-@click.option("--max-model-len", metavar="N", help="Most tokens in a prompt and its reply.")
-@click.option("--max-num-seqs", metavar="N", help="Most requests running at once.")
-@click.option("--max-num-batched-tokens", metavar="N", help="Most tokens in one step.")
-@click.option("--kv-cache-tokens", metavar="N", help="Tokens that the KV cache holds.")
-@click.option("--graphs", metavar="auto|off", help="Replay captured steps.")
-@click.option(
-    "--prefix-cache/--no-prefix-cache", default=None, help="Reuse shared prefixes.  [default: on]"
-)
-@click.option(
-    "--deterministic/--no-deterministic",
-    default=None,
-    help="On a GPU, make a request's tokens independent of the batch. On a CPU they always are.",
-)
-@click.option(
-    "--gpu-memory-utilization", metavar="SHARE", help="Of the GPU's free memory.  [default: 0.9]"
-)
-@click.option("--load-format", metavar="auto|random", help="random makes up weights, for timing.")
-@click.option(
-    "--speculate",
-    metavar="off|ngram|draft|mtp",
-    help="Where drafts come from. Replies stay the same.",
-)
-@click.option("--draft-model", metavar="MODEL", help="A smaller model, for --speculate draft.")
-@click.option("--draft-tokens", metavar="N", help="Most drafts for a request's step.  [default: 7]")
-@click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]")
-@click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats.")
-@click.option("--max-logprobs", metavar="N", help="Most alternatives for a token.  [default: 20]")
-@click.option("--max-queue", metavar="N", help="Most requests waiting.  [default: 4096]")
-@click.option("--api-key", metavar="KEY", help="Demand it on all but the health routes.")
-@click.option("--cors-origins", metavar="A,B", help="Web origins that may call.  [default: none]")
-@click.option(
-    "--sse-keepalive", metavar="SECONDS", help="Comment in a silent stream; 0 never.  [default: 15]"
-)
-@click.option(
-    "--stall-timeout", metavar="SECONDS", help="Without a step, /health fails.  [default: 120]"
-)
-@click.option(
-    "--drain-timeout", metavar="SECONDS", help="For open requests on SIGTERM.  [default: 25]"
-)
-@click.option(
-    "--trace-detail",
-    metavar="request|step|kernel",
-    help="Spans for some steps, all, or kernels too.",
-)
-@click.option("--log-format", metavar="text|json", help="One line for each event in either.")
-@click.option("--log-level", metavar="info|warning", help="info has a line for each request.")
-@click.option("--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings.")
+@launch_flags
 def serve(config: str | None, **flags: object) -> None:
-    """Serve MODEL, a folder or a name on the Hugging Face hub.
+    """Serve MODEL: a folder, a package or a name on the Hugging Face hub.
 
     Flags win over TAILRACE_* variables (such as TAILRACE_PORT), and those over --config.
     Sizes default to what fits the machine.
     """
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for stop in (signal.SIGTERM, signal.SIGINT):  # Until the model is loaded.
         signal.signal(stop, lambda *_: sys.exit(0))
-    try:
-        given = from_file(Path(os.path.expanduser(config))) if config else {}
-        given |= from_environment(os.environ)
-        for name, value in flags.items():
-            if value is not None:
-                flag = "MODEL" if name == "model" else "--" + name.replace("_", "-")
-                given[name] = Given(value, flag, rank=2)
-        settings = build_settings(given)
-        if settings.log_format == "json":
-            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-        with _listen(settings) as listener:
-            from tailrace.service.server import run
+    settings = build_settings(gather(config, flags))
+    if settings.log_format == "json":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    with listen(settings) as listener:
+        from tailrace.service.server import run
 
-            run(settings, listener)
-    except (StartupError, EngineError) as error:
-        raise click.ClickException(str(error)) from None
+        run(settings, listener)
+
+
+@main.command()
+@launch_flags
+def doctor(config: str | None, **flags: object) -> None:
+    """Check that `serve` could launch with the same settings."""
+    from tailrace.service.doctor import Doctor
+
+    given, failed = gather(config, flags), False
+    settings = build_settings({"model": Given("(none)", "MODEL")} | given)
+    for verdict, check, text in Doctor(settings, "model" in given).findings():
+        click.echo(f"{verdict:6}{check:11}{printable(text)}")
+        failed |= verdict == "FAIL"
+    sys.exit(int(failed))
 
 
 @main.command()
@@ -118,13 +88,92 @@ def chat(url: str, api_key: str | None, system: str | None, **fields: object) ->
     Conversation(url, api_key and api_key.strip(), fields, messages).run()
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+@main.command()
+@click.argument("model")
+@click.argument("out")
+@click.option("--bits", type=click.Choice(["4", "3"]), default="4", show_default=True)
+@click.option("--threads", metavar="N", help="For the search.  [default: the usable cores]")
+def pack(out: str, bits: str, **flags: object) -> None:
+    """Write MODEL as a sealed package in the folder OUT, and print its digest.
+
+    If it is stopped, the same command resumes.
+    """
+    settings = build_settings(from_flags(flags))
+    if not out:
+        raise StartupError("OUT is empty; name a new or empty folder")
+    from tailrace.engine import host
+    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.engine.packages.pack import pack
+    from tailrace.service.tokenizer import Tokenizer
+
+    checkpoint, threads = Checkpoint(settings.model), settings.threads or host.usable_cores()
+    Tokenizer(checkpoint.folder, checkpoint.config)  # A sealed package can't be mended.
+    checkpoint.end_tokens()
+    with _progress("Packing") as progress:
+        digest = pack(checkpoint, Path(os.path.expanduser(out)), int(bits), threads, progress)
+    click.echo(digest)
+
+
+@main.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--package-digest", metavar="SHA256", help="Demand this digest.")
+def verify(folder: str, package_digest: str | None) -> None:
+    """Check every byte of the package in DIR, and print its digest."""
+    if package_digest is not None:
+        package_digest = check_digest(Given(package_digest, "--package-digest"))
+    from tailrace.engine.packages.pack import verify_folder
+
+    click.echo(verify_folder(Path(os.path.expanduser(folder)), package_digest))
+    intact = "The package is intact. Only a digest that you trust shows whose it is."
+    click.echo("The package has the pinned digest." if package_digest else intact, err=True)
+
+
+@main.command()
+@click.argument("reference")
+@click.argument("candidate")
+@click.option("--text", metavar="FILE", required=True, help="UTF-8, up to a million characters.")
+@click.option(
+    "--context", type=click.IntRange(2), default=512, show_default=True, help="Tokens in a chunk."
+)
+@click.option(
+    "--skip", type=click.IntRange(0), default=0, help="Unscored positions at each chunk's start."
+)
+@click.option(
+    "--package-activations", type=click.Choice(["auto", "a16", "a8"]), help="CANDIDATE's."
+)
+@click.option("--weights", metavar="auto|int8", help="CANDIDATE's, if it is not a package.")
+@click.option("--device", metavar="auto|cpu|cuda", help="Where the models run.")
+@click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def fidelity(
+    reference: str, candidate: str, text: str, context: int, skip: int, as_json: bool, **flags: Any
+) -> None:
+    """Measure how far CANDIDATE's predictions lie from REFERENCE's."""
+    settings = build_settings(from_flags(flags | {"model": candidate}))
+    from tailrace.service.fidelity import measure, render
+
+    with _progress("Scoring") as progress:
+        path = Path(os.path.expanduser(text))
+        report = measure((reference, candidate), path, context, skip, settings, progress)
+    click.echo(json.dumps(report, indent=2) if as_json else render(report))
+
+
+@contextlib.contextmanager
+def _progress(label: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function of the share that is done. A bar appears with its first call."""
+    from tqdm import tqdm
+
+    bars: list[Any] = []
+
+    def advance(share: float) -> None:
+        if not bars:
+            layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} to go"
+            every = 0.2 if sys.stderr.isatty() else 30  # A log keeps each redrawing.
+            bars.append(tqdm(desc=label, total=_BAR_STEPS, bar_format=layout, mininterval=every))
+        bars[0].update(int(share * _BAR_STEPS) - bars[0].n)
+
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:  # TypeError is for a name that is not valid IDNA.
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise StartupError(
-            f"can't listen on {settings.host} port {settings.port}: {cause}; "
-            "choose another --port or --host"
-        ) from None
+        yield advance
+    finally:
+        for bar in bars:
+            bar.close()

@@ -2,9 +2,12 @@
 
 import json
 import shlex
+from collections import defaultdict
 from importlib.metadata import version
 from typing import Any, get_args
 
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.runner.runner import Runner
 from tailrace.engine.settings import Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
 from tailrace.service.served import ServedModel
@@ -25,6 +28,25 @@ def _settings(model: ServedModel) -> dict[str, Resolved]:
     return given | model.engine.resolved
 
 
+def _package(source: Checkpoint | None, pinned: bool = False) -> dict[str, Any] | None:
+    if not (source and source.package):
+        return None
+    return {"digest": source.package.digest, "pinned": pinned, "bits": source.package.code.bits}
+
+
+def _activation_paths(runner: Runner) -> list[dict[str, Any]]:
+    """By what each capture recorded, and by what each eager pass launched."""
+    counts: dict[tuple[str, str], dict[str, int]]
+    counts = defaultdict(lambda: {"captures": 0, "replays": 0, "eager": 0})
+    for key, captured in runner.graphs.items():
+        for path in captured.paths:
+            counts[key.phase, path]["captures"] += runner.captures[key]
+            counts[key.phase, path]["replays"] += captured.replays
+    for place, passes in dict(runner.paths.eager).items():
+        counts[place]["eager"] = passes
+    return [{"phase": phase, "path": path, **own} for (phase, path), own in sorted(counts.items())]
+
+
 def report(model: ServedModel) -> dict[str, Any]:
     """Counts are read while the engine runs, so they may be a step apart."""
     engine = model.engine
@@ -37,6 +59,9 @@ def report(model: ServedModel) -> dict[str, Any]:
         "kernels": engine.kernels,
         "processor": engine.processor,
         "weight_bytes": engine.memory.weights,
+        "package": _package(model.checkpoint, model.settings.package_digest is not None),
+        "draft_package": _package(model.draft),
+        "activation_paths": _activation_paths(engine.runner),
         "settings": _settings(model),
         "kv_cache": {
             "block_tokens": BLOCK_SIZE,
@@ -80,9 +105,13 @@ def summary(model: ServedModel, url: str) -> str:
     random = "random " if model.settings.load_format == "random" else ""
     largest = max((key.size for key in graphs if key.phase == "decode"), default=0)
     source = settings["draft_model" if model.settings.speculate == "draft" else "speculate"].value
+    package, pinned = model.checkpoint.package, model.settings.package_digest
     lines = {
         "model": f"{model.name} ({model.checkpoint.family}, {random}{settings['weights'].value}, "
         f"{engine.memory.weights / 2**20:,.0f} MiB, context {limits.context:,})",
+        "package": package
+        and f"{package.digest} ({'pinned' if pinned else 'intact, not pinned'}; "
+        f"activations {engine.runner.paths.mode})",
         "kernels": f"{engine.kernels}, {engine.processor}",
         "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",

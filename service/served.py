@@ -1,12 +1,14 @@
 """A loaded model, which admits requests to its engine."""
 
 import asyncio
+import contextlib
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from tailrace.engine.errors import BusyError, EngineError, RequestError, StartupError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.sizing import in_draft_model
 from tailrace.engine.startup import load
 from tailrace.service.front import Front
 from tailrace.service.grammars import Grammars
@@ -22,13 +24,27 @@ from tailrace.telemetry.records import Attributes, Phases, StartupRecord
 _COMPILE_SECONDS = 60
 
 
+def open_draft(settings: Settings, target: Tokenizer, phases: Phases) -> Checkpoint | None:
+    if settings.speculate != "draft" or not (name := settings.draft_model):
+        return None
+    with in_draft_model(), contextlib.closing(Checkpoint(name, phases)) as draft:
+        tokenizer = Tokenizer(draft.folder, draft.config)
+    if tokenizer.plain_vocabulary() != target.plain_vocabulary():
+        raise StartupError(
+            f"--draft-model {name} has another tokenizer than {settings.model}; "
+            "choose one of the same family, or --speculate ngram"
+        )
+    return draft
+
+
 class ServedModel:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self.settings, self.name, self.ledger = settings, settings.name, ledger
         start, phases, error = time.time_ns(), Phases(), None
         described: Attributes = {"model": self.name}
         try:
-            self._load(phases)
+            with contextlib.ExitStack() as opened:
+                self._load(phases, opened)
             described |= {"kernels": self.engine.kernels, "processor": self.engine.processor}
         except StartupError as raised:
             error = str(raised)
@@ -45,34 +61,20 @@ class ServedModel:
         self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
         self._compiling: set[Future[None]] = set()
 
-    def _load(self, phases: Phases) -> None:
-        self.checkpoint = checkpoint = Checkpoint(self.settings.model, phases)
+    def _load(self, phases: Phases, opened: contextlib.ExitStack) -> None:
+        settings = self.settings
+        self.checkpoint = checkpoint = Checkpoint(settings.model, phases, settings.package_digest)
+        opened.callback(checkpoint.close)
         with phases("tokenizer.load") as noted:
             self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
-            self.template = ChatTemplate(tokenizer, checkpoint.folder, self.settings.chat_template)
+            self.template = ChatTemplate(tokenizer, checkpoint.folder, settings.chat_template)
             named = {*checkpoint.end_tokens(), tokenizer.end_token}
             ends = frozenset(t for t in named if t is not None and 0 <= t < tokenizer.size)
             grammars = Grammars(tokenizer, ends)
             noted["vocabulary"] = tokenizer.size
-        self.engine = engine = load(
-            checkpoint, self.settings, tokenizer.size, draft=self._open_draft(phases)
-        )
+        self.draft = open_draft(settings, tokenizer, phases)
+        self.engine = engine = load(checkpoint, settings, tokenizer.size, draft=self.draft)
         self.intake = Intake(tokenizer, self.template, grammars, engine.limits, engine.vocab, ends)
-
-    def _open_draft(self, phases: Phases) -> Checkpoint | None:
-        if self.settings.speculate != "draft" or not (name := self.settings.draft_model):
-            return None
-        try:
-            draft = Checkpoint(name, phases)
-            tokenizer = Tokenizer(draft.folder, draft.config)
-        except StartupError as error:
-            raise StartupError(f"--draft-model: {error}") from None
-        if tokenizer.plain_vocabulary() != self.tokenizer.plain_vocabulary():
-            raise StartupError(
-                f"--draft-model {name} has another tokenizer than {self.settings.model}; "
-                "choose one of the same family, or --speculate ngram"
-            )
-        return draft
 
     def close(self) -> None:
         try:

@@ -50,6 +50,8 @@ class Settings(HttpSettings, EngineSettings):
 
 TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if f.name != "origins"}
 
+# An empty variable for one is refused, since ignoring it would leave the server unguarded.
+_GUARDS = ("api_key", "package_digest")
 _RANGES: dict[str, tuple[float, float]] = {
     "port": (0, 65535),
     "threads": (1, 1024),
@@ -68,6 +70,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 _CHOICES = {
     "device": "auto, cpu or cuda",
     "weights": "auto or int8",
+    "package_activations": "auto, a16, a8 or split",
     "graphs": "auto or off",
     "load_format": "auto or random",
     "speculate": "off, ngram, draft or mtp",
@@ -85,9 +88,10 @@ class Given:
     rank: int = 0  # Above 0 for a variable, and higher still for a flag.
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = -1) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(most)
     except OSError as error:
         raise StartupError(f"{path} can't be read: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -120,8 +124,7 @@ def from_environment(environment: Mapping[str, str]) -> dict[str, Given]:
     return {
         name: Given(environment[variable].strip(), variable, rank=1)
         for name, variable in variables.items()
-        # An empty key is refused, since ignoring it would leave the server open.
-        if environment.get(variable, "").strip() or (name == "api_key" and variable in environment)
+        if environment.get(variable, "").strip() or (name in _GUARDS and variable in environment)
     }
 
 
@@ -149,6 +152,16 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
     return settings
 
 
+def check_digest(given: Given) -> str:
+    digest = str(given.value).strip().lower().removeprefix("sha256:")
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        raise StartupError(
+            f"{given.origin} is {given.value!r}, but must be the 64 hexadecimal digits that "
+            "`tailrace pack` printed"
+        )
+    return digest
+
+
 def _check(name: str, given: Given) -> Any:
     if name not in TYPES:
         raise StartupError(f"{given.origin} is not a setting; these are: {', '.join(TYPES)}")
@@ -156,6 +169,8 @@ def _check(name: str, given: Given) -> Any:
         if isinstance(given.value, str) and re.fullmatch("[!-~]+", given.value.strip()):
             return given.value.strip()
         raise StartupError(f"{given.origin} must be ASCII text without spaces, and not empty")
+    if name == "package_digest" and given.value is not None:
+        return check_digest(given)
     value = None if given.value == "auto" and TYPES[name] == int | None else given.value
     low, high = _RANGES.get(name, (0, 0))
     try:

@@ -90,7 +90,8 @@ def drafters(trained, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model(note):
-    from tailrace.engine.models.checkpoint import Checkpoint, DownloadError
+    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.engine.models.hub import DownloadError
 
     try:
         Checkpoint(SMOLLM).tensors()

@@ -2,31 +2,30 @@
 
 import json
 import os
+import shutil
+import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
-from huggingface_hub.errors import (
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-)
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.families import FAMILIES
 from tailrace.engine.models.faults import faults
-from tailrace.engine.models.tensors import TensorFiles
+from tailrace.engine.models.hub import Repository
+from tailrace.engine.models.tensors import TensorFiles, Tensors
+from tailrace.engine.packages.manifest import MANIFEST, MARKER
+from tailrace.engine.packages.package import Package
+from tailrace.engine.packages.seal import SealedFolder, listed_files, looks_sealed
 from tailrace.telemetry.records import Phases
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_HUB_SECONDS = 10
-_SMALL_FILES = [
+DOCUMENTS = [
     "config.json",
     "generation_config.json",
-    _INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
@@ -36,10 +35,6 @@ _SMALL_FILES = [
     "merges.txt",
     "chat_template.jinja",
 ]
-
-
-class DownloadError(StartupError):
-    """The hub did not provide the model."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -55,19 +50,60 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """Opening one fetches only small files, so a model is refused before its weights arrive."""
+    """Opening one fetches only small files, so a model is refused before its weights arrive.
 
-    def __init__(self, model: str, phases: Phases | None = None) -> None:
+    A package is fetched whole, since its seal covers them all.
+    """
+
+    def __init__(self, model: str, phases: Phases | None = None, digest: str | None = None) -> None:
+        """With a `digest`, only the package that has it is opened."""
         self.phases = phases or Phases()
         local = Path(os.path.expanduser(model))
         if local.is_file():
             raise StartupError(f"{model} is a file; give the folder that holds config.json")
-        self._repository = None if local.is_dir() else model
-        self._offline = False
-        self.folder = local if local.is_dir() else self._download(_SMALL_FILES)
+        hub = self._repository = None if local.is_dir() else Repository(model, self.phases)
+        self.location = hub.download([*DOCUMENTS, _INDEX, MANIFEST, MARKER]) if hub else local
+        self.folder = self.location  # Where the DOCUMENTS are to be read.
+        self.package: Package | None = None
+        if looks_sealed(self.location):
+            self._open_package(model, digest)
+        elif digest is not None:
+            raise StartupError(f"--package-digest pins a package, but {model} has no {MANIFEST}")
+        else:
+            self._read_config(model)
 
-        path = self.folder / "config.json"
-        raw = read_json(path)
+    def _open_package(self, model: str, digest: str | None) -> None:
+        if hub := self._repository:
+            revision = self.location.name
+            self.location = hub.download([MANIFEST, MARKER], revision, plain=True)
+            hub.download(listed_files(self.location, digest), revision, plain=True)
+        sealed = SealedFolder(self.location, digest)
+        # transformers opens files by name, so it gets verified copies that no one else can change.
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
+            self._remove_copies = weakref.finalize(self, shutil.rmtree, self.folder, True)
+            for name in sealed.manifest.contents.files.keys() & DOCUMENTS:
+                (self.folder / name).write_bytes(sealed.document(name))
+        except OSError as error:
+            raise StartupError(
+                f"a package needs a temporary folder: {one_line(error)}; set TMPDIR to one that "
+                "can be written"
+            ) from None
+        self._read_config(model)
+        self.package = Package(sealed, self.family, self.spec)
+
+    @property
+    def fetched(self) -> bool:
+        """Whether its weights are known to be here, with no need to ask the hub."""
+        return self._repository is None or self.package is not None
+
+    def close(self) -> None:
+        """Once the tokenizer has been read."""
+        if self.package:
+            self._remove_copies()
+
+    def _read_config(self, model: str) -> None:
+        path, raw = self.location / "config.json", read_json(self.folder / "config.json")
         self.family = raw.pop("model_type", None)
         if self.family == "deepseek_v4":
             raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
@@ -104,7 +140,7 @@ class Checkpoint:
     @property
     def dtype(self) -> torch.dtype:
         """The precision that config.json claims. The tensors may have another."""
-        claimed: torch.dtype = self.config.dtype
+        claimed: torch.dtype = self.package.dtype if self.package else self.config.dtype
         return claimed if claimed in (torch.float16, torch.float32) else torch.bfloat16
 
     def end_tokens(self) -> set[int]:
@@ -115,14 +151,21 @@ class Checkpoint:
         lists = (ids if isinstance(ids, list) else [ids] for ids in found)
         return {token for ids in lists for token in ids if isinstance(token, int)}
 
-    def tensors(self) -> TensorFiles:
+    def tensors(self) -> Tensors:
+        if not self.package:
+            return self.files()
+        with self.phases("package.verify", digest=self.package.digest):
+            self.package.sealed.check_files()
+        return self.package
+
+    def files(self) -> TensorFiles:
         """Downloads the weights if need be. As in transformers, a whole file beats an index."""
         index = None
         if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
             index = self._read_index()
         files = sorted(set(index.values())) if index else [_WEIGHTS]
         if self._repository:
-            self._download(files, revision=self.folder.name)
+            self._repository.download(files, revision=self.folder.name)
         for file in files:
             if not (self.folder / file).is_file():
                 cause = f"{_INDEX} lists it" if index else "only safetensors weights are served"
@@ -136,50 +179,9 @@ class Checkpoint:
             raise StartupError(f"{self.folder / _INDEX} has no weight_map from tensors to files")
         return index
 
-    def _download(self, files: list[str], revision: str | None = None) -> Path:
-        with self.phases("download") as noted:
-            folder = self._fetch(files, revision)
-            sizes = [path.stat().st_size for file in files if (path := folder / file).exists()]
-            noted |= {"files": len(sizes), "bytes": sum(sizes)}
-        return folder
-
-    def _fetch(self, files: list[str], revision: str | None) -> Path:
-        name = self._repository
-        assert name is not None
-        try:
-            self._offline = self._offline or not _hub_answers(name)
-            folder = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=files, local_files_only=self._offline
-            )
-        except HFValidationError:
-            raise StartupError(f"{name} is neither a folder nor a hub name") from None
-        except LocalEntryNotFoundError:
-            raise DownloadError(
-                f"{name} is not a folder or in the cache, and the hub is out of reach"
-            ) from None
-        except RepositoryNotFoundError:
-            raise DownloadError(
-                f"{name} is not a folder, and the hub has no such model that you may read; "
-                "for a private or gated one, set HF_TOKEN"
-            ) from None
-        except Exception as error:  # The hub client's transports raise many kinds.
-            raise DownloadError(
-                f"{name} is not a folder, and it could not be downloaded: {one_line(error)}"
-            ) from None
-        return Path(folder)
-
 
 def _fp8_block(quantization: object) -> tuple[int, int] | None:
     match quantization:
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
             return (rows, columns) if min(rows, columns) > 0 else None
     return None
-
-
-def _hub_answers(name: str) -> bool:
-    """A download's first call has no deadline, so a silent hub would hang a cached model too."""
-    try:
-        huggingface_hub.model_info(name, timeout=_HUB_SECONDS)
-    except Exception as error:
-        return getattr(error, "response", None) is not None
-    return True

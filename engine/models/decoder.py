@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.coded import CodedMlp, Paths
 from tailrace.engine.models.layers import Attention, GroupedAttention, LatentAttention, Mixture, Mlp
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.kernels.interface import BLOCK_SIZE, Batch, Kernels, Norm
@@ -23,7 +24,7 @@ class Layer:
     attention_norm: Norm
     attention: GroupedAttention | LatentAttention
     mlp_norm: Norm
-    mlp: Mlp | Mixture
+    mlp: Mlp | CodedMlp | Mixture
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     head: object
+    paths: Paths  # A draft model shares its target's.
     merge: Merge | None = None
 
     def allocate_caches(self, blocks: int) -> list[Any]:
@@ -76,7 +78,7 @@ class Decoder:
             k.norm(x.normed, x.residual, delta, layer.attention_norm)
             yield from layer.attention.run(k, x, unused, batch)
             k.norm(x.normed, x.residual, delta := x.delta, layer.mlp_norm)
-            layer.mlp.run(k, x)
+            layer.mlp.run(k, x, batch)
         k.norm(x.normed, x.residual, x.delta, self.final_norm)
 
     def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> None:

@@ -12,7 +12,17 @@ from typing import Any
 from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
-from tailrace.kernels.interface import Activation, Batch, Heads, Kernels, Latents, Norm, Routing
+from tailrace.engine.models.coded import CodedMlp
+from tailrace.kernels.interface import (
+    Activation,
+    Batch,
+    CodedCall,
+    Heads,
+    Kernels,
+    Latents,
+    Norm,
+    Routing,
+)
 
 Attention = Callable[[Batch], None]
 """Launches one layer's attention for a step."""
@@ -106,7 +116,7 @@ class Mlp:
     activation: Activation
     reduce: object
 
-    def run(self, k: Kernels[Any, Any], x: Activations) -> None:
+    def run(self, k: Kernels[Any, Any], x: Activations, batch: Batch) -> None:
         self.run_in(k, x, x.expanded, x.activated)
 
     def run_in(
@@ -121,12 +131,18 @@ class Mlp:
 class Mixture:
     router: object
     routing: Routing
-    experts: object
-    shared: Mlp | None
+    experts: object  # Or a CodedMlp.
+    shared: Mlp | CodedMlp | None
 
-    def run(self, k: Kernels[Any, Any], x: Activations) -> None:
+    def run(self, k: Kernels[Any, Any], x: Activations, batch: Batch) -> None:
         k.linear(x.routed, x.normed, self.router)
         k.route(x.choices, x.weights, x.routed, self.routing)
-        if self.shared:
+        if isinstance(self.shared, Mlp):
             self.shared.run_in(k, x, x.shared_expanded, x.shared_activated)
-        k.mix(x.delta, x.normed, self.experts, x.choices, x.weights, self.shared is not None)
+        elif self.shared:
+            self.shared.run(k, x, batch)
+        add = self.shared is not None
+        if isinstance(self.experts, CodedMlp):
+            self.experts.mix(k, x, batch, CodedCall(False, x.choices, x.weights, add))
+        else:
+            k.mix(x.delta, x.normed, self.experts, x.choices, x.weights, add)

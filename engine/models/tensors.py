@@ -73,7 +73,7 @@ class TensorFiles:
 
         With `fp8_block`, FP8 matrices are widened to the precision of the other tensors.
         """
-        self._fp8_block = fp8_block
+        self.paths, self._fp8_block = paths, fp8_block
         self._folder = paths[0].parent
         self._opened: _Opened | None = None
         self._paths: dict[str, Path] = {}

@@ -1,6 +1,6 @@
 """Builds a Decoder from a checkpoint, one matrix at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -9,46 +9,48 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
+from tailrace.engine.models.coded import Paths
 from tailrace.engine.models.decoder import Decoder, Layer, Merge
 from tailrace.engine.models.latent import latent_attention
-from tailrace.engine.models.layers import GroupedAttention, Mixture, Mlp
+from tailrace.engine.models.layers import GroupedAttention
+from tailrace.engine.models.mlps import Coder, MlpLoader
 from tailrace.engine.models.packing import Linear, Packer
-from tailrace.engine.models.spec import LayerSpec, MixtureSpec, ModelSpec
+from tailrace.engine.models.spec import LayerSpec, ModelSpec
 from tailrace.engine.models.tensors import Tensors
 from tailrace.kernels.interface import Heads, Kernels, Norm
 
 
 class WeightLoader:
     def __init__(
-        self, files: Tensors, spec: ModelSpec, kernels: Kernels[Any, Any], int8: bool, context: int
+        self,
+        files: Tensors,
+        spec: ModelSpec,
+        kernels: Kernels[Any, Any],
+        int8: bool,
+        context: int,
+        coder: Coder | None = None,
+        paths: Paths | None = None,
     ) -> None:
+        """With a `coder`, MLPs are trellis-coded, and run on `paths`."""
         names = spec.names
         bare = f"{names.embedding}.weight" in files
         self._root = Packer(files, kernels, int8, "" if bare else names.prefix)
         self._files, self._spec, self._kernels, self._int8 = files, spec, kernels, int8
-        self._beyond = self._in_layer(len(spec.layers))
+        self._mlps = MlpLoader(spec, coder, paths or Paths())
         self._rope = cache(partial(_rope_table, spec, context, kernels.device))
 
     @property
     def has_predictor(self) -> bool:
-        return self._spec.predicts and f"{self._beyond.at}eh_proj.weight" in self._files
+        return self._predicts(len(self._spec.layers))
 
     def load(self) -> Decoder:
-        spec, names, root = self._spec, self._spec.names, self._root
-        beyond = f"{self._beyond.at}{names.attention_norm}.weight"
-        if beyond in self._files and not self.has_predictor:
-            raise StartupError(
-                f"the checkpoint has {beyond}, but its config has {len(spec.layers)} layers"
-            )
-        positions = None
-        if names.positions:
-            # It is only ever looked up, so int8 would cost accuracy and save no time.
-            positions = root.pack(root.linear(names.positions, spec.context, spec.hidden), True)
+        self._check_depth()
+        spec = self._spec
         layers = [self._layer(self._in_layer(i), layer) for i, layer in enumerate(spec.layers)]
-        final_norm = self._norm(root, names.final_norm)
-        final_norm.weight.mul_(spec.logit_scale)
-        embedding, head = self._tables(final_norm)
-        return Decoder(self._kernels, spec, embedding, positions, layers, final_norm, head)
+        embedding, positions, final_norm, head = self._ends()
+        return Decoder(
+            self._kernels, spec, embedding, positions, layers, final_norm, head, self._mlps.paths
+        )
 
     def load_predictor(self, model: Decoder) -> Decoder:
         """The first multi-token-prediction layer. It shares the model's embedding and head.
@@ -56,18 +58,51 @@ class WeightLoader:
         Its slot i takes token i + 1 and the model's state at position i, after the final norm, and
         scores token i + 2. transformers numbers that slot i + 1, which rotation can't tell apart.
         """
-        spec, at = self._spec.predictor, self._beyond
-        from_token, from_state = at.linear("eh_proj", spec.hidden, 2 * spec.hidden).weight.chunk(
-            2, 1
-        )
+        merge, layer, final_norm = self._predictor(self._in_layer(len(self._spec.layers)))
+        spec = self._spec.predictor
+        return replace(model, spec=spec, layers=[layer], final_norm=final_norm, merge=merge)
+
+    def parts(self) -> dict[str, Callable[[], object]]:
+        """Each reads its share of the checkpoint. Every multi-token-prediction layer has one."""
+        self._check_depth()
+        parts: dict[str, Callable[[], object]] = {"tables": self._ends}
+        for index, layer in enumerate(self._spec.layers):
+            parts[f"layer-{index}"] = partial(self._layer, self._in_layer(index), layer)
+        while self._predicts(index := len(parts) - 1):
+            parts[f"layer-{index}"] = partial(self._predictor, self._in_layer(index))
+        return parts
+
+    def _predicts(self, index: int) -> bool:
+        return self._spec.predicts and f"{self._in_layer(index).at}eh_proj.weight" in self._files
+
+    def _check_depth(self) -> None:
+        layers = len(self._spec.layers)
+        beyond = f"{self._in_layer(layers).at}{self._spec.names.attention_norm}.weight"
+        if beyond in self._files and not self.has_predictor:
+            raise StartupError(f"the checkpoint has {beyond}, but its config has {layers} layers")
+
+    def _ends(self) -> tuple[object, object | None, Norm, object]:
+        spec, names, root = self._spec, self._spec.names, self._root
+        positions = None
+        if names.positions:
+            # It is only ever looked up, so int8 would cost accuracy and save no time.
+            positions = root.pack(root.linear(names.positions, spec.context, spec.hidden), True)
+        final_norm = self._norm(root, names.final_norm)
+        final_norm.weight.mul_(spec.logit_scale)
+        embedding, head = self._tables(final_norm)
+        return embedding, positions, final_norm, head
+
+    def _predictor(self, at: Packer) -> tuple[Merge, Layer, Norm]:
+        spec = self._spec.predictor
+        joined = at.linear("eh_proj", spec.hidden, 2 * spec.hidden).weight
+        from_token, from_state = joined.chunk(2, 1)
         merge = Merge(
             self._norm(at, "hnorm"),
             at.pack(Linear(from_state)),
             self._norm(at, "enorm"),
             at.pack(Linear(from_token)),
         )
-        layers, final_norm = [self._layer(at, *spec.layers)], self._norm(at, "shared_head.norm")
-        return replace(model, spec=spec, layers=layers, final_norm=final_norm, merge=merge)
+        return merge, self._layer(at, *spec.layers), self._norm(at, "shared_head.norm")
 
     def _in_layer(self, index: int) -> Packer:
         names = self._spec.names
@@ -100,9 +135,7 @@ class WeightLoader:
             if spec.latent
             else self._attention(at, layer, out),
             self._norm(at, names.mlp_norm),
-            self._mixture(at, spec.mixture)
-            if spec.mixture and layer.sparse
-            else self._mlp(at, names.mlp_in, names.mlp_out, spec.intermediate),
+            self._mlps.load(at, layer),
         )
 
     def _attention(self, at: Packer, layer: LayerSpec, out: object) -> GroupedAttention:
@@ -122,28 +155,6 @@ class WeightLoader:
         heads = Heads(spec.heads, layer.scale, layer.window, rope, *norms)
         return GroupedAttention(at.pack(qkv), heads, out)
 
-    def _mlp(self, at: Packer, expand: tuple[str, ...], reduce: str, width: int) -> Mlp:
-        spec = self._spec
-        return Mlp(
-            at.pack(at.joined(expand, [width] * len(expand), spec.hidden, spec.mlp_bias)),
-            spec.activation,
-            at.pack(at.linear(reduce, spec.hidden, width, spec.mlp_bias)),
-        )
-
-    def _mixture(self, at: Packer, mixture: MixtureSpec) -> Mixture:
-        names, shape, routing, shared = mixture.names, mixture.shape, mixture.routing, None
-        router = at.pack(at.linear(names.router, shape.count, shape.hidden), exact=True)
-        if routing.sigmoid:
-            bias = at.vector(f"{names.router}.e_score_correction_bias", shape.count)
-            routing = replace(routing, bias=bias)
-        experts = self._kernels.pack_experts(shape, _experts(at, mixture), int8=self._int8)
-        gate, up, down = (f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down"))
-        if mixture.shared:
-            shared = self._mlp(at, (gate, up), down, mixture.shared)
-        else:
-            at.rule_out(f"{down}.weight")
-        return Mixture(router, routing, experts, shared)
-
     def _norm(self, at: Packer, name: str) -> Norm:
         """The residual is kept divided by `embedding_scale`, which only the epsilon notices."""
         spec, scale = self._spec, self._spec.embedding_scale
@@ -156,17 +167,3 @@ class WeightLoader:
 def _rope_table(spec: ModelSpec, context: int, device: torch.device, dim: int) -> Tensor:
     assert spec.rope
     return spec.rope.table(context, dim).to(device)
-
-
-def _experts(at: Packer, mixture: MixtureSpec) -> Iterator[tuple[Tensor, Tensor]]:
-    names, shape, dtype = mixture.names, mixture.shape, at.files.dtype
-    count, hidden, width = shape.count, shape.hidden, shape.intermediate
-    if "{}" not in names.reduce:
-        expand = at.read(f"{names.expand[0]}.weight", count, 2 * width, hidden)
-        reduce = at.read(f"{names.reduce}.weight", count, hidden, width)
-        yield from zip(expand.to(dtype), reduce.to(dtype), strict=True)
-        return
-    for expert in range(count):
-        expand = at.joined([n.format(expert) for n in names.expand], [width, width], hidden).weight
-        reduce = at.linear(names.reduce.format(expert), hidden, width).weight
-        yield expand.to(dtype), reduce.to(dtype)

@@ -86,6 +86,7 @@ class DraftRunner:
         if not self._graphs:
             key = key._replace(size=tokens)
             self._compute(key, self._stage(key, feeds))
+            self._model.paths.ran_eagerly(phase)
             return "eager", tokens
         self._stage(key, feeds)
         self._graphs[key].pieces[0].replay()

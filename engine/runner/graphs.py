@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.models.coded import Path
 from tailrace.engine.models.layers import Attention
 from tailrace.engine.plan import StepPlan
 from tailrace.engine.request import Request
@@ -43,6 +44,7 @@ class Captured:
     pieces: list[Graph]
     between: list[Attention] = field(default_factory=list)
     replays: int = 0
+    paths: list[Path] = field(default_factory=list)  # Of the coded MLPs that it holds.
 
     @classmethod
     def whole(cls, kernels: Kernels[Any, Any], region: Callable[[], None]) -> Self:
@@ -93,6 +95,17 @@ def dummy_plans(requests: int) -> Iterator[StepPlan]:
     return (_dummy_plan(requests, 1, requests, sampling) for sampling in _DUMMY_SAMPLING)
 
 
+def phase_of(plan: StepPlan, split: bool = False) -> Phase:
+    """In a decode step, every entry brings one token and samples the next.
+
+    With `split`, that token must not be a prompt's.
+    """
+    if plan.verifies:
+        return "verify"
+    decodes = all(e.samples and len(e.tokens or ()) <= 1 - split for e in plan.entries)
+    return "decode" if decodes else "mixed"
+
+
 def _fit(sizes: list[int], tokens: int) -> int:
     return sizes[bisect.bisect_left(sizes, tokens)]
 
@@ -108,13 +121,11 @@ class Buckets:
         self.draft_sizes = _ladder(1, picks)
         self.mixed_sizes = _ladder(_MIXED_UNIT, min(mixed_tokens, _LARGEST_MIXED))
 
-    def key(self, plan: StepPlan) -> GraphKey | None:
-        """In a decode step, every entry brings one token and samples the next."""
-        tokens = plan.tokens
-        if plan.verifies:
-            return GraphKey("verify", _fit(self.draft_sizes, tokens), plan.variant)
-        if tokens == len(plan.entries) and all(entry.samples for entry in plan.entries):
-            return GraphKey("decode", _fit(self.sizes, tokens), plan.variant)
+    def key(self, plan: StepPlan, split: bool = False) -> GraphKey | None:
+        tokens, phase = plan.tokens, phase_of(plan, split)
+        if phase != "mixed":
+            sizes = self.sizes if phase == "decode" else self.draft_sizes
+            return GraphKey(phase, _fit(sizes, tokens), plan.variant)
         index = bisect.bisect_left(self.mixed_sizes, tokens)
         if index == len(self.mixed_sizes):
             return None

@@ -27,6 +27,7 @@ class Shape:
     tokens: int
     picks: int
     tentative: bool = False
+    marked: bool = False  # Its prompts' tokens are.
 
 
 class Inputs:
@@ -70,6 +71,7 @@ class Inputs:
         # A batch's host-filled fields, end to end, so that one copy brings a whole step.
         self._staged = zeros(max(tokens + 3 * count, 5 * tokens + 1))
         self._derived = zeros(3, tokens)
+        self._in_prompt = zeros(tokens)
         self._counting = torch.arange(tokens + 1, dtype=torch.int32, device=kernels.device)
 
     def clear(self) -> None:
@@ -105,6 +107,11 @@ class Inputs:
             starts.append(len(tokens))
         self._kernels.upload(self._staged, 0, tokens + rows + starts + picks)
         return Shape(len(rows), len(tokens), len(picks))
+
+    def mark_prompts(self, plan: StepPlan, shape: Shape) -> Shape:
+        marks = [int(bool(entry.tokens)) for entry in plan.entries for _ in range(entry.length)]
+        self._kernels.upload(self._in_prompt, 0, marks + [0] * (shape.tokens - len(marks)))
+        return replace(shape, marked=True)
 
     def stage_feeds(self, feeds: list[Feed], size: int, verify: bool = False) -> Shape:
         """Tentative samples, after each feed or else after every token. Each field has `size`
@@ -142,6 +149,7 @@ class Inputs:
             self.state,
             self.tables,
             depths if shape.tentative else None,
+            in_prompt=self._in_prompt[: shape.tokens] if shape.marked else None,
         )
 
     def one_by_one(self, batch: Batch) -> Batch:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.drafts import DraftRunner
-from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey
+from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, phase_of
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
@@ -29,6 +30,7 @@ class Runner:
         self.graphs: dict[GraphKey, Captured] = {}
         self.captures: Counter[GraphKey] = Counter()
         self.eager_steps = 0
+        self.paths, self._split = model.paths, model.paths.mode == "split"
         self._busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
         self.inputs = Inputs(
@@ -83,9 +85,11 @@ class Runner:
     def capture(self, phases: Phases | None = None) -> None:
         """Captures every graph. Call it before the first step."""
         self._kernels.freeze()
+        self.paths.reset()
         for key, capture in self._dummies():
             with (phases or Phases())("graph.capture", graph=key.name, tokens=key.size) as noted:
                 captured = self.graphs[key] = capture()
+                captured.paths = self.paths.take()
                 noted |= {"pieces": len(captured.pieces), "nodes": captured.nodes.total()}
             self.captures[key] += 1
         self.reset()
@@ -109,12 +113,13 @@ class Runner:
         """Forgets every row, and the counts of steps."""
         self._kernels.synchronize()
         self.inputs.clear()
+        self.paths.reset()
         self.eager_steps, self._busy_seconds = 0, 0.0
         for captured in self.graphs.values():
             captured.replays = 0
 
     def key(self, plan: StepPlan) -> GraphKey | None:
-        return self._buckets.key(plan) if self.graphs else None
+        return self._buckets.key(plan, self._split) if self.graphs else None
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Waits for nothing. The callable waits for the result."""
@@ -124,7 +129,7 @@ class Runner:
 
         def work() -> None:
             nonlocal scores
-            self._run(key, shape, plan.variant)
+            self._run(key, shape, plan)
             scores = self._score(plan, shape, self._model)
 
         seconds = self._kernels.timed(work)
@@ -147,17 +152,23 @@ class Runner:
         self._compute(model, shape := self._stage(plan, self.key(plan)), plan.variant)
         self._score(plan, shape, model)()
 
+    def every_logit(self, plan: StepPlan, first: int) -> Iterator[Tensor]:
+        """Once a step has run: the logits of its tokens from `first` on, a slice at a time."""
+        batch = self.inputs.batch(Shape(0, 0, 0))
+        return self._scorer.logits(range(first, plan.tokens), batch, self._model)
+
     def _score(self, plan: StepPlan, shape: Shape, model: Decoder) -> Callable[[], list[Score]]:
         return self._scorer.launch(plan, self.inputs.batch(shape), model) if plan.scored else list
 
     def _stage(self, plan: StepPlan, key: GraphKey | None) -> Shape:
-        if key is None:
-            return self.inputs.stage(plan)
-        return self.inputs.stage(plan, key.size - plan.tokens, sampled=key.phase == "decode")
+        phase = key.phase if key else phase_of(plan, self._split)
+        shape = self.inputs.stage(plan, key.size - plan.tokens if key else 0, phase == "decode")
+        return self.inputs.mark_prompts(plan, shape) if self._split and phase == "mixed" else shape
 
-    def _run(self, key: GraphKey | None, shape: Shape, variant: Variant) -> None:
+    def _run(self, key: GraphKey | None, shape: Shape, plan: StepPlan) -> None:
         if key is None:
-            self._compute(self._model, shape, variant)
+            self._compute(self._model, shape, plan.variant)
+            self.paths.ran_eagerly(phase_of(plan, self._split))
             self.eager_steps += 1
             return
         captured = self.graphs[key]
@@ -166,7 +177,7 @@ class Runner:
         else:
             self._kernels.prepare(batch := self.inputs.batch(shape))
             captured.replay_around(batch)
-            self._sample(self._model, batch, variant)
+            self._sample(self._model, batch, plan.variant)
         captured.replays += 1
 
     def _compute(self, model: Decoder, shape: Shape, variant: Variant) -> None:

@@ -1,6 +1,6 @@
 """Log-probabilities, after a step's graph and only for the entries that ask for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -54,8 +54,8 @@ class Scorer:
 
         kernels, width = model.kernels, 2 + 2 * max(tops)
         results = self._results[: len(tops) * width].view(-1, width)
-        for buffer, values in ((self._tops, tops), (self._picks, picks), (self._targets, targets)):
-            kernels.upload(buffer, 0, values)
+        kernels.upload(self._tops, 0, tops)
+        kernels.upload(self._targets, 0, targets)
 
         def rank(first: int, ids: Tensor) -> None:
             lines = slice(first, first + len(ids))
@@ -64,11 +64,9 @@ class Scorer:
 
         if sampled:
             rank(0, self._samples[:sampled])
-        for first in range(0, len(picks), self._slice):
-            part = slice(first, min(first + self._slice, len(picks)))
-            sliced = replace(batch, picks=self._picks[part])
-            model.score(self._logits[: len(sliced.picks)], sliced, self._buffers)
-            rank(sampled + first, self._targets[part])
+        for index, logits in enumerate(self.logits(picks, batch, model)):
+            first = index * self._slice
+            rank(sampled + first, self._targets[first : first + len(logits)])
         download = kernels.download(results)
 
         def scores() -> list[Score]:
@@ -76,6 +74,14 @@ class Scorer:
             return [_score(lines[index][: 2 + 2 * tops[index]]) for index in order]
 
         return scores
+
+    def logits(self, picks: Sequence[int], batch: Batch, model: Decoder) -> Iterator[Tensor]:
+        """Of these tokens of the latest step. Each slice overwrites the last."""
+        model.kernels.upload(self._picks, 0, list(picks))
+        for first in range(0, len(picks), self._slice):
+            part = self._picks[first : min(first + self._slice, len(picks))]
+            model.score(self._logits[: len(part)], replace(batch, picks=part), self._buffers)
+            yield self._logits[: len(part)]
 
 
 def _score(line: list[float]) -> Score:

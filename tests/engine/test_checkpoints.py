@@ -176,7 +176,7 @@ def test_a_silent_hub_leaves_cached_models_usable_and_refuses_the_others(tiny, t
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(revision)
     code = (
-        "from tailrace.engine.models import checkpoint as c; c._HUB_SECONDS = 0.2;"
+        "from tailrace.engine.models import checkpoint as c, hub; hub._HUB_SECONDS = 0.2;"
         "print(c.Checkpoint('someone/cached').tensors().dtype); c.Checkpoint('someone/other')"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -1,0 +1,58 @@
+"""How far one model's next-token distributions lie from another's, through the serving path."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.errors import StartupError
+from tailrace.engine.request import Request
+from tailrace.engine.sampling.params import Sampling
+from tailrace.engine.startup import Loaded
+
+
+def log_probabilities(engine: Loaded, tokens: Sequence[int], skip: int) -> Iterator[Tensor]:
+    """After each token from index `skip` on, a slice at a time. [positions, vocab] float64"""
+    engine.scheduler.add(Request("fidelity", tuple(tokens), 1, Sampling()))
+    done = 0
+    for plan in iter(engine.scheduler.plan, None):
+        result = engine.runner.launch(plan)()
+        for logits in engine.runner.every_logit(plan, max(0, skip - done)):
+            yield logits[:, : engine.vocab].cpu().double().log_softmax(1)
+        engine.scheduler.commit(result)
+        done += plan.tokens
+
+
+@dataclass(slots=True)
+class Comparison:
+    """Each list has a tensor for each slice of positions."""
+
+    divergences: list[Tensor] = field(default_factory=list)  # KL(reference || candidate), in nats.
+    agreements: list[Tensor] = field(default_factory=list)
+    surprises: list[Tensor] = field(default_factory=list)  # [2, positions]: at the next token.
+
+    def add(self, reference: Loaded, candidate: Loaded, chunk: Sequence[int], skip: int) -> None:
+        """The two must have the same limits, so that their slices match."""
+        following = torch.tensor(chunk[skip + 1 :])[:, None]
+        sides = (log_probabilities(engine, chunk[:-1], skip) for engine in (reference, candidate))
+        for p, q in zip(*sides, strict=True):
+            for role, side in (("reference", p), ("candidate", q)):
+                if not side.isfinite().all():
+                    raise StartupError(f"the {role}'s logits are not finite on this text")
+            own, following = following[: len(p)], following[len(p) :]
+            self.divergences.append((p.exp() * (p - q)).sum(1))
+            self.agreements.append(p.argmax(1) == q.argmax(1))
+            self.surprises.append(-torch.stack([p.gather(1, own), q.gather(1, own)])[..., 0])
+
+    def figures(self) -> dict[str, float]:
+        kl, perplexities = torch.cat(self.divergences), torch.cat(self.surprises, 1).mean(1).exp()
+        return {
+            "positions": len(kl),
+            "mean_kl": float(kl.mean()),
+            "median_kl": float(kl.median()),
+            "p99_kl": float(kl.quantile(0.99)),
+            "top_token_agreement": float(torch.cat(self.agreements).double().mean()),
+            "reference_perplexity": float(perplexities[0]),
+            "candidate_perplexity": float(perplexities[1]),
+        }

@@ -1,0 +1,1 @@
+"""Sealed, trellis-coded models. docs/packages.md specifies their format."""

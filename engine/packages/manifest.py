@@ -1,0 +1,163 @@
+"""What a package says that it holds."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Self, get_args, get_origin
+
+import torch
+
+from tailrace.engine.errors import StartupError, printable
+from tailrace.kernels.trellis import LARGEST_LEVEL, TAPS, Code
+
+SCHEMA = "tailrace-package/1"
+MANIFEST, MARKER = "tailrace-manifest.json", "tailrace-complete"
+IGNORED = (".cache", ".gitattributes")  # What a download from a hub leaves.
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = FLOATS | {"I8": torch.int8, "U8": torch.uint8}
+
+
+class PackageError(StartupError):
+    """A package is not what its seal says."""
+
+    def __init__(self, file: object, cause: str) -> None:
+        super().__init__(f"{printable(str(file))}: {printable(cause)}")
+
+
+def sha256(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class FileEntry:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True, slots=True)
+class TensorEntry:
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    sha256: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """Of a layer's experts, or of one MLP."""
+
+    experts: int
+    hidden: int
+    intermediate: int
+    gated: bool
+    biased: bool
+
+
+@dataclass(frozen=True, slots=True)
+class MlpEntry:
+    descriptor: Descriptor
+    atoms: tuple[str, ...]  # The SHA-256 of each, expert after expert.
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    files: dict[str, FileEntry]
+    tensors: dict[str, TensorEntry]
+    mlps: dict[str, MlpEntry]
+
+    def add(self, other: Self) -> None:
+        self.files.update(other.files)
+        self.tensors.update(other.tensors)
+        self.mlps.update(other.mlps)
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    schema: str
+    family: str
+    dtype: str  # Of the model that was packed.
+    code: Code
+    contents: Contents
+
+    @classmethod
+    def parse(cls, content: bytes, path: object) -> Self:
+        try:
+            raw = json.loads(content.decode(), object_pairs_hook=_without_repeats)
+            if (schema := raw.get("schema") if isinstance(raw, dict) else None) != SCHEMA:
+                raise ValueError(
+                    f"its schema {schema!r} is unknown; this release reads {SCHEMA!r}, "
+                    "and a later one may read it"
+                )
+            manifest: Self = build(cls, raw, "")
+            manifest._check()
+        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+            raise PackageError(path, f"it is not JSON: {error}") from None
+        except ValueError as error:
+            raise PackageError(path, str(error)) from None
+        return manifest
+
+    def _check(self) -> None:
+        code, contents = self.code, self.contents
+        for name in contents.files:
+            _check_name(name)
+        if "config.json" not in contents.files:
+            raise ValueError("it lists no config.json")
+        if self.dtype not in FLOATS:
+            raise ValueError(f"its dtype {self.dtype!r} is not one of {', '.join(FLOATS)}")
+        if code.bits not in TAPS or not len(code.coarse) == len(code.fine) == 16:
+            raise ValueError("its code must have 3 or 4 bits, and two tables of 16")
+        if max(map(abs, (*code.coarse, *code.fine))) > LARGEST_LEVEL or any(
+            abs(coarse + fine) > LARGEST_LEVEL for coarse in code.coarse for fine in code.fine
+        ):
+            raise ValueError(f"its code has levels beyond {LARGEST_LEVEL}")
+        for name, tensor in contents.tensors.items():
+            if tensor.file not in contents.files or not tensor.file.endswith(".safetensors"):
+                raise ValueError(f"it puts {name} in {tensor.file!r}, which is no listed weights")
+            if tensor.dtype not in DTYPES or min(tensor.shape, default=0) < 1:
+                raise ValueError(f"{name} can't be {tensor.dtype} {list(tensor.shape)}")
+
+
+def _check_name(name: str) -> None:
+    if name.startswith(("/", "\\")) or name[1:2] == ":":
+        raise ValueError(f"it lists {name!r}, an absolute path")
+    if ".." in re.split(r"[/\\]", name):
+        raise ValueError(f"it lists {name!r}, whose `..` leaves the folder")
+    if name in (MANIFEST, MARKER) or not re.fullmatch(r"\w[\w.-]{0,199}", name, re.ASCII):
+        raise ValueError(f"it lists {name!r}, which is not a name that a package's file may have")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Other readers might keep the other one."""
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("an object in it repeats a key")
+    return members
+
+
+def dump(value: Any) -> bytes:
+    """Of a dataclass. Equal values give equal bytes."""
+    return json.dumps(dataclasses.asdict(value), sort_keys=True, indent=1).encode() + b"\n"
+
+
+def build(kind: Any, raw: object, where: str) -> Any:
+    """JSON's values as the dataclass `kind`, with no member missing, unknown or of another type."""
+    if dataclasses.is_dataclass(kind) and isinstance(raw, dict):
+        types = {field.name: field.type for field in dataclasses.fields(kind)}
+        for name in sorted(types.keys() ^ raw.keys()):
+            raise ValueError(f"`{where}{name}` is {'missing' if name in types else 'unknown'}")
+        members = {name: build(types[name], raw[name], f"{where}{name}.") for name in types}
+        return kind(**members)  # type: ignore[operator]
+    if get_origin(kind) is dict and isinstance(raw, dict):
+        return {key: build(get_args(kind)[1], item, f"{where}{key}.") for key, item in raw.items()}
+    if get_origin(kind) is tuple and isinstance(raw, list):
+        member = get_args(kind)[0]
+        return tuple(build(member, item, where) for item in raw)
+    if type(raw) is not kind:
+        raise ValueError(f"`{where.rstrip('.')}` has the wrong type")
+    return raw

@@ -1,0 +1,188 @@
+"""Writes a package, and verifies one. Both walk the model with the loader that serves it."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.models.checkpoint import DOCUMENTS, Checkpoint
+from tailrace.engine.models.mlps import Coder, MlpSource
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.tensors import TensorFiles, Tensors
+from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.packages import layout
+from tailrace.engine.packages.encoder import CODES, encode_mlp
+from tailrace.engine.packages.manifest import (
+    DTYPES,
+    MANIFEST,
+    MARKER,
+    SCHEMA,
+    Contents,
+    Manifest,
+    MlpEntry,
+    TensorEntry,
+    sha256,
+)
+from tailrace.engine.packages.package import Package
+from tailrace.engine.packages.seal import looks_sealed
+from tailrace.engine.packages.workshop import Workshop
+from tailrace.engine.targets import torch_pool_idle
+from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tailrace.kernels.trellis import CodedWeights
+
+Progress = Callable[[float], None]
+"""Takes the share of the work that is done."""
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class _NoKernels:
+    """Keeps nothing that it is given."""
+
+    device = torch.device("cpu")
+
+    def pack(self, *_: object, **__: object) -> None: ...
+
+    pack_heads = pack_coded = pack
+
+
+def _walker(tensors: Tensors, spec: ModelSpec, coder: Coder) -> WeightLoader:
+    return WeightLoader(tensors, spec, cast(Any, _NoKernels()), True, 1, coder)
+
+
+class _Recorder:
+    """Stands between the checkpoint and the loader, and keeps what is read in its stored form."""
+
+    def __init__(self, files: TensorFiles, spec: ModelSpec, bits: int, threads: int) -> None:
+        self.dtype = files.dtype
+        self.tensors: dict[str, Tensor] = {}
+        self.mlps: dict[str, MlpEntry] = {}
+        self.progress: Progress = lambda _: None
+        self._files, self._bits, self._coding = files, bits, False
+        self._kernels = CpuKernels(runnable_sets()[0], threads)
+        # The matrices that `Packer.pack` is told to keep exact.
+        exact = [spec.names.positions, spec.mixture and spec.mixture.names.router]
+        exact += ["indexer.wk", "indexer.weights_proj"]
+        self._exact = tuple(f".{name}.weight" for name in exact if name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self._files.read(name, *shape)
+        if self._coding:
+            return tensor
+        if len(shape) == 2 and not f".{name}".endswith(self._exact):
+            self.tensors[name], self.tensors[name + layout.INT8_SCALES] = layout.store_int8(tensor)
+        else:
+            self.tensors[name] = tensor.clone()
+        return tensor
+
+    def coded(self, source: MlpSource) -> CodedWeights:
+        count = source.shape.count
+        shares = (done / count for done in range(count))
+        self._coding = True
+        weights = encode_mlp(source, self._bits, self._kernels, lambda: self.progress(next(shares)))
+        self._coding = False
+        stored = layout.store_mlp(weights)
+        self.tensors |= {f"{source.name}.{part}": tensor.clone() for part, tensor in stored.items()}
+        hashes = tuple(map(sha256, stored["atoms"].flatten(0, 1).numpy()))
+        self.mlps[source.name] = MlpEntry(layout.describe(source), hashes)
+        return weights
+
+    def drop_tied_head(self, spec: ModelSpec) -> None:
+        """Some checkpoints store it beside the embedding."""
+        head, table = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
+        twin = next((name for name in self.tensors if name.endswith(table)), None)
+        if spec.tied_head and twin and head in self.tensors:
+            parts = "", layout.INT8_SCALES
+            if all(self.tensors[head + part].equal(self.tensors[twin + part]) for part in parts):
+                del self.tensors[head], self.tensors[head + layout.INT8_SCALES]
+
+    def write(self, workshop: Workshop, file: str) -> Contents:
+        """Also forgets them."""
+        tensors, mlps, self.tensors, self.mlps = self.tensors, self.mlps, {}, {}
+        entries = {
+            name: TensorEntry(
+                file, _DTYPE_NAMES[x.dtype], tuple(x.shape), sha256(x.view(torch.uint8).numpy())
+            )
+            for name, x in tensors.items()
+        }
+        return Contents({file: workshop.write(file, partial(save_file, tensors))}, entries, mlps)
+
+
+def pack(checkpoint: Checkpoint, folder: Path, bits: int, threads: int, progress: Progress) -> str:
+    """Goes on from what an earlier call left in `folder`. Returns the package's digest."""
+    if checkpoint.package:
+        raise StartupError(f"{checkpoint.location} is already a package; pack the original model")
+    try:
+        with (workshop := Workshop(folder)).claimed(), torch_pool_idle():
+            return _pack(checkpoint, workshop, bits, threads, progress)
+    except (OSError, SafetensorError) as error:
+        raise StartupError(
+            f"could not write {folder}: {one_line(error)}; once that is mended, the same command "
+            "resumes"
+        ) from None
+
+
+def _pack(
+    checkpoint: Checkpoint, workshop: Workshop, bits: int, threads: int, progress: Progress
+) -> str:
+    spec, files = checkpoint.spec, checkpoint.files()
+    paths = (checkpoint.folder / name for name in DOCUMENTS)
+    documents = {path.name: path.read_bytes() for path in paths if path.exists()}
+    # To hash the weights would take long, at every resumption.
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files.paths]
+    job = SCHEMA, asdict(CODES[bits]), sha256(documents["config.json"]), stamps
+    recorder, contents = _Recorder(files, spec, bits, threads), Contents({}, {}, {})
+    parts = _walker(recorder, spec, recorder.coded).parts()
+    workshop.begin(json.dumps(job))
+
+    for index, (part, read) in enumerate(parts.items()):
+        recorder.progress = partial(_within_part, progress, index, len(parts))
+        if not (written := workshop.finished(part)):
+            read()
+            recorder.drop_tied_head(spec)
+            workshop.note(part, written := recorder.write(workshop, f"packed-{part}.safetensors"))
+        contents.add(written)
+        recorder.progress(1)
+    contents.files.update({name: workshop.write(name, text) for name, text in documents.items()})
+    dtype = _DTYPE_NAMES[files.dtype]
+    return workshop.seal(Manifest(SCHEMA, checkpoint.family, dtype, CODES[bits], contents))
+
+
+def _within_part(progress: Progress, index: int, parts: int, share: float) -> None:
+    progress((index + share) / parts)
+
+
+def verify_folder(folder: Path, pinned: str | None) -> str:
+    """Returns the digest."""
+    if not folder.is_dir():
+        raise StartupError(f"{folder} is not a folder")
+    if not looks_sealed(folder):
+        raise StartupError(f"{folder} is not a package: it has no {MANIFEST} and no {MARKER}")
+    with contextlib.closing(Checkpoint(str(folder), digest=pinned)) as checkpoint:
+        if checkpoint.package is None:
+            raise StartupError(f"{folder} changed while it was being read")
+        verify(checkpoint.package, checkpoint.spec)
+        return checkpoint.package.digest
+
+
+def verify(package: Package, spec: ModelSpec) -> None:
+    """Checks every file, tensor and atom, and that they make up the model of the config."""
+    package.sealed.check_files()
+    parts = _walker(package, spec, package.coded).parts()
+    for read in parts.values():
+        read()
+    package.check_all_used(predictors=1 << 20)
+    for name in package.sealed.manifest.contents.mlps:
+        package.tensor(f"{name}.atoms")  # Loading goes by the atoms' own hashes.

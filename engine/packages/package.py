@@ -1,0 +1,126 @@
+"""A sealed package as a source of weights, checked against what the model's config asks for."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.models.mlps import MlpSource
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.packages import layout
+from tailrace.engine.packages.manifest import FLOATS, MANIFEST, PackageError, sha256
+from tailrace.engine.packages.seal import SealedFolder
+from tailrace.kernels.trellis import CodedWeights
+
+
+class Package:
+    """`Tensors`, and a `Coder`. Opening one checks that its descriptors agree with its tensors."""
+
+    def __init__(self, sealed: SealedFolder, family: str, spec: ModelSpec) -> None:
+        manifest = sealed.manifest
+        self.sealed, self.digest, self.code = sealed, sealed.digest, manifest.code
+        self.dtype = FLOATS[manifest.dtype]
+        self._spec, self._tensors = spec, manifest.contents.tensors
+        self._mlps, self._used = manifest.contents.mlps, set[str]()
+        if manifest.family != family:
+            raise self._disagrees("config.json", f"it has a {manifest.family}, not a {family}")
+        for name, mlp in self._mlps.items():
+            expected = layout.mlp_tensors(mlp.descriptor, self.code.bits)
+            for part, (dtype, shape) in expected.items():
+                self._expect(f"{name}.{part}", dtype, shape, "the tensors")
+            if len(mlp.atoms) != (count := math.prod(expected["atoms"][1][:2])):
+                cause = f"it hashes {len(mlp.atoms)} of the {count} atoms of {name}"
+                raise self._disagrees("the tensors", cause)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of the files that hold its weights."""
+        files = self.sealed.manifest.contents.files
+        return sum(files[name].size for name in {tensor.file for tensor in self._tensors.values()})
+
+    def resident_bytes(self, int8_bytes: float, predictors: int) -> int:
+        """With this many of its multi-token-prediction layers."""
+        names = (n for n in self._within(predictors) if not n.endswith(layout.INT8_SCALES))
+        tensors = (self._tensors[name] for name in names)
+        return int(sum(t.size * (int8_bytes if t.dtype == "I8" else 1) for t in tensors))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        entry = self._tensors.get(name)
+        if entry and entry.dtype == "I8" and len(shape) == 2:
+            self._expect(name, "I8", shape, "config.json")
+            groups, scales = -(-shape[1] // layout.INT8_GROUP), name + layout.INT8_SCALES
+            self._expect(scales, "BF16", (shape[0], groups), "the tensors")
+            return layout.restore_int8(self.tensor(name), self.tensor(scales), self.dtype)
+        dtype = entry.dtype if entry and entry.dtype in FLOATS else self.sealed.manifest.dtype
+        self._expect(name, dtype, shape, "config.json")
+        return self.tensor(name)
+
+    def coded(self, source: MlpSource) -> CodedWeights:
+        name, wanted = source.name, layout.describe(source)
+        if name not in self._mlps:
+            raise self._disagrees("config.json", f"it has no {name}")
+        for field, value in asdict(self._mlps[name].descriptor).items():
+            if value != (implied := getattr(wanted, field)):
+                cause = f"its {name} has {field} {value}, not {implied}"
+                raise self._disagrees("config.json", cause)
+        parts = layout.mlp_tensors(wanted, self.code.bits)
+        stored = {part: self.tensor(f"{name}.{part}") for part in parts if part != "atoms"}
+        experts, atoms, _ = parts["atoms"][1]
+        stored["atoms"] = self.atoms(name, range(experts), range(atoms))
+        weights = layout.restore_mlp(stored, wanted, self.code)
+        for floats in (weights.scales, weights.biases):
+            self._check_finite(f"{name}.atoms", floats)
+        return weights
+
+    def atoms(self, mlp: str, experts: range, atoms: range) -> Tensor:
+        """Reads and verifies these alone. [experts, atoms, bytes]"""
+        self._used.add(name := f"{mlp}.atoms")
+        _, each, size = self._tensors[name].shape
+        taken = torch.empty(len(experts), len(atoms), size, dtype=torch.uint8)
+        for own, expert in zip(taken, experts, strict=True):
+            start = (expert * each + atoms.start) * size
+            own[:] = self.sealed.unchecked(name, start, own.numel()).view(own.shape)
+            for content, atom in zip(own.numpy(), atoms, strict=True):
+                if sha256(content) != self._mlps[mlp].atoms[expert * each + atom]:
+                    raise self.sealed.changed(name, f"atom {atom} of expert {expert} in {mlp}")
+        return taken
+
+    def tensor(self, name: str) -> Tensor:
+        self._used.add(name)
+        self._check_finite(name, tensor := self.sealed.tensor(name))
+        return tensor
+
+    def check_all_used(self, predictors: int) -> None:
+        """After loading. To skip a tensor would serve another model than was sealed."""
+        for name in self._within(predictors):
+            if name not in self._used:
+                raise self._disagrees("config.json", f"it has {name}, but the model has none")
+
+    def _within(self, predictors: int) -> Iterator[str]:
+        spec = self._spec
+        layers = len(spec.layers) + predictors if spec.predicts else math.inf
+        for name in self._tensors:
+            layer = re.search(rf"(?:^|\.){spec.names.layers}\.([0-9]{{1,6}})\.", name)
+            if not layer or int(layer[1]) < layers:
+                yield name
+
+    def _expect(self, name: str, dtype: str, shape: tuple[int, ...], other: str) -> None:
+        if (entry := self._tensors.get(name)) is None:
+            raise self._disagrees(other, f"it has no tensor {name}")
+        if (entry.dtype, entry.shape) != (dtype, shape):
+            cause = f"its {name} is {entry.dtype} {list(entry.shape)}, not {dtype} {list(shape)}"
+            raise self._disagrees(other, cause)
+
+    def _check_finite(self, name: str, tensor: Tensor | None) -> None:
+        if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+            file = self.sealed.folder / self._tensors[name].file
+            raise PackageError(file, f"{name} holds NaN or infinite values")
+
+    def _disagrees(self, other: str, cause: str) -> PackageError:
+        return PackageError(self.sealed.folder / MANIFEST, f"it disagrees with {other}: {cause}")

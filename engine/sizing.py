@@ -1,0 +1,93 @@
+"""Whether a model can run on a target with these settings, known before its weights are read."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from tailrace.engine.errors import StartupError
+from tailrace.engine.limits import Limits, Memory, fit_limits
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.decoder import block_bytes
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.settings import EngineSettings, Resolved
+from tailrace.engine.speculation.loading import DraftModel
+from tailrace.engine.targets import Target
+
+
+@contextlib.contextmanager
+def in_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error}") from None
+
+
+class Sizing:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: EngineSettings,
+        vocab: int,
+        target: Target,
+        second: Checkpoint | None,
+    ) -> None:
+        """Refuses a hopeless model, before it is downloaded. `second` is the draft model."""
+        self._checkpoint, self._second = checkpoint, second
+        self._settings, self._target = settings, target
+        self.vocab = min(vocab, checkpoint.spec.vocab)
+        self._drafting = DraftModel.choose(settings.speculate, checkpoint, second, self.vocab)
+        self._drafted = self._drafting.parameters if self._drafting else 0
+        self.parameters = checkpoint.spec.matrix_parameters + self._drafted
+        self._check_package_settings()
+        self.fit(self.memory(torch.bfloat16))  # The narrowest precision.
+        self._check_sizes(checkpoint.spec)
+        with in_draft_model():
+            if second:
+                self._check_sizes(second.spec)
+
+    def memory(self, dtype: torch.dtype) -> Memory:
+        kernels, settings, drafting = self._target.kernels(dtype), self._settings, self._drafting
+        each = kernels.int8_bytes if settings.weights == "int8" else dtype.itemsize
+
+        def weigh(source: Checkpoint, parameters: int, predictors: int = 0) -> int:
+            if source.package:
+                return source.package.resident_bytes(kernels.int8_bytes, predictors)
+            return int(parameters * each)
+
+        checkpoint, spec = self._checkpoint, self._checkpoint.spec
+        if self._second:
+            weights = weigh(checkpoint, spec.matrix_parameters) + weigh(self._second, self._drafted)
+        else:
+            weights = weigh(checkpoint, self.parameters, int(drafting is not None))
+        block = block_bytes(kernels, spec) + (drafting.block_bytes(kernels) if drafting else 0)
+        packed = checkpoint.package is not None
+        return Memory(self._target.available_memory(), weights, block, packed=packed)
+
+    def fit(self, memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
+        spec, draft = self._checkpoint.spec, self._drafting.spec if self._drafting else None
+        return fit_limits(self._settings, spec, memory, self._target.threads, self.vocab, draft)
+
+    def _check_package_settings(self) -> None:
+        settings, location = self._settings, self._checkpoint.location
+        packed = [bool(source.package) for source in (self._checkpoint, self._second) if source]
+        if settings.package_activations != "auto" and not any(packed):
+            raise StartupError(f"--package-activations needs a package, and {location} is not one")
+        if settings.weights == "int8" and all(packed):
+            raise StartupError(f"{location} is a package, whose weights are fixed; drop --weights")
+        if settings.load_format == "random" and any(packed):
+            raise StartupError("a package is served only with its own weights; drop --load-format")
+        if settings.package_activations == "split" and settings.deterministic:
+            raise StartupError(
+                "--package-activations split makes tokens depend on what is cached, which "
+                "--deterministic rules out; choose a16 or a8"
+            )
+
+    def _check_sizes(self, spec: ModelSpec) -> None:
+        kernels = self._target.kernels(torch.bfloat16)
+        for name, most in kernels.largest.items():
+            if (size := spec.sizes.get(name, 0)) > most:
+                raise StartupError(
+                    f"config.json has {name} of {size}, "
+                    f"but {kernels.name} kernels take up to {most}"
+                )

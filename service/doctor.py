@@ -1,0 +1,176 @@
+"""`tailrace doctor`: what a launch needs, checked in turn. Each failure says how to mend it.
+
+The engine is imported only once its libraries have been validated, and may then fail to import.
+"""
+
+import contextlib
+import logging.handlers
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from tailrace.engine.errors import StartupError, one_line
+from tailrace.service import libraries
+from tailrace.service.flags import listen
+from tailrace.service.settings import Settings
+
+if TYPE_CHECKING:
+    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.engine.targets import Target
+
+_KERNELS = "tailrace.kernels.cpu._"
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "FAIL", "skip"]
+    check: str
+    text: str
+
+
+class _Skip(Exception):
+    pass
+
+
+class Doctor:
+    _target: "Target"
+    _checkpoint: "Checkpoint"
+    _draft: "Checkpoint | None"
+    _vocab: int
+
+    def __init__(self, settings: Settings, has_model: bool) -> None:
+        self._settings, self._has_model = settings, has_model
+
+    def findings(self) -> Iterator[Finding]:
+        checks: list[tuple[str, Callable[[], str], tuple[str, ...]]] = [
+            ("libraries", self._libraries, ()),
+            ("kernels", self._kernels, ("libraries",)),
+            ("device", self._device, ("kernels",)),
+            ("model", self._model, ("kernels",)),
+            ("package", self._package, ("model",)),
+            ("memory", self._memory, ("device", "model")),
+            ("port", self._port, ()),
+            ("collector", self._collector, ()),
+        ]
+        unmet: dict[str, str] = {}  # Why the checks that need one can't run.
+        for name, check, needs in checks:
+            try:
+                for need in unmet.keys() & needs:
+                    raise _Skip(unmet[need])
+                yield Finding("ok", name, check())
+            except _Skip as skip:
+                unmet[name] = str(skip)
+                yield Finding("skip", name, str(skip))
+            except Exception as error:  # A broken installation may raise anything.
+                unmet[name] = f"mend `{name}` first"
+                known = isinstance(error, StartupError)
+                text = str(error) if known else f"{one_line(error)}; try reinstalling tailrace"
+                yield Finding("FAIL", name, text)
+
+    def _libraries(self) -> str:
+        libraries.check_search_paths()
+        paths = {name: libraries.load(name)[1].parent for name in libraries.NATIVE}
+        return f"{len(libraries.mapped())} loaded from safe paths; torch is in {paths['torch']}"
+
+    def _kernels(self) -> str:
+        sets = libraries.load(_KERNELS + "portable")[0].runnable_sets()
+        best, *_ = (libraries.load(_KERNELS + name)[1] for name in sets)
+        from tailrace.kernels.cpu.trial import disagreement
+
+        for name in sets:
+            if kernel := disagreement(name):
+                raise StartupError(
+                    f"the {name} set's {kernel} disagrees with the reference; reinstall tailrace, "
+                    "without custom compiler flags"
+                )
+        return f"{', '.join(sets)} agree with the reference; the first is used, from {best}"
+
+    def _device(self) -> str:
+        from tailrace.engine.targets import choose_target
+
+        try:
+            self._target = target = choose_target(self._settings)
+        except StartupError as error:
+            raise StartupError(f"{error}; mend that, or use --device cpu") from None
+        libraries.mapped()  # The driver's are there by now.
+        choice = target.resolved.get("device")
+        reason = f" ({choice.reason})" if choice and not target.gpu else ""
+        return f"{'cuda' if target.gpu else 'cpu'}{reason}, {target.description}"
+
+    def _model(self) -> str:
+        if not self._has_model:
+            raise _Skip("no MODEL was given")
+        from tailrace.engine.models.checkpoint import Checkpoint
+        from tailrace.service.served import open_draft
+        from tailrace.service.template import ChatTemplate
+        from tailrace.service.tokenizer import Tokenizer
+
+        settings = self._settings
+        self._checkpoint = Checkpoint(settings.model, digest=settings.package_digest)
+        with contextlib.closing(self._checkpoint) as checkpoint:
+            tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+            ChatTemplate(tokenizer, checkpoint.folder, settings.chat_template)
+            checkpoint.end_tokens()
+        self._draft = open_draft(settings, tokenizer, checkpoint.phases)
+        self._vocab = tokenizer.size
+        later = "" if checkpoint.fetched else "; its weights will be fetched at launch"
+        for source in filter(None, (checkpoint, self._draft)):
+            if source.fetched and not source.package:
+                source.files()
+        return f"{checkpoint.family}, in {checkpoint.location}{later}"
+
+    def _package(self) -> str:
+        from tailrace.engine.packages.pack import verify
+
+        lines = []
+        for source in filter(None, (self._checkpoint, self._draft)):
+            if package := source.package:
+                verify(package, source.spec)
+                pinned = source is self._checkpoint and self._settings.package_digest
+                lines.append(f"{package.digest} is intact{', and pinned' if pinned else ''}")
+        if not lines:
+            raise _Skip("the model is not a package")
+        return "; ".join(lines)
+
+    def _memory(self) -> str:
+        from tailrace.engine.limits import size_text
+        from tailrace.engine.sizing import Sizing
+        from tailrace.kernels.interface import BLOCK_SIZE
+
+        checkpoint = self._checkpoint
+        sizing = Sizing(checkpoint, self._settings, self._vocab, self._target, self._draft)
+        stored = checkpoint.fetched and not checkpoint.package
+        memory = sizing.memory(checkpoint.files().dtype if stored else checkpoint.dtype)
+        limits, _ = sizing.fit(memory)
+        return (
+            f"weights of {size_text(memory.weights)} and a KV cache of "
+            f"{limits.blocks * BLOCK_SIZE:,} tokens fit in {size_text(memory.available)}"
+        )
+
+    def _port(self) -> str:
+        with listen(self._settings):
+            return f"{self._settings.host} port {self._settings.port} is free"
+
+    def _collector(self) -> str:
+        from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExportResult
+
+        from tailrace.telemetry.exporters import exporters
+
+        try:
+            made, others = exporters("TRACES"), exporters("METRICS")
+        except ValueError as error:
+            raise StartupError(one_line(error)) from None
+        with contextlib.ExitStack() as stack:
+            for exporter in made + others:
+                stack.callback(exporter.shutdown)
+            # An exporter tells only its log why it failed.
+            log, heard = logging.getLogger("opentelemetry"), logging.handlers.BufferingHandler(999)
+            log.addHandler(heard)
+            stack.callback(log.removeHandler, heard)
+            if not (remote := [one for one in made if not isinstance(one, ConsoleSpanExporter)]):
+                raise _Skip("none is set; OTEL_EXPORTER_OTLP_ENDPOINT would name one")
+            if any(exporter.export([]) is not SpanExportResult.SUCCESS for exporter in remote):
+                cause = " ".join(heard.buffer[0].getMessage().split()) if heard.buffer else "?"
+                raise StartupError(
+                    f"it took no spans ({cause}); start it, or mend OTEL_EXPORTER_OTLP_ENDPOINT, "
+                    "_PROTOCOL and _HEADERS (grpc is usually on port 4317, and http on 4318)"
+                )
+        return "it took an empty batch of spans"

@@ -1,0 +1,120 @@
+"""The flags of a launch, which `serve` and `doctor` share, and the socket that they name."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import click
+
+from tailrace.engine.errors import StartupError
+from tailrace.service.settings import Given, Settings, from_environment, from_file
+
+_FLAGS = [
+    click.argument("model", required=False),
+    click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]"),
+    click.option("--port", metavar="N", help="Port to listen on; 0 picks one.  [default: 8000]"),
+    click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs."),
+    click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]"),
+    click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision."),
+    click.option("--package-digest", metavar="SHA256", help="Serve only the package that has it."),
+    click.option(
+        "--package-activations",
+        metavar="auto|a16|a8|split",
+        help="For a package's MLPs. split is a16 for prompts and a8 after.",
+    ),
+    click.option("--max-model-len", metavar="N", help="Most tokens in a prompt and its reply."),
+    click.option("--max-num-seqs", metavar="N", help="Most requests running at once."),
+    click.option("--max-num-batched-tokens", metavar="N", help="Most tokens in one step."),
+    click.option("--kv-cache-tokens", metavar="N", help="Tokens that the KV cache holds."),
+    click.option("--graphs", metavar="auto|off", help="Replay captured steps."),
+    click.option(
+        "--prefix-cache/--no-prefix-cache",
+        default=None,
+        help="Reuse shared prefixes.  [default: on]",
+    ),
+    click.option(
+        "--deterministic/--no-deterministic",
+        default=None,
+        help="On a GPU, make a request's tokens independent of the batch, as on a CPU.",
+    ),
+    click.option(
+        "--gpu-memory-utilization",
+        metavar="SHARE",
+        help="Of the GPU's free memory.  [default: 0.9]",
+    ),
+    click.option(
+        "--load-format", metavar="auto|random", help="random makes up weights, for timing."
+    ),
+    click.option(
+        "--speculate",
+        metavar="off|ngram|draft|mtp",
+        help="Where drafts come from. Replies stay the same.",
+    ),
+    click.option("--draft-model", metavar="MODEL", help="A smaller model, for --speculate draft."),
+    click.option(
+        "--draft-tokens", metavar="N", help="Most drafts for a request's step.  [default: 7]"
+    ),
+    click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]"),
+    click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats."),
+    click.option(
+        "--max-logprobs", metavar="N", help="Most alternatives for a token.  [default: 20]"
+    ),
+    click.option("--max-queue", metavar="N", help="Most requests waiting.  [default: 4096]"),
+    click.option("--api-key", metavar="KEY", help="Demand it on all but the health routes."),
+    click.option(
+        "--cors-origins", metavar="A,B", help="Web origins that may call.  [default: none]"
+    ),
+    click.option(
+        "--sse-keepalive",
+        metavar="SECONDS",
+        help="Comment in a silent stream; 0 never.  [default: 15]",
+    ),
+    click.option(
+        "--stall-timeout", metavar="SECONDS", help="Without a step, /health fails.  [default: 120]"
+    ),
+    click.option(
+        "--drain-timeout", metavar="SECONDS", help="For open requests on SIGTERM.  [default: 25]"
+    ),
+    click.option(
+        "--trace-detail",
+        metavar="request|step|kernel",
+        help="Spans for some steps, all, or kernels too.",
+    ),
+    click.option("--log-format", metavar="text|json", help="One line for each event in either."),
+    click.option("--log-level", metavar="info|warning", help="info has a line for each request."),
+    click.option(
+        "--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings."
+    ),
+]
+
+
+def launch_flags(command: Callable[..., None]) -> Callable[..., None]:
+    for flag in reversed(_FLAGS):
+        command = flag(command)
+    return command
+
+
+def from_flags(flags: Mapping[str, object]) -> dict[str, Given]:
+    return {
+        name: Given(value, "MODEL" if name == "model" else "--" + name.replace("_", "-"), rank=2)
+        for name, value in flags.items()
+        if value is not None
+    }
+
+
+def gather(config: str | None, flags: Mapping[str, object]) -> dict[str, Given]:
+    stored = from_file(Path(os.path.expanduser(config))) if config else {}
+    return stored | from_environment(os.environ) | from_flags(flags)
+
+
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:  # TypeError is for a name that is not valid IDNA.
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"can't listen on {settings.host} port {settings.port}: {cause}; "
+            "choose another --port or --host"
+        ) from None
