@@ -15,7 +15,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: serve jaeger check format bench soak loadtest overhead speculation gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
-.PHONY: test-granite
+.PHONY: test-granite test-packages
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -34,6 +34,10 @@ test-install: .venv/installed
 test-clients: .venv/installed
 	tests/clients/install
 	$(BIN)/pytest tests/clients $(ARGS)
+
+# Packing, the seal, and the commands around them.
+test-packages: .venv/installed
+	$(BIN)/pytest tests/packages $(ARGS)
 
 # A real mixture of experts. Downloads 2.7 GB.
 test-granite: .venv/installed

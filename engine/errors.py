@@ -5,6 +5,14 @@ class StartupError(Exception):
     """The model, the settings or the machine rule out serving. The message is one line."""
 
 
+class PackageError(StartupError):
+    """A package is not what its seal says."""
+
+    def __init__(self, file: object, cause: str) -> None:
+        super().__init__(printable(f"{file}: {cause}"))
+        self.cause = cause
+
+
 class RequestError(ValueError):
     """A request that can't be served as it stands."""
 

@@ -8,7 +8,7 @@ import logging.handlers
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.errors import PackageError, StartupError, one_line
 from tailrace.service import libraries
 from tailrace.service.flags import listen
 from tailrace.service.settings import Settings
@@ -27,7 +27,25 @@ class Finding(NamedTuple):
 
 
 class _Skip(Exception):
-    pass
+    def __init__(self, reason: str, harmless: bool = False) -> None:
+        super().__init__(reason)
+        self.harmless = harmless  # To the checks that need this one.
+
+
+def _verified(source: "Checkpoint") -> str:
+    from tailrace.engine.packages.pack import verify
+
+    assert source.package
+    verify(source.package, source.spec)
+    return f"{source.package.digest} is intact"
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, PackageError) and ";" not in error.cause:
+        return f"{error}; copy the package again from its source, or pack it anew"
+    if isinstance(error, StartupError):
+        return str(error)
+    return f"{one_line(error)}; try reinstalling tailrace"
 
 
 class Doctor:
@@ -35,6 +53,7 @@ class Doctor:
     _checkpoint: "Checkpoint"
     _draft: "Checkpoint | None"
     _vocab: int
+    _unopened: StartupError | None = None  # For a cause other than a seal.
 
     def __init__(self, settings: Settings, has_model: bool) -> None:
         self._settings, self._has_model = settings, has_model
@@ -44,8 +63,8 @@ class Doctor:
             ("libraries", self._libraries, ()),
             ("kernels", self._kernels, ("libraries",)),
             ("device", self._device, ("kernels",)),
-            ("model", self._model, ("kernels",)),
-            ("package", self._package, ("model",)),
+            ("package", self._package, ("kernels",)),
+            ("model", self._model, ("package",)),
             ("memory", self._memory, ("device", "model")),
             ("port", self._port, ()),
             ("collector", self._collector, ()),
@@ -57,13 +76,11 @@ class Doctor:
                     raise _Skip(unmet[need])
                 yield Finding("ok", name, check())
             except _Skip as skip:
-                unmet[name] = str(skip)
+                unmet |= {} if skip.harmless else {name: str(skip)}
                 yield Finding("skip", name, str(skip))
             except Exception as error:  # A broken installation may raise anything.
                 unmet[name] = f"mend `{name}` first"
-                known = isinstance(error, StartupError)
-                text = str(error) if known else f"{one_line(error)}; try reinstalling tailrace"
-                yield Finding("FAIL", name, text)
+                yield Finding("FAIL", name, _advice(error))
 
     def _libraries(self) -> str:
         libraries.check_search_paths()
@@ -95,40 +112,43 @@ class Doctor:
         reason = f" ({choice.reason})" if choice and not target.gpu else ""
         return f"{'cuda' if target.gpu else 'cpu'}{reason}, {target.description}"
 
-    def _model(self) -> str:
+    def _package(self) -> str:
+        """It opens the model, since a package's seal comes before its config."""
         if not self._has_model:
             raise _Skip("no MODEL was given")
         from tailrace.engine.models.checkpoint import Checkpoint
+
+        settings = self._settings
+        try:
+            self._checkpoint = Checkpoint(settings.model, digest=settings.package_digest)
+        except PackageError:
+            raise
+        except StartupError as error:
+            self._unopened = error
+        if self._unopened or not self._checkpoint.package:
+            raise _Skip("the model is not known to be one", harmless=True)
+        return _verified(self._checkpoint) + (", and pinned" if settings.package_digest else "")
+
+    def _model(self) -> str:
         from tailrace.service.served import open_draft
         from tailrace.service.template import ChatTemplate
         from tailrace.service.tokenizer import Tokenizer
 
-        settings = self._settings
-        self._checkpoint = Checkpoint(settings.model, digest=settings.package_digest)
+        if self._unopened:
+            raise self._unopened
         with contextlib.closing(self._checkpoint) as checkpoint:
             tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
-            ChatTemplate(tokenizer, checkpoint.folder, settings.chat_template)
+            ChatTemplate(tokenizer, checkpoint.folder, self._settings.chat_template)
             checkpoint.end_tokens()
-        self._draft = open_draft(settings, tokenizer, checkpoint.phases)
+        self._draft = open_draft(self._settings, tokenizer, checkpoint.phases)
         self._vocab = tokenizer.size
-        later = "" if checkpoint.fetched else "; its weights will be fetched at launch"
         for source in filter(None, (checkpoint, self._draft)):
             if source.fetched and not source.package:
                 source.files()
+        if self._draft and self._draft.package:
+            _verified(self._draft)
+        later = "" if checkpoint.fetched else "; its weights are fetched at launch, if need be"
         return f"{checkpoint.family}, in {checkpoint.location}{later}"
-
-    def _package(self) -> str:
-        from tailrace.engine.packages.pack import verify
-
-        lines = []
-        for source in filter(None, (self._checkpoint, self._draft)):
-            if package := source.package:
-                verify(package, source.spec)
-                pinned = source is self._checkpoint and self._settings.package_digest
-                lines.append(f"{package.digest} is intact{', and pinned' if pinned else ''}")
-        if not lines:
-            raise _Skip("the model is not a package")
-        return "; ".join(lines)
 
     def _memory(self) -> str:
         from tailrace.engine.limits import size_text

@@ -68,6 +68,16 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def packed(tmp_path_factory):
+    """The package of a model's folder. Copy it before changing it."""
+    from tests.support.packages import pack_into
+
+    return functools.cache(
+        lambda folder, bits=4: pack_into(folder, tmp_path_factory.mktemp("packed"), bits)
+    )
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A tiny model whose replies can be guessed in part, with an MTP layer that does so."""
     from tests.support.predictors import save_trained

@@ -2,9 +2,6 @@
 
 import json
 import os
-import shutil
-import tempfile
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ from tailrace.engine.models.families import FAMILIES
 from tailrace.engine.models.faults import faults
 from tailrace.engine.models.hub import Repository
 from tailrace.engine.models.tensors import TensorFiles, Tensors
+from tailrace.engine.packages.documents import Documents
 from tailrace.engine.packages.manifest import MANIFEST, MARKER
 from tailrace.engine.packages.package import Package
 from tailrace.engine.packages.seal import SealedFolder, listed_files, looks_sealed
@@ -78,17 +76,8 @@ class Checkpoint:
             self.location = hub.download([MANIFEST, MARKER], revision, plain=True)
             hub.download(listed_files(self.location, digest), revision, plain=True)
         sealed = SealedFolder(self.location, digest)
-        # transformers opens files by name, so it gets verified copies that no one else can change.
-        try:
-            self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
-            self._remove_copies = weakref.finalize(self, shutil.rmtree, self.folder, True)
-            for name in sealed.manifest.contents.files.keys() & DOCUMENTS:
-                (self.folder / name).write_bytes(sealed.document(name))
-        except OSError as error:
-            raise StartupError(
-                f"a package needs a temporary folder: {one_line(error)}; set TMPDIR to one that "
-                "can be written"
-            ) from None
+        self._documents = Documents(sealed, DOCUMENTS)
+        self.folder = self._documents.folder
         self._read_config(model)
         self.package = Package(sealed, self.family, self.spec)
 
@@ -100,7 +89,7 @@ class Checkpoint:
     def close(self) -> None:
         """Once the tokenizer has been read."""
         if self.package:
-            self._remove_copies()
+            self._documents.close()
 
     def _read_config(self, model: str) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")

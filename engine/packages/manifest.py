@@ -10,7 +10,7 @@ from typing import Any, Self, get_args, get_origin
 
 import torch
 
-from tailrace.engine.errors import StartupError, printable
+from tailrace.engine.errors import PackageError
 from tailrace.kernels.trellis import LARGEST_LEVEL, TAPS, Code
 
 SCHEMA = "tailrace-package/1"
@@ -18,13 +18,6 @@ MANIFEST, MARKER = "tailrace-manifest.json", "tailrace-complete"
 IGNORED = (".cache", ".gitattributes")  # What a download from a hub leaves.
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 DTYPES = FLOATS | {"I8": torch.int8, "U8": torch.uint8}
-
-
-class PackageError(StartupError):
-    """A package is not what its seal says."""
-
-    def __init__(self, file: object, cause: str) -> None:
-        super().__init__(f"{printable(str(file))}: {printable(cause)}")
 
 
 def sha256(content: Any) -> str:

@@ -8,10 +8,11 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
+from tailrace.engine.errors import PackageError
 from tailrace.engine.models.mlps import MlpSource
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.packages import layout
-from tailrace.engine.packages.manifest import FLOATS, MANIFEST, PackageError, sha256
+from tailrace.engine.packages.manifest import FLOATS, MANIFEST, sha256
 from tailrace.engine.packages.seal import SealedFolder
 from tailrace.kernels.trellis import CodedWeights
 

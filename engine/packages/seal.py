@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace.engine.errors import PackageError
 from tailrace.engine.packages.manifest import (
     DTYPES,
     IGNORED,
     MANIFEST,
     MARKER,
     Manifest,
-    PackageError,
     sha256,
 )
 

@@ -13,6 +13,7 @@ import torch
 from tailrace.engine.core import Core
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.coded import Paths
 from tailrace.engine.models.weights import WeightLoader
 from tailrace.engine.request import Failure, Request
 from tailrace.engine.sampling.params import Sampling, noise_stream
@@ -165,11 +166,12 @@ def featured(prompt=40, reply=30, **given):
     ]
 
 
-def scorer(model, kernels, int8=False):
+def scorer(model, kernels, int8=False, path="a16"):
     """A function from tokens to the logits at every position, computed in uneven chunks."""
     checkpoint = Checkpoint(str(model))
     spec = checkpoint.spec
-    decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8, 512).load()
+    coded = checkpoint.package and checkpoint.package.coded, Paths(path)
+    decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8, 512, *coded).load()
     buffers = Activations.allocate(kernels, spec, 150)
     kernels.reserve(150, 1, spec.vocab, 512 if spec.indexer else 0)
 

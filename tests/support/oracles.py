@@ -40,18 +40,23 @@ class Choices:
 
     def __init__(self, kernels):
         self._made = {}  # For each router and indexer, in order: each token's choices.
-        mix, index = kernels.mix, kernels.index
+        mix, mix_coded, index = kernels.mix, kernels.mix_coded, kernels.index
 
         def mixed(out, x, experts, choices, weights, add):
             mix(out, x, experts, choices, weights, add)
             self._made.setdefault(id(experts), []).extend(choices.tolist())
+
+        def coded(out, x, experts, call):
+            mix_coded(out, x, experts, call)
+            if call.choices is not None:
+                self._made.setdefault(id(experts), []).extend(call.choices.tolist())
 
         def indexed(out, queries, gains, keys, batch):
             index(out, queries, gains, keys, batch)
             rows = zip(out.tolist(), batch.positions.tolist(), strict=True)
             self._made.setdefault(id(keys), []).extend(row[: at + 1] for row, at in rows)
 
-        kernels.mix, kernels.index = mixed, indexed
+        kernels.mix, kernels.mix_coded, kernels.index = mixed, coded, indexed
 
     @contextlib.contextmanager
     def favoured(self, near=NEAR):
