@@ -111,9 +111,10 @@ def _decode(
 ) -> tl.tensor:
     """The levels of [inputs, outputs]. The block before it in its streams lies just before it."""
     at = block + tl.arange(0, _STREAMS)
+    follows = tl.zeros((_STREAMS,), tl.int32) < block_number
     # Two bytes of that block, then this one's.
-    stream = tl.load(at - 2 * _STREAMS, block_number > 0, 0).to(tl.int64)
-    stream |= tl.load(at - _STREAMS, block_number > 0, 0).to(tl.int64) << 8
+    stream = tl.load(at - 2 * _STREAMS, follows, 0).to(tl.int64)
+    stream |= tl.load(at - _STREAMS, follows, 0).to(tl.int64) << 8
     for byte in tl.static_range(BITS):
         stream |= tl.load(at + byte * _STREAMS).to(tl.int64) << 16 + 8 * byte
     shifts = (tl.arange(0, 8)[None, :, None] + 1) * BITS + 4

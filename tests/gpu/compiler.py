@@ -1,8 +1,9 @@
 """Compiles every kernel variant that the engine launches for a model, with no GPU or driver.
 
 Usage: python -m tests.gpu.compiler CAPABILITY FOLDER [int8] [deterministic] [drafts] [KERNEL...].
-If kernels are named, the others' variants are only told apart. It is a process of its own because
-Triton decides between compiling and interpreting when it is imported.
+With `bits4` or `bits3` the model is a package, run under `split`. If kernels are named,
+the others' variants are only told apart. It is a process of its own because Triton decides between
+compiling and interpreting when it is imported.
 """
 
 import json
@@ -11,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -20,7 +22,11 @@ from triton.backends.compiler import GPUTarget
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.coded import Paths
 from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.packages.encoder import CODES
+from tailrace.engine.packages.layout import describe, mlp_tensors, restore_mlp
+from tailrace.engine.packages.manifest import DTYPES
 from tailrace.engine.request import Request
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.sampling.params import Sampling
@@ -78,6 +84,15 @@ class Shapes:
         return torch.empty(shape, dtype=self.dtype, device="meta")
 
 
+def coded_shapes(bits, source):
+    mlp = describe(source)
+    stored = {
+        part: torch.empty(shape, dtype=DTYPES[dtype], device="meta")
+        for part, (dtype, shape) in mlp_tensors(mlp, bits).items()
+    }
+    return restore_mlp(stored, mlp, CODES[bits])
+
+
 def serve_random_traffic(runner, limits, model, draft):
     rng = random.Random(0)
     pool = BlockPool(limits.blocks, BLOCK_SIZE, prefix_cache=False)
@@ -124,8 +139,10 @@ def main(capability, folder, *options):
     only = {name for name in options if name.endswith("_kernel")}
     checkpoint, device = Checkpoint(folder), CompilingDevice(int(capability), only)
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
+    bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
+    coded = (partial(coded_shapes, bits), Paths("split")) if bits else ()
     loader = WeightLoader(
-        Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options, 1024
+        Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options, 1024, *coded
     )
     model, vocab = loader.load(), checkpoint.spec.vocab
     draft, drafts = None, 0

@@ -59,6 +59,7 @@ def kernels(names):
 
 EXPERTS, LATENT = kernels("route group expert combine"), kernels("rotate scatter attend_latent")
 INDEX, DRAFTS = kernels("score shortlist"), kernels("accept")
+CODED = kernels("coded_input coded_expand coded_reduce coded_output")
 
 
 def compile_all(tmp_path, capability, config, *options):
@@ -75,7 +76,9 @@ def compile_all(tmp_path, capability, config, *options):
     for variant in variants:
         assert variant["target"] == f"sm_{capability}"
         assert variant["shared"] <= SHARED_MEMORY, variant
-        if variant["kernel"] in kernels("attend linear expert attend_latent score"):
+        if variant["kernel"] in kernels(
+            "attend linear expert attend_latent score coded_expand coded_reduce"
+        ):
             assert variant["tensor_cores"], variant
         if variant["kernel"] in kernels("cutoff route score"):  # Threads must agree on every sum.
             assert not variant["fused_reduction"], variant
@@ -98,7 +101,7 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(tmp_path, capabili
     ]
     assert {
         variant["kernel"] for variant in variants
-    } == every_kernel() - EXPERTS - LATENT - INDEX - DRAFTS
+    } == every_kernel() - EXPERTS - LATENT - INDEX - DRAFTS - CODED
     for variant in variants:
         assert not variant["spilled"], variant
         assert variant["pipelined"] or not variant["tensor_cores"], variant
@@ -134,6 +137,22 @@ def test_experts_latents_and_drafts_compile_without_spilling(
         assert not variant["spilled"], variant
         if variant["kernel"] in kernels("expert attend_latent score"):
             assert variant["pipelined"], variant
+
+
+@pytest.mark.parametrize(
+    ("capability", "config", "bits"),
+    [
+        (90, GRANITE, "bits4"),
+        (80, DEEPSEEK_V3, "bits3"),
+        (80, GPT2 | {"dtype": "float16"}, "bits4"),
+    ],
+    ids=["Granite", "DeepSeek-V3", "GPT-2"],
+)
+def test_both_paths_of_a_package_compile_without_spilling(tmp_path, capability, config, bits):
+    variants = compile_all(tmp_path, capability, config, "int8", bits, *CODED)
+    assert {variant["kernel"] for variant in variants} == CODED
+    for variant in variants:
+        assert not variant["spilled"], variant
 
 
 def test_a_deterministic_engine_has_one_variant_for_each_product_and_for_attention(tmp_path):
