@@ -13,7 +13,7 @@ CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_T
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: serve jaeger check format bench soak loadtest overhead speculation gpu-check
+.PHONY: serve jaeger check format bench bench-packages soak loadtest overhead speculation gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages
 
@@ -91,6 +91,9 @@ format: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m loadtest.compare --model "$(MODEL)" $(ARGS)
+
+bench-packages: .venv/installed
+	$(BIN)/python -m loadtest.packages $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python -m loadtest.gaps --model "$(MODEL)"

@@ -50,8 +50,13 @@ def _peak_resident(status: str) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
 
 
-def _measure(servers: dict[str, Server], turns: int) -> dict[tuple[str, str], list[float]]:
-    """The first turn warms both servers up, and is not counted."""
+def llama_server(program: Path, gguf: Path, threads: str) -> list[str]:
+    options = f"-t {threads} -np 16 -c 32768 -fa on --cache-ram 0".split()
+    return [str(program), "-m", str(gguf), *options]
+
+
+def measure(servers: dict[str, Server], turns: int) -> dict[tuple[str, str], list[float]]:
+    """The first turn warms the servers up, and is not counted."""
     rates: dict[tuple[str, str], list[float]] = {}
     for turn in range(turns + 1):
         for workload in WORKLOADS:
@@ -63,11 +68,15 @@ def _measure(servers: dict[str, Server], turns: int) -> dict[tuple[str, str], li
     return rates
 
 
-def _report_speed(rates: dict[tuple[str, str], list[float]], targets: dict[str, float]) -> bool:
-    met = True
+def report_rates(rates: dict[tuple[str, str], list[float]]) -> None:
     for (workload, name), values in sorted(rates.items()):
         spread = f"{min(values):.1f} to {max(values):.1f}"
         print(f"{workload:8} {name:10} {statistics.median(values):8.1f} tokens/s ({spread})")
+
+
+def _report_speed(rates: dict[tuple[str, str], list[float]], targets: dict[str, float]) -> bool:
+    report_rates(rates)
+    met = True
     for workload in (w.name for w in WORKLOADS if (w.name, "llama.cpp") in rates):
         ours, theirs = (statistics.median(rates[workload, n]) for n in ("tailrace", "llama.cpp"))
         line = f"{workload}: {ours / theirs:.2f}x llama.cpp"
@@ -107,14 +116,13 @@ def main() -> int:
     flags = ["--weights", given.weights, "--threads", given.threads]
     commands = {"tailrace": tailrace(given.model, *flags)}
     if given.llama_server:
-        options = f"-t {given.threads} -np 16 -c 32768 -fa on --cache-ram 0".split()
-        commands["llama.cpp"] = [str(given.llama_server), "-m", str(given.gguf), *options]
+        commands["llama.cpp"] = llama_server(given.llama_server, given.gguf, given.threads)
     with contextlib.ExitStack() as stack:
         servers = {
             name: stack.enter_context(running(command, _PROBES[name]))
             for name, command in commands.items()
         }
-        rates = _measure(servers, given.turns)
+        rates = measure(servers, given.turns)
         fast = _report_speed(rates, speed_targets(given.model, given.weights))
         return 0 if _report_footprint(servers["tailrace"], given.model) and fast else 1
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from loadtest.client import get
 
+TAILRACE = Path(sys.executable).with_name("tailrace")
 _START_SECONDS = 300
 
 
@@ -24,7 +25,7 @@ class Server:
 
 
 def tailrace(model: str, *flags: str) -> list[str]:
-    return [str(Path(sys.executable).with_name("tailrace")), "serve", model, *flags]
+    return [str(TAILRACE), "serve", model, *flags]
 
 
 def _answers(port: int, probe: str) -> bool:
