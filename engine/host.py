@@ -1,5 +1,7 @@
 """The processors and memory that this process may really use."""
 
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -44,6 +46,12 @@ def usable_cores(root: Path = Path("/")) -> int:
                 # Rounded down: a throttled thread would hold up every op.
                 cores = min(cores, max(1, math.floor(int(quota) / int(period))))
     return cores
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading's temporaries leave between the allocations that last."""
+    with contextlib.suppress(AttributeError):  # Other C libraries lack it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tailrace.engine import host
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits, Memory
@@ -154,6 +155,7 @@ def _load(
             self_check(runner, model, limits)
     if settings.trace_detail == "kernel":
         kernels.profile()
+    host.return_freed_memory()
 
     pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
     speculating = speculator(model, draft, runner, pool, limits) if limits.drafts else None

@@ -14,7 +14,7 @@ import click
 
 from tailrace.engine.errors import EngineError, StartupError, printable
 from tailrace.service.flags import from_flags, gather, launch_flags, listen
-from tailrace.service.settings import Given, build_settings, check_digest
+from tailrace.service.settings import Given, build_settings, check_digest, from_environment
 
 _BAR_STEPS = 1000
 
@@ -104,11 +104,13 @@ def pack(out: str, bits: str, **flags: object) -> None:
     from tailrace.engine import host
     from tailrace.engine.models.checkpoint import Checkpoint
     from tailrace.engine.packages.pack import pack
+    from tailrace.service.template import ChatTemplate
     from tailrace.service.tokenizer import Tokenizer
 
     checkpoint, threads = Checkpoint(settings.model), settings.threads or host.usable_cores()
-    Tokenizer(checkpoint.folder, checkpoint.config)  # A sealed package can't be mended.
-    checkpoint.end_tokens()
+    with checkpoint:  # A sealed package can't be mended.
+        ChatTemplate(Tokenizer(checkpoint.folder, checkpoint.config), checkpoint.folder, None)
+        checkpoint.end_tokens()
     with _progress("Packing") as progress:
         digest = pack(checkpoint, Path(os.path.expanduser(out)), int(bits), threads, progress)
     click.echo(digest)
@@ -116,11 +118,11 @@ def pack(out: str, bits: str, **flags: object) -> None:
 
 @main.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--package-digest", metavar="SHA256", help="Demand this digest.")
+@click.option("--package-digest", metavar="SHA256", help="Demand it. Also TAILRACE_PACKAGE_DIGEST.")
 def verify(folder: str, package_digest: str | None) -> None:
     """Check every byte of the package in DIR, and print its digest."""
-    if package_digest is not None:
-        package_digest = check_digest(Given(package_digest, "--package-digest"))
+    given = from_environment(os.environ) | from_flags({"package_digest": package_digest})
+    package_digest = check_digest(given["package_digest"]) if "package_digest" in given else None
     from tailrace.engine.packages.pack import verify_folder
 
     click.echo(verify_folder(Path(os.path.expanduser(folder)), package_digest))

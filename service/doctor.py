@@ -40,9 +40,23 @@ def _verified(source: "Checkpoint") -> str:
     return f"{source.package.digest} is intact"
 
 
+def _read_through(source: "Checkpoint", settings: Settings) -> None:
+    """A package has been read already, and weights that are not here are left for the launch."""
+    from tailrace.engine.models.walk import walker
+    from tailrace.engine.speculation.loading import NO_PREDICTOR
+
+    if not source.fetched or settings.load_format == "random":
+        return
+    loader = walker(source.package or source.files(), source.spec)
+    if settings.speculate == "mtp" and not loader.has_predictor:
+        raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
+    for read in () if source.package else loader.parts().values():
+        read()
+
+
 def _advice(error: Exception) -> str:
     if isinstance(error, PackageError) and ";" not in error.cause:
-        return f"{error}; copy the package again from its source, or pack it anew"
+        return f"{error}; copy the package again, or if it came from a hub, delete that file"
     if isinstance(error, StartupError):
         return str(error)
     return f"{one_line(error)}; try reinstalling tailrace"
@@ -136,17 +150,15 @@ class Doctor:
 
         if self._unopened:
             raise self._unopened
-        with contextlib.closing(self._checkpoint) as checkpoint:
+        with self._checkpoint as checkpoint:
             tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
             ChatTemplate(tokenizer, checkpoint.folder, self._settings.chat_template)
             checkpoint.end_tokens()
         self._draft = open_draft(self._settings, tokenizer, checkpoint.phases)
         self._vocab = tokenizer.size
-        for source in filter(None, (checkpoint, self._draft)):
-            if source.fetched and not source.package:
-                source.files()
-        if self._draft and self._draft.package:
-            _verified(self._draft)
+        _read_through(checkpoint, self._settings)
+        if draft := self._draft:
+            _verified(draft) if draft.package else _read_through(draft, self._settings)
         later = "" if checkpoint.fetched else "; its weights are fetched at launch, if need be"
         return f"{checkpoint.family}, in {checkpoint.location}{later}"
 
@@ -158,6 +170,7 @@ class Doctor:
         checkpoint = self._checkpoint
         sizing = Sizing(checkpoint, self._settings, self._vocab, self._target, self._draft)
         stored = checkpoint.fetched and not checkpoint.package
+        stored &= self._settings.load_format != "random"
         memory = sizing.memory(checkpoint.files().dtype if stored else checkpoint.dtype)
         limits, _ = sizing.fit(memory)
         return (

@@ -23,7 +23,7 @@ _SLICE = 32  # Positions whose logits are held at a time.
 
 
 def _open(model: str) -> tuple[Checkpoint, Tokenizer]:
-    with contextlib.closing(Checkpoint(model)) as checkpoint:
+    with Checkpoint(model) as checkpoint:
         return checkpoint, Tokenizer(checkpoint.folder, checkpoint.config)
 
 

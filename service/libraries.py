@@ -1,4 +1,4 @@
-"""Where native code comes from, checked before it is loaded."""
+"""Where native code comes from. What a package holds is checked before any of it is loaded."""
 
 import importlib
 import importlib.util
@@ -33,6 +33,9 @@ def load(name: str) -> tuple[ModuleType, Path]:
         if spec is None or spec.origin is None:
             raise StartupError(f"{name} is not installed; {mend}")
         path = validate(spec.origin)
+        for folder in spec.submodule_search_locations or ():
+            for library in Path(folder).rglob("*.so*"):
+                validate(str(library))
         return importlib.import_module(name), path
     except (ImportError, OSError) as error:
         raise StartupError(f"{name} can't be loaded: {one_line(error)}; {mend}") from None

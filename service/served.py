@@ -27,7 +27,7 @@ _COMPILE_SECONDS = 60
 def open_draft(settings: Settings, target: Tokenizer, phases: Phases) -> Checkpoint | None:
     if settings.speculate != "draft" or not (name := settings.draft_model):
         return None
-    with in_draft_model(), contextlib.closing(Checkpoint(name, phases)) as draft:
+    with in_draft_model(), Checkpoint(name, phases) as draft:
         tokenizer = Tokenizer(draft.folder, draft.config)
     if tokenizer.plain_vocabulary() != target.plain_vocabulary():
         raise StartupError(
@@ -64,7 +64,7 @@ class ServedModel:
     def _load(self, phases: Phases, opened: contextlib.ExitStack) -> None:
         settings = self.settings
         self.checkpoint = checkpoint = Checkpoint(settings.model, phases, settings.package_digest)
-        opened.callback(checkpoint.close)
+        opened.enter_context(checkpoint)
         with phases("tokenizer.load") as noted:
             self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
             self.template = ChatTemplate(tokenizer, checkpoint.folder, settings.chat_template)

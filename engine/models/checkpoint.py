@@ -1,9 +1,10 @@
 """Finds a model's files, in a folder or on the hub, and reads its configuration."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -72,24 +73,32 @@ class Checkpoint:
 
     def _open_package(self, model: str, digest: str | None) -> None:
         if hub := self._repository:
-            revision = self.location.name
-            self.location = hub.download([MANIFEST, MARKER], revision, plain=True)
-            hub.download(listed_files(self.location, digest), revision, plain=True)
+            snapshot = self.location
+            self.location = hub.download_plainly([MANIFEST, MARKER], snapshot)
+            hub.download_plainly(listed_files(self.location, digest), snapshot)
         sealed = SealedFolder(self.location, digest)
         self._documents = Documents(sealed, DOCUMENTS)
         self.folder = self._documents.folder
-        self._read_config(model)
-        self.package = Package(sealed, self.family, self.spec)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self)
+            self._read_config(model)
+            self.package = Package(sealed, self.family, self.spec)
+            on_failure.pop_all()
 
     @property
     def fetched(self) -> bool:
         """Whether its weights are known to be here, with no need to ask the hub."""
         return self._repository is None or self.package is not None
 
-    def close(self) -> None:
-        """Once the tokenizer has been read."""
-        if self.package:
+    def __enter__(self) -> Self:
+        """`folder` lasts for the block. Errors in it name a package's files, not their copies."""
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if self.folder != self.location:
             self._documents.close()
+            if isinstance(error, StartupError):
+                error.args = (str(error).replace(str(self.folder), str(self.location)),)
 
     def _read_config(self, model: str) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")

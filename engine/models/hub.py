@@ -1,5 +1,7 @@
 """Fetches a model's files from the Hugging Face hub, or finds them in its cache."""
 
+import os
+import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -23,22 +25,31 @@ class Repository:
     def __init__(self, name: str, phases: Phases) -> None:
         self._name, self._phases, self._offline = name, phases, False
 
-    def download(self, files: list[str], revision: str | None = None, plain: bool = False) -> Path:
-        """The cache's folders hold links. A `plain` one, for one revision, holds the files."""
+    def download(
+        self, files: list[str], revision: str | None = None, into: Path | None = None
+    ) -> Path:
         with self._phases("download") as noted:
-            folder = self._fetch(files, revision, plain)
+            folder = self._fetch(files, revision, into)
             sizes = [path.stat().st_size for file in files if (path := folder / file).exists()]
             noted |= {"files": len(sizes), "bytes": sum(sizes)}
         return folder
 
-    def _fetch(self, files: list[str], revision: str | None, plain: bool) -> Path:
-        name, into = self._name, None
+    def download_plainly(self, files: list[str], snapshot: Path) -> Path:
+        """A snapshot in the cache holds links. This folder, for its revision, holds the files."""
+        try:
+            into = huggingface_hub.cached_assets_path("tailrace", self._name, snapshot.name)
+            for file in files if self._offline else ():
+                if (snapshot / file).exists() and not (into / file).exists():
+                    (partial := into / ".cache" / str(os.getpid())).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(snapshot / file, partial).replace(into / file)
+        except OSError as error:
+            raise DownloadError(f"{self._name} could not be stored: {one_line(error)}") from None
+        return into if self._offline else self.download(files, snapshot.name, into)
+
+    def _fetch(self, files: list[str], revision: str | None, into: Path | None) -> Path:
+        name = self._name
         try:
             self._offline = self._offline or not _hub_answers(name)
-            if plain:
-                into = huggingface_hub.cached_assets_path("tailrace", name, str(revision))
-                if self._offline and any(into.iterdir()):
-                    return into
             folder = huggingface_hub.snapshot_download(
                 name,
                 revision=revision,

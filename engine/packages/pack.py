@@ -1,12 +1,10 @@
 """Writes a package, and verifies one. Both walk the model with the loader that serves it."""
 
-import contextlib
 import json
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
@@ -15,10 +13,10 @@ from torch import Tensor
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.checkpoint import DOCUMENTS, Checkpoint
-from tailrace.engine.models.mlps import Coder, MlpSource
+from tailrace.engine.models.mlps import MlpSource
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.engine.models.tensors import TensorFiles, Tensors
-from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.models.tensors import TensorFiles
+from tailrace.engine.models.walk import walker
 from tailrace.engine.packages import layout
 from tailrace.engine.packages.encoder import CODES, encode_mlp
 from tailrace.engine.packages.manifest import (
@@ -34,7 +32,7 @@ from tailrace.engine.packages.manifest import (
 )
 from tailrace.engine.packages.package import Package
 from tailrace.engine.packages.seal import looks_sealed
-from tailrace.engine.packages.workshop import Workshop
+from tailrace.engine.packages.workshop import Workshop, file_entry
 from tailrace.engine.targets import torch_pool_idle
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tailrace.kernels.trellis import CodedWeights
@@ -43,20 +41,6 @@ Progress = Callable[[float], None]
 """Takes the share of the work that is done."""
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-class _NoKernels:
-    """Keeps nothing that it is given."""
-
-    device = torch.device("cpu")
-
-    def pack(self, *_: object, **__: object) -> None: ...
-
-    pack_heads = pack_coded = pack
-
-
-def _walker(tensors: Tensors, spec: ModelSpec, coder: Coder) -> WeightLoader:
-    return WeightLoader(tensors, spec, cast(Any, _NoKernels()), True, 1, coder)
 
 
 class _Recorder:
@@ -124,6 +108,11 @@ def pack(checkpoint: Checkpoint, folder: Path, bits: int, threads: int, progress
     """Goes on from what an earlier call left in `folder`. Returns the package's digest."""
     if checkpoint.package:
         raise StartupError(f"{checkpoint.location} is already a package; pack the original model")
+    if (extra := checkpoint.folder / "additional_chat_templates").is_dir():
+        raise StartupError(
+            f"a package can't hold {extra}; list its templates by name under `chat_template` in "
+            "tokenizer_config.json, or move it away"
+        )
     try:
         with (workshop := Workshop(folder)).claimed(), torch_pool_idle():
             return _pack(checkpoint, workshop, bits, threads, progress)
@@ -140,12 +129,10 @@ def _pack(
     spec, files = checkpoint.spec, checkpoint.files()
     paths = (checkpoint.folder / name for name in DOCUMENTS)
     documents = {path.name: path.read_bytes() for path in paths if path.exists()}
-    # To hash the weights would take long, at every resumption.
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files.paths]
-    job = SCHEMA, asdict(CODES[bits]), sha256(documents["config.json"]), stamps
+    job = SCHEMA, asdict(CODES[bits]), sha256(documents["config.json"])
     recorder, contents = _Recorder(files, spec, bits, threads), Contents({}, {}, {})
-    parts = _walker(recorder, spec, recorder.coded).parts()
-    workshop.begin(json.dumps(job))
+    parts = walker(recorder, spec, recorder.coded).parts()
+    workshop.begin(json.dumps([*job, *(file_entry(path).sha256 for path in files.paths)]))
 
     for index, (part, read) in enumerate(parts.items()):
         recorder.progress = partial(_within_part, progress, index, len(parts))
@@ -170,7 +157,7 @@ def verify_folder(folder: Path, pinned: str | None) -> str:
         raise StartupError(f"{folder} is not a folder")
     if not looks_sealed(folder):
         raise StartupError(f"{folder} is not a package: it has no {MANIFEST} and no {MARKER}")
-    with contextlib.closing(Checkpoint(str(folder), digest=pinned)) as checkpoint:
+    with Checkpoint(str(folder), digest=pinned) as checkpoint:
         if checkpoint.package is None:
             raise StartupError(f"{folder} changed while it was being read")
         verify(checkpoint.package, checkpoint.spec)
@@ -180,7 +167,7 @@ def verify_folder(folder: Path, pinned: str | None) -> str:
 def verify(package: Package, spec: ModelSpec) -> None:
     """Checks every file, tensor and atom, and that they make up the model of the config."""
     package.sealed.check_files()
-    parts = _walker(package, spec, package.coded).parts()
+    parts = walker(package, spec, package.coded).parts()
     for read in parts.values():
         read()
     package.check_all_used(predictors=1 << 20)

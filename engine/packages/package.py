@@ -104,11 +104,12 @@ class Package:
                 raise self._disagrees("config.json", f"it has {name}, but the model has none")
 
     def _within(self, predictors: int) -> Iterator[str]:
+        """All tensors but those of the later multi-token-prediction layers."""
         spec = self._spec
-        layers = len(spec.layers) + predictors if spec.predicts else math.inf
         for name in self._tensors:
-            layer = re.search(rf"(?:^|\.){spec.names.layers}\.([0-9]{{1,6}})\.", name)
-            if not layer or int(layer[1]) < layers:
+            layer = re.match(rf"(?:.*\.)?{spec.names.layers}\.([0-9]{{1,6}})\.", name)
+            beyond = layer and spec.predicts and int(layer[1]) >= len(spec.layers) + predictors
+            if not (layer and beyond and f"{layer[0]}eh_proj.weight" in self._tensors):
                 yield name
 
     def _expect(self, name: str, dtype: str, shape: tuple[int, ...], other: str) -> None:

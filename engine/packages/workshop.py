@@ -32,7 +32,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _entry(path: Path) -> FileEntry:
+def file_entry(path: Path) -> FileEntry:
     with path.open("rb") as file:
         return FileEntry(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
@@ -70,8 +70,8 @@ class Workshop:
             self._put(path, job.encode())
         elif path.read_bytes() != job.encode():
             raise StartupError(
-                f"{self._folder} holds an unfinished package of another model, or with other "
-                "--bits; resume that one, or name a new or empty folder"
+                f"{self._folder} holds an unfinished package of other weights, another config or "
+                "other --bits; delete it, or name a new or empty folder"
             )
         (self._folder / MARKER).unlink(missing_ok=True)
 
@@ -80,14 +80,16 @@ class Workshop:
         try:
             noted = json.loads((self._journal / f"{part}.json").read_bytes())
             contents: Contents = build(Contents, noted, "")
-            whole = all(_entry(self._folder / name) == was for name, was in contents.files.items())
+            whole = all(
+                file_entry(self._folder / name) == was for name, was in contents.files.items()
+            )
         except (OSError, ValueError):
             return None
         return contents if whole else None
 
     def write(self, name: str, content: bytes | Callable[[Path], None]) -> FileEntry:
         self._put(self._folder / name, content)
-        return _entry(self._folder / name)
+        return file_entry(self._folder / name)
 
     def note(self, part: str, contents: Contents) -> None:
         self._put(self._journal / f"{part}.json", dump(contents))

@@ -156,7 +156,7 @@ def test_only_the_needed_files_are_fetched_from_the_hub(tmp_path, monkeypatch):
         (published / name).write_text("unneeded")
     (snapshot := tmp_path / "revision").mkdir()
 
-    def download(name, revision, allow_patterns, local_files_only):
+    def download(name, revision, allow_patterns, local_files_only, local_dir):
         for pattern in allow_patterns:
             for path in published.glob(pattern):
                 (snapshot / path.name).write_bytes(path.read_bytes())

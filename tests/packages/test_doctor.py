@@ -60,12 +60,15 @@ def test_a_library_that_does_not_load(tmp_path):
     assert (found["memory"], found["port"][:2]) == ("skip mend `libraries` first", "ok")
 
 
-def test_a_library_that_anyone_could_replace_is_not_loaded(tmp_path, monkeypatch):
-    (tmp_path / "planted.py").write_text("raise SystemExit('it ran')")
-    tmp_path.chmod(0o777)
+@pytest.mark.parametrize("writable", ["planted", "planted/lib", "planted/lib/libx.so.1"])
+def test_a_library_that_anyone_could_replace_is_not_loaded(tmp_path, monkeypatch, writable):
+    (tmp_path / "planted/lib").mkdir(parents=True)
+    (tmp_path / "planted/__init__.py").write_text("raise SystemExit('it ran')")
+    (tmp_path / "planted/lib/libx.so.1").touch()
+    (tmp_path / writable).chmod(0o777)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(libraries, "NATIVE", ("planted",))
-    assert f"planted.py; run `chmod o-w` on {tmp_path}" in failure(doctor())
+    assert f"; run `chmod o-w` on {tmp_path / writable}" in failure(doctor())
 
 
 def test_relative_library_paths():
@@ -94,6 +97,13 @@ def test_a_model_that_does_not_fit(tiny, monkeypatch):
 def test_a_checkpoint_that_is_not_whole(tiny, tmp_path):
     os.truncate(copy_of(tiny(), tmp_path) / "model.safetensors", 5000)
     assert "model.safetensors is not a whole safetensors file" in failure(doctor(tmp_path))
+
+
+def test_weights_that_do_not_suit_the_config_or_the_flags(tiny, packed, tmp_path):
+    model = copy_of(tiny("mixtral"), tmp_path, intermediate_size=101)
+    assert "but config.json implies [101, 72]" in failure(doctor(model))
+    package = packed(tiny("deepseek-v3"))
+    assert "has no multi-token-prediction layer" in failure(doctor(package, "--speculate", "mtp"))
 
 
 def test_a_changed_package(tmp_path):

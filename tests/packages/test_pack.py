@@ -118,9 +118,11 @@ def test_a_part_that_was_damaged_meanwhile_is_made_again(tiny, packed, half, enc
 def test_it_does_not_resume_another_job(tiny, half, tmp_path):
     before = files_of(half)
     retrained = shutil.copytree(tiny(), tmp_path / "retrained")
-    (retrained / "model.safetensors").touch()
+    weights = retrained / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    shutil.copystat(tiny() / weights.name, weights)
     for model, bits in ((tiny(), "3"), (tiny("gpt2"), "4"), (retrained, "4")):
-        assert "of another model, or with other --bits" in refusal(
+        assert "other weights, another config or other --bits" in refusal(
             "pack", model, half, "--bits", bits
         )
     assert files_of(half) == before
@@ -162,6 +164,10 @@ def test_a_model_that_could_not_be_served_is_not_sealed(tiny, tmp_path):
     save_file(tensors, model / "model.safetensors")
     assert "up_proj.weight in" in run("pack", model, out).stderr
     assert not (out / MARKER).exists()
+    (model / "additional_chat_templates").mkdir()
+    assert "a package can't hold" in refusal("pack", model, tmp_path / "other")
+    (model / "chat_template.jinja").write_text("{% if %}")
+    assert "chat_template.jinja, line 1" in refusal("pack", model, tmp_path / "other")
     (model / "tokenizer.json").unlink()
     assert "tokenizer.json is missing" in refusal("pack", model, tmp_path / "other")
 

@@ -176,6 +176,7 @@ def test_a_descriptor_that_disagrees_with_the_tensors(package, edit, file, cause
     ("name", "tensor", "file", "cause"),
     [
         ("model.layers.1.spare", torch.ones(2), MANIFEST, "spare, but the model has none"),
+        ("model.layers.9.spare", torch.ones(2), MANIFEST, "spare, but the model has none"),
         (NORM, torch.full((40,), torch.nan), LAYER, "holds NaN or infinite values"),
     ],
 )
@@ -238,6 +239,14 @@ async def test_a_sealed_tokenizer_config_cannot_name_a_file_outside(package, tmp
         assert [chunk async for chunk in engine.generate("a", max_tokens=1)]
 
 
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "chat_template.jinja"])
+def test_a_sealed_file_that_is_malformed_is_named_and_not_its_copy(package, file):
+    with resealed(package):
+        (package / file).write_text("{% if %}")
+    with pytest.raises(StartupError, match=str(package / file)):
+        Engine(package)
+
+
 def test_what_a_download_leaves_is_never_read(package):
     (package / ".cache").symlink_to("nowhere")
     os.mkfifo(package / ".gitattributes")  # Opening it would hang.
@@ -258,6 +267,7 @@ def test_only_a_pinned_digest_tells_a_resealed_package_from_the_original(package
     assert "Only a digest that you trust" in run("verify", package).stderr
     message = f"the package's digest is {digest_of(package)}, not the pinned {digest}"
     assert message in refusal("verify", package, "--package-digest", digest)
+    assert message in refusal("verify", package, TAILRACE_PACKAGE_DIGEST=digest)
     with pytest.raises(StartupError, match=message):
         Engine(package, package_digest=digest)
     with pytest.raises(StartupError, match="--package-digest pins a package, but"):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.apps import hosting
 from tests.support.drafts import always_draft
-from tests.support.hubs import hub_of
+from tests.support.hubs import REVISION, hub_of
 from tests.support.packages import RELEASED, digest_of, files_of
 from tests.support.servers import TAILRACE, serving
 
@@ -61,6 +61,21 @@ def test_a_plain_model_has_no_package_and_no_paths(tiny):
     with hosting(tiny()) as (_, server):
         server.http.post("/v1/completions", json=ASKED).raise_for_status()
         assert (server.runtime()["package"], paths(server)) == (None, {})
+
+
+def test_a_package_in_the_hubs_cache_of_links_is_served_offline(tmp_path, monkeypatch):
+    cached = tmp_path / "hub" / "models--someone--packed"
+    (snapshot := cached / "snapshots" / REVISION).mkdir(parents=True)
+    for path in PACKAGE.iterdir():
+        (snapshot / path.name).symlink_to(path)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(REVISION)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr("tailrace.engine.models.hub._hub_answers", lambda _: False)
+    with hosting("someone/packed") as (site, server):
+        assert server.runtime()["package"]["digest"] == digest_of(PACKAGE)
+        assert site.model.checkpoint.location.is_relative_to(tmp_path)
 
 
 def test_a_package_on_a_hub_is_served_by_name_and_later_without_the_hub(tmp_path):
