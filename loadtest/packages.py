@@ -129,7 +129,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         package = given.package or Path(folder, "package")
         met = [bool(given.package) or _pack(given, package)]
-        met += [_fidelity(given, package, Path(folder)), _serving(given, package)]
+        met += [_serving(given, package), _fidelity(given, package, Path(folder))]
     return 0 if all(met) else 1
 
 

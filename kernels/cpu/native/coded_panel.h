@@ -108,7 +108,7 @@ __attribute__((noinline)) void a16_tile(Outputs out, const float* x, int64_t str
 template <int Bits, int Most, bool A8, class Source>
 void coded_tiles(Outputs out, Inputs x, int rows, CodedPanel panel, Source source) {
   constexpr int kBytes = Bits * kStreams, kAcross = kAtom / (2 * kLanes);
-  constexpr int kLines = ceil_div(kBytes / kAcross, kCacheLine * (Most > kFusedRows ? 2 : 1));
+  constexpr int kLines = ceil_div(kBytes / kAcross, kCacheLine);
   const int passes = ceil_div(rows, Most) * kAcross, stride = ceil_div(kBytes, passes);
   const char* next = reinterpret_cast<const char*>(panel.blocks) +
                      (passes == 1 ? kStreamAhead : panel.count * kBytes);
