@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from tailrace.engine.errors import EngineError, one_line
+from tailrace.engine.errors import EngineError, RankError, one_line
 from tailrace.engine.plan import Entry, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
@@ -81,6 +81,8 @@ class Core:
     def _run(self) -> None:
         try:
             self._loop()
+        except RankError as error:  # It has been logged.
+            self._listener.on_exit(error)
         except Exception as error:
             _log.exception("the engine failed")
             self._listener.on_exit(EngineError(f"the engine failed: {one_line(error)}"))
@@ -118,6 +120,8 @@ class Core:
 
     def _recover(self, error: Exception) -> None:
         """Fails the requests of the steps in flight. Raises if even an empty step fails."""
+        if isinstance(error, RankError):
+            raise error
         _log.error("a step failed", exc_info=error)
         self._in_flight.clear()
         self._listener.on_step(self._scheduler.abort(f"a step failed: {one_line(error)}"))

@@ -1,5 +1,7 @@
 """The ways that Tailrace says no."""
 
+from tailrace.telemetry.records import Attributes
+
 
 class StartupError(Exception):
     """The model, the settings or the machine rule out serving. The message is one line."""
@@ -24,6 +26,14 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """A valid request was not completed, because the engine failed or was closed."""
+
+
+class RankError(EngineError):
+    """The ranks' group has ended. `facts` are those of the message, for a span and the log."""
+
+    def __init__(self, message: str, facts: Attributes | None = None) -> None:
+        super().__init__(message)
+        self.facts = facts or {}
 
 
 class BusyError(EngineError):

@@ -99,6 +99,9 @@ def fit_limits(
     buffers += 4 * (picks + 2 * rows) * spec.vocab
     if draft:
         buffers += 4 * picks * (sum(Activations.widths(draft).values()) + draft.vocab)
+    if settings.ranks > 1:  # Messages to and from each rank, and the choices that come to this one.
+        choices = spec.mixture.shape.active if spec.mixture and settings.expert_parallel > 1 else 0
+        buffers += 8 * (tokens * spec.hidden * (2 + 2 * choices) + picks * spec.vocab)
     buffers = max(buffers, memory.measured - memory.weights)
     fixed = memory.weights + buffers + _HEADROOM
     room = (memory.available - fixed) // memory.block

@@ -80,6 +80,7 @@ class Meter:
                     active_blocks=use.active,
                     total_blocks=use.total,
                     draft=draft,
+                    dispatch=cost.dispatch,
                     accepted=counts if self._speculates else None,
                 )
             )

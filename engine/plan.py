@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tailrace.engine.sampling.params import Sampling, Variant
+from tailrace.telemetry.records import DispatchRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +120,7 @@ class Cost:
     graph: str | None = None
     padding: int = 0
     laps: list[tuple[str, float]] = field(default_factory=list)  # Each kernel's, if profiled.
+    dispatch: DispatchRecord | None = None  # If other ranks took part.
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,13 @@ class EngineSettings:
     speculate: Literal["off", "ngram", "draft", "mtp"] = "off"
     draft_model: str | None = None
     draft_tokens: int | None = None
+    tensor_parallel: int = 1
+    expert_parallel: int = 1  # If both are above 1, they are equal.
+    rank_timeout: float = 60
+
+    @property
+    def ranks(self) -> int:
+        return max(self.tensor_parallel, self.expert_parallel)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from tailrace.engine.errors import StartupError
 from tailrace.engine.limits import Limits, Memory, fit_limits
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.decoder import block_bytes
+from tailrace.engine.models.share import Share
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.engine.speculation.loading import DraftModel
@@ -31,15 +32,20 @@ class Sizing:
         vocab: int,
         target: Target,
         second: Checkpoint | None,
+        rank: int = 0,
     ) -> None:
         """Refuses a hopeless model, before it is downloaded. `second` is the draft model."""
         self._checkpoint, self._second = checkpoint, second
         self._settings, self._target = settings, target
         self.vocab = min(vocab, checkpoint.spec.vocab)
         self._drafting = DraftModel.choose(settings.speculate, checkpoint, second, self.vocab)
-        self._drafted = self._drafting.parameters if self._drafting else 0
-        self.parameters = checkpoint.spec.matrix_parameters + self._drafted
-        self._check_package_settings()
+        parallel = settings.tensor_parallel, settings.expert_parallel
+        self.share = Share.of(checkpoint.spec, rank, *parallel, checkpoint.package is not None)
+        # A draft model is not divided.
+        self._models = [(checkpoint, self.share, settings.speculate == "mtp")]
+        self._models += [(second, Share.of(second.spec), False)] if second else []
+        self.parameters = sum(sum(share.parameters(mtp)) for _, share, mtp in self._models)
+        self._check_package_settings(rank)
         self.fit(self.memory(torch.bfloat16))  # The narrowest precision.
         self._check_sizes(checkpoint.spec)
         with in_draft_model():
@@ -50,27 +56,26 @@ class Sizing:
         kernels, settings, drafting = self._target.kernels(dtype), self._settings, self._drafting
         each = kernels.int8_bytes if settings.weights == "int8" else dtype.itemsize
 
-        def weigh(source: Checkpoint, parameters: int, predictors: int = 0) -> int:
-            if source.package:
-                return source.package.resident_bytes(kernels.int8_bytes, predictors)
-            return int(parameters * each)
-
-        checkpoint, spec = self._checkpoint, self._checkpoint.spec
-        if self._second:
-            weights = weigh(checkpoint, spec.matrix_parameters) + weigh(self._second, self._drafted)
-        else:
-            weights = weigh(checkpoint, self.parameters, int(drafting is not None))
+        weights = sum(
+            source.package.resident_bytes(kernels.int8_bytes, predicts, share)
+            if source.package
+            else int(each * sum(share.parameters(predicts)))
+            for source, share, predicts in self._models
+        )
+        checkpoint, spec = self._checkpoint, self.share.spec
         block = block_bytes(kernels, spec) + (drafting.block_bytes(kernels) if drafting else 0)
         packed = checkpoint.package is not None
         return Memory(self._target.available_memory(), weights, block, packed=packed)
 
     def fit(self, memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
-        spec, draft = self._checkpoint.spec, self._drafting.spec if self._drafting else None
+        spec, draft = self.share.spec, self._drafting.spec if self._drafting else None
         return fit_limits(self._settings, spec, memory, self._target.threads, self.vocab, draft)
 
-    def _check_package_settings(self) -> None:
+    def _check_package_settings(self, rank: int) -> None:
         settings, location = self._settings, self._checkpoint.location
         packed = [bool(source.package) for source in (self._checkpoint, self._second) if source]
+        if rank and settings.draft_model:
+            return  # Only rank 0 has opened it, and checks these.
         if settings.package_activations != "auto" and not any(packed):
             raise StartupError(f"--package-activations needs a package, and {location} is not one")
         if settings.weights == "int8" and all(packed):

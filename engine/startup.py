@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 from tailrace.engine import host
 from tailrace.engine.errors import StartupError, one_line
@@ -13,6 +14,10 @@ from tailrace.engine.models.coded import Paths
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.tensors import RandomTensors, Tensors
 from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.parallel.group import Group
+from tailrace.engine.parallel.joining import roll_call
+from tailrace.engine.parallel.layers import Spread
+from tailrace.engine.parallel.lockstep import Leader
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.settings import EngineSettings, Resolved
@@ -33,6 +38,8 @@ class Loaded:
     limits: Limits
     memory: Memory
     resolved: dict[str, Resolved]  # Only the settings that were left to the engine.
+    ranks: list[dict[str, Any]]  # A description of each, if there are several.
+    leader: Leader | None  # On rank 0 of several, steps go through it.
 
     def counts(self) -> EngineCounts:
         """Read while the engine runs, so they may be a step apart."""
@@ -61,15 +68,17 @@ def load(
     vocab: int,
     target: Target | None = None,
     draft: Checkpoint | None = None,
+    group: Group | None = None,
 ) -> Loaded:
     """Ids from `vocab` on are never sampled. `target` overrides the one that the settings name.
 
-    `draft` is the draft model, which must share the checkpoint's tokenizer.
+    `draft` is the draft model, which must share the checkpoint's tokenizer. Every rank of a
+    `group` must make this call.
     """
     try:
         target = target or choose_target(settings)
         with contextlib.nullcontext() if target.gpu else torch_pool_idle():
-            return _load(checkpoint, settings, vocab, target, draft)
+            return _load(checkpoint, settings, vocab, target, draft, group)
     except StartupError:
         raise
     except Exception as error:  # Memory, files, the driver and the compiler each have their own.
@@ -82,31 +91,37 @@ def _load(
     vocab: int,
     target: Target,
     second: Checkpoint | None,
+    group: Group | None,
 ) -> Loaded:
     phases, resolved = checkpoint.phases, dict(target.resolved)
     if target.gpu and settings.trace_detail == "kernel":
         settings = replace(settings, graphs="off")
         resolved["graphs"] = Resolved("off", "a GPU's kernels can't be timed within a graph")
-    sizing = Sizing(checkpoint, settings, vocab, target, second)
+    sizing = Sizing(checkpoint, settings, vocab, target, second, group.rank if group else 0)
+    spread = Spread(group, sizing.share) if group else None
     paths, vocab = Paths(), sizing.vocab
-    if checkpoint.package or (second and second.package):
+    if checkpoint.package or (second and second.package) or settings.package_activations != "auto":
         paths = _choose_paths(settings, target, resolved)
 
     def read(source: Checkpoint) -> Tensors:
         if settings.load_format != "random":
-            return source.tensors()
+            return source.tensors(whole=source is second or not group)
         return RandomTensors(source.spec.names, source.dtype, target.kernels(source.dtype).device)
+
+    def fit(memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
+        return _agreed(group, *sizing.fit(memory)) if group else sizing.fit(memory)
 
     with in_draft_model():
         draft_tensors = read(second) if second else None
     tensors = read(checkpoint)
     kernels, memory = target.kernels(tensors.dtype), sizing.memory(tensors.dtype)
-    limits, why = sizing.fit(memory)
+    limits, why = fit(memory)
 
     def weights(source: Checkpoint, own: Tensors, predicts: bool) -> tuple[Decoder, Decoder | None]:
         package = source.package
         int8, coder = (True, package.coded) if package else (settings.weights == "int8", None)
-        loader = WeightLoader(own, source.spec, kernels, int8, limits.context, coder, paths)
+        ranks = None if source is second else spread
+        loader = WeightLoader(own, source.spec, kernels, int8, limits.context, coder, paths, ranks)
         if predicts and not (loader.has_predictor or settings.load_format == "random"):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
         model = loader.load()
@@ -129,6 +144,8 @@ def _load(
         if second and draft_tensors:
             with in_draft_model():
                 draft, _ = weights(second, draft_tensors, False)
+    if group:  # So that a rank which can't load says why, before any of them waits for it.
+        group.meeting.share("load its weights", None)
     if target.gpu:
         with (
             phases("kernels.compile") as noted,
@@ -138,7 +155,7 @@ def _load(
             noted["variants"] = getattr(kernels, "variants", None)
         target.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
         memory = replace(memory, measured=measured)
-        limits, why = sizing.fit(memory)
+        limits, why = fit(memory)
 
     with phases(
         "buffers.allocate", kv_blocks=limits.blocks, kv_bytes=limits.blocks * memory.block
@@ -158,11 +175,40 @@ def _load(
     host.return_freed_memory()
 
     pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
-    speculating = speculator(model, draft, runner, pool, limits) if limits.drafts else None
+    leader = Leader(runner, group, settings.rank_timeout) if group and not group.rank else None
+    speculating = speculator(model, draft, runner, pool, limits, leader) if limits.drafts else None
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens, speculating)
+    ranks = roll_call(group, target, memory.weights) if group else []
     return Loaded(
-        runner, scheduler, kernels.name, target.description, vocab, limits, memory, resolved | why
+        runner,
+        scheduler,
+        kernels.name,
+        target.description,
+        vocab,
+        limits,
+        memory,
+        resolved | why,
+        ranks,
+        leader,
     )
+
+
+def _agreed(
+    group: Group, own: Limits, why: dict[str, Resolved]
+) -> tuple[Limits, dict[str, Resolved]]:
+    """Ranks differ in memory and in cores, but run the same steps."""
+    each = group.meeting.share("size its buffers", astuple(own))
+    least = Limits(*map(min, zip(*each, strict=True)))
+    settings = {
+        "max_model_len": least.context,
+        "max_num_seqs": least.rows,
+        "max_num_batched_tokens": least.step_tokens,
+        "kv_cache_tokens": least.blocks * BLOCK_SIZE,
+    }
+    lowered = (name for name in why.keys() & settings if why[name].value != settings[name])
+    return least, why | {
+        name: Resolved(settings[name], "all that another rank has room for") for name in lowered
+    }
 
 
 def _choose_paths(settings: EngineSettings, target: Target, resolved: dict[str, Resolved]) -> Paths:

@@ -37,15 +37,21 @@ def torch_pool_idle() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def cpu_target(settings: EngineSettings, kernels: Kernels[Any, Any] | None = None) -> Target:
-    """`kernels` overrides the best set for this machine."""
-    threads, resolved = settings.threads or host.usable_cores(), {}
+def cpu_target(
+    settings: EngineSettings, kernels: Kernels[Any, Any] | None = None, ranks: int = 1
+) -> Target:
+    """`kernels` overrides the best set for this machine, which `ranks` share evenly."""
+    threads, resolved = settings.threads or max(1, host.usable_cores() // ranks), {}
     if settings.threads is None:
-        resolved["threads"] = Resolved(threads, "physical cores within the affinity and CPU quota")
+        reason = "physical cores within the affinity and CPU quota" + f", over {ranks} ranks" * (
+            ranks > 1
+        )
+        resolved["threads"] = Resolved(threads, reason)
     if not settings.deterministic:
         resolved["deterministic"] = Resolved(True, "the CPU kernels always are")
     chosen = kernels or CpuKernels(runnable_sets()[0], threads)
-    return Target(f"threads: {threads}", lambda _: chosen, host.available_memory, resolved, threads)
+    memory = cache(lambda: host.available_memory() // ranks) if ranks > 1 else host.available_memory
+    return Target(f"threads: {threads}", lambda _: chosen, memory, resolved, threads)
 
 
 def gpu_target(settings: EngineSettings, device: Device) -> Target:
@@ -64,19 +70,22 @@ def _open_gpu() -> Device:
     return cuda.CudaDevice()
 
 
-def choose_target(settings: EngineSettings) -> Target:
+def choose_target(settings: EngineSettings, ranks: int = 1) -> Target:
+    """For one of the `ranks` on this host."""
     if settings.device == "cpu":
-        return cpu_target(settings)
+        return cpu_target(settings, ranks=ranks)
     try:
         # Asking torch first keeps Triton and the driver's bindings out of a CPU server.
         if settings.device == "auto" and not torch.cuda.is_available():
             raise UnusableGpuError("torch finds no GPU")
         target = gpu_target(settings, _open_gpu())
+        if ranks > 1 and (count := torch.cuda.device_count()) < ranks:
+            raise StartupError(f"this host has {ranks} ranks but {count} GPUs; each needs its own")
         choice = Resolved("cuda", f"{target.description} is usable")
     except UnusableGpuError as error:
         if settings.device == "cuda":
             raise StartupError(f"--device cuda can't work: {error}") from None
-        target, choice = cpu_target(settings), Resolved("cpu", str(error))
+        target, choice = cpu_target(settings, ranks=ranks), Resolved("cpu", str(error))
     if settings.device == "auto":
         return replace(target, resolved={"device": choice, **target.resolved})
     return target

@@ -14,6 +14,7 @@ import click
 
 from tailrace.engine.errors import EngineError, StartupError, printable
 from tailrace.service.flags import from_flags, gather, launch_flags, listen
+from tailrace.service.processes import launched_rank
 from tailrace.service.settings import Given, build_settings, check_digest, from_environment
 
 _BAR_STEPS = 1000
@@ -54,6 +55,10 @@ def serve(config: str | None, **flags: object) -> None:
     settings = build_settings(gather(config, flags))
     if settings.log_format == "json":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if launched_rank(settings):
+        from tailrace.service.worker import follow_under_torchrun
+
+        follow_under_torchrun(settings)
     with listen(settings) as listener:
         from tailrace.service.server import run
 

@@ -118,7 +118,7 @@ class Doctor:
         from tailrace.engine.targets import choose_target
 
         try:
-            self._target = target = choose_target(self._settings)
+            self._target = target = choose_target(self._settings, self._settings.ranks)
         except StartupError as error:
             raise StartupError(f"{error}; mend that, or use --device cpu") from None
         libraries.mapped()  # The driver's are there by now.

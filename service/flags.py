@@ -55,6 +55,9 @@ _FLAGS = [
     click.option(
         "--draft-tokens", metavar="N", help="Most drafts for a request's step.  [default: 7]"
     ),
+    click.option("--tensor-parallel", metavar="N", help="Ranks that divide every matrix."),
+    click.option("--expert-parallel", metavar="N", help="Ranks that divide the experts."),
+    click.option("--rank-timeout", metavar="SECONDS", help="For a wait on a rank.  [default: 60]"),
     click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]"),
     click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats."),
     click.option(

@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tailrace.engine.errors import EngineError, RequestError, StartupError, one_line
@@ -47,28 +47,37 @@ class Visit:
         return intervals, split(now - self.arrived, self.upload, intervals)
 
 
+@contextlib.contextmanager
+def checked_variables() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each exporter has kinds of its own.
+        raise StartupError(f"an OTEL_* variable is not valid: {one_line(error)}") from None
+
+
+def flush(**shutdowns: Callable[[], None]) -> None:
+    """It doesn't wait long for a collector."""
+    threads = {what: threading.Thread(target=work, daemon=True) for what, work in shutdowns.items()}
+    for thread in threads.values():
+        thread.start()
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    for what, thread in threads.items():
+        thread.join(max(0, deadline - time.monotonic()))
+        if thread.is_alive():
+            _log.warning("the collector did not take the last %s in %d s", what, _FLUSH_SECONDS)
+
+
 class Ledger:
     def __init__(self, model: str) -> None:
         self.open: set[Visit] = set()
         self.outcomes: Counter[Outcome] = Counter()
         self.model = model
-        try:
+        with checked_variables():
             self.tracing = tracing = Tracing()
             self.metrics = Metrics(model, lambda: tracing.counts)
-        except Exception as error:  # Each exporter has kinds of its own.
-            raise StartupError(f"an OTEL_* variable is not valid: {one_line(error)}") from None
 
     def close(self) -> None:
-        """Flushes, but doesn't wait long for a collector."""
-        work = (self.tracing.shutdown, self.metrics.shutdown)
-        threads = [threading.Thread(target=shutdown, daemon=True) for shutdown in work]
-        for thread in threads:
-            thread.start()
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        for thread, what in zip(threads, ("spans", "metrics"), strict=True):
-            thread.join(max(0, deadline - time.monotonic()))
-            if thread.is_alive():
-                _log.warning("the collector did not take the last %s in %d s", what, _FLUSH_SECONDS)
+        flush(spans=self.tracing.shutdown, metrics=self.metrics.shutdown)
         self.metrics.engine_counts = None
 
     @contextlib.contextmanager

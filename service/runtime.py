@@ -59,6 +59,7 @@ def report(model: ServedModel) -> dict[str, Any]:
         "kernels": engine.kernels,
         "processor": engine.processor,
         "weight_bytes": engine.memory.weights,
+        "ranks": engine.ranks,
         "package": _package(model.checkpoint, model.settings.package_digest is not None),
         "draft_package": _package(model.draft),
         "activation_paths": _activation_paths(engine.runner),
@@ -113,6 +114,9 @@ def summary(model: ServedModel, url: str) -> str:
         and f"{package.digest} ({'pinned' if pinned else 'intact, not pinned'}; "
         f"activations {engine.runner.paths.mode})",
         "kernels": f"{engine.kernels}, {engine.processor}",
+        "ranks": engine.ranks
+        and f"{len(engine.ranks)} (tensor {model.settings.tensor_parallel}, expert "
+        f"{model.settings.expert_parallel}); the sizes here are rank 0's",
         "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
         "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",

@@ -14,6 +14,7 @@ from tailrace.service.front import Front
 from tailrace.service.grammars import Grammars
 from tailrace.service.intake import Intake, Order
 from tailrace.service.ledger import Ledger, Visit
+from tailrace.service.ranks import Ranks
 from tailrace.service.reply import Reply
 from tailrace.service.schemas import Body
 from tailrace.service.settings import Settings
@@ -38,13 +39,18 @@ def open_draft(settings: Settings, target: Tokenizer, phases: Phases) -> Checkpo
 
 
 class ServedModel:
-    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, launched: bool = False) -> None:
+        """If torchrun has `launched` the other ranks, it starts none itself."""
         self.settings, self.name, self.ledger = settings, settings.name, ledger
         start, phases, error = time.time_ns(), Phases(), None
         described: Attributes = {"model": self.name}
         try:
             with contextlib.ExitStack() as opened:
-                self._load(phases, opened)
+                ranks = (
+                    opened.enter_context(Ranks(settings, launched)) if settings.ranks > 1 else None
+                )
+                self._load(phases, opened, ranks)
+            self._ranks = ranks
             described |= {"kernels": self.engine.kernels, "processor": self.engine.processor}
         except StartupError as raised:
             error = str(raised)
@@ -54,14 +60,18 @@ class ServedModel:
                 StartupRecord(start, time.time_ns(), phases.done, described, error)
             )
         ledger.metrics.engine_counts = self.engine.counts
-        self.engine.scheduler.meter.trace(ledger.tracing.record, settings.trace_detail != "request")
-        self.front = Front(self.engine.scheduler, self.engine.runner, settings.max_queue)
+        scheduler, leader = self.engine.scheduler, self.engine.leader
+        record = leader.keep if leader else ledger.tracing.record
+        scheduler.meter.trace(record, settings.trace_detail != "request")
+        self.front = Front(scheduler, leader or self.engine.runner, settings.max_queue)
+        if leader:
+            leader.start(ledger.tracing.record, self.front.on_exit)
         self.created = int(time.time())
         # Apart from the loop's own threads, so that slow grammars hold up no plain request.
         self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
         self._compiling: set[Future[None]] = set()
 
-    def _load(self, phases: Phases, opened: contextlib.ExitStack) -> None:
+    def _load(self, phases: Phases, opened: contextlib.ExitStack, ranks: Ranks | None) -> None:
         settings = self.settings
         self.checkpoint = checkpoint = Checkpoint(settings.model, phases, settings.package_digest)
         opened.enter_context(checkpoint)
@@ -73,12 +83,19 @@ class ServedModel:
             grammars = Grammars(tokenizer, ends)
             noted["vocabulary"] = tokenizer.size
         self.draft = open_draft(settings, tokenizer, phases)
-        self.engine = engine = load(checkpoint, settings, tokenizer.size, draft=self.draft)
+        given = checkpoint, settings, tokenizer.size
+        self.engine = engine = (
+            ranks.load(*given, self.draft) if ranks else load(*given, draft=self.draft)
+        )
         self.intake = Intake(tokenizer, self.template, grammars, engine.limits, engine.vocab, ends)
 
-    def close(self) -> None:
+    def close(self, reason: str = "the engine is closed") -> None:
+        """Open requests end at once. Ranks stop first, since a step may be waiting for one."""
+        self.front.on_exit(EngineError(reason))
         try:
-            self.front.close()
+            if self._ranks:
+                self._ranks.close()
+            self.front.close(reason)
         finally:
             self._compilers.shutdown(wait=False)
 

@@ -17,6 +17,7 @@ from tailrace.engine.errors import EngineError
 from tailrace.service.app import create_app
 from tailrace.service.ledger import Ledger
 from tailrace.service.logs import logging_to_stderr
+from tailrace.service.processes import launched_rank
 from tailrace.service.runtime import summary
 from tailrace.service.served import ServedModel
 from tailrace.service.settings import Settings
@@ -67,7 +68,9 @@ def _host(site: Site, listener: socket.socket) -> None:
     )
     web.start()
     try:
-        with contextlib.closing(ServedModel(settings, site.ledger)) as model:
+        with contextlib.closing(
+            ServedModel(settings, site.ledger, launched_rank(settings) == 0)
+        ) as model:
             _serve(site, model, url, http, web)
     finally:
         site.draining = http.should_exit = True
@@ -89,7 +92,12 @@ def _serve(
     else:
         print(summary(model, url), flush=True)
 
-    _wait(lambda: signals or model.front.error or not web.is_alive())
+    leader = model.engine.leader
+    _wait(
+        lambda: (
+            signals or (leader and leader.asked_to_stop) or model.front.error or not web.is_alive()
+        )
+    )
     site.draining = True
     deadline = time.monotonic() + site.settings.drain_timeout
     _log.info("draining", extra={"fields": {"open_requests": len(model.ledger.open)}})
@@ -104,7 +112,7 @@ def _serve(
     _on_signals(lambda *_: os._exit(0))
     if model.front.error or not served:
         raise model.front.error or EngineError("the HTTP server stopped by itself")
-    model.front.close(SHUTTING_DOWN)
+    model.close(SHUTTING_DOWN)
 
 
 def _on_signals(handler: Callable[[int, object], None]) -> None:

@@ -62,6 +62,9 @@ _RANGES: dict[str, tuple[float, float]] = {
     "gpu_memory_utilization": (0.01, 1),
     "max_logprobs": (0, 4096),
     "draft_tokens": (1, 31),
+    "tensor_parallel": (1, 1024),
+    "expert_parallel": (1, 1024),
+    "rank_timeout": (0.1, 86400),
     "max_queue": (1, 2**30),
     "sse_keepalive": (0, 3600),
     "stall_timeout": (0.1, 86400),
@@ -143,6 +146,12 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
         drafter, model = given["speculate"], given["draft_model"]
         if drafter.rank <= model.rank:  # Else it overrides a whole stored choice.
             raise StartupError(f"{model.origin} does nothing unless {drafter.origin} is 'draft'")
+    if 1 < min(settings.tensor_parallel, settings.expert_parallel) < settings.ranks:
+        raise StartupError(
+            f"{given['tensor_parallel'].origin} is {settings.tensor_parallel} and "
+            f"{given['expert_parallel'].origin} is {settings.expert_parallel}, but they divide "
+            "the same ranks, so they must be equal"
+        )
     for origin in settings.origins_allowed:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
             raise StartupError(

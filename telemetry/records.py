@@ -1,10 +1,11 @@
 """Plain records of what happened. Times are nanoseconds since the epoch."""
 
 import contextlib
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from tailrace.telemetry.timeline import Cause, Interval
 
@@ -59,6 +60,39 @@ class RequestRecord:
     seconds: dict[Cause, float]
 
 
+class SpanIds(NamedTuple):
+    """Chosen before the span is made, so that other processes can name it as a parent."""
+
+    trace: int
+    span: int
+
+    @classmethod
+    def new(cls) -> Self:
+        return cls(secrets.randbits(128) or 1, secrets.randbits(64) or 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    """One rank's work on a step."""
+
+    parent: SpanIds
+    rank: int
+    step: int | None
+    start: int
+    end: int
+    phases: Sequence[Phase]
+    failure: tuple[str, Attributes] | None = None  # The error, and its facts.
+
+
+@dataclass(frozen=True, slots=True)
+class DispatchRecord:
+    """Rank 0 hands a step to all ranks, itself included."""
+
+    start: int
+    ranks: int
+    own: Execution
+
+
 class Member(NamedTuple):
     trace: object
     tokens: int
@@ -82,6 +116,7 @@ class StepRecord:
     total_blocks: int
     draft: Phase | None = None
     accepted: Sequence[int] | None = None  # Drafts by member, if the engine speculates.
+    dispatch: DispatchRecord | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Link, Span, SpanContext, StatusCode, Tracer, set_span_in_context
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.trace import (
+    Link,
+    NonRecordingSpan,
+    Span,
+    SpanContext,
+    StatusCode,
+    TraceFlags,
+    Tracer,
+    set_span_in_context,
+)
 
-from tailrace.telemetry.records import Attributes, Phase, RequestRecord, StartupRecord, StepRecord
+from tailrace.telemetry.records import (
+    Attributes,
+    DispatchRecord,
+    Execution,
+    Phase,
+    RequestRecord,
+    StartupRecord,
+    StepRecord,
+)
 from tailrace.telemetry.timeline import slowest
 
 MOST_LINKS = 16_384  # A full step has no more requests.
@@ -28,6 +46,20 @@ class RequestTrace:
     def id(self) -> str | None:
         context = self.span.get_span_context()
         return f"{context.trace_id:032x}" if context.is_valid else None
+
+
+class ChosenIds(RandomIdGenerator):
+    """Random, but for the next id of a kind where one has been set."""
+
+    trace = span = 0
+
+    def generate_trace_id(self) -> int:
+        chosen, self.trace = self.trace, 0
+        return chosen or super().generate_trace_id()
+
+    def generate_span_id(self) -> int:
+        chosen, self.span = self.span, 0
+        return chosen or super().generate_span_id()
 
 
 def known(attributes: Attributes, prefix: str = "") -> dict[str, Any]:
@@ -75,7 +107,43 @@ def emit_request(tracer: Tracer, record: RequestRecord) -> None:
     span.end(record.ended)
 
 
-def emit_step(tracer: Tracer, record: StepRecord) -> None:
+def emit_dispatch(
+    tracer: Tracer, ids: ChosenIds, record: DispatchRecord, step: Span | None = None
+) -> None:
+    """Without a `step`, as when it has failed, this span is the root of its trace."""
+    own, context = record.own, set_span_in_context(step) if step else Context()
+    ids.trace, ids.span = 0 if step else own.parent.trace, own.parent.span
+    attributes = known({"tailrace.ranks": record.ranks, "tailrace.step.number": own.step})
+    span = tracer.start_span(
+        "worker.dispatch", context, attributes=attributes, start_time=record.start
+    )
+    _explain(span, own)
+    emit_execution(tracer, own)
+    span.end(own.end)
+
+
+def emit_execution(tracer: Tracer, record: Execution) -> None:
+    parent = NonRecordingSpan(SpanContext(*record.parent, True, TraceFlags(TraceFlags.SAMPLED)))
+    attributes = known({"tailrace.rank": record.rank, "tailrace.step.number": record.step})
+    span = tracer.start_span(
+        "worker.execute",
+        set_span_in_context(parent),
+        attributes=attributes,
+        start_time=record.start,
+    )
+    for phase in record.phases:
+        _child(tracer, span, phase)
+    _explain(span, record)
+    span.end(record.end)
+
+
+def _explain(span: Span, record: Execution) -> None:
+    if record.failure:
+        _fail(span, record.failure[0])
+        span.set_attributes(known(record.failure[1], "tailrace.wait."))
+
+
+def emit_step(tracer: Tracer, ids: ChosenIds, record: StepRecord) -> None:
     """A trace of its own, since it belongs to all of its requests alike."""
     prompt = sum(member.tokens for member in record.members if member.is_prompt)
     attributes: Attributes = {
@@ -97,6 +165,7 @@ def emit_step(tracer: Tracer, record: StepRecord) -> None:
         if isinstance(trace, RequestTrace):  # A request's choices share one.
             shares[trace][f"tailrace.step.{'prompt' if is_prompt else 'decode'}_tokens"] += tokens
     attributes["tokens_by_link"] = [share.total() for share in shares.values()]
+    ids.trace = record.dispatch.own.parent.trace if record.dispatch else 0
     span = tracer.start_span(
         "engine.step",
         Context(),
@@ -109,6 +178,8 @@ def emit_step(tracer: Tracer, record: StepRecord) -> None:
         trace.steps.append((record.end, span.get_span_context()))
     for phase in (*_speculation_phases(record), *_kernel_phases(record)):
         _child(tracer, span, phase)
+    if record.dispatch:
+        emit_dispatch(tracer, ids, record.dispatch, span)
     span.end(record.end)
 
 

@@ -12,9 +12,16 @@ from opentelemetry.trace import SpanKind
 
 from tailrace.telemetry import spans
 from tailrace.telemetry.exporters import CountingProcessor, exporters, resource, setting
-from tailrace.telemetry.records import Attributes, RequestRecord, StartupRecord, StepRecord
+from tailrace.telemetry.records import (
+    Attributes,
+    DispatchRecord,
+    Execution,
+    RequestRecord,
+    StartupRecord,
+    StepRecord,
+)
 
-Record = RequestRecord | StepRecord | StartupRecord
+Record = RequestRecord | StepRecord | StartupRecord | DispatchRecord | Execution
 
 _log = logging.getLogger(__name__)
 _BACKLOG = 8192
@@ -33,9 +40,14 @@ class Tracing:
         links = None if setting("OTEL_SPAN_LINK_COUNT_LIMIT") else spans.MOST_LINKS
         # Not the global provider, which belongs to a program that embeds the engine. The sampler
         # picks requests, and a step is wanted whenever one of its requests is.
+        self._ids = spans.ChosenIds()  # Only for the thread below.
+        kinds = (
+            (None if self.enabled else sampling.ALWAYS_OFF, None),
+            (sampling.ALWAYS_ON, self._ids),
+        )
         providers = [
-            TracerProvider(sampler, resource(), False, span_limits=SpanLimits(max_links=links))
-            for sampler in (None if self.enabled else sampling.ALWAYS_OFF, sampling.ALWAYS_ON)
+            TracerProvider(sampler, resource(), False, None, ids, SpanLimits(max_links=links))
+            for sampler, ids in kinds
         ]
         for provider in providers:
             for processor in self._processors:
@@ -85,7 +97,11 @@ class Tracing:
             try:
                 match record:
                     case StepRecord():
-                        spans.emit_step(self._sure_tracer, record)
+                        spans.emit_step(self._sure_tracer, self._ids, record)
+                    case DispatchRecord():
+                        spans.emit_dispatch(self._sure_tracer, self._ids, record)
+                    case Execution():
+                        spans.emit_execution(self._sure_tracer, record)
                     case RequestRecord():
                         spans.emit_request(self._tracer, record)
                     case StartupRecord() if "always_off" not in setting("OTEL_TRACES_SAMPLER"):

@@ -15,7 +15,7 @@ from tailrace.engine.models.faults import faults
 from tailrace.engine.models.hub import Repository
 from tailrace.engine.models.tensors import TensorFiles, Tensors
 from tailrace.engine.packages.documents import Documents
-from tailrace.engine.packages.manifest import MANIFEST, MARKER
+from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
 from tailrace.engine.packages.package import Package
 from tailrace.engine.packages.seal import SealedFolder, listed_files, looks_sealed
 from tailrace.telemetry.records import Phases
@@ -102,6 +102,7 @@ class Checkpoint:
 
     def _read_config(self, model: str) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")
+        self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
         self.family = raw.pop("model_type", None)
         if self.family == "deepseek_v4":
             raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
@@ -149,11 +150,13 @@ class Checkpoint:
         lists = (ids if isinstance(ids, list) else [ids] for ids in found)
         return {token for ids in lists for token in ids if isinstance(token, int)}
 
-    def tensors(self) -> Tensors:
+    def tensors(self, whole: bool = True) -> Tensors:
+        """Unless the `whole` will be read, a package's files are not hashed beforehand."""
         if not self.package:
             return self.files()
         with self.phases("package.verify", digest=self.package.digest):
-            self.package.sealed.check_files()
+            sealed = self.package.sealed
+            sealed.check_files() if whole else sealed.locate_tensors()
         return self.package
 
     def files(self) -> TensorFiles:

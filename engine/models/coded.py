@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from torch import Tensor
+
 from tailrace.engine.models.activations import Activations
 from tailrace.kernels.interface import Batch, CodedCall, Kernels
 
@@ -18,11 +20,11 @@ class Paths:
     eager: Counter[tuple[str, Path]] = field(default_factory=Counter)  # Passes, by phase.
     _launched: set[Path] = field(default_factory=set)
 
-    def launch(self, batch: Batch) -> tuple[Path, ...]:
+    def launch(self, marked: bool) -> tuple[Path, ...]:
         if self.mode != "split":
             paths: tuple[Path, ...] = (self.mode,)
         else:
-            paths = ("a8",) if batch.in_prompt is None else ("a16", "a8")
+            paths = ("a16", "a8") if marked else ("a8",)
         self._launched.update(paths)
         return paths
 
@@ -47,10 +49,10 @@ class CodedMlp:
     experts: object
     paths: Paths
 
-    def run(self, k: Kernels[Any, Any], x: Activations, batch: Batch) -> None:
-        self.mix(k, x, batch, CodedCall(False))
+    def run(self, k: Kernels[Any, Any], x: Activations, caches: object, batch: Batch) -> tuple[()]:
+        self.mix(k, x.delta, x.normed, CodedCall(False, in_prompt=batch.in_prompt))
+        return ()
 
-    def mix(self, k: Kernels[Any, Any], x: Activations, batch: Batch, call: CodedCall) -> None:
-        for path in self.paths.launch(batch):
-            own = replace(call, a8=path == "a8", in_prompt=batch.in_prompt)
-            k.mix_coded(x.delta, x.normed, self.experts, own)
+    def mix(self, k: Kernels[Any, Any], out: Tensor, x: Tensor, call: CodedCall) -> None:
+        for path in self.paths.launch(call.in_prompt is not None):
+            k.mix_coded(out, x, self.experts, replace(call, a8=path == "a8"))

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
-from tailrace.engine.models.coded import CodedMlp, Paths
-from tailrace.engine.models.layers import Attention, GroupedAttention, LatentAttention, Mixture, Mlp
+from tailrace.engine.models.coded import Paths
+from tailrace.engine.models.layers import Collective, Launch, Sublayer
 from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.parallel.layers import Spread
 from tailrace.kernels.interface import BLOCK_SIZE, Batch, Kernels, Norm
 
 
@@ -22,9 +23,9 @@ def block_bytes(kernels: Kernels[Any, Any], spec: ModelSpec) -> int:
 @dataclass(frozen=True, slots=True)
 class Layer:
     attention_norm: Norm
-    attention: GroupedAttention | LatentAttention
+    attention: Sublayer
     mlp_norm: Norm
-    mlp: Mlp | CodedMlp | Mixture
+    mlp: Sublayer
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,7 @@ class Decoder:
     final_norm: Norm
     head: object
     paths: Paths  # A draft model shares its target's.
+    spread: Spread | None = None  # With other ranks, `spec` has only this one's widths.
     merge: Merge | None = None
 
     def allocate_caches(self, blocks: int) -> list[Any]:
@@ -56,15 +58,18 @@ class Decoder:
 
     def trunk(
         self, batch: Batch, caches: Sequence[object], buffers: Activations
-    ) -> Iterator[Attention]:
+    ) -> Iterator[Launch]:
         """Caches the batch's tokens, and leaves their final states in `buffers.normed`.
 
-        The caller launches each attention that it yields. All else depends only on the number of
-        tokens, so it can be captured in pieces for steps of any make-up. With `merge`, the earlier
-        states must be in `buffers.normed` to begin with.
+        The caller launches each attention and collective that it yields. All else depends only on
+        the number of tokens, so it can be captured in pieces for steps of any make-up. With
+        `merge`, the earlier states must be in `buffers.normed` to begin with.
         """
         k, x, unused = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
-        k.embed(x.residual, self.embedding, batch.tokens)
+        if self.spread and self.spread.share.by_tensor:
+            yield self.spread.embed(k, x.residual, self.embedding, batch.tokens)
+        else:
+            k.embed(x.residual, self.embedding, batch.tokens)
         delta = None
         if self.positions is not None:
             k.embed(delta := x.delta, self.positions, batch.positions)
@@ -78,14 +83,17 @@ class Decoder:
             k.norm(x.normed, x.residual, delta, layer.attention_norm)
             yield from layer.attention.run(k, x, unused, batch)
             k.norm(x.normed, x.residual, delta := x.delta, layer.mlp_norm)
-            layer.mlp.run(k, x, batch)
+            yield from layer.mlp.run(k, x, unused, batch)
         k.norm(x.normed, x.residual, x.delta, self.final_norm)
 
-    def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> None:
+    def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> list[Collective]:
         """After the trunk, writes the logits [N, vocab] of the batch's picks.
 
-        It leaves their states in `buffers.delta`.
+        It leaves their states in `buffers.delta`. The caller launches what it returns.
         """
         picked = buffers.delta[: len(batch.picks)]
         self.kernels.select(picked, buffers.normed, batch.picks)
+        if self.spread and self.spread.share.by_tensor:
+            return [self.spread.score(self.kernels, logits, picked, self.head)]
         self.kernels.linear(logits, picked, self.head)
+        return []

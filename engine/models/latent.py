@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.models.layers import Indexer, LatentAttention
-from tailrace.engine.models.packing import Packer
+from tailrace.engine.models.packing import Linear, Packer
+from tailrace.engine.models.share import Share, scaled
 from tailrace.engine.models.spec import LayerSpec, ModelSpec
 from tailrace.kernels.interface import Norm
 
@@ -14,12 +15,13 @@ _EPS = 1e-6  # Of the norms within attention, whatever the config has for the ot
 
 
 def latent_attention(
-    at: Packer, spec: ModelSpec, layer: LayerSpec, rope: Callable[[int], Tensor], out: object
+    at: Packer, share: Share, layer: LayerSpec, rope: Callable[[int], Tensor], out: object
 ) -> LatentAttention:
     """`rope` gives the table for heads of a size."""
+    spec = share.whole
     assert spec.latent
     assert spec.rope
-    latent, heads, hidden = spec.latent, spec.heads, spec.hidden
+    latent, heads, hidden = spec.latent, len(share.heads), spec.hidden
     rank, plain, rotary = latent.rank, latent.plain_dim, latent.rotary_dim
     order = spec.rope.order(rotary, latent.interleaved)
     if not latent.indexer:
@@ -28,6 +30,9 @@ def latent_attention(
     def norm(name: str, width: int) -> Norm:
         return Norm(at.vector(f"self_attn.{name}.weight", width), _EPS)
 
+    def own_heads(name: str, each: int, inputs: int) -> Linear:
+        return at.linear(name, spec.heads * each, inputs, rows=scaled(share.heads, each))
+
     query, name = None, "self_attn.q_proj"
     if latent.query_rank:
         down = at.linear("self_attn.q_a_proj", latent.query_rank, hidden, spec.qkv_bias)
@@ -35,10 +40,10 @@ def latent_attention(
             (at.pack(down), norm("q_a_layernorm", latent.query_rank)),
             "self_attn.q_b_proj",
         )
-    queries = at.linear(name, heads * (plain + rotary), latent.query_rank or hidden)
+    queries = own_heads(name, plain + rotary, latent.query_rank or hidden)
     by_head = torch.arange(heads * (plain + rotary)).view(heads, -1)
     down = at.linear("self_attn.kv_a_proj_with_mqa", rank + rotary, hidden, spec.qkv_bias)
-    up = at.linear("self_attn.kv_b_proj", heads * (plain + spec.head_dim), rank).weight
+    up = own_heads("self_attn.kv_b_proj", plain + spec.head_dim, rank).weight
     up = up.view(heads, -1, rank)
     return LatentAttention(
         query=query,

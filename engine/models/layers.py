@@ -4,10 +4,10 @@ Matrices are whatever the back end packed. An attention takes its caches from th
 model, and yields the launches whose grids depend on more than the number of tokens.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -26,6 +26,25 @@ from tailrace.kernels.interface import (
 
 Attention = Callable[[Batch], None]
 """Launches one layer's attention for a step."""
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """Work that waits for other ranks, so that no graph can hold it."""
+
+    run: Callable[[], None]
+
+    def __call__(self, batch: Batch | None = None) -> None:
+        self.run()
+
+
+Launch = Attention | Collective
+
+
+class Sublayer(Protocol):
+    def run(
+        self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
+    ) -> Iterable[Launch]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,8 +135,9 @@ class Mlp:
     activation: Activation
     reduce: object
 
-    def run(self, k: Kernels[Any, Any], x: Activations, batch: Batch) -> None:
+    def run(self, k: Kernels[Any, Any], x: Activations, caches: object, batch: Batch) -> tuple[()]:
         self.run_in(k, x, x.expanded, x.activated)
+        return ()
 
     def run_in(
         self, k: Kernels[Any, Any], x: Activations, expanded: Tensor, activated: Tensor
@@ -134,15 +154,32 @@ class Mixture:
     experts: object  # Or a CodedMlp.
     shared: Mlp | CodedMlp | None
 
-    def run(self, k: Kernels[Any, Any], x: Activations, batch: Batch) -> None:
+    def run(self, k: Kernels[Any, Any], x: Activations, caches: object, batch: Batch) -> tuple[()]:
+        self.route(k, x, batch.in_prompt)
+        add = self.shared is not None
+        self.mix(k, x.delta, x.normed, x.choices, x.weights, add, batch.in_prompt)
+        return ()
+
+    def route(self, k: Kernels[Any, Any], x: Activations, in_prompt: Tensor | None) -> None:
+        """Also runs the shared expert."""
         k.linear(x.routed, x.normed, self.router)
         k.route(x.choices, x.weights, x.routed, self.routing)
         if isinstance(self.shared, Mlp):
             self.shared.run_in(k, x, x.shared_expanded, x.shared_activated)
         elif self.shared:
-            self.shared.run(k, x, batch)
-        add = self.shared is not None
+            self.shared.mix(k, x.delta, x.normed, CodedCall(False, in_prompt=in_prompt))
+
+    def mix(
+        self,
+        k: Kernels[Any, Any],
+        out: Tensor,
+        x: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        add: bool,
+        in_prompt: Tensor | None,
+    ) -> None:
         if isinstance(self.experts, CodedMlp):
-            self.experts.mix(k, x, batch, CodedCall(False, x.choices, x.weights, add))
+            self.experts.mix(k, out, x, CodedCall(False, choices, weights, add, in_prompt))
         else:
-            k.mix(x.delta, x.normed, self.experts, x.choices, x.weights, add)
+            k.mix(out, x, self.experts, choices, weights, add)

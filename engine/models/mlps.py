@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from torch import Tensor
-
 from tailrace.engine.models.coded import CodedMlp, Paths
 from tailrace.engine.models.layers import Mixture, Mlp
-from tailrace.engine.models.packing import Linear, Packer
-from tailrace.engine.models.spec import LayerSpec, MixtureSpec, ModelSpec
+from tailrace.engine.models.packing import ALL, Linear, Packer, chosen_rows
+from tailrace.engine.models.share import Share, scaled
+from tailrace.engine.models.spec import LayerSpec, MixtureSpec
 from tailrace.kernels.interface import ExpertShape
 from tailrace.kernels.trellis import CodedWeights
 
@@ -23,6 +22,16 @@ class MlpSource:
     gated: bool
     biased: bool
     read: Callable[[], Iterator[tuple[Linear, Linear]]]  # Each expert's first and last matrix.
+    # Those that this rank holds, and that `read` gives. `shape` is that of the whole.
+    experts: range
+    channels: range
+
+    @property
+    def own_shape(self) -> ExpertShape:
+        """A rank with only some of the experts is given each choice as a token of its own."""
+        active = self.shape.active if len(self.experts) == self.shape.count else 1
+        sizes = len(self.experts), active, self.shape.hidden, len(self.channels)
+        return ExpertShape(*sizes, self.shape.activation)
 
 
 Coder = Callable[[MlpSource], CodedWeights]
@@ -30,29 +39,32 @@ Coder = Callable[[MlpSource], CodedWeights]
 
 @dataclass(frozen=True, slots=True)
 class MlpLoader:
-    spec: ModelSpec
+    share: Share
     coder: Coder | None
     paths: Paths
 
     def load(self, at: Packer, layer: LayerSpec) -> Mlp | CodedMlp | Mixture:
-        spec, names = self.spec, self.spec.names
+        spec, names = self.share.whole, self.share.whole.names
         if spec.mixture and layer.sparse:
             return self._mixture(at, spec.mixture)
-        source = self._single(at, "mlp", names.mlp_in, names.mlp_out, spec.intermediate)
+        source = self._single(
+            at, "mlp", names.mlp_in, names.mlp_out, spec.intermediate, self.share.channels
+        )
         # The few dense layers of an expert model weigh little, and every token takes them.
         return self._coded(at, source) if self.coder and not spec.mixture else _plain(at, source)
 
     def _single(
-        self, at: Packer, name: str, expand: tuple[str, ...], reduce: str, width: int
+        self, at: Packer, name: str, expand: tuple[str, ...], reduce: str, width: int, own: range
     ) -> MlpSource:
-        hidden, biased = self.spec.hidden, self.spec.mlp_bias
+        spec, count = self.share.whole, len(expand)
+        hidden, biased = spec.hidden, spec.mlp_bias
 
         def read() -> Iterator[tuple[Linear, Linear]]:
-            first = at.joined(expand, [width] * len(expand), hidden, biased)
-            yield first, at.linear(reduce, hidden, width, biased)
+            first = at.joined(expand, [width] * count, hidden, biased, [scaled(own)] * count)
+            yield first, at.linear(reduce, hidden, width, biased, columns=scaled(own))
 
-        shape = ExpertShape(1, 1, hidden, width, self.spec.activation)
-        return MlpSource(at.at + name, shape, len(expand) == 2, biased, read)
+        shape = ExpertShape(1, 1, hidden, width, spec.activation)
+        return MlpSource(at.at + name, shape, count == 2, biased, read, range(1), own)
 
     def _mixture(self, at: Packer, mixture: MixtureSpec) -> Mixture:
         names, shape, routing = mixture.names, mixture.shape, mixture.routing
@@ -60,24 +72,29 @@ class MlpLoader:
         if routing.sigmoid:
             bias = at.vector(f"{names.router}.e_score_correction_bias", shape.count)
             routing = replace(routing, bias=bias)
+        own = self.share.experts, self.share.expert_channels
+        read = partial(_experts, at, mixture, *own)
+        source = MlpSource(f"{at.at}mlp.experts", shape, True, False, read, *own)
         experts: object
         if self.coder:
-            read = partial(_linears, at, mixture)
-            experts = self._coded(at, MlpSource(f"{at.at}mlp.experts", shape, True, False, read))
+            experts = self._coded(at, source)
         else:
-            experts = at.kernels.pack_experts(shape, _experts(at, mixture), int8=at.int8)
+            pairs = ((expand.weight, reduce.weight) for expand, reduce in read())
+            experts = at.kernels.pack_experts(source.own_shape, pairs, int8=at.int8)
         name = "mlp.shared_experts"
         gate, up, down = (f"{name}.{part}_proj" for part in ("gate", "up", "down"))
         if not mixture.shared:
             at.rule_out(f"{down}.weight")
             return Mixture(router, routing, experts, None)
-        source = self._single(at, name, (gate, up), down, mixture.shared)
+        source = self._single(
+            at, name, (gate, up), down, mixture.shared, self.share.shared_channels
+        )
         shared = self._coded(at, source) if self.coder else _plain(at, source)
         return Mixture(router, routing, experts, shared)
 
     def _coded(self, at: Packer, source: MlpSource) -> CodedMlp:
         assert self.coder
-        return CodedMlp(at.kernels.pack_coded(source.shape, self.coder(source)), self.paths)
+        return CodedMlp(at.kernels.pack_coded(source.own_shape, self.coder(source)), self.paths)
 
 
 def _plain(at: Packer, source: MlpSource) -> Mlp:
@@ -85,19 +102,22 @@ def _plain(at: Packer, source: MlpSource) -> Mlp:
     return Mlp(at.pack(expand), source.shape.activation, at.pack(reduce))
 
 
-def _linears(at: Packer, mixture: MixtureSpec) -> Iterator[tuple[Linear, Linear]]:
-    return ((Linear(expand), Linear(reduce)) for expand, reduce in _experts(at, mixture))
-
-
-def _experts(at: Packer, mixture: MixtureSpec) -> Iterator[tuple[Tensor, Tensor]]:
-    names, shape, dtype = mixture.names, mixture.shape, at.files.dtype
+def _experts(
+    at: Packer, mixture: MixtureSpec, experts: range, channels: range
+) -> Iterator[tuple[Linear, Linear]]:
+    names, shape, dtype, own = mixture.names, mixture.shape, at.files.dtype, scaled(channels)
     count, hidden, width = shape.count, shape.hidden, shape.intermediate
-    if "{}" not in names.reduce:
-        expand = at.read(f"{names.expand[0]}.weight", count, 2 * width, hidden)
-        reduce = at.read(f"{names.reduce}.weight", count, hidden, width)
-        yield from zip(expand.to(dtype), reduce.to(dtype), strict=True)
-        return
-    for expert in range(count):
-        expand = at.joined([n.format(expert) for n in names.expand], [width, width], hidden).weight
-        reduce = at.linear(names.reduce.format(expert), hidden, width).weight
-        yield expand.to(dtype), reduce.to(dtype)
+    for expert in experts:
+        if "{}" in names.reduce:
+            parts = [name.format(expert) for name in names.expand]
+            expand = at.joined(parts, [width] * 2, hidden, False, [own] * 2).weight
+            reduce = at.linear(names.reduce.format(expert), hidden, width, columns=own).weight
+        else:
+            one, rows = slice(expert, expert + 1), chosen_rows([width] * 2, [own] * 2)
+            (expand,) = at.read(
+                f"{names.expand[0]}.weight", count, 2 * width, hidden, part=(one, rows)
+            )
+            (reduce,) = at.read(
+                f"{names.reduce}.weight", count, hidden, width, part=(one, ALL, own)
+            )
+        yield Linear(expand.to(dtype)), Linear(reduce.to(dtype))

@@ -19,16 +19,21 @@ _SCALES = "_scale_inv"  # After the name of an FP8 matrix.
 _BYTES_PER_ENTRY = 1 << 14  # Reading this much takes about as long as parsing a header's entry.
 
 
+Part = tuple[slice | Tensor, ...]
+"""Indexes a tensor's first dimensions. At most one is a tensor of indices."""
+
+
 class Tensors(Protocol):
     dtype: torch.dtype
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> Tensor: ...
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """`shape` is that of the whole."""
 
 
 class RandomTensors:
-    """For measuring speed. Each tensor depends only on its name and on the kind of device."""
+    """For measuring speed. Each tensor depends only on its name, its part and the device."""
 
     def __init__(self, names: Names, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
@@ -39,10 +44,12 @@ class RandomTensors:
         """Whatever is optional is absent."""
         return name == self._embedding
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        self._random.manual_seed(zlib.crc32(name.encode()))
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        starts = [index.start for index in part if isinstance(index, slice)]
+        self._random.manual_seed(zlib.crc32(f"{name} {starts}".encode()))
         gain = len(shape) == 1 and name.endswith(".weight")
-        tensor = torch.empty(shape, dtype=self.dtype, device=self._random.device)
+        size = torch.empty(shape, device="meta")[part].shape
+        tensor = torch.empty(size, dtype=self.dtype, device=self._random.device)
         return tensor.normal_(float(gain), 0.02, generator=self._random)
 
 
@@ -99,7 +106,8 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """The file is mapped, so only the pages of `part` are read."""
         if name not in self._paths:
             raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
         tensor = self._fetch(name)
@@ -108,7 +116,9 @@ class TensorFiles:
                 f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
         if self._fp8_block and tensor.dtype == torch.float8_e4m3fn and len(shape) == 2:
-            tensor = self._widen(name, tensor, *self._fp8_block)
+            tensor = self._widen(name, tensor, part, *self._fp8_block)
+        else:
+            tensor = tensor[part]
         if tensor.dtype not in _DTYPES.values():
             raise StartupError(
                 f"{name} is {tensor.dtype}; bfloat16, float16 and float32 are served"
@@ -128,12 +138,15 @@ class TensorFiles:
         self._opened = opened if opened.bytes_left > 0 else None
         return tensor
 
-    def _widen(self, name: str, codes: Tensor, rows: int, columns: int) -> Tensor:
+    def _widen(self, name: str, codes: Tensor, part: Part, rows: int, columns: int) -> Tensor:
         """The last blocks along either side may be partial."""
         height, width = codes.shape
         scales = self.read(name + _SCALES, -(-height // rows), -(-width // columns)).float()
-        wide = torch.empty(height, width, dtype=self.dtype)
-        for first, band in zip(range(0, height, rows), scales, strict=True):
-            part = slice(first, first + rows)
-            wide[part] = codes[part].float() * band.repeat_interleave(columns)[:width]
+        down, across = (*part, slice(None), slice(None))[:2]
+        bands, stripes = torch.arange(height)[down] // rows, torch.arange(width)[across] // columns
+        codes = codes.view(torch.uint8)[part].view(codes.dtype)
+        wide = torch.empty(codes.shape, dtype=self.dtype)
+        for first in range(0, len(codes), rows):
+            some = slice(first, first + rows)
+            wide[some] = codes[some].float() * scales[bands[some]][:, stripes]
         return wide

@@ -12,11 +12,13 @@ from tailrace.engine.errors import StartupError
 from tailrace.engine.models.coded import Paths
 from tailrace.engine.models.decoder import Decoder, Layer, Merge
 from tailrace.engine.models.latent import latent_attention
-from tailrace.engine.models.layers import GroupedAttention
+from tailrace.engine.models.layers import GroupedAttention, Sublayer
 from tailrace.engine.models.mlps import Coder, MlpLoader
 from tailrace.engine.models.packing import Linear, Packer
+from tailrace.engine.models.share import Share, scaled
 from tailrace.engine.models.spec import LayerSpec, ModelSpec
 from tailrace.engine.models.tensors import Tensors
+from tailrace.engine.parallel.layers import Spread
 from tailrace.kernels.interface import Heads, Kernels, Norm
 
 
@@ -30,13 +32,15 @@ class WeightLoader:
         context: int,
         coder: Coder | None = None,
         paths: Paths | None = None,
+        spread: Spread | None = None,
     ) -> None:
-        """With a `coder`, MLPs are trellis-coded, and run on `paths`."""
+        """With a `coder`, MLPs are trellis-coded, and run on `paths`. A `spread` is for ranks."""
         names = spec.names
         bare = f"{names.embedding}.weight" in files
         self._root = Packer(files, kernels, int8, "" if bare else names.prefix)
         self._files, self._spec, self._kernels, self._int8 = files, spec, kernels, int8
-        self._mlps = MlpLoader(spec, coder, paths or Paths())
+        self._spread, self._share = spread, spread.share if spread else Share.of(spec)
+        self._mlps = MlpLoader(self._share, coder, paths or Paths())
         self._rope = cache(partial(_rope_table, spec, context, kernels.device))
 
     @property
@@ -45,11 +49,19 @@ class WeightLoader:
 
     def load(self) -> Decoder:
         self._check_depth()
-        spec = self._spec
-        layers = [self._layer(self._in_layer(i), layer) for i, layer in enumerate(spec.layers)]
+        spec = self._share.spec
+        layers = [self._layer(index, layer) for index, layer in enumerate(spec.layers)]
         embedding, positions, final_norm, head = self._ends()
         return Decoder(
-            self._kernels, spec, embedding, positions, layers, final_norm, head, self._mlps.paths
+            self._kernels,
+            spec,
+            embedding,
+            positions,
+            layers,
+            final_norm,
+            head,
+            self._mlps.paths,
+            self._spread,
         )
 
     def load_predictor(self, model: Decoder) -> Decoder:
@@ -58,8 +70,8 @@ class WeightLoader:
         Its slot i takes token i + 1 and the model's state at position i, after the final norm, and
         scores token i + 2. transformers numbers that slot i + 1, which rotation can't tell apart.
         """
-        merge, layer, final_norm = self._predictor(self._in_layer(len(self._spec.layers)))
-        spec = self._spec.predictor
+        merge, layer, final_norm = self._predictor(len(self._spec.layers))
+        spec = model.spec.predictor
         return replace(model, spec=spec, layers=[layer], final_norm=final_norm, merge=merge)
 
     def parts(self) -> dict[str, Callable[[], object]]:
@@ -67,9 +79,9 @@ class WeightLoader:
         self._check_depth()
         parts: dict[str, Callable[[], object]] = {"tables": self._ends}
         for index, layer in enumerate(self._spec.layers):
-            parts[f"layer-{index}"] = partial(self._layer, self._in_layer(index), layer)
+            parts[f"layer-{index}"] = partial(self._layer, index, layer)
         while self._predicts(index := len(parts) - 1):
-            parts[f"layer-{index}"] = partial(self._predictor, self._in_layer(index))
+            parts[f"layer-{index}"] = partial(self._predictor, index)
         return parts
 
     def _predicts(self, index: int) -> bool:
@@ -92,8 +104,8 @@ class WeightLoader:
         embedding, head = self._tables(final_norm)
         return embedding, positions, final_norm, head
 
-    def _predictor(self, at: Packer) -> tuple[Merge, Layer, Norm]:
-        spec = self._spec.predictor
+    def _predictor(self, index: int) -> tuple[Merge, Layer, Norm]:
+        spec, at = self._spec.predictor, self._in_layer(index)
         joined = at.linear("eh_proj", spec.hidden, 2 * spec.hidden).weight
         from_token, from_state = joined.chunk(2, 1)
         merge = Merge(
@@ -102,7 +114,7 @@ class WeightLoader:
             self._norm(at, "enorm"),
             at.pack(Linear(from_token)),
         )
-        return merge, self._layer(at, *spec.layers), self._norm(at, "shared_head.norm")
+        return merge, self._layer(index, *spec.layers), self._norm(at, "shared_head.norm")
 
     def _in_layer(self, index: int) -> Packer:
         names = self._spec.names
@@ -115,7 +127,8 @@ class WeightLoader:
         names = [f"{self._root.at}{spec.names.embedding}.weight", f"{spec.names.head}.weight"]
         if spec.tied_head:
             names = [name for name in names if name in self._files] or names
-        tables = [self._files.read(name, spec.vocab, spec.hidden) for name in names]
+        own = (scaled(self._share.vocab),)
+        tables = [self._files.read(name, spec.vocab, spec.hidden, part=own) for name in names]
         if len(tables) == 2 and torch.equal(*tables):
             tables.pop()
         # GPT-2's final norm makes a few inputs of the head a hundred times larger than the rest.
@@ -124,25 +137,30 @@ class WeightLoader:
         head = self._kernels.pack(tables.pop(), None, int8=self._int8, damping=damping)
         return self._kernels.pack(tables[0], None, int8=self._int8) if tables else head, head
 
-    def _layer(self, at: Packer, layer: LayerSpec) -> Layer:
-        spec, names = self._spec, self._spec.names
-        attention_norm = self._norm(at, names.attention_norm)
-        values = spec.heads * spec.head_dim
-        out = at.pack(at.linear(names.attention_out, spec.hidden, values, spec.attention_out_bias))
-        return Layer(
-            attention_norm,
-            latent_attention(at, spec, layer, self._rope, out)
-            if spec.latent
-            else self._attention(at, layer, out),
-            self._norm(at, names.mlp_norm),
-            self._mlps.load(at, layer),
+    def _layer(self, index: int, layer: LayerSpec) -> Layer:
+        spec, names, at = self._spec, self._spec.names, self._in_layer(index)
+        attention_norm, mlp_norm = (
+            self._norm(at, n) for n in (names.attention_norm, names.mlp_norm)
         )
+        sizes = spec.hidden, spec.heads * spec.head_dim
+        own = scaled(self._share.heads, spec.head_dim)
+        out = at.pack(at.linear(names.attention_out, *sizes, spec.attention_out_bias, columns=own))
+        attention: Sublayer
+        if spec.latent:
+            attention = latent_attention(at, self._share, layer, self._rope, out)
+        else:
+            attention = self._attention(at, layer, out)
+        mlp: Sublayer = self._mlps.load(at, layer)
+        if spread := self._spread:
+            attention, mlp = spread.attention(attention, index), spread.mlp(mlp, index)
+        return Layer(attention_norm, attention, mlp_norm, mlp)
 
     def _attention(self, at: Packer, layer: LayerSpec, out: object) -> GroupedAttention:
-        spec, names, dim = self._spec, self._spec.names, self._spec.head_dim
-        keys = spec.kv_heads * dim
-        sizes = [spec.heads * dim, keys, keys] if len(names.qkv) == 3 else [spec.qkv_width]
-        qkv = at.joined(names.qkv, sizes, spec.hidden, spec.qkv_bias)
+        share, whole, spec = self._share, self._spec, self._share.spec
+        names, dim = spec.names, spec.head_dim
+        sizes = [heads * dim for heads in (whole.heads, whole.kv_heads, whole.kv_heads)]
+        own = [scaled(heads, dim) for heads in (share.heads, share.kv_heads, share.kv_heads)]
+        qkv = at.joined(names.qkv, sizes, spec.hidden, spec.qkv_bias, own)
         if not names.query_key_norms:
             at.rule_out("self_attn.q_norm.weight")
         gains = [at.vector(f"{name}.weight", dim) for name in names.query_key_norms or ()]

@@ -15,7 +15,7 @@ from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.checkpoint import DOCUMENTS, Checkpoint
 from tailrace.engine.models.mlps import MlpSource
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.engine.models.tensors import TensorFiles
+from tailrace.engine.models.tensors import Part, TensorFiles
 from tailrace.engine.models.walk import walker
 from tailrace.engine.packages import layout
 from tailrace.engine.packages.encoder import CODES, encode_mlp
@@ -61,8 +61,9 @@ class _Recorder:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        tensor = self._files.read(name, *shape)
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """Outside the MLPs, a loader for one rank asks for whole tensors."""
+        tensor = self._files.read(name, *shape, part=part)
         if self._coding:
             return tensor
         if len(shape) == 2 and not f".{name}".endswith(self._exact):

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from tailrace.engine.errors import PackageError
 from tailrace.engine.models.mlps import MlpSource
+from tailrace.engine.models.share import Share
 from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.tensors import Part
 from tailrace.engine.packages import layout
 from tailrace.engine.packages.manifest import FLOATS, MANIFEST, sha256
 from tailrace.engine.packages.seal import SealedFolder
-from tailrace.kernels.trellis import CodedWeights
+from tailrace.kernels.trellis import ATOM, CodedWeights
 
 
 class Package:
@@ -42,25 +44,30 @@ class Package:
         files = self.sealed.manifest.contents.files
         return sum(files[name].size for name in {tensor.file for tensor in self._tensors.values()})
 
-    def resident_bytes(self, int8_bytes: float, predictors: int) -> int:
-        """With this many of its multi-token-prediction layers."""
-        names = (n for n in self._within(predictors) if not n.endswith(layout.INT8_SCALES))
-        tensors = (self._tensors[name] for name in names)
-        return int(sum(t.size * (int8_bytes if t.dtype == "I8" else 1) for t in tensors))
+    def resident_bytes(self, int8_bytes: float, predicts: bool, share: Share) -> int:
+        """Of a rank's share. `predicts` adds the first multi-token-prediction layer."""
+        both = share.parameters(predicts), Share.of(share.whole).parameters(predicts)
+        coded, other = (own / max(whole, 1) for own, whole in zip(*both, strict=True))
+        factors = {"U8": coded, "I8": other * int8_bytes}
+        names = (n for n in self._within(int(predicts)) if not n.endswith(layout.INT8_SCALES))
+        return int(
+            sum(t.size * factors.get(t.dtype, 1) for t in map(self._tensors.__getitem__, names))
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """A tensor has one hash, so it is read whole."""
         entry = self._tensors.get(name)
         if entry and entry.dtype == "I8" and len(shape) == 2:
             self._expect(name, "I8", shape, "config.json")
             groups, scales = -(-shape[1] // layout.INT8_GROUP), name + layout.INT8_SCALES
             self._expect(scales, "BF16", (shape[0], groups), "the tensors")
-            return layout.restore_int8(self.tensor(name), self.tensor(scales), self.dtype)
+            return layout.restore_int8(self.tensor(name), self.tensor(scales), self.dtype)[part]
         dtype = entry.dtype if entry and entry.dtype in FLOATS else self.sealed.manifest.dtype
         self._expect(name, dtype, shape, "config.json")
-        return self.tensor(name)
+        return self.tensor(name)[part]
 
     def coded(self, source: MlpSource) -> CodedWeights:
         name, wanted = source.name, layout.describe(source)
@@ -72,8 +79,10 @@ class Package:
                 raise self._disagrees("config.json", cause)
         parts = layout.mlp_tensors(wanted, self.code.bits)
         stored = {part: self.tensor(f"{name}.{part}") for part in parts if part != "atoms"}
-        experts, atoms, _ = parts["atoms"][1]
-        stored["atoms"] = self.atoms(name, range(experts), range(atoms))
+        first, end = source.channels.start, source.channels.stop
+        stored["atoms"] = self.atoms(name, source.experts, range(first // ATOM, -(-end // ATOM)))
+        if first:  # Ranks' results add up.
+            stored.pop("output_bias", None)
         weights = layout.restore_mlp(stored, wanted, self.code)
         for floats in (weights.scales, weights.biases):
             self._check_finite(f"{name}.atoms", floats)

@@ -146,11 +146,16 @@ class SealedFolder:
                 hashed.update(part)
             if hashed.hexdigest() != entry.sha256:
                 raise PackageError(self.folder / name, _CHANGED)
+        self.locate_tensors()
+
+    def locate_tensors(self) -> None:
+        """Reads only the headers, for a rank that will verify just its own tensors and atoms."""
+        for name in self._files:
             if name.endswith(".safetensors"):
                 self._locate_tensors(name)
 
     def tensor(self, name: str) -> Tensor:
-        """After `check_files`. What is hashed here is the very memory that is returned."""
+        """Once they are located. What is hashed here is the very memory that is returned."""
         entry = self.manifest.contents.tensors[name]
         raw = self.unchecked(name, 0, entry.size)
         if sha256(raw.numpy()) != entry.sha256:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,8 +9,17 @@ from torch import Tensor
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.layers import Collective
 from tailrace.engine.plan import DraftPlan, Feed
-from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, dummy_plans
+from tailrace.engine.runner.graphs import (
+    Buckets,
+    Captured,
+    GraphKey,
+    Phase,
+    attending,
+    dummy_plans,
+    run,
+)
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.sampling.params import Variant
 from tailrace.engine.speculation.drafter import Drafts
@@ -47,13 +55,13 @@ class DraftRunner:
     def buffer_bytes(self) -> int:
         return self.logits.nbytes + self._activations.nbytes
 
-    def dummy_passes(self) -> Iterator[tuple[GraphKey, Callable[[], None]]]:
+    def dummy_passes(self) -> Iterator[tuple[GraphKey, Iterator[Collective]]]:
         """Stages a pass for each graph, and yields its kernels."""
         for plan in dummy_plans(1):
             self._inputs.update_rows(plan)
             feeds = [Feed(entry.row, 0, entry.tokens or []) for entry in plan.entries]
             for key in self._buckets.draft_keys(plan.variant):
-                yield key, partial(self._compute, key, self._stage(key, feeds))
+                yield key, self._compute(key, self._stage(key, feeds))
 
     def run(self, plan: DraftPlan) -> Drafts:
         """Waits once, when every pass has been launched."""
@@ -85,11 +93,12 @@ class DraftRunner:
         key = self._buckets.draft_key(phase, tokens, variant)
         if not self._graphs:
             key = key._replace(size=tokens)
-            self._compute(key, self._stage(key, feeds))
+            run(self._compute(key, self._stage(key, feeds)))
             self._model.paths.ran_eagerly(phase)
             return "eager", tokens
         self._stage(key, feeds)
-        self._graphs[key].pieces[0].replay()
+        self._graphs[key].replay()
+        self._model.paths.ran_eagerly(phase)
         self._graphs[key].replays += 1
         return key.name, tokens
 
@@ -101,7 +110,7 @@ class DraftRunner:
             self._model.kernels.upload(self._first.lengths, 0, lengths)
         return self._inputs.stage_feeds(feeds, key.size)
 
-    def _compute(self, key: GraphKey, shape: Shape) -> None:
+    def _compute(self, key: GraphKey, shape: Shape) -> Iterator[Collective]:
         model, kernels, buffers = self._model, self._model.kernels, self._activations
         batch = replace(self._inputs.batch(shape), state=self._first, lead=int(bool(model.merge)))
         samples, later = self._samples[: key.size], key.phase == "draft_next"
@@ -112,8 +121,7 @@ class DraftRunner:
         if self.states is not None:
             source = (buffers.delta, queries.picks) if later else (self.states, batch.slots)
             kernels.select(buffers.normed[: key.size], *source)
-        for attend in model.trunk(batch, self.caches, buffers):
-            attend(queries)
+        yield from attending(model.trunk(batch, self.caches, buffers), queries)
         if key.sampling:
-            model.score(logits := self.logits[: key.size], batch, buffers)
+            yield from model.score(logits := self.logits[: key.size], batch, buffers)
             kernels.sample(samples, logits, self._vocab, batch, key.sampling == "greedy")

@@ -3,13 +3,13 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.models.coded import Path
-from tailrace.engine.models.layers import Attention
+from tailrace.engine.models.layers import Collective, Launch
 from tailrace.engine.plan import StepPlan
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling, Variant
@@ -39,35 +39,48 @@ class GraphKey(NamedTuple):
 
 @dataclass(slots=True)
 class Captured:
-    """One whole graph, or the pieces around each layer's attention, whose grid varies by step."""
+    """One whole graph, or the pieces around collectives and attentions whose grids vary by step."""
 
     pieces: list[Graph]
-    between: list[Attention] = field(default_factory=list)
+    between: list[Launch] = field(default_factory=list)
     replays: int = 0
     paths: list[Path] = field(default_factory=list)  # Of the coded MLPs that it holds.
 
     @classmethod
-    def whole(cls, kernels: Kernels[Any, Any], region: Callable[[], None]) -> Self:
-        return cls([kernels.capture(region)])
-
-    @classmethod
-    def piecewise(cls, kernels: Kernels[Any, Any], trunk: Iterator[Attention]) -> Self:
+    def of(cls, kernels: Kernels[Any, Any], region: Iterator[Launch]) -> Self:
+        """It is cut wherever `region` yields."""
         self = cls([])
         while len(self.pieces) == len(self.between):
             self.pieces.append(
-                kernels.capture(lambda: self.between.extend(itertools.islice(trunk, 1)))
+                kernels.capture(lambda: self.between.extend(itertools.islice(region, 1)))
             )
         return self
 
-    def replay_around(self, batch: Batch) -> None:
-        for piece, attend in zip(self.pieces, self.between, strict=False):
+    def replay(self, batch: Batch | None = None) -> None:
+        """Attentions need the `batch`."""
+        for piece, launch in zip(self.pieces, self.between, strict=False):
             piece.replay()
-            attend(batch)
+            launch(batch)  # type: ignore[arg-type]
         self.pieces[-1].replay()
 
     @property
     def nodes(self) -> Counter[str]:
         return sum((Counter(piece.nodes) for piece in self.pieces), Counter())
+
+
+def attending(launches: Iterable[Launch], batch: Batch) -> Iterator[Collective]:
+    """Launches the attentions, and passes on the rest."""
+    for launch in launches:
+        if isinstance(launch, Collective):
+            yield launch
+        else:
+            launch(batch)
+
+
+def run(region: Iterable[Collective]) -> None:
+    """Without a graph."""
+    for collective in region:
+        collective()
 
 
 def _ladder(unit: int, largest: int) -> list[int]:

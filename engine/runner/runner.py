@@ -10,9 +10,10 @@ from torch import Tensor
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.layers import Collective
 from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.drafts import DraftRunner
-from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, phase_of
+from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, attending, phase_of, run
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
@@ -56,9 +57,10 @@ class Runner:
         self._model = model
         specs = [spec, draft.spec] if draft else [spec]
         indexed = limits.context if any(each.indexer for each in specs) else 0
-        kernels.reserve(
-            limits.step_tokens, limits.picks, max(each.vocab for each in specs), indexed
-        )
+        tokens = limits.step_tokens
+        if model.spread:
+            tokens = model.spread.reserve(tokens, limits.picks, self._activations.delta)
+        kernels.reserve(tokens, limits.picks, max(each.vocab for each in specs), indexed)
 
     @property
     def replayed_steps(self) -> int:
@@ -77,10 +79,12 @@ class Runner:
     def warm_up(self) -> None:
         """Runs every size of step, so that all is compiled. It leaves dummy keys in the cache."""
         for key, plan in self._buckets.dummy_steps():
-            self._compute(self._model, shape := self._stage(plan, key), plan.variant)
+            run(self._compute(self._model, shape := self._stage(plan, key), plan.variant))
             self._score(plan, shape, self._model)()
         for _, region in self.drafts.dummy_passes() if self.drafts else ():
-            region()
+            run(region)
+        if self._model.spread:
+            self._model.spread.warm_up(self._kernels, self._activations, self._split)
 
     def capture(self, phases: Phases | None = None) -> None:
         """Captures every graph. Call it before the first step."""
@@ -98,16 +102,14 @@ class Runner:
         for key, plan in self._buckets.dummy_steps():
             yield key, partial(self._capture, key, plan)
         for key, region in self.drafts.dummy_passes() if self.drafts else ():
-            yield key, partial(Captured.whole, self._kernels, region)
+            yield key, partial(Captured.of, self._kernels, region)
 
     def _capture(self, key: GraphKey, plan: StepPlan) -> Captured:
         shape = self._stage(plan, key)
         if key.phase != "mixed":
-            return Captured.whole(
-                self._kernels, partial(self._compute, self._model, shape, plan.variant)
-            )
+            return Captured.of(self._kernels, self._compute(self._model, shape, plan.variant))
         trunk = self._model.trunk(self.inputs.batch(shape), self.caches, self._activations)
-        return Captured.piecewise(self._kernels, trunk)
+        return Captured.of(self._kernels, trunk)
 
     def reset(self) -> None:
         """Forgets every row, and the counts of steps."""
@@ -130,6 +132,7 @@ class Runner:
         def work() -> None:
             nonlocal scores
             self._run(key, shape, plan)
+            self.paths.ran_eagerly(key.phase if key else phase_of(plan, self._split))
             scores = self._score(plan, shape, self._model)
 
         seconds = self._kernels.timed(work)
@@ -149,7 +152,7 @@ class Runner:
 
     def run_eagerly(self, plan: StepPlan, model: Decoder) -> None:
         """What `launch` does, padding and all, but with no graph and on this model's kernels."""
-        self._compute(model, shape := self._stage(plan, self.key(plan)), plan.variant)
+        run(self._compute(model, shape := self._stage(plan, self.key(plan)), plan.variant))
         self._score(plan, shape, model)()
 
     def every_logit(self, plan: StepPlan, first: int) -> Iterator[Tensor]:
@@ -167,34 +170,32 @@ class Runner:
 
     def _run(self, key: GraphKey | None, shape: Shape, plan: StepPlan) -> None:
         if key is None:
-            self._compute(self._model, shape, plan.variant)
-            self.paths.ran_eagerly(phase_of(plan, self._split))
+            run(self._compute(self._model, shape, plan.variant))
             self.eager_steps += 1
             return
         captured = self.graphs[key]
         if key.phase != "mixed":
-            captured.pieces[0].replay()
+            captured.replay()
         else:
             self._kernels.prepare(batch := self.inputs.batch(shape))
-            captured.replay_around(batch)
-            self._sample(self._model, batch, plan.variant)
+            captured.replay(batch)
+            run(self._sample(self._model, batch, plan.variant))
         captured.replays += 1
 
-    def _compute(self, model: Decoder, shape: Shape, variant: Variant) -> None:
+    def _compute(self, model: Decoder, shape: Shape, variant: Variant) -> Iterator[Collective]:
         """From staged inputs to sampled tokens. Only kernels and views, so it can be captured."""
         model.kernels.prepare(batch := self.inputs.batch(shape))
         queries = self.inputs.one_by_one(batch) if shape.tentative else batch
-        for attend in model.trunk(batch, self.caches, self._activations):
-            attend(queries)
-        self._sample(model, batch, variant)
+        yield from attending(model.trunk(batch, self.caches, self._activations), queries)
+        yield from self._sample(model, batch, variant)
 
-    def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> None:
+    def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> Iterator[Collective]:
         if self.drafts and self.drafts.states is not None:
             states = self._activations.normed[: len(batch.tokens)]
             model.kernels.scatter(self.drafts.states, states, batch.slots)
         if picks := len(batch.picks):
             logits, samples = self.logits[:picks], self._samples[:picks]
-            model.score(logits, batch, self._activations)
+            yield from model.score(logits, batch, self._activations)
             model.kernels.sample(samples, logits, self.vocab, batch, variant == "greedy")
             if batch.depths is not None:
                 model.kernels.accept(samples, batch)

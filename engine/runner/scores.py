@@ -10,6 +10,7 @@ from tailrace.engine.limits import Limits
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.plan import Score, StepPlan
+from tailrace.engine.runner.graphs import run
 from tailrace.kernels.interface import Batch
 
 
@@ -80,7 +81,7 @@ class Scorer:
         model.kernels.upload(self._picks, 0, list(picks))
         for first in range(0, len(picks), self._slice):
             part = self._picks[first : min(first + self._slice, len(picks))]
-            model.score(self._logits[: len(part)], replace(batch, picks=part), self._buffers)
+            run(model.score(self._logits[: len(part)], replace(batch, picks=part), self._buffers))
             yield self._logits[: len(part)]
 
 

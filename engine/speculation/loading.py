@@ -9,6 +9,7 @@ from tailrace.engine.limits import Limits
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.decoder import Decoder, block_bytes
 from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.parallel.lockstep import Leader
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.speculation.drafter import Drafter
 from tailrace.engine.speculation.model import ModelDrafter
@@ -38,27 +39,24 @@ class DraftModel:
             )
         return cls(draft.spec, draft) if draft else None
 
-    @property
-    def parameters(self) -> int:
-        spec = self.spec
-        return (
-            spec.matrix_parameters
-            if self.checkpoint
-            else spec.layer_parameters + 2 * spec.hidden**2
-        )
-
     def block_bytes(self, kernels: Kernels[Any, Any]) -> int:
         states = 0 if self.checkpoint else BLOCK_SIZE * self.spec.hidden * 2
         return block_bytes(kernels, self.spec) + states
 
 
 def speculator(
-    model: Decoder, draft: Decoder | None, runner: Runner, pool: BlockPool, limits: Limits
+    model: Decoder,
+    draft: Decoder | None,
+    runner: Runner,
+    pool: BlockPool,
+    limits: Limits,
+    leader: Leader | None = None,
 ) -> Speculator:
     drafter: Drafter = NgramDrafter(limits.drafts)
     if draft and runner.drafts:
         share, lead = _pass_size(draft.spec) / _pass_size(model.spec), int(bool(draft.merge))
-        drafter = ModelDrafter(runner.drafts.run, pool, limits, draft.spec.context, share, lead)
+        run = leader.draft if leader and draft.spread else runner.drafts.run
+        drafter = ModelDrafter(run, pool, limits, draft.spec.context, share, lead)
     return Speculator(drafter, pool, limits.picks)
 
 

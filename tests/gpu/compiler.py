@@ -80,8 +80,8 @@ class Shapes:
     def __contains__(self, name):
         return name.startswith("lm_head.weight")
 
-    def read(self, name, *shape):
-        return torch.empty(shape, dtype=self.dtype, device="meta")
+    def read(self, name, *shape, part=()):
+        return torch.empty(shape, dtype=self.dtype, device="meta")[part]
 
 
 def coded_shapes(bits, source):

@@ -50,7 +50,7 @@ def test_at_a_real_width_the_error_is_that_of_the_code_on_a_gaussian(bits, most,
     """The best scalar quantizers leave 0.097 and 0.186 of a Gaussian."""
     first, last = randn(128, 1024) ** tails, randn(1024, 64, seed=1) ** tails
     pair, shape = (Linear(first), Linear(last)), ExpertShape(1, 1, 1024, 64, "silu")
-    source = MlpSource("mlp", shape, True, False, lambda: iter([pair]))
+    source = MlpSource("mlp", shape, True, False, lambda: iter([pair]), range(1), range(64))
     expand, reduce = dense(encode_mlp(source, bits, CpuKernels(runnable_sets()[0], 2)), 1024)
     assert relative_error(expand.flatten(0, 2), first) < most
     assert relative_error(reduce[0], last) < most

@@ -15,6 +15,7 @@ from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.coded import Paths
 from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.parallel.joining import join
 from tailrace.engine.request import Failure, Request
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.settings import EngineSettings
@@ -28,17 +29,21 @@ END = 1
 
 
 class Driver:
-    def __init__(self, folder, kernels=None, vocab=VOCAB, gpu=None, **settings):
+    def __init__(self, folder, kernels=None, vocab=VOCAB, gpu=None, meeting=None, **settings):
         settings = EngineSettings(**{"max_model_len": 256, "max_num_seqs": 16} | settings)
         target = gpu_target(settings, gpu) if gpu else cpu_target(settings, kernels)
-        draft = settings.draft_model and Checkpoint(str(settings.draft_model))
-        self.loaded = load(Checkpoint(str(folder)), settings, vocab, target, draft)
+        checkpoint, self.group, draft = Checkpoint(str(folder)), None, None
+        if meeting:
+            self.group, target, vocab = join(meeting, checkpoint, settings, vocab, target)
+        if settings.draft_model and not (meeting and meeting.rank):
+            draft = Checkpoint(str(settings.draft_model))
+        self.loaded = load(checkpoint, settings, vocab, target, draft, self.group)
         self.scheduler, self.runner = self.loaded.scheduler, self.loaded.runner
         self.tokens, self.logits = defaultdict(list), defaultdict(list)
 
     def launch(self, plan):
         self.scheduler.add_drafts()
-        return self.runner.launch(plan)()
+        return (self.loaded.leader or self.runner).launch(plan)()
 
     def step(self):
         if plan := self.scheduler.plan():

@@ -1,0 +1,1 @@
+"""One model across ranks, on torch.distributed. docs/parallel.md describes it."""

@@ -1,0 +1,115 @@
+"""Messages between this rank and each peer, in buffers that are made once.
+
+A message ends in a flag, which the receiver clears beforehand. So when a wait fails, the buffers
+themselves show whose messages were whole.
+"""
+
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.parallel.meeting import START_SECONDS, Meeting
+from tailrace.engine.parallel.timeouts import (
+    MISSING,
+    Counters,
+    Operation,
+    Wait,
+    connection_closed,
+    timed_out,
+)
+from tailrace.engine.parallel.wires import ClosedError, LateError, Wire
+
+Count = Callable[[Mapping[int, Tensor]], Counters]
+"""From the messages that have arrived, by peer."""
+
+_FLAG = 4
+
+
+@dataclass(slots=True)
+class Position:
+    """Where a rank is, for its errors."""
+
+    limit: float = START_SECONDS
+    step: int | None = None
+    layer: int | None = None
+    local_experts: int = 0
+
+
+class _Slot(NamedTuple):
+    message: Tensor
+    payload: Tensor
+    flag: Tensor
+
+
+def _slot(buffers: Tensor, side: int, peer: int, shape: Sequence[int], dtype: torch.dtype) -> _Slot:
+    size = math.prod(shape) * dtype.itemsize
+    end = size + -size % _FLAG
+    if end + _FLAG > buffers.shape[2]:
+        raise ValueError(f"a message of {size} bytes is above the {buffers.shape[2]} reserved")
+    message = buffers[side, peer, : end + _FLAG]
+    return _Slot(message, message[:size].view(dtype).view(shape), message[end:].view(torch.int32))
+
+
+class Channel:
+    def __init__(self, wire: Wire, meeting: Meeting, position: Position) -> None:
+        self.wire, self._meeting, self._position = wire, meeting, position
+        self.capacity = 0
+
+    def reserve(self, size: int) -> None:
+        """For messages of up to this many bytes."""
+        if size > self.capacity:
+            shape = 2, self._meeting.size, size + -size % 16 + 16
+            buffers = torch.empty(shape, dtype=torch.uint8, device=self.wire.device)
+            self._slot = functools.lru_cache(4096)(functools.partial(_slot, buffers))
+            self.capacity = size
+
+    def exchange(
+        self,
+        operation: Operation,
+        dtype: torch.dtype,
+        sent: Mapping[int, Tensor],
+        shapes: Mapping[int, tuple[int, ...]],
+        count: Count | None = None,
+        grace: float = 0,
+    ) -> dict[int, Tensor]:
+        """Sends to some peers, and waits for tensors of these shapes from some.
+
+        What it returns lasts until the next exchange. `grace` is added to the limit.
+        """
+        outgoing = {}
+        for peer, tensor in sent.items():
+            outgoing[peer], payload, flag = self._slot(0, peer, tensor.shape, dtype)
+            payload.copy_(tensor)
+            flag.zero_()
+        slots = {peer: self._slot(1, peer, shape, dtype) for peer, shape in shapes.items()}
+        for slot in slots.values():
+            slot.flag.fill_(MISSING)
+        incoming = {peer: slot.message for peer, slot in slots.items()}
+        start, at = time.monotonic(), self._position
+        try:
+            self.wire.transfer(outgoing, incoming, at.limit + grace)
+        except (LateError, ClosedError) as failure:
+            caller, seconds = sys._getframe(1), time.monotonic() - start
+            source = f"{caller.f_globals['__name__'].replace('.', '/')}.py:{caller.f_lineno}"
+            where = self._meeting.rank, at.step, at.layer, at.local_experts
+            wait = Wait(operation, source, round(seconds, 3), at.limit + grace, *where)
+            if isinstance(failure, ClosedError):
+                raise connection_closed(wait, failure.peer, self._meeting.reported()) from None
+            raise timed_out(wait, self._read(slots, count), failure.sending_to) from None
+        return {peer: slot.payload for peer, slot in slots.items()}
+
+    def _read(self, slots: Mapping[int, _Slot], count: Count | None) -> Counters:
+        """Each flag is read once, and a payload stands still once its flag is set."""
+        peek = self.wire.peek
+        arrived = {p: peek(slot.payload) for p, slot in slots.items() if peek(slot.flag) != MISSING}
+        if count:
+            return count(arrived)
+        peers = {peer: len(arrived[peer]) if peer in arrived else MISSING for peer in slots}
+        return Counters(MISSING if MISSING in peers.values() else sum(peers.values()), peers)

@@ -1,0 +1,131 @@
+"""Takes each of a token's choices to the rank that owns the expert, and brings the result back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.models.share import spans
+from tailrace.engine.parallel.group import Group
+from tailrace.engine.parallel.timeouts import MISSING, Counters
+from tailrace.kernels.interface import ExpertShape
+
+
+class Visitors(NamedTuple):
+    """A row for each choice that has come to this rank, as `Kernels.mix` takes them."""
+
+    out: Tensor  # [rows, hidden]
+    x: Tensor  # [rows, hidden]
+    choices: Tensor  # [rows, 1]: among the local experts
+    weights: Tensor  # [rows, 1]: ones
+    in_prompt: Tensor | None  # [rows]
+
+
+def announcements(own: Sequence[int], peers: Sequence[int], got: Mapping[int, Tensor]) -> Counters:
+    """No expert's count is known until every peer has announced its own."""
+    totals = {peer: int(got[peer].sum()) if peer in got else MISSING for peer in peers}
+    if len(got) < len(peers):
+        return Counters(MISSING, totals, [MISSING] * len(own))
+    experts = (torch.tensor(own) + sum(got.values())).tolist()
+    return Counters(sum(experts), totals, experts)
+
+
+def deliveries(rank: int, table: Sequence[Sequence[int]], got: Mapping[int, Tensor]) -> Counters:
+    """`table` is what each rank announced. An expert is missing while any of its tokens are."""
+    peers = {peer: sum(counts) for peer, counts in enumerate(table) if peer != rank}
+    late = {peer: count for peer, count in peers.items() if peer not in got}
+    experts = [
+        MISSING if any(counts[peer] for peer in late) else sum(counts)
+        for counts in zip(*table, strict=True)
+    ]
+    total = MISSING if late else sum(experts)
+    return Counters(total, peers | dict.fromkeys(late, MISSING), experts, late)
+
+
+class Dispatcher:
+    """For all the layers of a model."""
+
+    def __init__(self, group: Group, shape: ExpertShape) -> None:
+        self._group, self._shape = group, shape
+        self._owned = spans(shape.count, group.size)
+        self.fan_out = min(shape.active, len(self._owned[0]))  # One token's most rows on a rank.
+        group.position.local_experts = len(self._owned[group.rank])
+
+    def reserve(self, tokens: int, like: Tensor) -> None:
+        group, rows, hidden = self._group, tokens * self.fan_out, self._shape.hidden
+        most = -(-tokens // group.size) * self.fan_out * hidden * like.itemsize
+        group.data.reserve(max(most, 4 * self._shape.count))
+        integers = partial(like.new_zeros, dtype=torch.int32)
+        self._buffers = Visitors(
+            like.new_zeros(rows, hidden),
+            like.new_zeros(rows, hidden),
+            integers(rows, 1),
+            like.new_ones(rows, 1, dtype=torch.float32),
+            integers(rows),
+        )
+
+    def visitors(self, rows: int, marked: bool) -> Visitors:
+        out, x, choices, weights, marks = (buffer[:rows] for buffer in self._buffers)  # type: ignore[index]
+        return Visitors(out, x, choices, weights, marks if marked else None)
+
+    def run(
+        self, x: Tensor, choices: Tensor, in_prompt: Tensor | None, mix: Callable[[Visitors], None]
+    ) -> Tensor:
+        """For this rank's tokens, each chosen expert's result. [tokens, active, hidden]"""
+        group, (_, active), hidden = self._group, choices.shape, self._shape.hidden
+        with group.phases("expert.dispatch", layer=group.position.layer, tokens=len(x)) as noted:
+            order = choices.flatten().argsort(stable=True)
+            sizes, table = self._announce(choices)
+            noted["tokens_per_expert"] = [sum(counts) for counts in zip(*table, strict=True)]
+            coming = [sum(counts) for counts in table]
+            here = self.visitors(sum(coming), in_prompt is not None)
+            self._dispatch(here.x, x[order // active], sizes, table)
+            if in_prompt is not None and here.in_prompt is not None:
+                self._dispatch(here.in_prompt, in_prompt[order // active], sizes, table)
+        if len(here.x):
+            experts = [
+                e for counts in table for e, count in enumerate(counts) for _ in range(count)
+            ]
+            here.choices.copy_(torch.tensor(experts, dtype=torch.int32)[:, None])
+            mix(here)
+        with group.phases("expert.combine", layer=group.position.layer):
+            parts = torch.split(here.out, coming)
+            sent, shapes = (
+                {p: parts[p] for p in group.peers},
+                {p: (sizes[p], hidden) for p in group.peers},
+            )
+            back = group.data.exchange("combine", x.dtype, sent, shapes) | {
+                group.rank: parts[group.rank]
+            }
+            results = x.new_empty(len(order), hidden)
+            results[order] = torch.cat([back[rank] for rank in range(group.size)])
+        return results.view(len(x), active, hidden)
+
+    def _announce(self, choices: Tensor) -> tuple[list[int], list[list[int]]]:
+        """The rows that go to each rank, and those that each has for each local expert."""
+        group, owned = self._group, self._owned
+        counts = torch.bincount(choices.flatten(), minlength=self._shape.count).int()
+        listed = counts.tolist()
+        by_rank = [listed[span.start : span.stop] for span in owned]
+        own = by_rank[group.rank]
+        sent = {peer: counts[owned[peer].start : owned[peer].stop] for peer in group.peers}
+        shapes, count = (
+            dict.fromkeys(group.peers, (len(own),)),
+            partial(announcements, own, group.peers),
+        )
+        heard = group.data.exchange("dispatch", torch.int32, sent, shapes, count)
+        table = [heard[rank].tolist() if rank in heard else own for rank in range(group.size)]
+        return [sum(counts) for counts in by_rank], table
+
+    def _dispatch(
+        self, out: Tensor, rows: Tensor, sizes: list[int], table: list[list[int]]
+    ) -> None:
+        group, parts = self._group, torch.split(rows, sizes)
+        sent = {peer: parts[peer] for peer in group.peers}
+        shapes = {peer: (sum(table[peer]), *rows.shape[1:]) for peer in group.peers}
+        count = partial(deliveries, group.rank, table)
+        got = group.data.exchange("dispatch", rows.dtype, sent, shapes, count)
+        got[group.rank] = parts[group.rank]
+        torch.cat([got[rank] for rank in range(group.size)], out=out)

@@ -1,0 +1,139 @@
+"""A model's parts where they span ranks. Each yields what a graph can't hold."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.layers import Collective, Launch, Mixture, Sublayer
+from tailrace.engine.models.share import Share, spans
+from tailrace.engine.parallel.experts import Dispatcher, Visitors
+from tailrace.engine.parallel.group import Group
+from tailrace.kernels.interface import Batch, Kernels
+
+
+class Spread:
+    """What the decoder of one rank needs of the others."""
+
+    def __init__(self, group: Group, share: Share) -> None:
+        self.group, self.share, mixture = group, share, share.whole.mixture
+        self.dispatcher = Dispatcher(group, mixture.shape) if share.by_expert and mixture else None
+        self._dispatched: list[Dispatched] = []
+
+    def attention(self, own: Sublayer, layer: int) -> Sublayer:
+        return Summed(own, self, layer) if self.share.by_tensor else own
+
+    def mlp(self, own: Sublayer, layer: int) -> Sublayer:
+        if self.dispatcher and isinstance(own, Mixture):
+            self._dispatched.append(Dispatched(own, self, self.dispatcher, layer))
+            return self._dispatched[-1]
+        return self.attention(own, layer)
+
+    def reserve(self, tokens: int, picks: int, like: Tensor) -> int:
+        """Returns the most rows that a kernel may be given. `like` has the activations' type."""
+        spec, size = self.share.whole, self.group.size
+        logits = picks * -(-spec.vocab // size) if self.share.by_tensor else 0
+        self.group.reserve(tokens, 4 * spec.hidden)
+        self.group.data.reserve(4 * logits)
+        if self.dispatcher is None:
+            return tokens
+        self.dispatcher.reserve(tokens, like)
+        return tokens * self.dispatcher.fan_out
+
+    def warm_up(self, k: Kernels[Any, Any], x: Activations, split: bool) -> None:
+        """Steps alone would not compile all that the routing of real tokens may call for."""
+        for layer in self._dispatched[:1]:
+            layer.warm_up(k, x, split)
+
+    def collective(self, layer: int | None, work: Callable[[], None]) -> Collective:
+        def run() -> None:
+            self.group.position.layer = layer
+            work()
+
+        return Collective(run)
+
+    def embed(self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor) -> Collective:
+        """A token's owner looks it up, and the other ranks add zeros."""
+        own = self.share.vocab
+
+        def work() -> None:
+            local = ids - own.start
+            k.embed(out, table, held := local.clamp(0, len(own) - 1))
+            out.masked_fill_((held != local)[:, None], 0)
+            self.group.all_reduce(out)
+
+        return self.collective(None, work)
+
+    def score(self, k: Kernels[Any, Any], logits: Tensor, x: Tensor, head: object) -> Collective:
+        """Every rank gets all the logits, and so samples the same tokens."""
+        own = logits.view(-1)[: len(x) * len(self.share.vocab)].view(len(x), -1)
+        k.linear(own, x, head)
+        parts = [logits[:, s.start : s.stop] for s in spans(logits.shape[1], self.group.size)]
+        return self.collective(None, partial(self.group.gather, "all-reduce", own, parts))
+
+
+@dataclass(frozen=True, slots=True)
+class Summed:
+    """Each rank has some of its heads or channels, and their results add up."""
+
+    own: Sublayer
+    spread: Spread
+    layer: int
+
+    def run(
+        self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
+    ) -> Iterator[Launch]:
+        yield from self.own.run(k, x, caches, batch)
+        yield self.spread.collective(self.layer, partial(self.spread.group.all_reduce, x.delta))
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatched:
+    """Each rank routes some of the tokens, and has some of the experts."""
+
+    own: Mixture
+    spread: Spread
+    dispatcher: Dispatcher
+    layer: int
+
+    def run(
+        self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
+    ) -> Iterator[Launch]:
+        group = self.spread.group
+        shares = [slice(s.start, s.stop) for s in spans(len(x.delta), group.size)]
+        parts, mine = [x.delta[share] for share in shares], shares[group.rank]
+        ours = replace(x.first(len(parts[group.rank])), normed=x.normed[mine])
+        marks = None if batch.in_prompt is None else batch.in_prompt[mine]
+
+        def work() -> None:
+            """All of it is launched eagerly, since its sizes follow from the routing."""
+            if len(ours.normed):
+                # A copy, since a GPU's kernels are compiled for the alignment of their buffers.
+                self.own.route(k, ours, None if marks is None else marks.clone())
+            results = self.dispatcher.run(ours.normed, ours.choices, marks, partial(self._mix, k))
+            total = ours.delta.float() if self.own.shared else torch.zeros_like(ours.residual)
+            for weighted in (results * ours.weights[..., None]).unbind(1):
+                total += weighted
+            group.gather("combine", total.to(x.delta.dtype), parts)
+
+        yield self.spread.collective(self.layer, work)
+
+    def warm_up(self, k: Kernels[Any, Any], x: Activations, split: bool) -> None:
+        sizes = [
+            size
+            for doubling in range((len(x.delta) * self.dispatcher.fan_out).bit_length())
+            for size in (1 << doubling, (1 << doubling) + 1)
+        ]
+        for size, marked in itertools.product(sizes, {False, split}):
+            here = self.dispatcher.visitors(size, marked)
+            self._mix(k, here)
+            ours = x.first(size)
+            self.own.route(k, ours, self.dispatcher.visitors(len(ours.delta), marked).in_prompt)
+
+    def _mix(self, k: Kernels[Any, Any], here: Visitors) -> None:
+        self.own.mix(k, here.out, here.x, here.choices, here.weights, False, here.in_prompt)

@@ -1,0 +1,217 @@
+"""All ranks run one numbered plan: rank 0 leads, and the others follow.
+
+Any failure ends the group, since the other ranks are then halfway through a step.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+import zlib
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tailrace.engine.errors import RankError, one_line
+from tailrace.engine.parallel.group import Group
+from tailrace.engine.parallel.orders import Order, Orders, Status
+from tailrace.engine.parallel.timeouts import mismatch
+from tailrace.engine.plan import DraftPlan, StepPlan, StepResult
+from tailrace.engine.runner.runner import Runner
+from tailrace.engine.speculation.drafter import Drafts
+from tailrace.telemetry.records import DispatchRecord, Execution, Phases, SpanIds, StepRecord
+
+_log = logging.getLogger(__name__)
+_STOPPED = "the ranks have stopped"
+
+Record = Callable[[StepRecord | DispatchRecord | Execution], None]
+
+
+class _Rank:
+    def __init__(self, runner: Runner, group: Group, limit: float) -> None:
+        self._runner, self._group, self._orders = runner, group, Orders(group)
+        self._limit = limit
+        self._pulse = min(1, limit / 4)  # An idle group's seconds between orders.
+        self._number = self._sampled = 0
+        self._on_failure: Callable[[RankError], None] = lambda _: None
+        self._parent, self._began = SpanIds.new(), time.time_ns()
+
+    def _graph(self, plan: StepPlan) -> str:
+        key = self._runner.key(plan)
+        return key.name if key else f"eager/{plan.variant}"
+
+    def _begin(self, work: StepPlan | DraftPlan | None, parent: SpanIds) -> None:
+        self._parent, self._began, self._group.phases = parent, time.time_ns(), Phases()
+        if work:
+            self._group.position.step = (work.step if isinstance(work, DraftPlan) else work).number
+
+    def _step(self, plan: StepPlan) -> StepResult:
+        result = self._runner.launch(plan)()
+        self._sampled = zlib.crc32(array("q", result.tokens))
+        self._group.position.layer = None
+        return result
+
+    def _draft(self, plan: DraftPlan) -> Drafts:
+        assert self._runner.drafts
+        drafts = self._runner.drafts.run(plan)
+        self._group.position.layer = None
+        return drafts
+
+    def _execution(self, error: RankError | None = None) -> Execution:
+        group, failure = self._group, (str(error), error.facts) if error else None
+        times = self._began, time.time_ns()
+        return Execution(
+            self._parent, group.rank, group.position.step, *times, group.phases.done, failure
+        )
+
+    def _end_group(self, cause: Exception) -> RankError:
+        group = self._group
+        error = cause if isinstance(cause, RankError) else None
+        error = error or RankError(f"rank {group.rank} failed: {one_line(cause)}")
+        self._on_failure(error)  # First, so that /health never trails the log.
+        traceback = None if error is cause else cause
+        _log.error("%s", error, exc_info=traceback, extra={"fields": error.facts})
+        if error.facts.get("verdict") != "closed":
+            group.meeting.report(str(error))
+        group.close()
+        return error
+
+
+class Leader(_Rank):
+    """Rank 0's `StepRunner`."""
+
+    steps_in_flight = 1
+
+    def __init__(self, runner: Runner, group: Group, limit: float) -> None:
+        super().__init__(runner, group, limit)
+        self.asked_to_stop = False  # By a rank that got a signal.
+        self._kept: int | None = None
+        self._turn, self._stopped = threading.Lock(), threading.Event()
+        self._ended: RankError | None = None
+        self._last_order = 0.0
+        self._record: Record = lambda _: None
+
+    def start(self, record: Record, on_failure: Callable[[RankError], None]) -> None:
+        self._record, self._on_failure = record, on_failure
+        self._group.position.limit = self._limit
+        threading.Thread(target=self._beat, name="tailrace-pulse", daemon=True).start()
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        start = time.time_ns()
+        with self._leading(plan, self._graph(plan)):
+            result = self._step(plan)
+            dispatch = DispatchRecord(start, self._group.size, self._execution())
+        return lambda: replace(result, cost=replace(result.cost, dispatch=dispatch))
+
+    def draft(self, plan: DraftPlan) -> Drafts:
+        with self._leading(plan):
+            return self._draft(plan)
+
+    def keep(self, step: StepRecord) -> None:
+        """The latest step gets spans, here and on the other ranks."""
+        self._kept = step.number
+        self._record(step)
+
+    def stop(self, seconds: float) -> None:
+        """Asks the others to stop, if they can be asked within about this long."""
+        self._stopped.set()
+        if not self._turn.acquire(timeout=seconds):
+            self._ended = RankError(_STOPPED)
+            _log.warning(
+                "a step did not end within %g s, so the ranks can't be asked to stop", seconds
+            )
+            return
+        try:
+            if not self._ended:
+                self._ended = RankError(_STOPPED)
+                self._group.position.limit = min(self._limit, seconds)
+                with contextlib.suppress(RankError):
+                    # Only the second answer shows that the first order was read.
+                    for _ in range(2):
+                        self._orders.give(Order(self._number, kept=self._kept, stop=True))
+        finally:
+            self._turn.release()
+
+    @contextlib.contextmanager
+    def _leading(
+        self, work: StepPlan | DraftPlan | None, graph: str | None = None
+    ) -> Iterator[None]:
+        with self._turn:
+            if self._ended or self._stopped.is_set():
+                raise self._ended or RankError(_STOPPED)
+            self._begin(work, SpanIds.new())
+            start = self._began
+            try:
+                self._give(Order(self._number, work, graph, self._parent, self._kept))
+                self._began = time.time_ns()
+                yield
+            except Exception as cause:
+                if self._ended:  # `stop` has given up on this step.
+                    raise self._ended from None
+                self._ended = error = self._end_group(cause)
+                self._record(DispatchRecord(start, self._group.size, self._execution(error)))
+                raise error from None
+            self._last_order = time.monotonic()
+
+    def _give(self, order: Order) -> None:
+        step = self._group.position.step
+        for peer, status in self._orders.give(order).items():
+            if status.expects != order.number:
+                raise mismatch(
+                    0, step, f"rank {peer} expected order {status.expects}, not {order.number}"
+                )
+            if status.sampled != self._sampled:
+                raise mismatch(0, step, f"rank {peer} had sampled other tokens than rank 0")
+            self.asked_to_stop |= bool(status.wants_to_stop)
+        self._number += 1
+
+    def _beat(self) -> None:
+        """So that the others can wait with a deadline, and one that has gone is soon missed."""
+        with contextlib.suppress(RankError):
+            while not self._stopped.wait(self._pulse / 2):
+                if (
+                    not self._turn.locked()
+                    and time.monotonic() - self._last_order > self._pulse / 2
+                ):
+                    with self._leading(None):
+                        pass
+
+
+class Follower(_Rank):
+    def follow(self, record: Record, wants_to_stop: Callable[[], bool] = bool) -> None:
+        """Until it is told to stop. Raises RankError if the group fails first."""
+        self._group.position.limit, latest = self._limit, None
+        try:
+            while True:
+                self._begin(None, self._parent)
+                status = Status(self._number, self._sampled, wants_to_stop())
+                order = self._orders.take(status, self._pulse)
+                # Whether a step gets spans is decided only once it has ended.
+                if latest and latest.step == order.kept:
+                    record(latest)
+                    latest = None
+                if order.stop:
+                    with contextlib.suppress(RankError):
+                        self._orders.take(status, 0)
+                    return
+                latest = self._obey(order) or latest
+        except Exception as cause:
+            error = self._end_group(cause)
+            record(self._execution(error))
+            raise error from None
+
+    def _obey(self, order: Order) -> Execution | None:
+        work, group = order.work, self._group
+        self._begin(work, order.parent or self._parent)
+        place = group.rank, group.position.step
+        if order.number != self._number:
+            raise mismatch(*place, f"order {order.number} came in place of {self._number}")
+        self._number += 1
+        if isinstance(work, DraftPlan):
+            self._draft(work)
+        if not isinstance(work, StepPlan):
+            return None
+        if (graph := self._graph(work)) != order.graph:
+            raise mismatch(*place, f"rank 0 runs {order.graph}, but this rank would run {graph}")
+        self._step(work)
+        return self._execution()

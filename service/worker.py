@@ -1,0 +1,105 @@
+"""A rank other than 0. It has no tokenizer and no HTTP, and does what rank 0 orders."""
+
+import contextlib
+import gc
+import json
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from tailrace.engine.errors import RankError, StartupError
+from tailrace.service.logs import logging_to_stderr
+from tailrace.service.processes import own_gpu_first
+from tailrace.service.settings import Settings
+
+if TYPE_CHECKING:
+    from tailrace.engine.parallel.meeting import Meeting
+
+_log = logging.getLogger("tailrace.service.worker")  # As a program, its name is __main__.
+
+
+def _follow(settings: Settings, meeting: "Meeting") -> None:
+    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.engine.parallel.joining import join
+    from tailrace.engine.parallel.lockstep import Follower
+    from tailrace.engine.startup import load
+    from tailrace.engine.targets import torch_pool_idle
+    from tailrace.service.ledger import checked_variables, flush
+    from tailrace.telemetry.tracing import Tracing
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_pool_idle())  # Collectives are torch ops.
+        with meeting.starting():
+            with checked_variables():
+                tracing = Tracing()
+            stack.callback(flush, spans=tracing.shutdown)
+            with Checkpoint(settings.model, digest=settings.package_digest) as checkpoint:
+                group, target, vocab = join(meeting, checkpoint, settings, None)
+            engine = load(checkpoint, settings, vocab, target, None, group)
+            signals: list[int] = []
+            _on_signals(lambda number, _: signals.append(number))
+        gc.freeze()
+        try:
+            # A signal asks rank 0 to drain, since the requests that are open still need this rank.
+            follower = Follower(engine.runner, group, settings.rank_timeout)
+            follower.follow(tracing.record, lambda: bool(signals))
+        finally:
+            _on_signals(signal.SIG_DFL)
+
+
+def _on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
+
+
+def _run(settings: Settings, meet: Callable[[], "Meeting"], quietly: bool) -> NoReturn:
+    """`quietly` leaves a failure to start to rank 0, which shares this log and will tell of it."""
+    status = 1
+    with logging_to_stderr(settings.log_format, settings.log_level):
+        try:
+            _follow(settings, meet())
+            status = 0
+        except StartupError as error:
+            _log.log(logging.DEBUG if quietly else logging.ERROR, "%s", error)
+        except RankError:
+            pass  # It has been logged.
+        except SystemExit:  # A signal while loading.
+            status = 0
+    sys.stdout.flush()
+    os._exit(status)  # A failed transport's threads may never end.
+
+
+def follow_under_torchrun(settings: Settings) -> NoReturn:
+    local = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    if len(numbers := [int(value) for value in local if value.isdecimal()]) == 2:
+        os.environ.update(own_gpu_first(*numbers))
+    from tailrace.engine.parallel.meeting import Meeting
+
+    _run(settings, Meeting.under_torchrun, quietly=False)
+
+
+def _exit_with_parent(store: str) -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    shutil.rmtree(os.path.dirname(store), ignore_errors=True)
+    os._exit(1)
+
+
+def main() -> NoReturn:
+    """For `Workers`. It watches its parent before the slow imports."""
+    rank, store = int(sys.argv[1]), sys.argv[2]
+    settings = Settings(**json.loads(sys.stdin.readline()))
+    threading.Thread(target=_exit_with_parent, args=[store], daemon=True).start()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    from tailrace.engine.parallel.meeting import Meeting
+
+    _run(settings, lambda: Meeting.on_this_host(store, rank, settings.ranks), quietly=True)
+
+
+if __name__ == "__main__":
+    main()
