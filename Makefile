@@ -13,9 +13,9 @@ CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_T
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: serve jaeger check format bench bench-packages soak loadtest overhead speculation gpu-check
+.PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
-.PHONY: test-granite test-packages
+.PHONY: test-granite test-packages test-ranks
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -38,6 +38,10 @@ test-clients: .venv/installed
 # Packing, the seal, and the commands around them.
 test-packages: .venv/installed
 	$(BIN)/pytest tests/packages $(ARGS)
+
+# Several ranks, as threads and as processes. Two hosts need root and iproute2.
+test-ranks: .venv/installed
+	$(BIN)/pytest tests/ranks $(ARGS)
 
 # A real mixture of experts. Downloads 2.7 GB.
 test-granite: .venv/installed
@@ -94,6 +98,9 @@ bench: .venv/installed
 
 bench-packages: .venv/installed
 	$(BIN)/python -m loadtest.packages $(ARGS)
+
+bench-ranks: .venv/installed
+	$(BIN)/python -m loadtest.ranks --model "$(MODEL)" $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python -m loadtest.gaps --model "$(MODEL)"

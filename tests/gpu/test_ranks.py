@@ -1,0 +1,49 @@
+"""The GPU's kernels, graphs and self-check on two ranks. gloo stands in for NCCL."""
+
+import threading
+
+import numpy
+import pytest
+
+from tailrace.engine.runner import selfcheck
+from tests.conftest import ON_GPU
+from tests.support.devices import InterpretedDevice
+from tests.support.engines import Driver, request
+from tests.support.packages import RELEASED
+from tests.support.ranks import ranked
+
+pytestmark = [pytest.mark.skipif(ON_GPU, reason="ranks are threads"), pytest.mark.timeout(900)]
+
+_INTERPRETER = threading.Lock()
+
+
+class Immediately:
+    def append(self, work):
+        with _INTERPRETER:
+            work[1]()
+
+    def extend(self, works):
+        for work in works:
+            self.append(work)
+
+
+class Prompt(InterpretedDevice):
+    """A collective's own torch ops are in order with the kernels, as they are on one stream."""
+
+    def __init__(self):
+        super().__init__()
+        self.queue = self._sink = Immediately()
+
+    def free_memory(self):
+        return 1 << 30
+
+
+def test_two_ranks_pass_the_self_check_and_compile_nothing_late(monkeypatch):
+    monkeypatch.setattr(selfcheck, "_REQUESTS", [(2, 1, selfcheck._REQUESTS[1][2])])
+    package, asked = RELEASED / "v1-experts", request(1, 5, 2)
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 3, "max_model_len": 32}
+    with ranked(package, 2, 2, differs=lambda _: {"gpu": Prompt()}, **sizes) as driver:
+        _, ours = driver.run(asked)["r1"]
+        assert driver.runner.eager_steps == 0
+    _, expected = Driver(package, package_activations="a16").run(asked)["r1"]
+    assert abs(numpy.frombuffer(ours[0], "f4") - numpy.frombuffer(expected[0], "f4")).mean() < 0.05

@@ -1,0 +1,262 @@
+"""A server with its own worker processes: replies, faults, spans and shutdown."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+import httpx
+import psutil
+import pytest
+
+from tailrace import Engine, StartupError
+from tests.support.apps import hosting
+from tests.support.collectors import attributes
+from tests.support.drafts import always_draft
+from tests.support.packages import refusal, run
+from tests.support.ranks import assert_gone, logged, with_fault
+from tests.support.servers import TAILRACE, events, serving, wait_for
+
+LIMIT = 3
+SMALL = "--max-num-seqs", "2", "--rank-timeout", str(LIMIT)
+ASKED = {"prompt": "The quick brown fox", "max_tokens": 16, "ignore_eos": True, "temperature": 0}
+
+
+def workers_of(server):
+    return [psutil.Process(rank["pid"]) for rank in server.runtime()["ranks"][1:]]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(
+    ("case", "flag"),
+    [
+        ("dense", "tensor"),
+        ("experts", "expert"),
+        ("package", "tensor"),
+        ("package", "expert"),
+        ("mtp", "tensor expert"),
+    ],
+)
+def test_ranks_match_one_rank(tiny, packed, trained, case, flag, size):
+    model = {"dense": tiny(), "mtp": trained}.get(case) or tiny("granitemoe")
+    model, settings = packed(model) if case == "package" else model, {"max_num_seqs": 2}
+    tolerance, asked = 0.004, {}
+    if (case, flag) == ("package", "tensor"):
+        # Its int8 matrices round in groups that follow their width, so both get the same reply.
+        tolerance, asked = 0.15, {"logit_bias": {"70": 100}}
+
+    def logprobs(server):
+        body = ASKED | {"echo": True, "logprobs": 1} | asked
+        return server.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]
+
+    with hosting(model, **settings) as (_, server):
+        expected = logprobs(server)
+    settings |= {f"{kind}_parallel": size for kind in flag.split()}
+    with hosting(model, speculate="mtp" if case == "mtp" else "off", **settings) as (site, server):
+        if case == "mtp":
+            always_draft(site.model.engine.scheduler)
+        ours, workers = logprobs(server), workers_of(server)
+        assert len({worker.pid for worker in workers} - {os.getpid()}) == size - 1
+        assert case != "mtp" or server.runtime()["tokens"]["accepted"] > 3
+    assert ours["tokens"] == expected["tokens"]
+    assert ours["token_logprobs"][1:] == pytest.approx(
+        expected["token_logprobs"][1:], abs=tolerance
+    )
+    assert not any(worker.is_running() for worker in workers)
+
+
+def assert_it_ends(server, workers):
+    with contextlib.suppress(httpx.TransportError):  # It may have stopped listening.
+        assert server.http.get("/health").status_code == 503
+    assert server.process.wait(20) == 1
+    assert_gone(workers, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "function", "when", "operation", "story"),
+    [
+        (
+            ["--tensor-parallel", "2"],
+            "engine.parallel.group.Group.all_reduce",
+            "(self.position.step, self.position.layer) == (2, 1)",
+            "all-reduce",
+            "step 2, layer 1, with 0 local experts. Never arrived: the total; rank 1. "
+            "Verdict: nothing arrived (dead transport).",
+        ),
+        (
+            ["--expert-parallel", "3"],
+            "engine.parallel.experts.Dispatcher._announce",
+            "self._group.position.layer == 1",
+            "dispatch",
+            "step 0, layer 1, with 3 local experts. Never arrived: the total; rank 2; "
+            "local experts 0, 1, 2. Verdict: some arrived (partial).",
+        ),
+        (
+            ["--expert-parallel", "2"],
+            "engine.parallel.layers.Dispatched._mix",
+            "True",
+            "combine",
+            "step 0, layer 0, with 4 local experts. Never arrived: the total; rank 1. ",
+        ),
+    ],
+    ids=["all-reduce", "dispatch", "combine"],
+)
+def test_a_rank_that_stops_in_a_step_is_named(
+    tiny, tmp_path, collector, flags, function, when, operation, story
+):
+    env = with_fault(tmp_path, last := int(flags[1]) - 1, function, when=when)
+    with serving(tiny("granitemoe"), *flags, *SMALL, env=env) as server:
+        workers = workers_of(server)
+        reply = server.http.post("/v1/completions", json=ASKED | {"stream": True})
+        assert time.time() - float((tmp_path / "fault").read_text()) < LIMIT + 2
+        assert_it_ends(server, workers)
+        told, log = (
+            events(reply)[-1]["error"]["message"]
+            if reply.is_success
+            else reply.json()["error"]["message"],
+            server.log.read_text(),
+        )
+    assert told.startswith(f"Tailrace timeout ({operation}): tailrace/engine/parallel/")
+    assert f"(limit {LIMIT} s) on rank 0, {story}" in told
+    assert f'ERROR {told} operation="{operation}"' in log
+    assert log.index(f"rank {last} has not exited, and gets SIGTERM") < log.index("gets SIGKILL")
+    (span,) = [span for span in collector.named("worker.dispatch") if span.status.message]
+    facts = attributes(span)
+    assert (span.status.message, facts["tailrace.wait.operation"]) == (told, operation)
+    assert [value.int_value for value in facts["tailrace.wait.missing_ranks"].values] == [last]
+    assert len(collector.children(span)) == last, "each rank that lived tells its own side"
+
+
+@pytest.mark.parametrize(
+    ("number", "start", "story"),
+    [
+        (signal.SIGSTOP, r"Tailrace timeout \(step\):", "Never arrived: the total; rank 1."),
+        (signal.SIGKILL, r"Tailrace connection closed \(step\):", "does not show which rank"),
+    ],
+    ids=["stopped", "killed"],
+)
+def test_a_rank_is_missed_even_while_idle(tiny, number, start, story):
+    with serving(tiny(), "--tensor-parallel", "2", *SMALL) as server:
+        (worker,) = workers_of(server)
+        worker.send_signal(number)
+        began, (when, text) = time.time(), logged(server.log, start)
+        assert story in text
+        assert when - began < LIMIT + 2
+        assert_it_ends(server, [worker])
+        assert "rank 1 was ended by signal 9" in server.log.read_text()
+
+
+def test_a_rank_that_is_killed_in_a_step_is_not_blamed_for_the_close(tiny, tmp_path):
+    env = with_fault(tmp_path, 2, "engine.parallel.group.Group.all_reduce", "SIGKILL")
+    with serving(tiny(), "--tensor-parallel", "3", *SMALL, env=env) as server:
+        workers = workers_of(server)
+        told = server.http.post("/v1/completions", json=ASKED).json()["error"]["message"]
+        assert time.time() - float((tmp_path / "fault").read_text()) < LIMIT + 2
+        assert_it_ends(server, workers)
+        assert "gets SIG" not in server.log.read_text(), "rank 1 should have ended by itself"
+    assert told.startswith("Tailrace connection closed (all-reduce):")
+    assert "does not show which rank is at fault" in told
+
+
+@pytest.mark.parametrize("signalled", ["server", "worker"])
+def test_after_sigterm_the_last_spans_of_every_rank_arrive(tiny, collector, signalled):
+    env = {"OTEL_BSP_SCHEDULE_DELAY": "600000"}  # So that only a flush sends them.
+    flags = "--expert-parallel", "2", "--trace-detail", "step", "--max-num-seqs", "2"
+    with serving(tiny("granitemoe"), *flags, env=env) as server:
+        (worker,) = workers_of(server)
+        with server.http.stream("POST", "/v1/completions", json=ASKED | {"stream": True}) as reply:
+            (worker if signalled == "worker" else server.process).terminate()
+            reply.read()
+        assert events(reply)[-1] == "[DONE]"
+        assert server.process.wait(20) == 0
+        assert "WARNING" not in server.log.read_text()
+        assert_gone([worker], 0.1)
+
+    steps = collector.named("engine.step")
+    assert len(steps) == ASKED["max_tokens"]
+    for step in steps:
+        (dispatch,) = collector.children(step)
+        executions = sorted(
+            collector.children(dispatch), key=lambda s: attributes(s)["tailrace.rank"]
+        )
+        assert [(span.name, span.trace_id) for span in executions] == [
+            ("worker.execute", step.trace_id)
+        ] * 2
+        routed = 0
+        for execution, experts in zip(executions, (4, 3), strict=True):
+            below = collector.children(execution)
+            assert [span.name for span in below] == ["expert.dispatch", "expert.combine"] * 2
+            counts = attributes(below[0])["tailrace.tokens_per_expert"].values
+            assert len(counts) == experts
+            routed += sum(count.int_value for count in counts)
+        own = attributes(step)
+        assert routed == 3 * (
+            own["tailrace.step.prompt_tokens"] + own["tailrace.step.decode_tokens"]
+        )
+
+
+def test_a_step_that_waits_for_a_rank_does_not_hold_up_the_stop(tiny, tmp_path):
+    env = with_fault(tmp_path, 1, "engine.parallel.group.Group.all_reduce")
+    flags = "--tensor-parallel", "2", "--rank-timeout", "3600", "--drain-timeout", "0", *SMALL[:2]
+    with serving(tiny(), *flags, env=env) as server:
+        workers = workers_of(server)
+        with server.connect("/v1/completions", ASKED):
+            wait_for((tmp_path / "fault").exists)
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+        assert_gone(workers, 0.1)
+        assert "so the ranks can't be asked to stop" in server.log.read_text()
+        assert "ERROR" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    "function", ["parallel.group.Group.__init__", "models.weights.WeightLoader.load"]
+)
+def test_a_worker_that_dies_at_the_start_is_named(tiny, tmp_path, function):
+    env = os.environ | with_fault(tmp_path, 1, f"engine.{function}", "SIGKILL")
+    command = [TAILRACE, "serve", tiny(), "--port", "0", "--tensor-parallel", "2"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
+    told = "Error: rank 1 was ended by signal 9 (Killed) before it was ready\n"
+    assert (done.returncode, done.stderr) == (1, told)
+
+
+@pytest.mark.parametrize("moment", ["loading", "serving", "stopped"])
+def test_workers_exit_when_their_parent_is_killed(tiny, tmp_path, moment):
+    command = [TAILRACE, "serve", tiny(), "--port", "0", "--tensor-parallel", "2", *SMALL[:2]]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as front:
+        try:
+            workers = wait_for(psutil.Process(front.pid).children)
+            assert moment == "loading" or b"ready" in front.stdout.readline()
+            if moment == "stopped":
+                workers[0].suspend()
+                wait_for(lambda: workers[0].status() == psutil.STATUS_STOPPED)
+        finally:
+            front.kill()
+    assert_gone(workers, 5)
+
+
+def test_on_one_host_the_ranks_listen_only_on_loopback(tiny):
+    with serving(tiny(), "--tensor-parallel", "2", *SMALL) as server:
+        ranks = [psutil.Process(server.process.pid), *workers_of(server)]
+        assert {c.laddr.ip for rank in ranks for c in rank.net_connections()} == {"127.0.0.1"}
+
+
+def test_a_start_that_fails_says_why_and_leaves_no_worker(tiny):
+    before = psutil.Process().children()
+    with pytest.raises(StartupError, match="has no experts"):
+        Engine(tiny(), expert_parallel=2)
+    assert psutil.Process().children() == before
+
+
+def test_flags_that_cannot_work_are_refused(tiny):
+    flags = "--tensor-parallel", "2", "--expert-parallel", "4"
+    assert "they divide the same ranks, so they must be equal" in refusal("doctor", tiny(), *flags)
+    assert (
+        "only 6 attention heads"
+        in run("doctor", tiny(), "--tensor-parallel", "7", "--port", "0").stdout
+    )
+    env = os.environ | {"RANK": "1", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}
+    done = subprocess.run([TAILRACE, "serve", tiny(), *flags[:2]], env=env, capture_output=True)
+    assert b"torchrun started 3 processes, but the model is divided among 2" in done.stderr

@@ -1,0 +1,90 @@
+"""Ranks as threads of this process, over real gloo connections; and faults for real ones."""
+
+import contextlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from tailrace.engine.parallel.group import Group
+from tailrace.engine.parallel.lockstep import Follower
+from tailrace.engine.parallel.meeting import Meeting
+from tests.support.engines import Driver
+from tests.support.servers import wait_for
+
+
+def on_ranks(size, work):
+    """The future of `work(meeting)` on each rank, once all have ended."""
+    store = dist.HashStore()
+    with ThreadPoolExecutor(size) as pool:
+        return [pool.submit(work, Meeting(store, rank, size, size)) for rank in range(size)]
+
+
+def groups(size):
+    futures = on_ranks(size, lambda meeting: Group(meeting, torch.device("cpu")))
+    return [future.result() for future in futures]
+
+
+@contextlib.contextmanager
+def ranked(folder, tensor=1, expert=1, kind=Driver, differs=lambda rank: {}, **settings):
+    """Yields rank 0's driver. Its `others` are the other ranks', and `endings` their futures."""
+    size = max(tensor, expert)
+    settings |= {"tensor_parallel": tensor, "expert_parallel": expert, "threads": 1}
+
+    def start(meeting):
+        with meeting.starting():
+            own = {"folder": folder} | settings | differs(meeting.rank)
+            return (Driver if meeting.rank else kind)(meeting=meeting, **own)
+
+    driver, *others = (future.result() for future in on_ranks(size, start))
+    limit, driver.others, driver.records = settings.get("rank_timeout", 60), others, []
+    driver.followers = [Follower(other.runner, other.group, limit) for other in others]
+    with ThreadPoolExecutor(size) as pool:
+        driver.endings = [pool.submit(f.follow, driver.records.append) for f in driver.followers]
+        driver.loaded.leader.start(driver.records.append, driver.records.append)
+        try:
+            yield driver
+        finally:
+            driver.loaded.leader.stop(10)
+
+
+def with_fault(folder, rank, function, signal="SIGSTOP", when="True"):
+    """Variables under which that worker sends itself a signal on entering the function."""
+    module, owner, name = function.rsplit(".", 2)
+    (folder / "sitecustomize.py").write_text(f"""
+import os, signal, sys, time
+if sys.orig_argv[-3:-1] == ["tailrace.service.worker", "{rank}"]:
+    from tailrace.{module} import {owner}
+    def faulty(self, *given, right={owner}.{name}):
+        if {when}:
+            with open("{folder / "fault"}", "w") as file:
+                file.write(str(time.time()))
+            os.kill(os.getpid(), signal.{signal})
+        return right(self, *given)
+    {owner}.{name} = faulty
+""")
+    return {"PYTHONPATH": str(folder)}
+
+
+def logged(log, start):
+    """The time and the text of the first error that starts so."""
+    found = wait_for(lambda: re.search(rf"^(\S+) ERROR ({start}.*)", log.read_text(), re.MULTILINE))
+    return datetime.fromisoformat(found[1]).timestamp(), found[2]
+
+
+def assert_gone(processes, seconds=15):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    try:
+        wait_for(lambda: all(map(gone, processes)), seconds)
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
