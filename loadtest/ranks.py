@@ -1,0 +1,50 @@
+"""What two ranks add to a step, beside one rank on the same cores."""
+
+import argparse
+import contextlib
+import statistics
+
+from loadtest.client import get
+from loadtest.compare import measure, report_rates
+from loadtest.servers import running, tailrace
+from loadtest.workloads import WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench-ranks", description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--parallel", default="tensor", choices=["tensor", "expert"])
+    parser.add_argument("--weights", default="int8", choices=["auto", "int8"])
+    parser.add_argument("--threads", type=int, default=1, help="for each of the two ranks")
+    parser.add_argument("--turns", type=int, default=3)
+    given = parser.parse_args()
+    if given.turns < 3:
+        parser.error("a median needs at least 3 turns")
+    flags = {
+        "one rank": ["--threads", str(2 * given.threads)],
+        "two ranks": ["--threads", str(given.threads), f"--{given.parallel}-parallel", "2"],
+    }
+    with contextlib.ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(
+                running(tailrace(given.model, "--weights", given.weights, *own))
+            )
+            for name, own in flags.items()
+        }
+        report_rates(rates := measure(servers, given.turns))
+        one, two = (get(server.port, "/v1/runtime") for server in servers.values())
+    for workload in WORKLOADS:
+        alone, divided = (statistics.median(rates[workload.name, name]) for name in flags)
+        print(f"{workload.name}: two ranks run at {divided / alone:.2f}x")
+    alone, divided = (1000 / statistics.median(rates["single", name]) for name in flags)
+    collectives = next(graph["pieces"] for graph in two["graphs"] if graph["phase"] == "decode") - 1
+    print(
+        f"a decode step takes {divided:.1f} ms against {alone:.1f}: {divided - alone:.1f} ms more, "
+        f"or {(divided - alone) / collectives * 1000:.0f} us for each of {collectives} collectives"
+    )
+    shares = ", ".join(f"{r['weight_bytes'] / one['weight_bytes']:.1%}" for r in two["ranks"])
+    print(f"the ranks hold {shares} of the weights; kernels: {two['kernels']}")
+
+
+if __name__ == "__main__":
+    main()
