@@ -9,6 +9,7 @@ from tests.support.devices import InterpretedDevice
 
 # Interpreted, bf16 takes the same paths as fp16, so the slow tests of each kernel leave it out.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+collect_ignore = ["test_ranks.py"] * ON_GPU  # Its ranks are threads, on stand-in devices.
 if not ON_GPU:
     from tests.gpu import interpreter
 

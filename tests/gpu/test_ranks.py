@@ -6,13 +6,12 @@ import numpy
 import pytest
 
 from tailrace.engine.runner import selfcheck
-from tests.conftest import ON_GPU
 from tests.support.devices import InterpretedDevice
 from tests.support.engines import Driver, request
 from tests.support.packages import RELEASED
 from tests.support.ranks import ranked
 
-pytestmark = [pytest.mark.skipif(ON_GPU, reason="ranks are threads"), pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 _INTERPRETER = threading.Lock()
 

@@ -66,6 +66,16 @@ def test_ranks_match_one_rank(tiny, packed, trained, case, flag, size):
     assert not any(worker.is_running() for worker in workers)
 
 
+def test_once_the_group_has_ended_health_and_requests_fail_with_its_error(tiny):
+    with hosting(tiny(), tensor_parallel=2, max_num_seqs=1) as (site, server):
+        assert server.http.get("/health").status_code == 200
+        workers_of(server)[0].kill()
+        wait_for(lambda: site.model.front.error)
+        for reply in server.http.get("/health"), server.http.post("/v1/completions", json=ASKED):
+            assert reply.status_code == 503
+            assert "Tailrace connection closed (step):" in reply.text
+
+
 def assert_it_ends(server, workers):
     with contextlib.suppress(httpx.TransportError):  # It may have stopped listening.
         assert server.http.get("/health").status_code == 503

@@ -7,13 +7,11 @@ import shutil
 from pathlib import Path
 
 import torch
-from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.packages.pack import pack
 from tailrace.kernels.trellis import Code, CodedWeights
-from tailrace.service import cli
 from tests.support.codes import dense
 
 MANIFEST, MARKER = "tailrace-manifest.json", "tailrace-complete"
@@ -38,7 +36,11 @@ def pack_into(model, folder, bits=4, progress=lambda _: None, threads=2):
 
 
 def run(*arguments, **env):
-    """A command, in this process."""
+    """A command, in this process. The GPU's tests import this module without the web stack."""
+    from click.testing import CliRunner
+
+    from tailrace.service import cli
+
     return CliRunner().invoke(cli.main, list(map(str, arguments)), env=env, catch_exceptions=False)
 
 
