@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tailrace import Engine, StartupError
+from tailrace.kernels.cpu.products import Products
 from tests.support.apps import hosting
 from tests.support.collectors import attributes
 from tests.support.drafts import always_draft
@@ -21,6 +22,11 @@ from tests.support.servers import TAILRACE, events, serving, wait_for
 LIMIT = 3
 SMALL = "--max-num-seqs", "2", "--rank-timeout", str(LIMIT)
 ASKED = {"prompt": "The quick brown fox", "max_tokens": 16, "ignore_eos": True, "temperature": 0}
+# int8 rounds in groups that follow a matrix's width. Its noise can swap experts.
+WITHOUT_INT8 = """
+from tailrace.kernels.cpu.products import Products
+Products.pack = lambda *given, pack=Products.pack, **more: pack(*given, **more | {"int8": False})
+"""
 
 
 def workers_of(server):
@@ -38,16 +44,18 @@ def workers_of(server):
         ("mtp", "tensor expert"),
     ],
 )
-def test_ranks_match_one_rank(tiny, packed, trained, case, flag, size):
+def test_ranks_match_one_rank(tiny, packed, trained, monkeypatch, tmp_path, case, flag, size):
     model = {"dense": tiny(), "mtp": trained}.get(case) or tiny("granitemoe")
     model, settings = packed(model) if case == "package" else model, {"max_num_seqs": 2}
-    tolerance, asked = 0.004, {}
     if (case, flag) == ("package", "tensor"):
-        # Its int8 matrices round in groups that follow their width, so both get the same reply.
-        tolerance, asked = 0.15, {"logit_bias": {"70": 100}}
+        settings["package_activations"] = "a16"
+        (tmp_path / "sitecustomize.py").write_text(WITHOUT_INT8)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setattr(Products, "pack", Products.pack)  # So that it is restored.
+        exec(WITHOUT_INT8, {})
 
     def logprobs(server):
-        body = ASKED | {"echo": True, "logprobs": 1} | asked
+        body = ASKED | {"echo": True, "logprobs": 1}
         return server.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]
 
     with hosting(model, **settings) as (_, server):
@@ -60,9 +68,7 @@ def test_ranks_match_one_rank(tiny, packed, trained, case, flag, size):
         assert len({worker.pid for worker in workers} - {os.getpid()}) == size - 1
         assert case != "mtp" or server.runtime()["tokens"]["accepted"] > 3
     assert ours["tokens"] == expected["tokens"]
-    assert ours["token_logprobs"][1:] == pytest.approx(
-        expected["token_logprobs"][1:], abs=tolerance
-    )
+    assert ours["token_logprobs"][1:] == pytest.approx(expected["token_logprobs"][1:], abs=0.004)
     assert not any(worker.is_running() for worker in workers)
 
 

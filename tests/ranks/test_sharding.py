@@ -99,6 +99,19 @@ def test_tokens_ignore_the_batch_the_chunks_and_graphs(tiny, tensor, expert, mon
         assert driver.run(*traffic(), subject)["r7"] == alone
 
 
+def test_divided_int8_matrices_add_no_more_noise_than_int8_has(tiny, packed):
+    asked = [request(seed, 9, 1) for seed in range(40)]
+
+    def logits(driver):
+        return numpy.frombuffer(b"".join(own[1][0] for own in driver.run(*asked).values()), "f4")
+
+    exact, int8 = (logits(Driver(tiny(), weights=weights)) for weights in ("auto", "int8"))
+    with ranked(packed(tiny()), 4) as driver:
+        difference = logits(driver) - logits(Driver(packed(tiny())))
+    # Two independent roundings would differ by the root of 2 times one.
+    assert 0 < difference.std() < 1.6 * (int8 - exact).std()
+
+
 def test_penalties_grammars_and_logprobs_reach_every_rank(tiny):
     with ranked(tiny(), 2, **SIZES) as driver:
         ours, theirs = (d.serve(*featured(30, 6)) for d in (driver, Driver(tiny(), **SIZES)))
