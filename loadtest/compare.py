@@ -23,6 +23,14 @@ _OVERHEAD_BYTES = 600 * _MB
 _PROBES = {"tailrace": "/ready", "llama.cpp": "/health"}
 
 
+def parse_with_turns(parser: argparse.ArgumentParser, default: int) -> argparse.Namespace:
+    parser.add_argument("--turns", type=int, default=default)
+    arguments = parser.parse_args()
+    if arguments.turns < 3:
+        parser.error("a median needs at least 3 turns")
+    return arguments
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--model", default=_MODEL)
@@ -30,12 +38,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--llama-server", type=Path, help="a native build; omit to run alone")
     parser.add_argument("--gguf", type=Path, help="the same model at the same weight width")
     parser.add_argument("--threads", default="2")
-    parser.add_argument("--turns", type=int, default=5)
-    arguments = parser.parse_args()
+    arguments = parse_with_turns(parser, 5)
     if bool(arguments.llama_server) != bool(arguments.gguf):
         parser.error("--llama-server and --gguf go together")
-    if arguments.turns < 3:
-        parser.error("a median needs at least 3 turns")
     return arguments
 
 

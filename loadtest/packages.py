@@ -13,8 +13,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from loadtest.client import get, verdict
-from loadtest.compare import llama_server, measure, report_rates
-from loadtest.servers import TAILRACE, Server, running, tailrace
+from loadtest.compare import llama_server, measure, parse_with_turns, report_rates
+from loadtest.servers import TAILRACE, resident, running, tailrace
 from loadtest.workloads import WORKLOADS
 
 _MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -32,12 +32,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--gguf", type=Path, help="the peer's quantized model")
     parser.add_argument("--bf16-gguf", type=Path, help="what that was quantized from")
     parser.add_argument("--threads", default="2")
-    parser.add_argument("--turns", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = parse_with_turns(parser, 3)
     if len({not path for path in (arguments.llama_bin, arguments.gguf, arguments.bf16_gguf)}) > 1:
         parser.error("--llama-bin, --gguf and --bf16-gguf go together")
-    if arguments.turns < 3:
-        parser.error("a median needs at least 3 turns")
     return arguments
 
 
@@ -88,11 +85,6 @@ def _fidelity(given: argparse.Namespace, package: Path, folder: Path) -> bool:
     return verdict(line, better) and met
 
 
-def _resident(server: Server) -> int:
-    status = Path(f"/proc/{server.pid}/status").read_text()
-    return int(re.findall(r"RssAnon:\s*(\d+) kB", status)[0]) * 1024
-
-
 def _serving(given: argparse.Namespace, package: Path) -> bool:
     models = {"package": str(package), "original": given.model}
     with contextlib.ExitStack() as stack:
@@ -101,12 +93,11 @@ def _serving(given: argparse.Namespace, package: Path) -> bool:
             for name, model in models.items()
         }
         # All but the weights is the same in both, so whatever loading left behind counts too.
-        ours, theirs = (_resident(server) for server in servers.values())
+        ours, theirs = (resident(server.pid) for server in servers.values())
         weights = get(servers["original"].port, "/v1/runtime")["weight_bytes"]
         for name, server in servers.items():
-            print(
-                f"{name}: ready in {server.ready_seconds:.1f} s, {_resident(server) / _MB:.0f} MB"
-            )
+            megabytes = resident(server.pid) / _MB
+            print(f"{name}: ready in {server.ready_seconds:.1f} s, {megabytes:.0f} MB")
         small = _saving("resident", weights - (theirs - ours), weights)
         if given.llama_bin:
             peer = llama_server(given.llama_bin / "llama-server", given.gguf, given.threads)

@@ -5,7 +5,7 @@ import contextlib
 import statistics
 
 from loadtest.client import get
-from loadtest.compare import measure, report_rates
+from loadtest.compare import measure, parse_with_turns, report_rates
 from loadtest.servers import running, tailrace
 from loadtest.workloads import WORKLOADS
 
@@ -16,10 +16,7 @@ def main() -> None:
     parser.add_argument("--parallel", default="tensor", choices=["tensor", "expert"])
     parser.add_argument("--weights", default="int8", choices=["auto", "int8"])
     parser.add_argument("--threads", type=int, default=1, help="for each of the two ranks")
-    parser.add_argument("--turns", type=int, default=3)
-    given = parser.parse_args()
-    if given.turns < 3:
-        parser.error("a median needs at least 3 turns")
+    given = parse_with_turns(parser, 3)
     flags = {
         "one rank": ["--threads", str(2 * given.threads)],
         "two ranks": ["--threads", str(given.threads), f"--{given.parallel}-parallel", "2"],

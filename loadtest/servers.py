@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -26,6 +27,12 @@ class Server:
 
 def tailrace(model: str, *flags: str) -> list[str]:
     return [str(TAILRACE), "serve", model, *flags]
+
+
+def resident(pid: int) -> int:
+    """Bytes of anonymous memory, which leaves out mapped libraries and files."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(r"RssAnon:\s*(\d+) kB", status)[0]) * 1024
 
 
 def _answers(port: int, probe: str) -> bool:

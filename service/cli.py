@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ import click
 
 from tailrace.engine.errors import EngineError, StartupError, printable
 from tailrace.service.flags import from_flags, gather, launch_flags, listen
-from tailrace.service.processes import launched_rank
+from tailrace.service.processes import launched_rank, on_signals
 from tailrace.service.settings import Given, build_settings, check_digest, from_environment
 
 _BAR_STEPS = 1000
@@ -50,8 +49,7 @@ def serve(config: str | None, **flags: object) -> None:
     Flags win over TAILRACE_* variables (such as TAILRACE_PORT), and those over --config.
     Sizes default to what fits the machine.
     """
-    for stop in (signal.SIGTERM, signal.SIGINT):  # Until the model is loaded.
-        signal.signal(stop, lambda *_: sys.exit(0))
+    on_signals(lambda *_: sys.exit(0))  # Until the model is loaded.
     settings = build_settings(gather(config, flags))
     if settings.log_format == "json":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

@@ -10,13 +10,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tailrace.engine.errors import StartupError
 from tailrace.service.settings import TYPES, Settings
 
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS, _TERM_SECONDS, _KILL_SECONDS = 5, 1, 2
+
+
+def on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    """Those that ask any rank to stop."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
 
 
 def launched_rank(settings: Settings) -> int | None:

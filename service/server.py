@@ -4,7 +4,6 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 import socket
 import sys
 import threading
@@ -17,7 +16,7 @@ from tailrace.engine.errors import EngineError
 from tailrace.service.app import create_app
 from tailrace.service.ledger import Ledger
 from tailrace.service.logs import logging_to_stderr
-from tailrace.service.processes import launched_rank
+from tailrace.service.processes import launched_rank, on_signals
 from tailrace.service.runtime import summary
 from tailrace.service.served import ServedModel
 from tailrace.service.settings import Settings
@@ -85,7 +84,7 @@ def _serve(
     # By default a thread may wait 5 ms for the GIL, and a step needs it several times.
     sys.setswitchinterval(1e-4)
     signals: list[int] = []
-    _on_signals(lambda number, _: signals.append(number))
+    on_signals(lambda number, _: signals.append(number))
     site.model = model
     if site.settings.log_format == "json":
         _log.info(summary(model, url), extra={"fields": {"url": url}})
@@ -109,15 +108,10 @@ def _serve(
     served = web.is_alive()
     http.should_exit = True
     _wait(lambda: not web.is_alive() or must_end())  # Slow clients may still be reading.
-    _on_signals(lambda *_: os._exit(0))
+    on_signals(lambda *_: os._exit(0))
     if model.front.error or not served:
         raise model.front.error or EngineError("the HTTP server stopped by itself")
     model.close(SHUTTING_DOWN)
-
-
-def _on_signals(handler: Callable[[int, object], None]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, handler)
 
 
 def _wait(condition: Callable[[], object]) -> None:

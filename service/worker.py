@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tailrace.engine.errors import RankError, StartupError
 from tailrace.service.logs import logging_to_stderr
-from tailrace.service.processes import own_gpu_first
+from tailrace.service.processes import on_signals, own_gpu_first
 from tailrace.service.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,19 +42,14 @@ def _follow(settings: Settings, meeting: "Meeting") -> None:
                 group, target, vocab = join(meeting, checkpoint, settings, None)
             engine = load(checkpoint, settings, vocab, target, None, group)
             signals: list[int] = []
-            _on_signals(lambda number, _: signals.append(number))
+            on_signals(lambda number, _: signals.append(number))
         gc.freeze()
         try:
             # A signal asks rank 0 to drain, since the requests that are open still need this rank.
             follower = Follower(engine.runner, group, settings.rank_timeout)
             follower.follow(tracing.record, lambda: bool(signals))
         finally:
-            _on_signals(signal.SIG_DFL)
-
-
-def _on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, handler)
+            on_signals(signal.SIG_DFL)
 
 
 def _run(settings: Settings, meet: Callable[[], "Meeting"], quietly: bool) -> NoReturn:

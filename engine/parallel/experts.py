@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.engine.models.share import spans
+from tailrace.engine.models.share import scaled, spans
+from tailrace.engine.parallel.channel import Count
 from tailrace.engine.parallel.group import Group
-from tailrace.engine.parallel.timeouts import MISSING, Counters
+from tailrace.engine.parallel.timeouts import MISSING, Counters, Operation
 from tailrace.kernels.interface import ExpertShape
 
 
@@ -81,9 +82,11 @@ class Dispatcher:
             noted["tokens_per_expert"] = [sum(counts) for counts in zip(*table, strict=True)]
             coming = [sum(counts) for counts in table]
             here = self.visitors(sum(coming), in_prompt is not None)
-            self._dispatch(here.x, x[order // active], sizes, table)
+            tokens, count = order // active, partial(deliveries, group.rank, table)
+            torch.cat(self._trade("dispatch", x[tokens], sizes, coming, count), out=here.x)
             if in_prompt is not None and here.in_prompt is not None:
-                self._dispatch(here.in_prompt, in_prompt[order // active], sizes, table)
+                marks = self._trade("dispatch", in_prompt[tokens], sizes, coming, count)
+                torch.cat(marks, out=here.in_prompt)
         if len(here.x):
             experts = [
                 e for counts in table for e, count in enumerate(counts) for _ in range(count)
@@ -91,16 +94,8 @@ class Dispatcher:
             here.choices.copy_(torch.tensor(experts, dtype=torch.int32)[:, None])
             mix(here)
         with group.phases("expert.combine", layer=group.position.layer):
-            parts = torch.split(here.out, coming)
-            sent, shapes = (
-                {p: parts[p] for p in group.peers},
-                {p: (sizes[p], hidden) for p in group.peers},
-            )
-            back = group.data.exchange("combine", x.dtype, sent, shapes) | {
-                group.rank: parts[group.rank]
-            }
             results = x.new_empty(len(order), hidden)
-            results[order] = torch.cat([back[rank] for rank in range(group.size)])
+            results[order] = torch.cat(self._trade("combine", here.out, coming, sizes))
         return results.view(len(x), active, hidden)
 
     def _announce(self, choices: Tensor) -> tuple[list[int], list[list[int]]]:
@@ -108,9 +103,9 @@ class Dispatcher:
         group, owned = self._group, self._owned
         counts = torch.bincount(choices.flatten(), minlength=self._shape.count).int()
         listed = counts.tolist()
-        by_rank = [listed[span.start : span.stop] for span in owned]
+        by_rank = [listed[scaled(span)] for span in owned]
         own = by_rank[group.rank]
-        sent = {peer: counts[owned[peer].start : owned[peer].stop] for peer in group.peers}
+        sent = {peer: counts[scaled(owned[peer])] for peer in group.peers}
         shapes, count = (
             dict.fromkeys(group.peers, (len(own),)),
             partial(announcements, own, group.peers),
@@ -119,13 +114,18 @@ class Dispatcher:
         table = [heard[rank].tolist() if rank in heard else own for rank in range(group.size)]
         return [sum(counts) for counts in by_rank], table
 
-    def _dispatch(
-        self, out: Tensor, rows: Tensor, sizes: list[int], table: list[list[int]]
-    ) -> None:
-        group, parts = self._group, torch.split(rows, sizes)
+    def _trade(
+        self,
+        operation: Operation,
+        rows: Tensor,
+        going: list[int],
+        coming: list[int],
+        count: Count | None = None,
+    ) -> list[Tensor]:
+        """Gives each rank its number of `rows`, and returns those from each."""
+        group, parts = self._group, torch.split(rows, going)
         sent = {peer: parts[peer] for peer in group.peers}
-        shapes = {peer: (sum(table[peer]), *rows.shape[1:]) for peer in group.peers}
-        count = partial(deliveries, group.rank, table)
-        got = group.data.exchange("dispatch", rows.dtype, sent, shapes, count)
+        shapes = {peer: (coming[peer], *rows.shape[1:]) for peer in group.peers}
+        got = group.data.exchange(operation, rows.dtype, sent, shapes, count)
         got[group.rank] = parts[group.rank]
-        torch.cat([got[rank] for rank in range(group.size)], out=out)
+        return [got[rank] for rank in range(group.size)]

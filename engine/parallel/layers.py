@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.layers import Collective, Launch, Mixture, Sublayer
-from tailrace.engine.models.share import Share, spans
+from tailrace.engine.models.share import Share, scaled, spans
 from tailrace.engine.parallel.experts import Dispatcher, Visitors
 from tailrace.engine.parallel.group import Group
 from tailrace.kernels.interface import Batch, Kernels
@@ -73,7 +73,7 @@ class Spread:
         """Every rank gets all the logits, and so samples the same tokens."""
         own = logits.view(-1)[: len(x) * len(self.share.vocab)].view(len(x), -1)
         k.linear(own, x, head)
-        parts = [logits[:, s.start : s.stop] for s in spans(logits.shape[1], self.group.size)]
+        parts = [logits[:, scaled(s)] for s in spans(logits.shape[1], self.group.size)]
         return self.collective(None, partial(self.group.gather, "all-reduce", own, parts))
 
 
@@ -105,7 +105,7 @@ class Dispatched:
         self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
     ) -> Iterator[Launch]:
         group = self.spread.group
-        shares = [slice(s.start, s.stop) for s in spans(len(x.delta), group.size)]
+        shares = [scaled(s) for s in spans(len(x.delta), group.size)]
         parts, mine = [x.delta[share] for share in shares], shares[group.rank]
         ours = replace(x.first(len(parts[group.rank])), normed=x.normed[mine])
         marks = None if batch.in_prompt is None else batch.in_prompt[mine]

@@ -131,7 +131,7 @@ class Runner:
 
         def work() -> None:
             nonlocal scores
-            self._run(key, shape, plan)
+            self._run(key, shape, plan.variant)
             self.paths.ran_eagerly(key.phase if key else phase_of(plan, self._split))
             scores = self._score(plan, shape, self._model)
 
@@ -168,9 +168,9 @@ class Runner:
         shape = self.inputs.stage(plan, key.size - plan.tokens if key else 0, phase == "decode")
         return self.inputs.mark_prompts(plan, shape) if self._split and phase == "mixed" else shape
 
-    def _run(self, key: GraphKey | None, shape: Shape, plan: StepPlan) -> None:
+    def _run(self, key: GraphKey | None, shape: Shape, variant: Variant) -> None:
         if key is None:
-            run(self._compute(self._model, shape, plan.variant))
+            run(self._compute(self._model, shape, variant))
             self.eager_steps += 1
             return
         captured = self.graphs[key]
@@ -179,7 +179,7 @@ class Runner:
         else:
             self._kernels.prepare(batch := self.inputs.batch(shape))
             captured.replay(batch)
-            run(self._sample(self._model, batch, plan.variant))
+            run(self._sample(self._model, batch, variant))
         captured.replays += 1
 
     def _compute(self, model: Decoder, shape: Shape, variant: Variant) -> Iterator[Collective]:

@@ -1,10 +1,8 @@
 """A real mixture of experts on two ranks."""
 
-import re
-from pathlib import Path
-
 import pytest
 
+from loadtest.servers import resident
 from tests.granite.test_granite import GRANITE
 from tests.support.servers import serving
 
@@ -15,10 +13,6 @@ CHAT = {
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
     "temperature": 0,
 }
-
-
-def resident(pid):
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def reply(server):

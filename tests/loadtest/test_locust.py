@@ -15,6 +15,7 @@ import pytest
 
 from loadtest.goodput import Objectives, Stage, saturation
 from loadtest.streams import Endpoint, Patience, Reply
+from tests.support.servers import mocking
 
 ROOT = Path(__file__).parents[2]
 ROLE = 'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
@@ -58,13 +59,11 @@ def mock(*answers):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with mocking(Handler) as port:
         try:
-            yield f"http://127.0.0.1:{server.server_port}", heard
+            yield f"http://127.0.0.1:{port}", heard
         finally:
             over.set()
-            server.shutdown()
 
 
 def read(answer, timeout=60, **patience):

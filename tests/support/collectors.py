@@ -2,7 +2,6 @@
 
 import contextlib
 import http.server
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -11,6 +10,8 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metr
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as metric_services
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as trace_services
+
+from tests.support.servers import mocking
 
 
 def attributes(holder):
@@ -64,12 +65,8 @@ def _over_http(collector):
             self.send_response(200)
             self.end_headers()
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
+    with mocking(Handler, http.server.HTTPServer) as port:
+        yield port
 
 
 @contextlib.contextmanager

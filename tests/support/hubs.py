@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import http.server
 import json
-import threading
 from urllib.parse import urlsplit
+
+from tests.support.servers import mocking
 
 REVISION = "a" * 40
 
@@ -41,9 +42,5 @@ def hub_of(name, files):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", fetched
-        finally:
-            server.shutdown()
+    with mocking(Handler) as port:
+        yield f"http://127.0.0.1:{port}", fetched
