@@ -13,6 +13,7 @@ from tailrace.engine.errors import EngineError, RankError, one_line
 from tailrace.engine.plan import Entry, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
+from tailrace.engine.transfer.holds import Delivery, Landing
 
 _log = logging.getLogger(__name__)
 _EMPTY_STEP = StepPlan(-1, [], [], [Entry(0, [0], samples=True)], "greedy")  # On padding's row.
@@ -67,6 +68,9 @@ class Core:
     def resume(self, request_id: str) -> None:
         self._inbox.put(partial(self._scheduler.resume, request_id))
 
+    def land(self, landing: Landing, delivery: Delivery | None) -> None:
+        self._inbox.put(partial(self._scheduler.land, landing, delivery))
+
     def wake(self) -> None:
         self._inbox.put(lambda: None)
 
@@ -106,7 +110,7 @@ class Core:
                 self._turn_began = time.monotonic()
                 if outputs := self._scheduler.commit(result):
                     self._listener.on_step(outputs)
-            elif idle and not (self._scheduler.running or self._scheduler.waiting):
+            elif idle and not self._scheduler.owes_a_step:
                 self._turn_began = None
 
     def _advance(self, plan: StepPlan | None) -> StepResult | None:
@@ -114,6 +118,7 @@ class Core:
         if plan:
             self._scheduler.add_drafts()
             self._in_flight.append(self._runner.launch(plan))
+            self._scheduler.fill_drafts()
         if self._in_flight and (not plan or len(self._in_flight) == self._runner.steps_in_flight):
             return self._in_flight.popleft()()
         return None

@@ -115,6 +115,14 @@ class DraftPlan:
 
 
 @dataclass(frozen=True, slots=True)
+class Move:
+    """Between steps, blocks go into a parcel on rank 0, or come out of one."""
+
+    blocks: list[int]
+    inward: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Cost:
     seconds: float = 0  # On the device.
     graph: str | None = None

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from tailrace.engine.plan import Score
 from tailrace.engine.sampling.params import Sampling
+from tailrace.engine.transfer.holds import Lease, Source
 from tailrace.telemetry.timeline import Timeline
 
 FinishReason = Literal["stop", "length"]
@@ -45,6 +46,15 @@ class Request:
     grammar: Grammar | None = None
     logprobs: int | None = None  # Alternatives to list with each token's score; None asks for none.
     prompt_logprobs: int | None = None
+    reply: tuple[int, ...] = ()  # As far as another worker had come. Its grammar has seen it.
+    source: Source | None = None
+    lease: Lease | None = None
+
+    def finish_reason(self, token: int, count: int) -> FinishReason | None:
+        """After the reply's token number `count`."""
+        if token in self.end_tokens:
+            return "stop"
+        return "length" if count == self.max_tokens else None
 
 
 @dataclass(frozen=True, slots=True)

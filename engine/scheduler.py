@@ -7,6 +7,9 @@ context, so the oldest request always advances.
 
 A step with drafts is alone in flight: they follow tokens that the host has seen, and the next step
 depends on how many are accepted.
+
+A request whose prompt another worker computes gets its row and blocks like any other, and joins no
+step until the transfer has ended.
 """
 
 import itertools
@@ -21,6 +24,7 @@ from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.sampling.params import variant_of
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.speculator import Round, Speculator
+from tailrace.engine.transfer.holds import Delivery, Landing, Lease
 
 
 @dataclass(slots=True)
@@ -41,6 +45,9 @@ class _Step:
         return [sequence for sequence, _ in self.members]
 
     def add(self, sequence: Sequence) -> None:
+        if not sequence.granted:
+            self.admissions.append(sequence.admission())
+        self.grants += sequence.grants()
         self.entries.append(entry := sequence.next_entry(self.budget))
         self.members.append((sequence, sequence.planned))
         self.budget -= entry.length
@@ -62,6 +69,7 @@ class Scheduler:
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # Oldest first.
         self._paused: dict[str, Sequence] = {}
+        self._leases: dict[str, Lease] = {}
         self._in_flight: deque[tuple[_Step, StepPlan]] = deque()
         self._steps = 0
 
@@ -77,11 +85,21 @@ class Scheduler:
     def paused(self) -> int:
         return len(self._paused)
 
+    @property
+    def owes_a_step(self) -> bool:
+        """Not while it may be waiting for a transfer, which has a deadline of its own."""
+        running = self._running.values()
+        return bool(running or self._waiting) and not (
+            self._leases or any(sequence.landing for sequence in running)
+        )
+
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = Sequence(request, list(request.prompt))
+        self._waiting[request.id] = Sequence(request, [*request.prompt, *request.reply])
 
     def cancel(self, request_id: str) -> None:
-        """Like `pause` and `resume`, it does nothing if the request has already ended."""
+        """If the request has ended, it only ends its lease. `pause` and `resume` do nothing."""
+        if lease := self._leases.pop(request_id, None):
+            self.blocks.release(lease.table)
         self._waiting.pop(request_id, None)
         self._paused.pop(request_id, None)
         if sequence := self._running.get(request_id):
@@ -100,6 +118,17 @@ class Scheduler:
             self._wait_first(sequence)
         if sequence := sequence or self._running.get(request_id):
             sequence.paused = False
+
+    def land(self, landing: Landing, delivery: Delivery | None) -> None:
+        """A transfer has ended. Without a delivery, nothing that it wrote is used."""
+        if landing.closed:
+            return
+        (sequence := self._running[landing.request_id]).land(delivery)
+        if delivery:
+            self.blocks.adopt_drafts(sequence.table, delivery.drafted)
+            self.blocks.publish(sequence.table, sequence.tokens, sequence.planned)
+        else:  # As the youngest, or its prompt would take the budget of those that are decoding.
+            self._running[landing.request_id] = self._running.pop(landing.request_id)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
@@ -124,6 +153,11 @@ class Scheduler:
             step, plan = self._in_flight[-1]
             step.drafting = self.speculator.extend(plan, step.sequences, len(self._in_flight) > 1)
 
+    def fill_drafts(self) -> None:
+        """Once that step has been launched."""
+        if self.speculator:
+            self.speculator.fill(self._in_flight[-1][0].sequences)
+
     def commit(self, result: StepResult) -> list[Output | Failure]:
         """Takes the result of the oldest step in flight."""
         step, plan = self._in_flight.popleft()
@@ -145,6 +179,9 @@ class Scheduler:
                 verified = min(computed + accepted, len(sequence.tokens))
                 self.blocks.publish(sequence.table, sequence.tokens, verified)
             if own and (isinstance(own[-1], Failure) or own[-1].finish_reason):
+                if lease := sequence.request.lease:
+                    lease.table, sequence.table = sequence.table, lease.table
+                    self._leases[sequence.request.id] = lease
                 self._end(sequence)
             else:
                 self._unseat_if_due(sequence)
@@ -167,39 +204,37 @@ class Scheduler:
     def _drafts_need_a_commit(self) -> bool:
         if self.speculator is None:
             return False
-        return self._in_flight[-1][1].verifies or self.speculator.wants(self._running.values())
+        batch = [sequence for sequence in self._running.values() if not sequence.landing]
+        return self._in_flight[-1][1].verifies or self.speculator.wants(batch)
 
     def _continue_running(self, step: _Step) -> bool:
         """Returns False if blocks ran short, in which case no one new should be admitted."""
         preemptions = self.preemptions
         for sequence in list(self._running.values()):
-            if not (step.budget and sequence.row and sequence.ready):
+            if not (step.budget and sequence.ready):
                 continue
-            held = len(sequence.table.blocks)
             while not self.blocks.grow(sequence.table, sequence.planned + 1):
                 # A commit may free blocks, and a victim's tokens must all be on the host.
                 if self._in_flight or self._preempt_youngest() is sequence:
                     return False
-            if len(sequence.table.blocks) > held:
-                step.grants.append(Grant(sequence.row, held, sequence.table.blocks[held:]))
             step.add(sequence)
         return self.preemptions == preemptions
 
     def _admit_waiting(self, step: _Step) -> bool:
         """Returns False if rows or blocks ran out."""
         while self._waiting and self._free_rows and step.budget:
-            sequence = next((s for s in self._waiting.values() if not s.awaits_mask), None)
+            sequence = next((s for s in self._waiting.values() if s.seatable), None)
             if sequence is None:
                 break
             table = self.blocks.open(sequence.tokens, sequence.reusable)
             if table is None:
                 return False  # No one overtakes it, or a long prompt could wait for ever.
             self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
-            row, cached = self._free_rows.pop(), table.known * self.blocks.block_size
-            self.meter.tokens["cached"] += 0 if sequence.seated_before else cached
-            step.admissions.append(sequence.seat(row, table, cached))
-            step.grants.append(Grant(row, 0, list(table.blocks)))
-            step.add(sequence)
+            size = self.blocks.block_size
+            self.meter.tokens["cached"] += 0 if sequence.seated_before else table.known * size
+            sequence.seat(self._free_rows.pop(), table, size)
+            if not sequence.landing:
+                step.add(sequence)
         return bool(self._free_rows)
 
     def _preempt_youngest(self) -> Sequence:
@@ -234,6 +269,7 @@ class Scheduler:
         sequence.request.timeline.enter("paused")
 
     def _unseat(self, sequence: Sequence) -> None:
+        sequence.close_landing()
         self.blocks.release(sequence.table)
         self._free_rows.append(sequence.row)
         sequence.row = 0

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tailrace.engine.kv.blocks import BlockTable
-from tailrace.engine.plan import Admission, Entry, Mask, Score, Targets
-from tailrace.engine.request import Failure, FinishReason, Output, Request
+from tailrace.engine.plan import Admission, Entry, Grant, Mask, Score, Targets
+from tailrace.engine.request import Failure, Output, Request
+from tailrace.engine.transfer.holds import Delivery, Landing
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -23,7 +24,9 @@ class Sequence:
     table: BlockTable = field(default_factory=BlockTable)
     prefill: int = 0  # Tokens that it had on admission; the later ones come from the device.
     planned: int = 0  # Tokens that are in the cache, or in a step in flight.
+    granted: int = 0  # Blocks that the device knows of.
     steps_in_flight: int = 0
+    landing: Landing | None = None  # While another worker computes its tokens.
 
     @property
     def generated(self) -> int:
@@ -47,31 +50,67 @@ class Sequence:
     def ready(self) -> bool:
         """Whether it has a token to compute. A grammar must see one sample before the next."""
         request = self.request
-        if self.ended or self.paused or (request.grammar and self.planned >= len(self.tokens)):
+        if self.ended or self.paused or self.landing or not self.row:
             return False
-        return not self.awaits_mask and self.planned < len(request.prompt) + request.max_tokens - 1
+        if request.grammar and self.planned >= len(self.tokens):
+            return False
+        return not self._awaits_mask and self.planned < len(request.prompt) + request.max_tokens - 1
 
     @property
-    def awaits_mask(self) -> bool:
+    def seatable(self) -> bool:
+        return not (self._awaits_mask or (self.request.source and self.request.source.busy))
+
+    @property
+    def _awaits_mask(self) -> bool:
         return self.request.grammar is not None and not self.request.grammar.ready
 
     @property
     def _scoring(self) -> bool:
         return self.request.prompt_logprobs is not None and not self.generated
 
-    def seat(self, row: int, table: BlockTable, cached: int) -> Admission:
-        self.row, self.table, self.prefill, self.planned = row, table, len(self.tokens), cached
-        request = self.request
+    def seat(self, row: int, table: BlockTable, block_size: int) -> None:
+        """If it lacks a block's worth of tokens or more, it turns to its source for them."""
+        self.row, self.table, self.prefill = row, table, len(self.tokens)
+        self.planned, self.granted = table.known * block_size, 0
+        request, timeline = self.request, self.request.timeline
         if not self.seated_before:
-            self.seated_before, request.timeline.cached_tokens = True, cached
-        if (
-            not self.generated
-        ):  # Else it is computing again what it lost, in the stage that lost it.
-            request.timeline.enter("prefill")
+            self.seated_before, timeline.cached_tokens = True, self.planned
+        if request.source and self.prefill - self.planned > block_size:
+            top, blocks = request.prompt_logprobs if self._scoring else None, table.blocks
+            landing = Landing(
+                request.id, tuple(self.tokens), top, table.known, blocks[table.known :], timeline
+            )
+            self.landing = landing if request.source.fetch(landing) else None
+        # After a sample of its own, it computes again what it lost in the stage that lost it.
+        if not self.landing and self.generated == len(request.reply):
+            timeline.enter("prefill")
+
+    def land(self, delivery: Delivery | None) -> None:
+        """It still computes its last token, for the logits. Without a delivery, it computes all."""
+        self.close_landing()
+        timeline, fresh = self.request.timeline, self.generated == len(self.request.reply)
+        timeline.enter("prefill" if fresh else "preempted")
+        if delivery:
+            self.planned, self.prompt_scores = self.prefill - 1, delivery.scores
+            if fresh and not timeline.preemptions:
+                timeline.cached_tokens = max(timeline.cached_tokens, delivery.cached)
+
+    def close_landing(self) -> None:
+        if self.landing:
+            self.landing.close()
+            self.landing = None
+
+    def admission(self) -> Admission:
+        request = self.request
         if not request.sampling.penalized:
-            return Admission(row, cached, request.sampling)
+            return Admission(self.row, self.planned, request.sampling)
         reply = tuple(self.tokens[len(request.prompt) :])
-        return Admission(row, cached, request.sampling, request.prompt, reply)
+        return Admission(self.row, self.planned, request.sampling, request.prompt, reply)
+
+    def grants(self) -> list[Grant]:
+        """The blocks that it has gained since the last call, if any."""
+        first, self.granted = self.granted, len(self.table.blocks)
+        return [Grant(self.row, first, self.table.blocks[first:])] if first < self.granted else []
 
     def next_entry(self, budget: int) -> Entry:
         request, start = self.request, self.planned
@@ -145,13 +184,8 @@ class Sequence:
         if not self.generated:
             self.prompt_scores = []
         self.tokens.append(token)
-        reason: FinishReason | None = None
-        if token in request.end_tokens:
-            reason = "stop"
-        elif self.generated == request.max_tokens:
-            reason = "length"
+        if reason := request.finish_reason(token, self.generated):
+            request.timeline.enter("send")
         elif request.grammar:
             request.grammar.advance(token)
-        if reason:
-            request.timeline.enter("send")
         return Output(request.id, token, reason, score, prompt_scores, drafted, rejected)

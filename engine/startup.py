@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Any
 
 from tailrace.engine import host
@@ -24,6 +25,7 @@ from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.engine.sizing import Sizing, in_draft_model
 from tailrace.engine.speculation.loading import NO_PREDICTOR, speculator
 from tailrace.engine.targets import Target, choose_target, torch_pool_idle
+from tailrace.engine.transfer.parcels import Parcels
 from tailrace.kernels.interface import BLOCK_SIZE
 from tailrace.telemetry.records import EngineCounts
 
@@ -40,6 +42,13 @@ class Loaded:
     resolved: dict[str, Resolved]  # Only the settings that were left to the engine.
     ranks: list[dict[str, Any]]  # A description of each, if there are several.
     leader: Leader | None  # On rank 0 of several, steps go through it.
+
+    @property
+    def parcels(self) -> Parcels:
+        pages, sizes = self.runner.pages, [rank["block_bytes"] for rank in self.ranks]
+        if self.leader:
+            return Parcels(pages, sum(sizes), partial(self.leader.copy, sizes))
+        return Parcels(pages, pages.block_bytes, pages.copy)
 
     def counts(self) -> EngineCounts:
         """Read while the engine runs, so they may be a step apart."""
@@ -178,7 +187,7 @@ def _load(
     leader = Leader(runner, group, settings.rank_timeout) if group and not group.rank else None
     speculating = speculator(model, draft, runner, pool, limits, leader) if limits.drafts else None
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens, speculating)
-    ranks = roll_call(group, target, memory.weights) if group else []
+    ranks = roll_call(group, target, memory.weights, runner.pages.block_bytes) if group else []
     return Loaded(
         runner,
         scheduler,

@@ -218,6 +218,9 @@ class Kernels(Protocol[Matrix, Cache]):
     def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
         """A zeroed cache for each layer."""
 
+    def cache_memory(self, caches: Sequence[Cache]) -> list[Tensor]:
+        """All that `allocate_cache` gave, as tensors that each divide evenly among the blocks."""
+
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         """A zeroed cache of one 16-bit vector for each token, [blocks * BLOCK_SIZE, width]."""
 

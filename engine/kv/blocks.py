@@ -102,6 +102,11 @@ class BlockPool:
         self._drafted.update(table.blocks[table.drafted // size : slots // size])
         table.drafted = slots
 
+    def adopt_drafts(self, table: BlockTable, slots: int) -> None:
+        """Its blocks beyond the known ones came from a worker that had drafted `slots`."""
+        if slots > self.drafted(table) >= table.known * self.block_size:
+            self.mark_drafted(table, slots)
+
     def drafted(self, table: BlockTable) -> int:
         """The table's drafted slots, with those filled for others who share its blocks."""
         index = table.drafted // self.block_size

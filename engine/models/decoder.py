@@ -56,6 +56,9 @@ class Decoder:
             return [self.kernels.allocate_slots(blocks, width) for width in self.spec.latent_widths]
         return self.kernels.allocate_cache(self.spec.cache_shape, blocks)
 
+    def cache_memory(self, caches: list[Any]) -> list[Tensor]:
+        return list(caches) if self.spec.latent else self.kernels.cache_memory(caches)
+
     def trunk(
         self, batch: Batch, caches: Sequence[object], buffers: Activations
     ) -> Iterator[Launch]:

@@ -210,7 +210,7 @@ def _with_deepseek_experts(spec: ModelSpec, config: Any) -> ModelSpec:
         sparse = _by_layer(config, "mlp_layer_types", "sparse", "dense")
     else:
         sparse = [i >= config.first_k_dense_replace for i in range(len(spec.layers))]
-    spec = replace(spec, predicts=True)
+    spec = replace(spec, predicts=True, transceiver="nixl")
     return _with_experts(spec, config, ExpertNames(), routing, sparse.__getitem__)
 
 

@@ -1,7 +1,7 @@
 """A model's shape and tensor names, in the terms that the decoder needs."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from tailrace.engine.models.rope import Rope
 from tailrace.kernels.interface import Activation, CacheShape, ExpertShape, Routing, Size
@@ -97,6 +97,7 @@ class ModelSpec:
     delta_scale: float = 1.0  # Of what each attention and MLP adds to the residual.
     logit_scale: float = 1.0
     predicts: bool = False  # A multi-token-prediction layer may follow the last one.
+    transceiver: Literal["nixl"] | None = None  # What it prefers for moving KV blocks.
 
     @property
     def predictor(self) -> Self:

@@ -64,8 +64,11 @@ def join(
     return group, target, first["vocab"]
 
 
-def roll_call(group: Group, target: Target, weight_bytes: int) -> list[dict[str, Any]]:
+def roll_call(
+    group: Group, target: Target, weight_bytes: int, block_bytes: int
+) -> list[dict[str, Any]]:
     """Waits until every rank can serve, and describes each."""
     own = {"rank": group.rank, "host": socket.gethostname(), "pid": os.getpid()}
     own |= {"processor": target.description, "weight_bytes": weight_bytes}
+    own |= {"block_bytes": block_bytes}
     return group.meeting.share("capture its graphs", own)

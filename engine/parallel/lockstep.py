@@ -9,14 +9,17 @@ import threading
 import time
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+
+import torch
+from torch import Tensor
 
 from tailrace.engine.errors import RankError, one_line
 from tailrace.engine.parallel.group import Group
-from tailrace.engine.parallel.orders import Order, Orders, Status
+from tailrace.engine.parallel.orders import Order, Orders, Status, Work
 from tailrace.engine.parallel.timeouts import mismatch
-from tailrace.engine.plan import DraftPlan, StepPlan, StepResult
+from tailrace.engine.plan import DraftPlan, Move, StepPlan, StepResult
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.speculation.drafter import Drafts
 from tailrace.telemetry.records import DispatchRecord, Execution, Phases, SpanIds, StepRecord
@@ -40,9 +43,9 @@ class _Rank:
         key = self._runner.key(plan)
         return key.name if key else f"eager/{plan.variant}"
 
-    def _begin(self, work: StepPlan | DraftPlan | None, parent: SpanIds) -> None:
+    def _begin(self, work: Work | None, parent: SpanIds) -> None:
         self._parent, self._began, self._group.phases = parent, time.time_ns(), Phases()
-        if work:
+        if isinstance(work, StepPlan | DraftPlan):
             self._group.position.step = (work.step if isinstance(work, DraftPlan) else work).number
 
     def _step(self, plan: StepPlan) -> StepResult:
@@ -87,6 +90,7 @@ class Leader(_Rank):
         self.asked_to_stop = False  # By a rank that got a signal.
         self._kept: int | None = None
         self._turn, self._stopped = threading.Lock(), threading.Event()
+        self._next_turn = threading.Lock()
         self._ended: RankError | None = None
         self._last_order = 0.0
         self._record: Record = lambda _: None
@@ -106,6 +110,19 @@ class Leader(_Rank):
     def draft(self, plan: DraftPlan) -> Drafts:
         with self._leading(plan):
             return self._draft(plan)
+
+    def copy(self, sizes: list[int], blocks: Sequence[int], parcel: Tensor, inward: bool) -> None:
+        """`Pages.copy` for all ranks, whose blocks have these sizes. For any thread."""
+        own, *others = torch.split(parcel, [size * len(blocks) for size in sizes])
+        shares, data = dict(enumerate(others, 1)), self._group.data
+        shapes = {rank: (len(share),) for rank, share in shares.items()}
+        with self._leading(Move(list(blocks), inward)):
+            self._runner.pages.copy(blocks, own, inward)
+            data.reserve(max(map(len, others)))
+            messages = (shares, {}) if inward else ({}, shapes)
+            for rank, share in data.exchange("step", torch.uint8, *messages).items():
+                shares[rank].copy_(share)
+            self._runner.pages.wait_for_device()
 
     def keep(self, step: StepRecord) -> None:
         """The latest step gets spans, here and on the other ranks."""
@@ -133,10 +150,10 @@ class Leader(_Rank):
             self._turn.release()
 
     @contextlib.contextmanager
-    def _leading(
-        self, work: StepPlan | DraftPlan | None, graph: str | None = None
-    ) -> Iterator[None]:
-        with self._turn:
+    def _leading(self, work: Work | None, graph: str | None = None) -> Iterator[None]:
+        with contextlib.ExitStack() as turn:
+            with self._next_turn:  # Or the engine thread would take every turn while it is busy.
+                turn.enter_context(self._turn)
             if self._ended or self._stopped.is_set():
                 raise self._ended or RankError(_STOPPED)
             self._begin(work, SpanIds.new())
@@ -209,9 +226,22 @@ class Follower(_Rank):
         self._number += 1
         if isinstance(work, DraftPlan):
             self._draft(work)
+        if isinstance(work, Move):
+            self._move(work)
         if not isinstance(work, StepPlan):
             return None
         if (graph := self._graph(work)) != order.graph:
             raise mismatch(*place, f"rank 0 runs {order.graph}, but this rank would run {graph}")
         self._step(work)
         return self._execution()
+
+    def _move(self, move: Move) -> None:
+        pages, data = self._runner.pages, self._group.data
+        data.reserve(size := len(move.blocks) * pages.block_bytes)
+        if move.inward:
+            share = data.exchange("step", torch.uint8, {}, {0: (size,)})[0]
+            pages.copy(move.blocks, share, inward=True)
+        else:
+            share = torch.empty(size, dtype=torch.uint8, device=pages.device)
+            pages.copy(move.blocks, share, inward=False)
+            data.exchange("step", torch.uint8, {0: share}, {})

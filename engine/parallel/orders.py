@@ -10,12 +10,14 @@ from torch import Tensor
 
 from tailrace.engine import plan
 from tailrace.engine.parallel.group import Group
-from tailrace.engine.plan import DraftPlan, StepPlan
+from tailrace.engine.plan import DraftPlan, Move, StepPlan
 from tailrace.engine.sampling.params import Sampling
 from tailrace.telemetry.records import SpanIds
 
 _FIRST, _PIECE = 2048, 1 << 20  # Bytes in an order's first message, and in each later one.
 _LENGTH = 8
+
+Work = StepPlan | DraftPlan | Move
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +25,7 @@ class Order:
     """Without work, it only shows that rank 0 is there."""
 
     number: int
-    work: StepPlan | DraftPlan | None = None
+    work: Work | None = None
     graph: str | None = None  # That rank 0 replays for the step.
     parent: SpanIds | None = None  # Of the work's spans.
     kept: int | None = None  # The latest step that gets spans.
@@ -36,7 +38,7 @@ class Status(NamedTuple):
     wants_to_stop: int
 
 
-_KINDS = (Order, SpanIds, Sampling, StepPlan, DraftPlan, plan.Feed, plan.Entry, plan.Targets)
+_KINDS = (Order, SpanIds, Sampling, StepPlan, DraftPlan, Move, plan.Feed, plan.Entry, plan.Targets)
 _KNOWN = {(k.__module__, k.__name__): k for k in (*_KINDS, plan.Admission, plan.Grant, plan.Mask)}
 
 

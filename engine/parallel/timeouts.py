@@ -10,7 +10,7 @@ from tailrace.telemetry.records import Attributes
 Operation = Literal["dispatch", "combine", "all-reduce", "step"]
 MISSING = -1
 
-_VERDICTS = {
+VERDICTS = {
     "nothing": "nothing arrived (dead transport)",
     "partial": "some arrived (partial)",
     "race": "all were there when the error was raised (a race)",
@@ -70,7 +70,7 @@ def timed_out(wait: Wait, counters: Counters, sending_to: int | None = None) -> 
     if sending_to is not None:
         sentences.append(f"Rank {sending_to} had not taken this rank's message")
         verdict = "partial" if counters.peers else "nothing"
-    sentences.append(f"Verdict: {_VERDICTS[verdict]}.")
+    sentences.append(f"Verdict: {VERDICTS[verdict]}.")
     facts: Attributes = {
         **wait.facts,
         "missing_total": counters.total == MISSING,

@@ -41,6 +41,8 @@ class DraftRunner:
         self.states: Tensor | None = None
         if model.merge:
             self.states = kernels.allocate_slots(limits.blocks + 1, spec.hidden)
+        self.memory = model.cache_memory(self.caches)
+        self.memory += [] if self.states is None else [self.states]
         self.busy_seconds = 0.0
         self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)

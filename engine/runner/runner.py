@@ -17,6 +17,7 @@ from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, attending
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
+from tailrace.engine.transfer.parcels import Pages
 from tailrace.kernels.interface import BLOCK_SIZE, Batch
 from tailrace.telemetry.records import Phases
 
@@ -53,6 +54,8 @@ class Runner:
         self.drafts: DraftRunner | None = None
         if draft:
             self.drafts = DraftRunner(draft, limits, vocab, self.inputs, self._buckets, self.graphs)
+        memory = model.cache_memory(self.caches) + (self.drafts.memory if self.drafts else [])
+        self.pages = Pages(memory, limits.blocks + 1)
         self._kernels = kernels
         self._model = model
         specs = [spec, draft.spec] if draft else [spec]

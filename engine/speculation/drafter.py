@@ -29,3 +29,6 @@ class Drafter(Protocol):
 
     def draft(self, step: StepPlan, depths: dict[Sequence, int]) -> Drafts:
         """Guesses each sequence's next tokens, before the step is launched."""
+
+    def fill(self, sequence: Sequence) -> None:
+        """Catches up with the prompt's tokens that have been launched, if it has a cache."""

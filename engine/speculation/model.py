@@ -50,6 +50,15 @@ class ModelDrafter:
         found = dict(zip(deepest, drafts.tokens, strict=False))
         return Drafts([found.get(s, []) for s in depths], drafts.passes, drafts.caught_up)
 
+    def fill(self, sequence: Sequence) -> None:
+        row, size = sequence.row, self._limits.picks
+        end = min(sequence.planned, len(sequence.tokens) - 1, self._context)
+        tokens = sequence.tokens[self._lead : end + self._lead]
+        if starts := range(self._blocks.drafted(sequence.table), end, size):
+            backlog = [[Feed(row, start, tokens[start : start + size])] for start in starts]
+            self._run(DraftPlan(StepPlan(-1, [], [], [], "greedy"), backlog, [], []))
+            self._blocks.mark_drafted(sequence.table, end)
+
     def _start(self, sequence: Sequence) -> int:
         """The last token is always computed, for its logits."""
         return min(self._blocks.drafted(sequence.table), len(sequence.tokens) - self._lead - 1)

@@ -31,6 +31,9 @@ class NgramDrafter:
             drafts.append(list(islice(cycle(sequence.tokens[end : end + depth]), depth)))
         return Drafts(drafts)
 
+    def fill(self, sequence: Sequence) -> None:
+        """It has no cache."""
+
     def _match(self, sequence: Sequence) -> tuple[int, int]:
         """The length and the end of the longest match, and of those the latest."""
         text = self._texts.get(sequence, "")

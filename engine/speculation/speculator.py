@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tailrace.engine.kv.blocks import BlockPool
-from tailrace.engine.plan import Grant, StepPlan, StepResult
+from tailrace.engine.plan import StepPlan, StepResult
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.costs import Costs
 from tailrace.engine.speculation.depths import Depths
@@ -64,6 +64,12 @@ class Speculator:
         }
         return Round(offers, Phase("draft", start, end, attributes), drafted, seconds)
 
+    def fill(self, batch: list[Sequence]) -> None:
+        """A prompt that is leased takes its draft cache along, so no stream waits for it later."""
+        for sequence in batch:
+            if sequence.request.lease:
+                self.drafter.fill(sequence)
+
     def learn(
         self, plan: StepPlan, batch: list[Sequence], result: StepResult, turn: Round, seconds: float
     ) -> None:
@@ -103,8 +109,6 @@ class Speculator:
 
     def _grant(self, plan: StepPlan, sequence: Sequence, depth: int) -> int:
         """Room for as many of the drafts as can have it. No one is preempted for them."""
-        blocks = sequence.table.blocks
-        held = len(blocks)
-        if self._blocks.grow(sequence.table, sequence.planned + depth) and len(blocks) > held:
-            plan.grants.append(Grant(sequence.row, held, blocks[held:]))
-        return min(depth, len(blocks) * self._blocks.block_size - sequence.planned)
+        self._blocks.grow(sequence.table, sequence.planned + depth)
+        plan.grants.extend(sequence.grants())
+        return min(depth, sequence.granted * self._blocks.block_size - sequence.planned)

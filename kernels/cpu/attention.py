@@ -1,6 +1,7 @@
 """The caches, and the kernels that write and read them."""
 
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,9 @@ class Attention(NativeDevice):
             )
             for start in starts
         ]
+
+    def cache_memory(self, caches: Sequence[LayerCache]) -> list[Tensor]:
+        return [caches[0].memory]
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         return map_bytes(2 * blocks * BLOCK_SIZE * width).view(torch.float16).view(-1, width)

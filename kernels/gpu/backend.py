@@ -1,6 +1,6 @@
 """The kernel interface over the Triton kernels and one device's queue."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -104,6 +104,9 @@ class GpuKernels:
             raise ValueError(f"head size {shape.head_dim} is above {attention.MAX_HEAD_DIM}")
         size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
         return list(torch.zeros(size, dtype=self._cache_dtype, device=self.device))
+
+    def cache_memory(self, caches: Sequence[Tensor]) -> list[Tensor]:
+        return list(caches)
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         return torch.zeros(blocks * BLOCK_SIZE, width, dtype=self._cache_dtype, device=self.device)

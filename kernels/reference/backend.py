@@ -1,6 +1,6 @@
 """The kernel interface in plain torch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -94,6 +94,9 @@ class ReferenceKernels(SynchronousKernels):
     def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
         size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
         return list(torch.zeros(size, dtype=torch.float16))
+
+    def cache_memory(self, caches: Sequence[Tensor]) -> list[Tensor]:
+        return list(caches)
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         return torch.zeros(blocks * BLOCK_SIZE, width, dtype=torch.float16)

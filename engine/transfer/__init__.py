@@ -1,0 +1,1 @@
+"""Moves KV blocks from the worker that computed a prompt to the one that decodes it."""
