@@ -8,24 +8,33 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tailrace.service.asgi import HEALTH, INTERNAL, READY, json_response
 from tailrace.service.page import page
-from tailrace.service.responses import json_response
-from tailrace.service.routes import HEALTH, READY
-from tailrace.service.settings import Settings
+from tailrace.service.settings import HttpSettings
 from tailrace.service.wire import error_body
 
 _log = logging.getLogger(__name__)
 
 
-class _KeyGuard:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+class Key:
+    def __init__(self, key: str) -> None:
         # Digests are compared, so that the time taken doesn't give away the key's length either.
-        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+        self._digest = hashlib.sha256(key.encode()).digest()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def opens(self, scope: Scope) -> bool:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
-        if (matches and scheme.lower() == b"bearer") or scope["path"] in (HEALTH.path, READY.path):
+        return matches and scheme.lower() == b"bearer"
+
+
+class _KeyGuard:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, Key(key)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The internal route has a key of its own.
+        exempt = scope["type"] != "http" or scope["path"] in (HEALTH, READY, INTERNAL)
+        if exempt or self._key.opens(scope):
             await self._app(scope, receive, send)
             return
         if "visit" in scope:
@@ -39,7 +48,7 @@ class _KeyGuard:
         await (page(401) if scope["path"] == "/" else response)(scope, receive, send)
 
 
-def guards(settings: Settings) -> list[Middleware]:
+def guards(settings: HttpSettings) -> list[Middleware]:
     """CORS comes first, since a browser's preflight carries no key."""
     cors = Middleware(
         CORSMiddleware,

@@ -12,9 +12,23 @@ from typing import Any
 import click
 
 from tailrace.engine.errors import EngineError, StartupError, printable
-from tailrace.service.flags import from_flags, gather, launch_flags, listen
+from tailrace.service.flags import (
+    ListsCommand,
+    from_flags,
+    gather,
+    launch_flags,
+    listen,
+    router_flags,
+)
 from tailrace.service.processes import launched_rank, on_signals
-from tailrace.service.settings import Given, build_settings, check_digest, from_environment
+from tailrace.service.settings import (
+    ROUTER_TYPES,
+    Given,
+    build_router_settings,
+    build_settings,
+    check_digest,
+    from_environment,
+)
 
 _BAR_STEPS = 1000
 
@@ -59,6 +73,21 @@ def serve(config: str | None, **flags: object) -> None:
         follow_under_torchrun(settings)
     with listen(settings) as listener:
         from tailrace.service.server import run
+
+        run(settings, listener)
+
+
+@main.command(cls=ListsCommand)
+@router_flags
+def route(config: str | None, **flags: object) -> None:
+    """Serve the same API in front of workers that `serve --role` has started.
+
+    The router and all workers need the same TAILRACE_CLUSTER_SECRET.
+    """
+    on_signals(lambda *_: sys.exit(0))  # Until it is ready.
+    settings = build_router_settings(gather(config, flags, ROUTER_TYPES))
+    with listen(settings) as listener:
+        from tailrace.service.cluster.router import run
 
         run(settings, listener)
 

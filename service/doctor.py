@@ -83,6 +83,8 @@ class Doctor:
             ("port", self._port, ()),
             ("collector", self._collector, ()),
         ]
+        if self._settings.role:
+            checks.append(("transfer", self._transfer, ("model",)))
         unmet: dict[str, str] = {}  # Why the checks that need one can't run.
         for name, check, needs in checks:
             try:
@@ -177,6 +179,20 @@ class Doctor:
             f"weights of {size_text(memory.weights)} and a KV cache of "
             f"{limits.blocks * BLOCK_SIZE:,} tokens fit in {size_text(memory.available)}"
         )
+
+    def _transfer(self) -> str:
+        from tailrace.engine.transfer.nixl import open_agent
+        from tailrace.engine.transfer.transceivers import Side, choose
+
+        family = self._checkpoint.family, self._checkpoint.spec.transceiver
+        side = Side(str(self._settings.role), self._settings.kv_transceiver)
+        try:
+            if choose(*family, side).value == "nixl":
+                open_agent()
+        except StartupError as error:
+            side = side._replace(obstacle=str(error))
+        chosen = choose(*family, side)
+        return f"{chosen.value} ({chosen.reason})"
 
     def _port(self) -> str:
         with listen(self._settings):

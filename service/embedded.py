@@ -13,7 +13,7 @@ from tailrace.engine.request import FinishReason
 from tailrace.service.ledger import Ledger
 from tailrace.service.schemas import Body, ChatRequest, CompletionRequest, Generation, parse
 from tailrace.service.served import ServedModel
-from tailrace.service.settings import Given, HttpSettings, build_settings
+from tailrace.service.settings import Given, ServerSettings, build_settings
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,7 +36,7 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
-        for name in settings.keys() & HttpSettings.__dataclass_fields__.keys():
+        for name in settings.keys() & ServerSettings.__dataclass_fields__.keys():
             raise StartupError(f"an Engine has no {name}; `tailrace serve` does")
         given = {
             name: Given(os.fspath(value) if isinstance(value, os.PathLike) else value, name)

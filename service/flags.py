@@ -1,19 +1,50 @@
-"""The flags of a launch, which `serve` and `doctor` share, and the socket that they name."""
+"""The flags of `serve`, `doctor` and `route`, and the socket that they name."""
 
 import os
 import socket
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tailrace.engine.errors import StartupError
-from tailrace.service.settings import Given, Settings, from_environment, from_file
+from tailrace.service.settings import TYPES, Given, HttpSettings, from_environment, from_file
 
-_FLAGS = [
-    click.argument("model", required=False),
+_HTTP_FLAGS = [
     click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]"),
     click.option("--port", metavar="N", help="Port to listen on; 0 picks one.  [default: 8000]"),
+    click.option("--api-key", metavar="KEY", help="Demand it on all but the health routes."),
+    click.option("--cluster-secret", metavar="TEXT", help="Shared by a router and its workers."),
+    click.option(
+        "--cors-origins", metavar="A,B", help="Web origins that may call.  [default: none]"
+    ),
+    click.option(
+        "--sse-keepalive",
+        metavar="SECONDS",
+        help="Comment in a silent stream; 0 never.  [default: 15]",
+    ),
+    click.option(
+        "--drain-timeout", metavar="SECONDS", help="For open requests on SIGTERM.  [default: 25]"
+    ),
+    click.option("--log-format", metavar="text|json", help="One line for each event in either."),
+    click.option("--log-level", metavar="info|warning", help="info has a line for each request."),
+    click.option(
+        "--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings."
+    ),
+]
+_ROUTER_FLAGS = [
+    click.option(
+        "--prefill", metavar="URL...", multiple=True, help="Workers that compute prompts."
+    ),
+    click.option("--decode", metavar="URL...", multiple=True, help="Workers that write replies."),
+    click.option(
+        "--worker-timeout", metavar="SECONDS", help="Of silence, and one is dropped.  [default: 10]"
+    ),
+]
+_SERVER_FLAGS = [
+    click.argument("model", required=False),
     click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs."),
     click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]"),
     click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision."),
@@ -58,60 +89,72 @@ _FLAGS = [
     click.option("--tensor-parallel", metavar="N", help="Ranks that divide every matrix."),
     click.option("--expert-parallel", metavar="N", help="Ranks that divide the experts."),
     click.option("--rank-timeout", metavar="SECONDS", help="For a wait on a rank.  [default: 60]"),
+    click.option("--role", metavar="prefill|decode", help="As a worker behind `tailrace route`."),
+    click.option(
+        "--kv-transceiver", metavar="auto|nixl|http", help="What moves a worker's blocks."
+    ),
+    click.option(
+        "--kv-transfer-timeout", metavar="SECONDS", help="Of a peer's silence.  [default: 30]"
+    ),
     click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]"),
     click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats."),
     click.option(
         "--max-logprobs", metavar="N", help="Most alternatives for a token.  [default: 20]"
     ),
     click.option("--max-queue", metavar="N", help="Most requests waiting.  [default: 4096]"),
-    click.option("--api-key", metavar="KEY", help="Demand it on all but the health routes."),
-    click.option(
-        "--cors-origins", metavar="A,B", help="Web origins that may call.  [default: none]"
-    ),
-    click.option(
-        "--sse-keepalive",
-        metavar="SECONDS",
-        help="Comment in a silent stream; 0 never.  [default: 15]",
-    ),
     click.option(
         "--stall-timeout", metavar="SECONDS", help="Without a step, /health fails.  [default: 120]"
-    ),
-    click.option(
-        "--drain-timeout", metavar="SECONDS", help="For open requests on SIGTERM.  [default: 25]"
     ),
     click.option(
         "--trace-detail",
         metavar="request|step|kernel",
         help="Spans for some steps, all, or kernels too.",
     ),
-    click.option("--log-format", metavar="text|json", help="One line for each event in either."),
-    click.option("--log-level", metavar="info|warning", help="info has a line for each request."),
-    click.option(
-        "--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings."
-    ),
 ]
 
 
-def launch_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for flag in reversed(_FLAGS):
+def _with(flags: list[Any], command: Callable[..., None]) -> Callable[..., None]:
+    for flag in reversed(flags + _HTTP_FLAGS):
         command = flag(command)
     return command
+
+
+launch_flags = partial(_with, _SERVER_FLAGS)
+router_flags = partial(_with, _ROUTER_FLAGS)
+
+
+class ListsCommand(click.Command):
+    """An option that may be repeated may also be followed by several values."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = {name for option in self.params if option.multiple for name in option.opts}
+        spelled: list[str] = []
+        option = None
+        for word in args:
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+            elif option in lists and spelled[-1] != option:
+                spelled.append(option)
+            spelled.append(word)
+        return super().parse_args(ctx, spelled)
 
 
 def from_flags(flags: Mapping[str, object]) -> dict[str, Given]:
     return {
         name: Given(value, "MODEL" if name == "model" else "--" + name.replace("_", "-"), rank=2)
         for name, value in flags.items()
-        if value is not None
+        if value not in (None, ())
     }
 
 
-def gather(config: str | None, flags: Mapping[str, object]) -> dict[str, Given]:
+def gather(
+    config: str | None, flags: Mapping[str, object], types: Mapping[str, Any] = TYPES
+) -> dict[str, Given]:
     stored = from_file(Path(os.path.expanduser(config))) if config else {}
-    return stored | from_environment(os.environ) | from_flags(flags)
+    return stored | from_environment(os.environ, types) | from_flags(flags)
 
 
-def listen(settings: Settings) -> socket.socket:
+def listen(settings: HttpSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         return socket.create_server((settings.host, settings.port), family=family, backlog=2048)

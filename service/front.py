@@ -60,27 +60,27 @@ class Front:
         self._streams: dict[str, TokenStream] = {}  # For the requests that the engine has.
         self._admitting = threading.RLock()  # The garbage collector may close an engine.
         self._core = Core(scheduler, runner, self)
-        self.wake = self._core.wake
+        self.wake, self.land, self.end_lease = self._core.wake, self._core.land, self._core.cancel
         self._core.start()
 
     @property
     def stalled_seconds(self) -> float:
         return self._core.stalled_seconds
 
-    def check_room(self, elsewhere: int = 0) -> None:
+    def check_room(self, elsewhere: int = 0, bounded: bool = True) -> None:
         """The scheduler's own count lags by a step, which a burst would slip through."""
         scheduler = self._scheduler
         queued = max(scheduler.waiting, len(self._streams) - scheduler.paused - scheduler.rows)
         if self.error:
             raise EngineError(str(self.error))
-        if (queued := queued + elsewhere) >= self._max_queue:
+        if (queued := queued + elsewhere) >= self._max_queue and bounded:
             raise BusyError(f"{queued} requests are waiting, and --max-queue is {self._max_queue}")
 
-    def admit(self, *requests: Request) -> TokenStream:
+    def admit(self, *requests: Request, bounded: bool = True) -> TokenStream:
         """Every admitted request must be released, however it ends."""
         stream = TokenStream(self._core, [request.id for request in requests])
         with self._admitting:
-            self.check_room()
+            self.check_room(bounded=bounded)
             self._streams |= {request.id: stream for request in requests}
         for request in requests:
             request.timeline.clock = self._scheduler.meter.clock

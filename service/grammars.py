@@ -76,10 +76,10 @@ class Matcher:
     def allowed(self) -> bytes:
         return self._mask.result()
 
-    def advance(self, token: int) -> None:
+    def advance(self, *tokens: int) -> None:
         self._awaited_until = time.monotonic() + _PATIENCE_SECONDS
         try:
-            self._mask = self._thread.submit(self._follow, token)
+            self._mask = self._thread.submit(self._follow, *tokens)
         except RuntimeError:  # The interpreter is exiting with the engine still open.
             self._mask = futures.Future()
 
@@ -104,9 +104,9 @@ class Matcher:
             masks.append(allowed)
         self.seconds += time.thread_time() - start
 
-    def _follow(self, token: int) -> bytes:
+    def _follow(self, *tokens: int) -> bytes:
         start = time.thread_time()
-        self._matcher.consume_token(token)
+        self._matcher.consume_tokens(list(tokens))
         allowed = self._matcher.compute_bitmask()
         self.seconds += (took := time.thread_time() - start)
         self._quick = took < _PATIENCE_SECONDS

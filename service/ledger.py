@@ -7,21 +7,28 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from tailrace.engine.errors import EngineError, RequestError, StartupError, one_line
-from tailrace.service.reply import Reply
-from tailrace.service.schemas import Body
 from tailrace.telemetry.metrics import Metrics
 from tailrace.telemetry.records import Attributes, Outcome, Phases, RequestRecord
 from tailrace.telemetry.spans import RequestTrace
 from tailrace.telemetry.timeline import Cause, Interval, slowest, split
 from tailrace.telemetry.tracing import Tracing
 
+if TYPE_CHECKING:  # The router runs without a tokenizer.
+    from tailrace.service.reply import Reply
+
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 3
 _CONTENT_CHARACTERS = 16_384  # In a span, for all prompts and for all outputs.
+
+
+class Kind(Protocol):
+    operation: ClassVar[str]
+    id_prefix: ClassVar[str]
 
 
 @dataclass(slots=True, eq=False)
@@ -30,11 +37,13 @@ class Visit:
     operation: str
     arrived: int
     trace: RequestTrace
+    trace_id: str | None  # A router that exports nothing takes its worker's.
     phases: Phases = field(default_factory=Phases)
     upload: int = 0  # Nanoseconds that its body took to arrive.
-    reply: Reply | None = None  # Once it is admitted.
+    reply: "Reply | None" = None  # Once it is admitted.
     status: int | None = None  # HTTP's.
     refusal: str | None = None
+    created: int = field(default_factory=lambda: int(time.time()))  # As its reply says.
 
     def refuse(self, error: Exception) -> None:
         """Keeps the kind of error but not its message, which may quote the prompt."""
@@ -45,6 +54,20 @@ class Visit:
     def account(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
         intervals = self.reply.slowest.request.timeline.intervals(now) if self.reply else []
         return intervals, split(now - self.arrived, self.upload, intervals)
+
+
+@dataclass(slots=True)
+class Ending:
+    admitted: bool
+    seconds: dict[Cause, float]
+    intervals: Sequence[Interval] = ()
+    finished: bool = False
+    fault: str | None = None  # That ended it once it was admitted.
+    fault_kind: str | None = None  # Only if the server was to blame.
+    first_token: int | None = None
+    tokens: tuple[int | None, int | None] = None, None  # The prompts' and the replies'.
+    slowest_tokens: int = 0  # Of the choice that `intervals` describe.
+    attributes: Attributes = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -76,6 +99,9 @@ class Ledger:
             self.tracing = tracing = Tracing()
             self.metrics = Metrics(model, lambda: tracing.counts)
 
+    def rename(self, model: str) -> None:
+        self.model = self.metrics.model = model
+
     def close(self) -> None:
         flush(spans=self.tracing.shutdown, metrics=self.metrics.shutdown)
         self.metrics.engine_counts = None
@@ -83,12 +109,13 @@ class Ledger:
     @contextlib.contextmanager
     def visit(
         self,
-        kind: type[Body],
+        kind: type[Kind],
         http: Attributes | None = None,
         headers: Mapping[str, str] | None = None,
+        request_id: str | None = None,
     ) -> Iterator[Visit]:
         """Spans a request from before its validation. On the way out it closes the reply."""
-        request_id, arrived = f"{kind.id_prefix}-{uuid.uuid4().hex}", time.time_ns()
+        request_id, arrived = request_id or f"{kind.id_prefix}-{uuid.uuid4().hex}", time.time_ns()
         attributes: Attributes = {
             "gen_ai.operation.name": kind.operation,
             "gen_ai.provider.name": "tailrace",
@@ -97,7 +124,7 @@ class Ledger:
             **(http or {}),
         }
         trace = self.tracing.open(f"{kind.operation} {self.model}", arrived, attributes, headers)
-        self.open.add(visit := Visit(request_id, kind.operation, arrived, trace))
+        self.open.add(visit := Visit(request_id, kind.operation, arrived, trace, trace.id))
         try:
             yield visit
         except Exception as error:
@@ -110,58 +137,63 @@ class Ledger:
             finally:
                 self.open.discard(visit)
 
+    def _ending(self, visit: Visit, now: int) -> Ending:
+        intervals, seconds = visit.account(now)
+        if not (reply := visit.reply):
+            return Ending(False, seconds)
+        reply.close()
+        ending = Ending(True, seconds, intervals, reply.finished, str(reply.error or "") or None)
+        if isinstance(reply.error, EngineError):
+            ending.fault_kind = type(reply.error).__name__
+        firsts = (choice.request.timeline.first_token for choice in reply.choices)
+        ending.first_token = min(filter(None, firsts), default=None)
+        ending.tokens = reply.prompt_tokens, reply.completion_tokens
+        ending.slowest_tokens = reply.slowest.tokens
+        if visit.trace.span.is_recording():
+            content = _content(reply) if self.tracing.captures_content else {}
+            ending.attributes = _described(reply) | content
+        return ending
+
     def _close(self, visit: Visit) -> None:
-        reply, ended = visit.reply, time.time_ns()
-        if reply:
-            reply.close()
-        outcome: Outcome = "finished" if reply and reply.finished else "cancelled"
-        fault = reply.error if reply else None
-        if reason := str(fault or "") or visit.refusal:
-            outcome = "failed" if reply or visit.status == 500 else "rejected"
+        ending = self._ending(visit, ended := time.time_ns())
+        outcome: Outcome = "finished" if ending.finished else "cancelled"
+        if reason := ending.fault or visit.refusal:
+            outcome = "failed" if ending.admitted or visit.status == 500 else "rejected"
         self.outcomes[outcome] += 1
         ours = (
-            isinstance(fault, EngineError)
-            or (visit.status or 0) >= 500
-            or (reply and visit.refusal)
+            ending.fault_kind or (visit.status or 0) >= 500 or (ending.admitted and visit.refusal)
         )
-        error = reason if ours else None
-        attributes: Attributes = {
+        error, (prompt, completion) = reason if ours else None, ending.tokens
+        attributes: Attributes = ending.attributes | {
             "http.response.status_code": visit.status,
             "tailrace.reason": reason,
-            "error.type": error and (visit.refusal or type(fault).__name__),
+            "error.type": error and (visit.refusal or ending.fault_kind),
+            "gen_ai.usage.input_tokens": prompt,
+            "gen_ai.usage.output_tokens": completion,
         }
-        if reply and visit.trace.span.is_recording():
-            attributes |= _described(reply) | (
-                _content(reply) if self.tracing.captures_content else {}
-            )
-        intervals, seconds = visit.account(ended)
+        phases, intervals, seconds = [*visit.phases.done], ending.intervals, ending.seconds
         record = RequestRecord(
-            visit.trace, ended, outcome, error, attributes, [*visit.phases.done], intervals, seconds
+            visit.trace, ended, outcome, error, attributes, phases, intervals, seconds
         )
         if visit.trace.span.is_recording():
             self.tracing.record(record)
-        firsts = (
-            choice.request.timeline.first_token for choice in (reply.choices if reply else ())
+        self.metrics.record(
+            record, visit.operation, visit.arrived, ending.first_token, ending.slowest_tokens
         )
-        first, tokens = (
-            min(filter(None, firsts), default=None),
-            reply.slowest.tokens if reply else 0,
-        )
-        self.metrics.record(record, visit.operation, visit.arrived, first, tokens)
         fields = {
             "id": visit.id,
-            "trace_id": visit.trace.id,
+            "trace_id": visit.trace_id,
             "status": visit.status,
             "seconds": round((ended - visit.arrived) / 1e9, 3),
             "slowest_cause": slowest(seconds),
-            "prompt_tokens": reply.prompt_tokens if reply else None,
-            "completion_tokens": reply.completion_tokens if reply else None,
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
             "reason": reason,
         }
         _log.info("request %s", outcome, extra={"fields": fields})
 
 
-def _described(reply: Reply) -> Attributes:
+def _described(reply: "Reply") -> Attributes:
     request = reply.slowest.request
     return {
         "gen_ai.request.choice.count": len(reply.choices),
@@ -169,9 +201,7 @@ def _described(reply: Reply) -> Attributes:
         "gen_ai.request.temperature": request.sampling.temperature,
         "gen_ai.request.top_p": request.sampling.top_p,
         "gen_ai.request.top_k": request.sampling.top_k or None,
-        "gen_ai.usage.input_tokens": reply.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": reply.cached_tokens,
-        "gen_ai.usage.output_tokens": reply.completion_tokens,
         "gen_ai.response.finish_reasons": [
             c.finish_reason for c in reply.choices if c.finish_reason
         ]
@@ -185,7 +215,7 @@ def _described(reply: Reply) -> Attributes:
     }
 
 
-def _content(reply: Reply) -> Attributes:
+def _content(reply: "Reply") -> Attributes:
     def messages(role: str, texts: list[str]) -> str:
         parts = ({"type": "text", "content": t[: _CONTENT_CHARACTERS // len(texts)]} for t in texts)
         return json.dumps([{"role": role, "parts": [part]} for part in parts], ensure_ascii=False)

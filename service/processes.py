@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from tailrace.engine.errors import StartupError
-from tailrace.service.settings import TYPES, Settings
+from tailrace.service.settings import SECRETS, TYPES, Settings
 
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS, _TERM_SECONDS, _KILL_SECONDS = 5, 1, 2
@@ -77,7 +77,7 @@ class Workers:
             process_group=0,  # A terminal's Ctrl-C is for the server, which stops them in turn.
         )
         assert process.stdin
-        given = {name: getattr(settings, name) for name in TYPES if name != "api_key"}
+        given = {name: getattr(settings, name) for name in TYPES if name not in SECRETS}
         process.stdin.write(json.dumps(given).encode() + b"\n")
 
     def endings(self) -> list[str]:

@@ -66,18 +66,19 @@ class Piece:
 class Reply:
     """Admits its choices, `n` for each prompt. Its reader must call `close`, however it ends."""
 
-    def __init__(self, front: Front, choices: Sequence[Choice], n: int) -> None:
+    def __init__(self, front: Front, choices: Sequence[Choice], n: int, bounded: bool) -> None:
+        """Unless `bounded`, it is admitted however long the queue is."""
         self.choices = choices
-        self.completion_tokens = 0
+        self.completion_tokens = sum(choice.tokens for choice in choices)
         self.speculative = front.speculates
         self.accepted = self.rejected = 0  # Drafts.
         self.error: Exception | None = None
         self._prompts = [choice.request for choice in choices[::n]]
         self.prompt_tokens = sum(len(request.prompt) for request in self._prompts)
-        self._open = {choice.request.id: choice for choice in choices}
+        self._open = {choice.request.id: choice for choice in choices if not choice.finish_reason}
         self._last_finished = choices[0]
         self._front = front
-        self._tokens = front.admit(*(choice.request for choice in choices))
+        self._tokens = front.admit(*(c.request for c in self._open.values()), bounded=bounded)
 
     @property
     def cached_tokens(self) -> int:

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Message, Send
 
 from tailrace.engine.errors import EngineError, RequestError
+from tailrace.service import asgi
+from tailrace.service.asgi import event, json_response
 from tailrace.service.ledger import Visit
 from tailrace.service.reply import Piece, Reply
 from tailrace.service.schemas import Body, ChatRequest, StreamOptions
@@ -25,25 +25,13 @@ from tailrace.service.wire import (
     error_body,
 )
 from tailrace.service.writers import ChatWriter, TextWriter
-from tailrace.telemetry.timeline import slowest
-
-READER_SECONDS = 600  # For a client that has stopped reading.
+from tailrace.telemetry.timeline import Cause, slowest
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-def json_response(
-    content: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
-
-
-def _event(content: object) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 def _failure(error: EngineError | RequestError) -> tuple[ErrorBody, int]:
@@ -57,26 +45,24 @@ class ReplyResponse:
         self._options = body.stream_options or StreamOptions()
         self._keepalive = model.settings.sse_keepalive
         self._writer = (
-            ChatWriter(body, model.tokenizer, visit.id, model.name)
+            ChatWriter(body, model.tokenizer, visit, model.name)
             if isinstance(body, ChatRequest)
-            else TextWriter(body, model.tokenizer, visit.id, model.name)
+            else TextWriter(body, model.tokenizer, visit, model.name)
         )
-        self._written = time.monotonic()
+        self._written, self._opened = time.monotonic(), False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send(self, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(READER_SECONDS):
+            async with asyncio.timeout(asgi.READER_SECONDS):
                 await send(message)
             self._written = time.monotonic()
 
         try:
-            await (
-                self._stream(send_in_time) if self._streamed else self._whole(scope, receive, send)
-            )
+            await (self._stream(send_in_time) if self._streamed else self._whole(send))
         except TimeoutError:
-            self._reply.error = TimeoutError(f"the client read nothing for {READER_SECONDS} s")
+            self._reply.error = TimeoutError(f"the client read nothing for {asgi.READER_SECONDS} s")
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _whole(self, send: Send) -> None:
         streams: list[list[Any]] = [[] for _ in self._reply.choices]
 
         def join() -> Response:
@@ -92,7 +78,9 @@ class ReplyResponse:
             response = json_response(*_failure(error))
         else:
             response = await asyncio.to_thread(join)
-        await response(scope, receive, send)
+        head = {"status": response.status_code, "headers": response.raw_headers}
+        await send({"type": "http.response.start", **head})
+        await send({"type": "http.response.body", "body": response.body})
 
     async def _stream(self, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
@@ -107,7 +95,7 @@ class ReplyResponse:
                         await write(b": keep-alive\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        if opening := self._writer.opening(self._reply.choices):
+        if not self._opened and (opening := self._writer.opening(self._reply.choices)):
             await write(b"".join(map(self._counted_event, opening)))
         comments = asyncio.create_task(keep_alive())
         try:
@@ -117,7 +105,7 @@ class ReplyResponse:
             if self._options.include_usage or self._options.include_timing:
                 last = self._counted_event(self._closing(), always=True) + last
         except (EngineError, RequestError) as error:
-            last = _event(_failure(error)[0])  # A bare close would look like success.
+            last = event(_failure(error)[0])  # A bare close would look like success.
         finally:
             comments.cancel()
         await write(last, more=False)
@@ -130,14 +118,16 @@ class ReplyResponse:
     def _closing(self) -> Completion:
         chunk = self._writer.empty()
         if self._options.include_timing:
-            _, seconds = self._visit.account(time.time_ns())
-            chunk.timing = Timing(seconds, slowest(seconds))
+            chunk.timing = Timing(seconds := self._seconds(), slowest(seconds))
         return chunk
+
+    def _seconds(self) -> dict[Cause, float]:
+        return self._visit.account(time.time_ns())[1]
 
     def _counted_event(self, chunk: Completion, always: bool = False) -> bytes:
         if self._options.include_usage:
             chunk.usage = self._usage() if always or self._options.continuous_usage_stats else None
-        return _event(chunk)
+        return event(chunk)
 
     def _usage(self) -> Usage:
         reply = self._reply

@@ -1,5 +1,6 @@
 """What each route does."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import msgspec
 
 from tailrace.engine.errors import RequestError
-from tailrace.service import wire
+from tailrace.service import asgi, wire
 from tailrace.service.runtime import report
 from tailrace.service.schemas import (
+    CHAT_PATH,
+    TEXT_PATH,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -23,13 +26,19 @@ MAX_TOKENIZED = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """A POST if it has a body. `answer` runs off the loop, with the model and any body or path."""
+    """A POST if it has a body. `answer` takes the model, and any body or part of the path."""
 
     path: str
     summary: str
     response: Any
     body: type | None = None
     answer: Callable[..., object] | None = None
+
+    async def run(self, model: ServedModel, data: bytes, *arguments: str) -> object:
+        assert self.answer
+        if not self.body:
+            return self.answer(model, *arguments)
+        return await asyncio.to_thread(self.answer, model, await asgi.decode_body(data, self.body))
 
 
 def _card(model: ServedModel, name: str | None = None) -> wire.ModelCard:
@@ -78,10 +87,10 @@ def _tokenizer_info(model: ServedModel) -> wire.TokenizerInfo:
     )
 
 
-CHAT = Operation("/v1/chat/completions", "Reply to a chat", wire.ChatCompletion, ChatRequest)
-TEXT = Operation("/v1/completions", "Continue prompts", wire.TextCompletion, CompletionRequest)
-HEALTH = Operation("/health", "Whether the engine makes progress", wire.Status)
-READY = Operation("/ready", "Whether requests are being taken", wire.Status)
+CHAT = Operation(CHAT_PATH, "Reply to a chat", wire.ChatCompletion, ChatRequest)
+TEXT = Operation(TEXT_PATH, "Continue prompts", wire.TextCompletion, CompletionRequest)
+HEALTH = Operation(asgi.HEALTH, "Whether the engine makes progress", wire.Status)
+READY = Operation(asgi.READY, "Whether requests are being taken", wire.Status)
 QUERIES = (
     Operation("/v1/models", "The served model, in a list", wire.ModelList, answer=_models),
     Operation("/v1/models/{name:path}", "The served model", wire.ModelCard, answer=_card),

@@ -11,7 +11,7 @@ from tailrace.engine.runner.runner import Runner
 from tailrace.engine.settings import Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
 from tailrace.service.served import ServedModel
-from tailrace.service.settings import TYPES
+from tailrace.service.settings import SECRETS, TYPES
 from tailrace.telemetry.records import Outcome
 
 
@@ -23,8 +23,11 @@ def _settings(model: ServedModel) -> dict[str, Resolved]:
         else Resolved(getattr(settings, name), f"set by {settings.origins[name]}")
         for name in TYPES
     }
-    if settings.api_key:
-        given["api_key"] = Resolved("(hidden)", given["api_key"].reason)
+    for name in SECRETS:
+        if given[name].value:
+            given[name] = Resolved("(hidden)", given[name].reason)
+    if model.role and settings.kv_transceiver == "auto":
+        given["kv_transceiver"] = model.role.transceiver
     return given | model.engine.resolved
 
 
@@ -60,6 +63,7 @@ def report(model: ServedModel) -> dict[str, Any]:
         "processor": engine.processor,
         "weight_bytes": engine.memory.weights,
         "ranks": engine.ranks,
+        "cluster": model.role.report() if model.role else None,
         "package": _package(model.checkpoint, model.settings.package_digest is not None),
         "draft_package": _package(model.draft),
         "activation_paths": _activation_paths(engine.runner),
@@ -117,6 +121,9 @@ def summary(model: ServedModel, url: str) -> str:
         "ranks": engine.ranks
         and f"{len(engine.ranks)} (tensor {model.settings.tensor_parallel}, expert "
         f"{model.settings.expert_parallel}); the sizes here are rank 0's",
+        "role": model.role
+        and f"{model.role.name}, over {settings['kv_transceiver'].value} "
+        f"({settings['kv_transceiver'].reason})",
         "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
         "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",

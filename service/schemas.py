@@ -166,6 +166,8 @@ class DetokenizeRequest(Struct, kw_only=True):
 
 
 Body = ChatRequest | CompletionRequest
+CHAT_PATH, TEXT_PATH = "/v1/chat/completions", "/v1/completions"
+BODIES: dict[str, type[Body]] = {CHAT_PATH: ChatRequest, TEXT_PATH: CompletionRequest}
 
 # Ignoring one of these would give a wrong answer with no error. Each lists its harmless values
 # besides null and the empty ones, and is refused on the routes whose schema lacks it.

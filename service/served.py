@@ -10,12 +10,13 @@ from tailrace.engine.errors import BusyError, EngineError, RequestError, Startup
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.sizing import in_draft_model
 from tailrace.engine.startup import load
+from tailrace.service.cluster.role import Role, required_agent
 from tailrace.service.front import Front
 from tailrace.service.grammars import Grammars
 from tailrace.service.intake import Intake, Order
 from tailrace.service.ledger import Ledger, Visit
 from tailrace.service.ranks import Ranks
-from tailrace.service.reply import Reply
+from tailrace.service.reply import Choice, Reply
 from tailrace.service.schemas import Body
 from tailrace.service.settings import Settings
 from tailrace.service.template import ChatTemplate
@@ -73,6 +74,7 @@ class ServedModel:
 
     def _load(self, phases: Phases, opened: contextlib.ExitStack, ranks: Ranks | None) -> None:
         settings = self.settings
+        agent = required_agent(settings) if settings.role else None
         self.checkpoint = checkpoint = Checkpoint(settings.model, phases, settings.package_digest)
         opened.enter_context(checkpoint)
         with phases("tokenizer.load") as noted:
@@ -88,6 +90,10 @@ class ServedModel:
             ranks.load(*given, self.draft) if ranks else load(*given, draft=self.draft)
         )
         self.intake = Intake(tokenizer, self.template, grammars, engine.limits, engine.vocab, ends)
+        self.role: Role | None = None
+        if settings.role:
+            with phases("role.prepare", role=settings.role):
+                self.role = Role(settings, (checkpoint, self.draft), engine, self.intake, agent)
 
     def close(self, reason: str = "the engine is closed") -> None:
         """Open requests end at once. Ranks stop first, since a step may be waiting for one."""
@@ -106,17 +112,26 @@ class ServedModel:
 
     async def admit(self, body: Body, visit: Visit, split: bool = True) -> Reply:
         """Raises RequestError or EngineError, or else the request is in the engine's queue."""
+        return self.start(await self.prepare(body, visit, split), visit, body.n or 1)
+
+    async def prepare(
+        self, body: Body, visit: Visit, split: bool = True, bounded: bool = True
+    ) -> list[Choice]:
         self.check_name(body.model)
-        self.front.check_room()
+        self.front.check_room(bounded=bounded)
         with visit.phases("tokenize"):
             order = await asyncio.to_thread(self.intake.order, body, visit.id, split)
         if order.grammar:
+            self.front.check_room(len(self._compiling), bounded)
             with visit.phases("grammar.compile", characters=len(order.grammar)):
                 await self._compile(order, order.grammar)
+        return order.choices
+
+    def start(self, choices: list[Choice], visit: Visit, n: int = 1, bounded: bool = True) -> Reply:
         if visit.trace.span.is_recording():
-            for choice in order.choices:
+            for choice in choices:
                 choice.request.timeline.trace = visit.trace
-        visit.reply = Reply(self.front, order.choices, body.n or 1)
+        visit.reply = Reply(self.front, choices, n, bounded)
         return visit.reply
 
     async def _compile(self, order: Order, grammar: str) -> None:
@@ -128,7 +143,6 @@ class ServedModel:
             for choice, matcher in zip(order.choices, matchers, strict=True):
                 choice.request = replace(choice.request, grammar=matcher)
 
-        self.front.check_room(elsewhere=len(self._compiling))
         self._compiling.add(job := self._compilers.submit(work))
         compiled, deadline = asyncio.wrap_future(job), time.monotonic() + _COMPILE_SECONDS
         try:

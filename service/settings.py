@@ -16,27 +16,46 @@ from tailrace.engine.settings import EngineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
-    """Those that mean nothing to an embedded engine."""
+    """Those of both a server and a router."""
 
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
+    cluster_secret: str | None = field(default=None, repr=False)
     cors_origins: str | list[str] | None = None
     sse_keepalive: float = 15
-    stall_timeout: float = 120
     drain_timeout: float = 25
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["info", "warning"] = "info"
 
     @property
     def origins_allowed(self) -> list[str]:
-        given = self.cors_origins or []
-        listed = given.replace(",", " ").split() if isinstance(given, str) else given
-        return [origin.rstrip("/").lower() for origin in listed]
+        return [origin.rstrip("/").lower() for origin in _listed(self.cors_origins)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(HttpSettings, EngineSettings):
+class RouterSettings(HttpSettings):
+    prefill: str | list[str] | None = None
+    decode: str | list[str] | None = None
+    worker_timeout: float = 10
+
+    def urls(self, role: str) -> list[str]:
+        given = (url.rstrip("/").removesuffix("/v1") for url in _listed(getattr(self, role)))
+        return list(dict.fromkeys(url if "://" in url else f"http://{url}" for url in given))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(HttpSettings):
+    """Those that mean nothing to an embedded engine."""
+
+    stall_timeout: float = 120
+    role: Literal["prefill", "decode"] | None = None
+    kv_transceiver: Literal["auto", "nixl", "http"] = "auto"
+    kv_transfer_timeout: float = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ServerSettings, EngineSettings):
     model: str
     served_model_name: str | None = None
     chat_template: str | None = None
@@ -49,9 +68,12 @@ class Settings(HttpSettings, EngineSettings):
 
 
 TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if f.name != "origins"}
+ROUTER_TYPES: dict[str, Any] = {f.name: f.type for f in fields(RouterSettings)}
+SECRETS = ("api_key", "cluster_secret")
 
 # An empty variable for one is refused, since ignoring it would leave the server unguarded.
 _GUARDS = ("api_key", "package_digest")
+_WORKER_URL = r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:(?P<port>\d{1,5}))?(/[\w./~-]*)?"
 _RANGES: dict[str, tuple[float, float]] = {
     "port": (0, 65535),
     "threads": (1, 1024),
@@ -65,6 +87,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "tensor_parallel": (1, 1024),
     "expert_parallel": (1, 1024),
     "rank_timeout": (0.1, 86400),
+    "kv_transfer_timeout": (1, 86400),
+    "worker_timeout": (0.1, 86400),
     "max_queue": (1, 2**30),
     "sse_keepalive": (0, 3600),
     "stall_timeout": (0.1, 86400),
@@ -78,6 +102,8 @@ _CHOICES = {
     "load_format": "auto or random",
     "speculate": "off, ngram, draft or mtp",
     "trace_detail": "request, step or kernel",
+    "role": "prefill or decode",
+    "kv_transceiver": "auto, nixl or http",
     "log_format": "text or json",
     "log_level": "info or warning",
 }
@@ -89,6 +115,10 @@ class Given:
     origin: str  # Such as "--port" or "TAILRACE_PORT".
     typed: str | None = None  # A path as it was written, before it was resolved.
     rank: int = 0  # Above 0 for a variable, and higher still for a flag.
+
+
+def _listed(given: str | list[str] | None) -> list[str]:
+    return " ".join([given] if isinstance(given, str) else given or []).replace(",", " ").split()
 
 
 def read_text(path: Path, most: int = -1) -> str:
@@ -120,8 +150,10 @@ def from_file(path: Path) -> dict[str, Given]:
     return given
 
 
-def from_environment(environment: Mapping[str, str]) -> dict[str, Given]:
-    variables = {name: f"TAILRACE_{name.upper()}" for name in TYPES}
+def from_environment(
+    environment: Mapping[str, str], types: Mapping[str, Any] = TYPES
+) -> dict[str, Given]:
+    variables = {name: f"TAILRACE_{name.upper()}" for name in types}
     if environment.get(variables["port"], "").startswith("tcp://"):
         del variables["port"]  # Kubernetes sets it for a Service that is named tailrace.
     return {
@@ -132,7 +164,7 @@ def from_environment(environment: Mapping[str, str]) -> dict[str, Given]:
 
 
 def build_settings(given: Mapping[str, Given]) -> Settings:
-    values = {name: _check(name, setting) for name, setting in given.items()}
+    values = {name: _check(name, setting, TYPES) for name, setting in given.items()}
     if not values.get("model"):
         raise StartupError("no model was given; name a folder or a model on the hub")
     values.setdefault("served_model_name", given["model"].typed)
@@ -152,13 +184,42 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
             f"{given['expert_parallel'].origin} is {settings.expert_parallel}, but they divide "
             "the same ranks, so they must be equal"
         )
+    _check_http(settings, given, given["role"].origin if settings.role else None)
+    return settings
+
+
+def build_router_settings(given: Mapping[str, Given]) -> RouterSettings:
+    settings = RouterSettings(**{n: _check(n, value, ROUTER_TYPES) for n, value in given.items()})
+    for role in ("prefill", "decode"):
+        if not settings.urls(role):
+            raise StartupError(f"no {role} worker was given; name each with --{role} URL")
+        for url in settings.urls(role):
+            parts = re.fullmatch(_WORKER_URL, url, re.ASCII)
+            if not parts or int(parts["port"] or 0) > 65535:
+                raise StartupError(
+                    f"{given[role].origin} has {url.rpartition('@')[2]!r}, but a worker's URL "
+                    "looks like http://10.0.0.5:8001, with no password"
+                )
+    _check_http(settings, given, "a router")
+    return settings
+
+
+def _check_http(settings: HttpSettings, given: Mapping[str, Given], member: str | None) -> None:
+    if member and not settings.cluster_secret:
+        raise StartupError(
+            f"{member} needs TAILRACE_CLUSTER_SECRET; give the router and every worker the same "
+            "long random text"
+        )
+    if member and settings.cluster_secret == settings.api_key:
+        raise StartupError(
+            "the cluster's secret is the API key, which clients know; choose another"
+        )
     for origin in settings.origins_allowed:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
             raise StartupError(
                 f"{given['cors_origins'].origin} has {origin!r}, but an origin is * or looks like "
                 "https://example.com:8443"
             )
-    return settings
 
 
 def check_digest(given: Given) -> str:
@@ -171,25 +232,25 @@ def check_digest(given: Given) -> str:
     return digest
 
 
-def _check(name: str, given: Given) -> Any:
-    if name not in TYPES:
-        raise StartupError(f"{given.origin} is not a setting; these are: {', '.join(TYPES)}")
-    if name == "api_key":  # Its error must not quote it.
+def _check(name: str, given: Given, types: Mapping[str, Any]) -> Any:
+    if name not in types:
+        raise StartupError(f"{given.origin} is not a setting; these are: {', '.join(types)}")
+    if name in SECRETS:  # Its error must not quote it.
         if isinstance(given.value, str) and re.fullmatch("[!-~]+", given.value.strip()):
             return given.value.strip()
         raise StartupError(f"{given.origin} must be ASCII text without spaces, and not empty")
     if name == "package_digest" and given.value is not None:
         return check_digest(given)
-    value = None if given.value == "auto" and TYPES[name] == int | None else given.value
+    value = None if given.value == "auto" and types[name] == int | None else given.value
     low, high = _RANGES.get(name, (0, 0))
     try:
-        value = msgspec.convert(value, TYPES[name], strict=not isinstance(value, str))
+        value = msgspec.convert(value, types[name], strict=not isinstance(value, str))
         valid = low <= value <= high if high and value is not None else value != ""
     except msgspec.ValidationError:
         valid = False
     if not valid:
-        expected = _CHOICES.get(name, "true or false" if TYPES[name] is bool else "some text")
+        expected = _CHOICES.get(name, "true or false" if types[name] is bool else "some text")
         if high:
-            expected = f"a {'' if TYPES[name] is float else 'whole '}number from {low} to {high}"
+            expected = f"a {'' if types[name] is float else 'whole '}number from {low} to {high}"
         raise StartupError(f"{given.origin} is {given.value!r}, but must be {expected}")
     return value

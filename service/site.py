@@ -3,26 +3,45 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 from tailrace.engine.errors import EngineError
 from tailrace.service.ledger import Ledger
-from tailrace.service.served import ServedModel
-from tailrace.service.settings import Settings
+from tailrace.service.settings import HttpSettings, Settings
+
+if TYPE_CHECKING:  # The router runs without torch.
+    from tailrace.service.served import ServedModel
 
 SHUTTING_DOWN = "the server is shutting down"
+LOADING_SECONDS = 60  # That a request waits for a model.
 _LOADING = "the model is still loading"
-_LOADING_SECONDS = 60  # That a request waits for it.
+
+
+class Post(Protocol):
+    """A server or a router. Its checks raise EngineError."""
+
+    draining: bool
+
+    @property
+    def settings(self) -> HttpSettings: ...
+
+    @property
+    def ledger(self) -> Ledger: ...
+
+    def check_live(self) -> None: ...
+
+    def check_ready(self) -> None: ...
 
 
 @dataclass(slots=True)
 class Site:
     settings: Settings
     ledger: Ledger
-    model: ServedModel | None = None
+    model: "ServedModel | None" = None
     draining: bool = False
 
-    async def loaded(self) -> ServedModel:
-        deadline = time.monotonic() + _LOADING_SECONDS
+    async def loaded(self) -> "ServedModel":
+        deadline = time.monotonic() + LOADING_SECONDS
         while self.model is None:
             if self.draining or time.monotonic() > deadline:
                 raise EngineError(SHUTTING_DOWN if self.draining else _LOADING)

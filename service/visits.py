@@ -4,11 +4,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tailrace.service.ledger import Ledger
-from tailrace.service.routes import CHAT, TEXT
-from tailrace.service.schemas import Body, ChatRequest, CompletionRequest
+from tailrace.service.schemas import BODIES
 from tailrace.telemetry.records import Attributes
-
-_KINDS: dict[str, type[Body]] = {CHAT.path: ChatRequest, TEXT.path: CompletionRequest}
 
 
 class Visits:
@@ -16,14 +13,14 @@ class Visits:
         self._app, self._ledger = app, ledger
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or scope["path"] not in _KINDS:
+        if scope.get("method") != "POST" or scope["path"] not in BODIES:
             await self._app(scope, receive, send)
             return
 
         async def send_with_ids(message: Message) -> None:
             if message["type"] == "http.response.start":
                 visit.status = message["status"]
-                ids = {b"x-request-id": visit.id, b"x-trace-id": visit.trace.id}
+                ids = {b"x-request-id": visit.id, b"x-trace-id": visit.trace_id}
                 added = ((name, value.encode()) for name, value in ids.items() if value)
                 message["headers"] = [*message["headers"], *added]
             await send(message)
@@ -40,6 +37,6 @@ class Visits:
             "server.port": server[1],
             "user_agent.original": headers.get("user-agent", "")[:256] or None,
         }
-        with self._ledger.visit(_KINDS[scope["path"]], http, headers) as visit:
+        with self._ledger.visit(BODIES[scope["path"]], http, headers) as visit:
             scope["visit"] = visit
             await self._app(scope, receive, send_with_ids)

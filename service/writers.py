@@ -1,6 +1,5 @@
 """Turns a reply's pieces into the choices of each route. A whole reply is its stream, joined."""
 
-import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from msgspec import UNSET, Raw, UnsetType
 
 from tailrace.service import logprobs
+from tailrace.service.ledger import Visit
 from tailrace.service.parts import CallPart
 from tailrace.service.reply import Choice, Piece
 from tailrace.service.schemas import ChatRequest, CompletionRequest
@@ -26,10 +26,10 @@ from tailrace.service.wire import (
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, request_id: str, model: str, kind: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, visit: Visit, model: str, kind: str) -> None:
         self._tokenizer = tokenizer
-        self._head: dict[str, Any] = {"id": request_id, "object": kind, "model": model}
-        self._head["created"] = int(time.time())
+        self._head: dict[str, Any] = {"id": visit.id, "object": kind, "model": model}
+        self._head["created"] = visit.created
 
     def _prompt_logprobs(self, piece: Piece, top: int | None) -> list[Raw] | UnsetType:
         if top is None or (scores := piece.output.prompt_scores) is None:
@@ -39,11 +39,11 @@ class _Writer:
 
 class TextWriter(_Writer):
     def __init__(
-        self, body: CompletionRequest, tokenizer: Tokenizer, request_id: str, model: str
+        self, body: CompletionRequest, tokenizer: Tokenizer, visit: Visit, model: str
     ) -> None:
-        super().__init__(tokenizer, request_id, model, "text_completion")
+        super().__init__(tokenizer, visit, model, "text_completion")
         self._body = body
-        self._echoed: dict[int, int] = {}  # Characters, by choice.
+        self._echoes: dict[int, str] = {}  # By choice.
 
     def is_slow(self, piece: Piece) -> bool:
         return bool(piece.output.prompt_scores or (self._body.echo and piece.choice.tokens <= 1))
@@ -58,11 +58,12 @@ class TextWriter(_Writer):
         choice, output, top = piece.choice, piece.output, piece.choice.request.logprobs
         scores = None if top is None else TextLogprobs([], [], [], [])
         text = piece.parts.content
-        if self._body.echo and choice.index not in self._echoed:
-            text = self._echo(piece, scores) + text
+        if self._body.echo and choice.tokens <= 1:
+            self._score_echo(piece, scores)
+            text = self._echo(choice) + text
         if scores and not choice.scores_only:
             logprobs.add_text_entry(scores, self._tokenizer, output.token, output.score, top or 0)
-            scores.text_offset.append(self._echoed.get(choice.index, 0) + piece.offset)
+            scores.text_offset.append(len(self._echo(choice)) + piece.offset)
         prompt = self._prompt_logprobs(piece, self._body.prompt_logprobs)
         written = TextChoice(choice.index, text, scores, choice.finish_reason, prompt)
         return TextCompletion([written], **self._head)
@@ -79,25 +80,24 @@ class TextWriter(_Writer):
             whole.choices.append(first)
         return whole
 
-    def _echo(self, piece: Piece, scores: TextLogprobs | None) -> str:
-        request, text = piece.choice.request, piece.choice.prompt_text
-        text = self._tokenizer.decode(request.prompt) if text is None else text
-        self._echoed[piece.choice.index] = len(text)
+    def _echo(self, choice: Choice) -> str:
+        if self._body.echo and choice.index not in self._echoes:
+            text, prompt = choice.prompt_text, choice.request.prompt
+            self._echoes[choice.index] = self._tokenizer.decode(prompt) if text is None else text
+        return self._echoes.get(choice.index, "")
+
+    def _score_echo(self, piece: Piece, scores: TextLogprobs | None) -> None:
+        request, text = piece.choice.request, self._echo(piece.choice)
         if scores:
             scored = zip(request.prompt, [None, *(piece.output.prompt_scores or ())], strict=True)
             for pair in scored:
                 logprobs.add_text_entry(scores, self._tokenizer, *pair, request.logprobs or 0)
             scores.text_offset += logprobs.prompt_offsets(self._tokenizer, request.prompt, text)
-        return text
 
 
 class ChatWriter(_Writer):
-    def __init__(
-        self, body: ChatRequest, tokenizer: Tokenizer, request_id: str, model: str
-    ) -> None:
-        super().__init__(
-            tokenizer, request_id, model, "chat.completion" + ".chunk" * bool(body.stream)
-        )
+    def __init__(self, body: ChatRequest, tokenizer: Tokenizer, visit: Visit, model: str) -> None:
+        super().__init__(tokenizer, visit, model, "chat.completion" + ".chunk" * bool(body.stream))
         self._body = body
 
     def is_slow(self, piece: Piece) -> bool:

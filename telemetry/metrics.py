@@ -37,7 +37,7 @@ def _observations(label: str, value: Mapping[str, int] | float) -> Iterator[Obse
 class Metrics:
     def __init__(self, model: str, span_counts: Callable[[], Mapping[str, int]]) -> None:
         self.engine_counts: Callable[[], EngineCounts] | None = None  # Once there is an engine.
-        self._model, self._registry, self._scraping = model, CollectorRegistry(), threading.Lock()
+        self.model, self._registry, self._scraping = model, CollectorRegistry(), threading.Lock()
         readers = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry),
             *map(PeriodicExportingMetricReader, exporters("METRICS")),
@@ -79,7 +79,7 @@ class Metrics:
         tokens: int,
     ) -> None:
         """`tokens` are those of the choice that the record's intervals describe."""
-        labels = {"gen_ai.operation.name": operation, "gen_ai.request.model": self._model}
+        labels = {"gen_ai.operation.name": operation, "gen_ai.request.model": self.model}
         self._duration.record((record.ended - arrived) / 1e9, labels | {"outcome": record.outcome})
         for cause, seconds in record.seconds.items():
             if seconds > 0:

@@ -7,12 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
+from tailrace.telemetry.timeline import Attributes as Attributes
 from tailrace.telemetry.timeline import Cause, Interval
 
 Outcome = Literal["finished", "cancelled", "failed", "rejected"]
-Attributes = dict[
-    str, str | int | float | Sequence[str] | Sequence[int] | None
-]  # None is left out.
 Lap = tuple[str, float]  # A kernel's name, and the seconds of one launch.
 
 

@@ -38,6 +38,7 @@ class RequestTrace:
     """A request's span, which is open, and the latest steps to link back to, with their ends."""
 
     span: Span
+    onward: Context | None = None  # What another process should take as its parent.
     steps: deque[tuple[int, SpanContext]] = field(
         default_factory=lambda: deque(maxlen=_MOST_LINKS_BACK)
     )
@@ -68,9 +69,12 @@ def known(attributes: Attributes, prefix: str = "") -> dict[str, Any]:
 
 def _child(tracer: Tracer, parent: Span, phase: Phase, links: Sequence[Link] = ()) -> None:
     context, attributes = set_span_in_context(parent), known(phase.attributes, "tailrace.")
-    tracer.start_span(
+    error = attributes.pop("tailrace.error", None)
+    span = tracer.start_span(
         phase.name, context, attributes=attributes, links=links, start_time=phase.start
-    ).end(phase.end)
+    )
+    _fail(span, error)
+    span.end(phase.end)
 
 
 def _fail(span: Span, error: str | None) -> None:
@@ -98,11 +102,11 @@ def emit_request(tracer: Tracer, record: RequestRecord) -> None:
     _fail(span, record.error)
     for phase in record.phases:
         _child(tracer, span, phase)
-    for stage, start, end, held, _ in record.intervals:
+    for stage, start, end, held, _, noted in record.intervals:
         links = []
         while steps and steps[0][0] <= end:
             links.append(Link(steps.popleft()[1]))
-        attributes: Attributes = {"others_prefill_seconds": held / 1e9 or None}
+        attributes = noted | {"others_prefill_seconds": held / 1e9 or None}
         _child(tracer, span, Phase(stage, start, end, attributes), links)
     span.end(record.ended)
 

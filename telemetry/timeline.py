@@ -2,15 +2,23 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
-Stage = Literal["queue", "prefill", "decode", "preempted", "paused", "send"]
-Cause = Literal["preparing", "queued", "prefill", "decode", "others_prefill", "preempted", "client"]
+Stage = Literal[
+    "queue", "prefill.remote", "kv.transfer", "prefill", "decode", "preempted", "paused", "send"
+]
+Cause = Literal[
+    "preparing", "queued", "prefill", "transfer", "decode", "others_prefill", "preempted", "client"
+]
+Attributes = dict[str, str | int | float | Sequence[str] | Sequence[int] | None]
+"""For a span. None is left out, and `error` marks the span as failed."""
 
 _CAUSES: dict[Stage, Cause] = {
     "queue": "queued",
+    "prefill.remote": "prefill",
+    "kv.transfer": "transfer",
     "prefill": "prefill",
     "decode": "decode",
     "preempted": "preempted",
@@ -40,6 +48,7 @@ class Interval(NamedTuple):
     end: int
     held: int  # The part of it that went to other requests' prompts.
     own: int  # And to the prompts of this request's choices.
+    attributes: Attributes
 
 
 class _Mark(NamedTuple):
@@ -47,6 +56,7 @@ class _Mark(NamedTuple):
     at: int
     clock: PromptClock
     own: PromptClock
+    attributes: Attributes
 
     def since(self, earlier: "_Mark") -> tuple[float, float]:
         """The time of all prompts and of its own, as they held up the earlier mark's stage."""
@@ -60,12 +70,13 @@ class _Mark(NamedTuple):
                 self.clock.running - earlier.clock.running,
                 self.own.running - earlier.own.running,
             )
-        return 0, 0
+        reported = earlier.attributes.get("others_prefill_seconds")  # By a prefill worker.
+        return 1e9 * reported if isinstance(reported, float) else 0, 0
 
 
 @dataclass(slots=True)
 class Timeline:
-    """The engine thread only appends to it, so another thread may read it at any time."""
+    """It is only ever appended to, so another thread may read it at any time."""
 
     cached_tokens: int = 0
     preemptions: int = 0
@@ -79,10 +90,11 @@ class Timeline:
     def first_token(self) -> int | None:
         return next((mark.at for mark in self._marks if mark.stage == "decode"), None)
 
-    def enter(self, stage: Stage) -> None:
-        if stage != self.stage:
+    def enter(self, stage: Stage, attributes: Attributes | None = None) -> None:
+        """With `attributes`, which may yet be added to, the stage begins anew."""
+        if stage != self.stage or attributes:
             self.stage = stage
-            self._marks.append(self._mark(stage, time.time_ns()))
+            self._marks.append(self._mark(stage, time.time_ns(), attributes))
 
     def intervals(self, ended: int) -> list[Interval]:
         """The engine may go on with a cancelled request for a step after its end."""
@@ -93,18 +105,20 @@ class Timeline:
             # The clock moves by whole steps, and a request may arrive in the middle of one.
             held = int(min(max(0, prompts - own), after.at - mark.at))
             own = int(min(own, after.at - mark.at - held))
-            intervals.append(Interval(mark.stage, mark.at, after.at, held, own))
+            intervals.append(
+                Interval(mark.stage, mark.at, after.at, held, own, dict(mark.attributes))
+            )
         return intervals
 
-    def _mark(self, stage: Stage, at: int) -> _Mark:
-        return _Mark(stage, at, replace(self.clock), replace(self.own))
+    def _mark(self, stage: Stage, at: int, attributes: Attributes | None = None) -> _Mark:
+        return _Mark(stage, at, replace(self.clock), replace(self.own), attributes or {})
 
 
 def split(total: int, upload: int, intervals: Iterable[Interval]) -> dict[Cause, float]:
     """Seconds by cause. They sum to `total`, of which the body's arrival took `upload`."""
     parts: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
     parts["client"] = upload
-    for stage, start, end, held, own in intervals:
+    for stage, start, end, held, own, _ in intervals:
         parts[_CAUSES[stage]] += end - start - held - own
         parts["prefill"] += own
         parts["others_prefill"] += held

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
-from opentelemetry.trace import SpanKind
+from opentelemetry.trace import SpanKind, set_span_in_context
 
 from tailrace.telemetry import spans
 from tailrace.telemetry.exporters import CountingProcessor, exporters, resource, setting
@@ -34,7 +34,7 @@ class Tracing:
         self._processors = [CountingProcessor(exporter) for exporter in exporters("TRACES")]
         self.enabled = bool(self._processors)
         # Importing it reads OTEL_PROPAGATORS, and raises for an unknown one.
-        self._extract = importlib.import_module("opentelemetry.propagate").extract
+        self._propagate = importlib.import_module("opentelemetry.propagate")
         wanted = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").lower()
         self.captures_content = wanted in ("true", "span_only", "span_and_event")
         links = None if setting("OTEL_SPAN_LINK_COUNT_LIMIT") else spans.MOST_LINKS
@@ -71,12 +71,18 @@ class Tracing:
         """Its parent is in the HTTP headers, or without them the caller's current span."""
         kind, parent = SpanKind.INTERNAL, None
         if headers is not None:
-            kind, parent = (
-                SpanKind.SERVER,
-                self._extract(headers, Context()),
-            )
+            kind, parent = SpanKind.SERVER, self._propagate.extract(headers, Context())
         span = self._tracer.start_span(name, parent, kind, spans.known(attributes), None, start)
-        return spans.RequestTrace(span)
+        # A span that no one exports would tell the next process not to sample.
+        return spans.RequestTrace(
+            span, set_span_in_context(span, parent) if self.enabled else parent
+        )
+
+    def carrier(self, trace: spans.RequestTrace) -> dict[str, str]:
+        """The headers with which another process joins the trace."""
+        headers: dict[str, str] = {}
+        self._propagate.inject(headers, trace.onward)
+        return headers
 
     def record(self, record: Record) -> None:
         """Never blocks. Steps give way first, so that requests keep their traces."""

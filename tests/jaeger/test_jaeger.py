@@ -10,7 +10,16 @@ import pytest
 
 from tests.support.servers import events, serving, wait_for
 
-CAUSES = ["preparing", "queued", "prefill", "decode", "others_prefill", "preempted", "client"]
+CAUSES = [
+    "preparing",
+    "queued",
+    "prefill",
+    "transfer",
+    "decode",
+    "others_prefill",
+    "preempted",
+    "client",
+]
 PHASES = ["tokenize", "queue", "prefill", "decode"]
 CHAT, COMPLETION = "chat tiny", "text_completion tiny"
 

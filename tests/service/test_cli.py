@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailrace.service import cli
-from tailrace.service.settings import TYPES, from_environment
+from tailrace.service.settings import ROUTER_TYPES, TYPES, from_environment
 
 
 @pytest.fixture
@@ -111,3 +111,49 @@ def test_a_busy_port_fails_before_the_model_is_looked_at(serve):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port}: Address already in use" in serve("absent", "--port", port)
+
+
+def test_a_role_needs_a_secret_that_clients_do_not_know(serve):
+    assert "--role needs TAILRACE_CLUSTER_SECRET" in serve("m", "--role", "decode")
+    assert "must be prefill or decode" in serve("m", "--role", "both", TAILRACE_CLUSTER_SECRET="s")
+    same = {"TAILRACE_CLUSTER_SECRET": "s", "TAILRACE_API_KEY": "s"}
+    assert "is the API key" in serve("m", "--role", "decode", **same)
+    assert serve("m", "--role", "decode", TAILRACE_CLUSTER_SECRET=" s\n").cluster_secret == "s"
+
+
+@pytest.fixture
+def route(monkeypatch):
+    seen = []
+    monkeypatch.setattr("tailrace.service.cluster.router.run", lambda s, _: seen.append(s))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def route(*arguments, **env):
+        env = {"TAILRACE_PORT": "0", "TAILRACE_CLUSTER_SECRET": "s"} | env
+        result = CliRunner().invoke(cli.main, ["route", *map(str, arguments)], env=env)
+        return (
+            result.stderr if result.exit_code else [seen[-1].urls(r) for r in ("prefill", "decode")]
+        )
+
+    return route
+
+
+def test_workers_may_be_listed_in_any_usual_way(route, tmp_path):
+    (path := tmp_path / "t.toml").write_text('prefill = ["a:1", "http://[::1]:2"]\ndecode = "c"')
+    expected = [["http://a:1", "http://[::1]:2"], ["http://c"]]
+    assert (
+        route("--prefill", "http://a:1/", "[::1]:2", "a:1", "--decode", "http://c/v1") == expected
+    )
+    assert route("--prefill=a:1", "--decode", "c", "--prefill", "[::1]:2") == expected
+    assert route(TAILRACE_PREFILL="a:1, [::1]:2", TAILRACE_DECODE="c") == expected
+    assert route("--config", path) == expected
+
+
+def test_a_routers_mistakes_are_named(route):
+    assert {parameter.name for parameter in cli.route.params} == {*ROUTER_TYPES, "config"}
+    assert "no decode worker was given" in route("--prefill", "a")
+    for url in ("ftp://a", "a:99999", "http://a?b", "http://user:hunter2@a"):
+        error = route("--prefill", url, "--decode", "b")
+        assert ("a worker's URL looks like" in error, "hunter2" in error) == (True, False)
+    assert "needs TAILRACE_CLUSTER" in route(
+        "--prefill=a", "--decode=b", TAILRACE_CLUSTER_SECRET=""
+    )

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tailrace.service import app, front, grammars, responses
+from tailrace.service import asgi, front, grammars
 from tailrace.service.served import ServedModel
 from tests.support.apps import Gate, hosting
 from tests.support.checkpoints import byte_tokenizer
@@ -146,13 +146,13 @@ def test_a_stalled_reader_is_paused_and_later_gets_every_token(gated, monkeypatc
 
 
 def test_a_reader_or_a_sender_that_never_goes_on_is_dropped(gated, monkeypatch):
-    monkeypatch.setattr(responses, "READER_SECONDS", 0.2)
+    monkeypatch.setattr(asgi, "READER_SECONDS", 0.2)
     _, server, gate = gated()
     gate.open()
     with server.connect(TEXT, LONG | {"logprobs": 20, "stream": True}):
         wait_for(lambda: server.runtime()["requests"]["failed"])
         server.assert_unharmed()
-    monkeypatch.setattr(app, "BODY_SECONDS", 0.2)
+    monkeypatch.setattr(asgi, "BODY_SECONDS", 0.2)
     sender = http.client.HTTPConnection("127.0.0.1", server.http.base_url.port, timeout=60)
     with contextlib.closing(sender):
         sender.request("POST", TEXT, b"{", {"content-length": "9"})

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tailrace.service.app import MAX_BODY_BYTES
+from tailrace.service.asgi import MAX_BODY_BYTES
 from tests.support.tools import TOOLS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -19,7 +19,7 @@ def hosting(folder, load=True, **settings):
     """Yields the site, and a `Server` that has no process or log."""
     site = Site(Settings(model=str(folder), served_model_name="tiny", **settings), Ledger("tiny"))
     http = uvicorn.Server(
-        uvicorn.Config(create_app(site), ws="none", lifespan="off", log_config=None)
+        uvicorn.Config(create_app(site), ws="none", lifespan="on", log_config=None)
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)  # So that it can fill.

@@ -12,7 +12,16 @@ from tests.support.collectors import attributes, seconds
 from tests.support.servers import events, wait_for
 
 TEXT = "/v1/completions"
-CAUSES = ("preparing", "queued", "prefill", "decode", "others_prefill", "preempted", "client")
+CAUSES = (
+    "preparing",
+    "queued",
+    "prefill",
+    "transfer",
+    "decode",
+    "others_prefill",
+    "preempted",
+    "client",
+)
 
 
 def asks(prompt, output, token=5):

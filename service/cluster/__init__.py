@@ -1,0 +1,1 @@
+"""Prefill workers, decode workers, and the router in front of them."""

@@ -1,0 +1,49 @@
+"""Guesses which prefixes a worker has cached, from the requests that it was sent.
+
+The router has no tokenizer. Prompts that begin with the same bytes begin with the same tokens.
+"""
+
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+
+from tailrace.service.schemas import Body, ChatRequest
+
+_PIECE_BYTES = 128  # About a block.
+_MOST_PIECES = 2048
+_REMEMBERED = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Prefixes:
+    hashes: list[int]  # Of the prompt's first whole piece, its first two, and so on.
+    pieces: int
+
+    @classmethod
+    def of(cls, body: Body) -> Self:
+        prompt = (body.tools, body.messages) if isinstance(body, ChatRequest) else body.prompt
+        text = msgspec.json.encode(prompt)
+        ends = range(_PIECE_BYTES, len(text), _PIECE_BYTES)
+        pieces = (text[end - _PIECE_BYTES : end] for end in ends[:_MOST_PIECES])
+        hashes = itertools.accumulate(pieces, lambda *pair: hash(pair), initial=0)
+        return cls(list(hashes)[1:], len(ends) + 1)
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+
+    def missing(self, prefixes: Prefixes) -> int:
+        """In pieces."""
+        known = itertools.takewhile(self._hashes.__contains__, prefixes.hashes)
+        return prefixes.pieces - sum(1 for _ in known)
+
+    def add(self, prefixes: Prefixes) -> None:
+        for prefix in reversed(prefixes.hashes):  # A tail is forgotten before its prefix.
+            self._hashes[prefix] = None
+            self._hashes.move_to_end(prefix)
+        while len(self._hashes) > _REMEMBERED:
+            self._hashes.popitem(last=False)

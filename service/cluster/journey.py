@@ -1,0 +1,159 @@
+"""One routed request, from worker to worker until the client has all of its reply."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+
+from starlette.types import Message, Send
+
+from tailrace.engine.errors import BusyError, EngineError, RequestError, one_line
+from tailrace.service import asgi
+from tailrace.service.cluster.affinity import Prefixes
+from tailrace.service.cluster.calls import Answer, RefusedError
+from tailrace.service.cluster.fleet import NO_WORKER, Fleet, Worker
+from tailrace.service.cluster.messages import Admitted, Chunk, Facts, Generate, Start, Summary
+from tailrace.service.ledger import Ledger, Visit
+from tailrace.service.site import LOADING_SECONDS
+from tailrace.service.wire import error_body
+
+_log = logging.getLogger(__name__)
+_SPARE_FAILURES = 2  # Beyond one for each worker. The request itself may be what ends them.
+
+
+class _UnreadError(Exception):
+    pass
+
+
+def raised_by(refusal: RefusedError) -> Exception:
+    """The error that gives the client the worker's own answer."""
+    detail = refusal.body.error
+    if refusal.status in (400, 404):
+        return RequestError(detail.message, detail.param, detail.code)
+    return (BusyError if refusal.status == 429 else EngineError)(detail.message)
+
+
+class Journey:
+    def __init__(
+        self, fleet: Fleet, visit: Visit, call: Generate, prefixes: Prefixes, streamed: bool
+    ) -> None:
+        self.summary: Summary | None = None
+        self.first_token: int | None = None
+        self.error: Exception | None = None
+        self.call, self.began = call, time.time_ns()
+        self._fleet, self._visit, self._prefixes, self._streamed = fleet, visit, prefixes, streamed
+        self._model: Facts | None = None  # Once a worker has admitted it.
+        self._responded = False
+
+    async def run(self, send: Send) -> None:
+        self._client = send
+        try:
+            await self._travel()
+        except _UnreadError:
+            self.error = TimeoutError(f"the client read nothing for {asgi.READER_SECONDS} s")
+        except (EngineError, RequestError) as error:
+            await self.fail(error)
+
+    async def fail(self, error: Exception) -> None:
+        """Raises it, unless the client has had its status."""
+        self.error = error
+        if not self._responded:
+            raise error
+        last = asgi.event(error_body(500, str(error)))  # A bare close would look like success.
+        await self._send({"type": "http.response.body", "body": last})
+
+    async def _travel(self) -> None:
+        passed: dict[Worker, Exception] = {}
+        for _ in range(2 * len(self._fleet.decode) + _SPARE_FAILURES):
+            worker = await self._choose(passed)
+            with self._visit.phases("route", worker=worker.url) as noted:
+                noted["resumed_tokens"] = sum(map(len, self.call.emitted)) or None
+                try:
+                    return await self._ask(worker)
+                except OSError as raised:
+                    error = raised
+                if isinstance(error, RefusedError) and error.status in (400, 404):
+                    raise raised_by(error)
+                noted["error"] = cause = one_line(error)
+            if isinstance(error, RefusedError):
+                passed[worker] = raised_by(error)
+            else:
+                worker.enter("unreachable" if worker.state == "ready" else worker.state, cause)
+            if not isinstance(passed.get(worker), BusyError):
+                worker.doubted.set()
+                fields = {"id": self.call.id, "url": worker.url, "reason": cause}
+                _log.warning("a request lost its worker", extra={"fields": fields})
+        raise EngineError(f"the request has lost too many decode workers; the last: {cause}")
+
+    async def _choose(self, passed: dict[Worker, Exception]) -> Worker:
+        fleet, since = self._fleet, time.monotonic()
+        while not (worker := fleet.for_decode(self._prefixes, self._model, passed)):
+            starting = any(w.state in ("unknown", "loading") for w in fleet.decode)
+            patience = LOADING_SECONDS if starting else fleet.limit if self.call.admitted else 0
+            for error in passed.values():
+                if isinstance(error, BusyError):
+                    raise error
+            if time.monotonic() - since >= patience:
+                raise EngineError(NO_WORKER)
+            await asyncio.sleep(0.05)
+            passed = {w: error for w, error in passed.items() if w.state == "ready"}
+        return worker
+
+    async def _ask(self, worker: Worker) -> None:
+        call, prefixes = self.call, self._prefixes
+        prefillers = self._fleet.for_prefill(prefixes, worker)
+        call.prefill = [prefiller.peer for prefiller in prefillers]
+        call.lost_seconds = (time.time_ns() - self.began) / 1e9 if call.admitted else 0
+        with worker.taking(prefixes), contextlib.ExitStack() as prefilling:
+            for prefiller in prefillers[:1]:
+                prefilling.enter_context(prefiller.taking(prefixes))
+            async with worker.watched(), self._fleet.caller.call(worker.url, call, None) as answer:
+                self._visit.trace_id = (await answer.next(Admitted)).trace_id
+                call.admitted, self._model = True, worker.standing.model
+                await self._relay(answer, prefilling)
+
+    async def _relay(self, answer: Answer, prefilling: contextlib.ExitStack) -> None:
+        """A whole reply is sent only once it is all here, so another worker can start it anew."""
+        call, start = self.call, None
+        while not self.summary:
+            frame: Start | Chunk = await answer.next(Start | Chunk)  # type: ignore[arg-type]
+            if isinstance(frame, Start):
+                start = frame
+                if self._streamed:
+                    await self._respond(start)
+                continue
+            if frame.token:
+                prefilling.close()
+                self.first_token = self.first_token or time.time_ns()
+            if not (start and frame.data):
+                continue
+            await self._respond(start)
+            more = frame.summary is None
+            await self._send({"type": "http.response.body", "body": frame.data, "more_body": more})
+            call.opened, self.summary = True, frame.summary
+            if frame.token:
+                choice, token = frame.token
+                call.emitted += ([] for _ in range(len(call.emitted), choice + 1))
+                call.emitted[choice].append(token)
+
+    async def _respond(self, start: Start) -> None:
+        if not self._responded:
+            head = {"status": start.status, "headers": start.headers}
+            await self._send({"type": "http.response.start", **head})
+            self._responded = True
+
+    async def _send(self, message: Message) -> None:
+        """uvicorn waits before it writes, so a cancellation leaves the message unsent."""
+        try:
+            async with asyncio.timeout(asgi.READER_SECONDS):
+                await self._client(message)
+        except TimeoutError:
+            raise _UnreadError from None
+
+
+def new_call(path: str, data: bytes, visit: Visit, ledger: Ledger, keepalive: float) -> Generate:
+    """All that must stay the same from one worker to the next is fixed here."""
+    trace = ledger.tracing.carrier(visit.trace)
+    seed = secrets.randbits(63)
+    return Generate(path, data, visit.id, visit.created, seed, keepalive, trace=trace)

@@ -1,0 +1,179 @@
+"""`tailrace route`: the server's API in front of prefill and decode workers. It loads no model."""
+
+import asyncio
+import contextlib
+import shlex
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
+from typing import Any, get_args
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Scope, Send
+
+from tailrace.engine.errors import EngineError, StartupError, one_line
+from tailrace.service.asgi import Completions, decode_body, json_response, receive_body
+from tailrace.service.cluster.accounts import RouterLedger
+from tailrace.service.cluster.affinity import Prefixes
+from tailrace.service.cluster.calls import RefusedError
+from tailrace.service.cluster.fleet import NO_WORKER, Fleet, ready
+from tailrace.service.cluster.journey import Journey, new_call, raised_by
+from tailrace.service.cluster.messages import Chunk, Query
+from tailrace.service.life import listening, living, wait
+from tailrace.service.schemas import BODIES
+from tailrace.service.settings import RouterSettings
+from tailrace.service.shell import enclose
+from tailrace.service.site import SHUTTING_DOWN
+from tailrace.telemetry.records import Outcome
+
+_QUERIES = {
+    "/v1/models": "GET",
+    "/v1/models/{name:path}": "GET",
+    "/tokenize": "POST",
+    "/detokenize": "POST",
+    "/tokenizer_info": "GET",
+    "/openapi.json": "GET",
+}
+
+
+@dataclass(slots=True)
+class Router:
+    settings: RouterSettings
+    ledger: RouterLedger
+    fleet: Fleet
+    draining: bool = False
+    _deadlines: set[asyncio.Timeout] = field(default_factory=set)
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    def check_live(self) -> None:
+        """Restarting it would mend no worker."""
+
+    def check_ready(self) -> None:
+        if self.draining or not ready(self.fleet.decode):
+            raise EngineError(SHUTTING_DOWN if self.draining else NO_WORKER)
+
+    def app(self) -> ASGIApp:
+        routes = [
+            *(
+                Route(path, Completions(self, partial(self._complete, path)), methods=["POST"])
+                for path in BODIES
+            ),
+            *(Route(p, partial(self._query, p), methods=[m]) for p, m in _QUERIES.items()),
+            Route("/v1/runtime", self._runtime),
+        ]
+        return enclose(self, routes, self.fleet.watching)
+
+    def cut_off(self) -> None:
+        """For any thread. Open requests end with an error."""
+
+        def end() -> None:
+            while self._deadlines:
+                self._deadlines.pop().reschedule(0)
+
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and its requests with it.
+            if self._loop:
+                self._loop.call_soon_threadsafe(end)
+
+    async def _complete(self, path: str, data: bytes, scope: Scope, send: Send) -> None:
+        self._loop, visit = asyncio.get_running_loop(), scope["visit"]
+        body = await decode_body(data, BODIES[path])
+        prefixes = await asyncio.to_thread(Prefixes.of, body)
+        call = new_call(path, data, visit, self.ledger, self.settings.sse_keepalive)
+        journey = Journey(self.fleet, visit, call, prefixes, bool(body.stream))
+        self.ledger.journeys[visit] = journey
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    await journey.run(send)
+                finally:
+                    self._deadlines.discard(deadline)
+        except TimeoutError:
+            await journey.fail(EngineError(SHUTTING_DOWN))
+
+    async def _query(self, path: str, request: Request) -> Response:
+        guarded = ["guarded"] if path == "/openapi.json" and self.settings.api_key else []
+        body = await receive_body(request) if request.method == "POST" else b""
+        query, cause = Query(path, [*request.path_params.values(), *guarded], body), NO_WORKER
+        for worker in sorted(ready(self.fleet.decode), key=lambda worker: worker.load):
+            try:
+                async with worker.watched():
+                    answer = await self.fleet.caller.ask(worker.url, query, Chunk, None)
+                return Response(answer.data, media_type="application/json")
+            except OSError as error:
+                if isinstance(error, RefusedError) and error.status in (400, 404):
+                    raise raised_by(error) from None
+                cause = f"no decode worker answered: {one_line(error)}"
+        raise EngineError(cause)
+
+    async def _runtime(self, _: Request) -> Response:
+        """The counts are the ready workers' sums, as of their latest probes."""
+        fleet = self.fleet
+        standings = [worker.standing for worker in ready(fleet.workers)]
+
+        def total(name: str, *keys: str) -> dict[str, int]:
+            sums = Counter(dict.fromkeys(keys, 0))
+            for standing in standings:
+                sums.update(getattr(standing.counts, name))
+            return sums
+
+        blocks = total("blocks", "active", "cached", "free")
+        outcomes = {outcome: self.ledger.outcomes[outcome] for outcome in get_args(Outcome)}
+        return json_response(
+            {
+                "version": version("tailrace"),
+                "model": fleet.name,
+                "kernels": ", ".join(sorted({standing.kernels for standing in standings})),
+                "cluster": {"role": "router", "workers": self._workers(), "pairs": self._pairs()},
+                "kv_cache": {
+                    "total_blocks": sum(blocks.values()),
+                    "active_blocks": blocks["active"],
+                    "cached_blocks": blocks["cached"],
+                },
+                "requests": total("requests", "running", "waiting", "paused") | outcomes,
+                "tokens": total("tokens", "prompt", "cached", "generated"),
+                "spans": self.ledger.tracing.counts,
+            }
+        )
+
+    def _workers(self) -> list[dict[str, Any]]:
+        shown = ("url", "role", "state", "reason", "load", "requests")
+        return [{name: getattr(worker, name) for name in shown} for worker in self.fleet.workers]
+
+    def _pairs(self) -> list[dict[str, Any]]:
+        return [
+            {"prefill": p.url, "decode": d.url, "transceiver": pair.transceiver}
+            | {"reason": pair.reason}
+            for d in self.fleet.decode
+            for p in self.fleet.prefill
+            if (pair := d.pair(p))
+        ]
+
+    def summary(self, url: str) -> str:
+        rows = [
+            f"  {w.role:9}{w.url} is {w.state}{f' ({w.reason})' if w.reason else ''}"
+            for w in self.fleet.workers
+        ]
+        choices = {(pair["transceiver"] or "none", pair["reason"]) for pair in self._pairs()}
+        rows += [f"  {'transfer':9}{name} ({reason})" for name, reason in sorted(choices)]
+        key = ' -H "Authorization: Bearer $TAILRACE_API_KEY"' if self.settings.api_key else ""
+        rows.append(f"  {'try':9}curl {shlex.quote(f'{url}/v1/runtime')}{key}")
+        return "\n".join([f"Tailrace is ready at {url}", *rows])
+
+
+def run(settings: RouterSettings, listener: socket.socket) -> None:
+    """Routes until a signal. Workers may come and go, but one that is set up wrongly is told of."""
+    with living(settings), contextlib.closing(RouterLedger()) as ledger:
+        router = Router(settings, ledger, fleet := Fleet(settings, ledger.rename))
+        with listening(router, router.app(), listener) as web:
+            deadline = time.monotonic() + settings.worker_timeout
+            wait(lambda: fleet.settled or time.monotonic() > deadline)
+            if fleet.hopeless:
+                raise StartupError(fleet.hopeless)
+            web.serve(router.summary(web.url))
+            router.cut_off()
