@@ -15,7 +15,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
-.PHONY: test-granite test-packages test-ranks
+.PHONY: test-granite test-packages test-ranks test-cluster bench-cluster
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -42,6 +42,10 @@ test-packages: .venv/installed
 # Several ranks, as threads and as processes. Two hosts need root and iproute2.
 test-ranks: .venv/installed
 	$(BIN)/pytest tests/ranks $(ARGS)
+
+# Prefill workers, decode workers and routers, as processes, with both transceivers.
+test-cluster: .venv/installed
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 # A real mixture of experts. Downloads 2.7 GB.
 test-granite: .venv/installed
@@ -101,6 +105,9 @@ bench-packages: .venv/installed
 
 bench-ranks: .venv/installed
 	$(BIN)/python -m loadtest.ranks --model "$(MODEL)" $(ARGS)
+
+bench-cluster: .venv/installed
+	$(BIN)/python -m loadtest.cluster --model "$(MODEL)" $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python -m loadtest.gaps --model "$(MODEL)"

@@ -10,6 +10,20 @@ from dataclasses import dataclass
 from loadtest.client import sent
 
 _TOKEN_IDS = range(1000, 30000)  # Ordinary tokens in any common vocabulary.
+SAMPLING = {
+    "ignore_eos": True,
+    "temperature": 0.7,
+    "top_k": 50,
+    "top_p": 0.9,
+    "min_p": 0,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
+
+
+def random_prompt(rng: random.Random, tokens: int) -> list[int]:
+    """No prefix of it is ever cached."""
+    return rng.choices(_TOKEN_IDS, k=tokens)
 
 
 @dataclass(frozen=True)
@@ -23,17 +37,7 @@ def stream(
     port: int, prompt: list[int], output: int, headers: Mapping[str, str] | None = None
 ) -> Timing:
     """The client shares the server's cores, so it parses nothing until the stream has ended."""
-    body = {
-        "prompt": prompt,
-        "max_tokens": output,
-        "ignore_eos": True,
-        "temperature": 0.7,
-        "top_k": 50,
-        "top_p": 0.9,
-        "min_p": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    body = SAMPLING | {"prompt": prompt, "max_tokens": output}
     began = time.perf_counter()
     with (
         sent(port, "/v1/completions", body, headers) as connection,
@@ -62,8 +66,8 @@ class Workload:
     output: int
 
     def run(self, port: int, rng: random.Random, headers: Mapping[str, str] | None = None) -> float:
-        """Tokens per second. Prompts are fresh random ids, so no prefix is ever cached."""
-        prompts = [rng.choices(_TOKEN_IDS, k=self.prompt) for _ in range(self.streams)]
+        """Tokens per second."""
+        prompts = [random_prompt(rng, self.prompt) for _ in range(self.streams)]
         with ThreadPoolExecutor(self.streams) as pool:
             return self.rate(
                 list(pool.map(lambda p: stream(port, p, self.output, headers), prompts))

@@ -65,6 +65,9 @@ def _over_http(collector):
             self.send_response(200)
             self.end_headers()
 
+        def log_message(self, *_):
+            pass
+
     with mocking(Handler, http.server.HTTPServer) as port:
         yield port
 

@@ -43,7 +43,9 @@ class Driver:
 
     def launch(self, plan):
         self.scheduler.add_drafts()
-        return (self.loaded.leader or self.runner).launch(plan)()
+        result = (self.loaded.leader or self.runner).launch(plan)
+        self.scheduler.fill_drafts()
+        return result()
 
     def step(self):
         if plan := self.scheduler.plan():

@@ -94,12 +94,16 @@ def clients(url, key=None):
         yield Server(url, http, client)
 
 
+def serving(model, *flags, **more):
+    return launching(["serve", model, "--port", "0", *flags], **more)
+
+
 @contextlib.contextmanager
-def serving(model, *flags, env=None, program=(TAILRACE,), cwd=None, key=None):
+def launching(words, env=None, program=(TAILRACE,), cwd=None, key=None):
     env = (env or {}) | ({"TAILRACE_API_KEY": key} if key else {})
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         process = subprocess.Popen(
-            [*program, "serve", model, "--port", "0", *flags],
+            [*program, *words],
             stdout=output,
             stderr=output,
             env=os.environ | env,

@@ -1,0 +1,226 @@
+"""Workers that die, stop or lose their client, with each transceiver."""
+
+import contextlib
+import itertools
+import json
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from tests.support.clusters import (
+    FAULTY,
+    TEXT,
+    TRANSCEIVERS,
+    answer,
+    arm,
+    assert_no_leak,
+    disarm,
+    essence,
+    reading,
+    router,
+    states,
+    together,
+    transfers,
+    worker,
+)
+from tests.support.servers import wait_for
+
+LIMIT = 2
+NUMBERS = itertools.count()
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": "string", "pattern": "^[a-z]{30}$"} for name in ("a", "b", "c")},
+    "required": ["a", "b", "c"],
+    "additionalProperties": False,
+}
+
+
+def fresh(**fields):
+    return {"prompt": f"{next(NUMBERS)} {TEXT}", "seed": 3, "max_tokens": 30, **fields}
+
+
+def members(model, transceiver, *roles):
+    flags = "--kv-transceiver", transceiver, "--kv-transfer-timeout", str(LIMIT), "--graphs", "off"
+    return together(*(worker(model, role, *flags, program=FAULTY) for role in roles))
+
+
+@pytest.fixture(scope="module", params=TRANSCEIVERS)
+def transceiver(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def survivors(tiny, transceiver):
+    with members(tiny(), transceiver, "prefill", "decode") as started:
+        yield started
+
+
+@pytest.fixture
+def lasting(survivors):
+    yield survivors
+    for member in survivors:
+        for function in ("launch", "pack", "unpack"):
+            disarm(member, function)
+        member.process.send_signal(signal.SIGCONT)
+    assert_no_leak(*survivors)
+
+
+def test_a_request_outlives_its_prefill_workers(tiny, transceiver, lasting):
+    """The first dies in the prompt, the second between two parcels, and the third delivers."""
+    prefill, decode = lasting
+    with members(tiny(), transceiver, "prefill", "prefill") as doomed:
+        with router([*doomed, prefill], [decode]) as front:
+            arm(doomed[0], "launch", "SIGKILL")
+            arm(doomed[1], "pack", "SIGKILL", after=2)
+            before, body = transfers(decode), fresh(logprobs=2, stream=True)
+            assert answer(front, body) == answer(prefill, body)
+            assert [member.process.wait(10) for member in doomed] == [-signal.SIGKILL] * 2
+            after = transfers(decode)
+            assert [after[kind] - before[kind] for kind in ("failed", "finished")] == [2, 1]
+            wait_for(lambda: states(front) == ["unreachable"] * 2 + ["ready"] * 2)
+        with router(doomed, [decode]) as front:  # With none left, the decode worker computes it.
+            assert answer(front, body := fresh()) == answer(prefill, body)
+    assert "Never arrived: blocks 2 to 7; the confirmation. Cause:" in decode.log.read_text()
+
+
+def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
+    """The first dies within a transfer, and the second in the middle of every kind of reply."""
+    prefill, decode = lasting
+    long = {"max_tokens": 150, "min_tokens": 120, "stream": True}
+    long |= {"stream_options": {"include_usage": True}}
+    chat = [{"role": "user", "content": TEXT}]
+    function = {"name": "f", "parameters": SCHEMA}
+    seeded = [
+        fresh(n=2, echo=True, logprobs=2, frequency_penalty=1.0, repetition_penalty=1.3, **long),
+        fresh(**long | {"stream": False}, logprobs=1),
+        fresh(**long | {"min_tokens": 0}, regex="(é日){16}END.+", stop=["é日" * 15 + "END"]),
+        {"messages": chat, "seed": 5, **long, "min_tokens": 0, "max_tokens": 250}
+        | {"tools": [{"type": "function", "function": function}]}
+        | {"tool_choice": {"type": "function", "function": {"name": "f"}}},
+    ]
+    form = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+    unseeded = {"messages": chat, "response_format": form, "max_tokens": 250, "stream": True}
+    with members(tiny(), transceiver, "decode", "decode") as doomed:
+        with router([prefill], [doomed[0], decode]) as front:
+            arm(doomed[0], "unpack", "SIGKILL", after=2)
+            assert answer(front, body := fresh()) == answer(prefill, body)
+            assert doomed[0].process.wait(10) == -signal.SIGKILL
+
+        decode.process.send_signal(signal.SIGSTOP)  # So that all go to the other one.
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(5) as pool:
+            stack.callback(decode.process.send_signal, signal.SIGCONT)
+            front = stack.enter_context(
+                router([prefill], [doomed[1], decode], "--worker-timeout=2")
+            )
+            arm(doomed[1], "launch", "slow")
+            replies = [pool.submit(answer, front, body) for body in (*seeded, unseeded)]
+            wait_for(lambda: doomed[1].runtime()["requests"]["running"] == 6)
+            wait_for(lambda: not transfers(doomed[1])["open"])
+            arm(doomed[1], "launch", "SIGKILL", after=15)
+            assert doomed[1].process.wait(10) == -signal.SIGKILL
+            decode.process.send_signal(signal.SIGCONT)
+            *resumed, (choices, rest) = (reply.result() for reply in replies)
+            assert front.log.read_text().count("a request lost its worker") == 5
+            assert front.runtime()["requests"]["finished"] == 5
+    assert resumed == [answer(prefill, body) for body in seeded]
+    text = "".join(choice["delta"].get("content", "") for choice, _ in choices[0])
+    jsonschema.validate(json.loads(text), SCHEMA)
+    assert (choices[0][-1][0]["finish_reason"], rest) == ("stop", ["[DONE]"])
+
+
+def test_a_stream_leaves_a_silent_worker_which_is_then_taken_back(tiny, transceiver, lasting):
+    prefill, decode = lasting
+    with (
+        members(tiny(), transceiver, "decode") as (other,),
+        router([prefill], [other, decode], "--worker-timeout", "1") as front,
+    ):
+        arm(other, "launch", "SIGSTOP", after=10)
+        assert answer(front, body := fresh(stream=True, ignore_eos=True)) == answer(prefill, body)
+        assert states(front) == ["ready", "silent", "ready"]
+        other.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: states(front) == ["ready"] * 3)
+        assert_no_leak(other)
+
+        arm(other, "launch", "slow")  # It drains, and what it can't finish in time moves on.
+        with reading(front, body := fresh(max_tokens=400, ignore_eos=True)) as stream:
+            first = next(stream)
+            assert other.runtime()["requests"]["running"] == 1
+            other.process.terminate()
+            wait_for(lambda: states(front)[1] == "draining")
+            other.process.terminate()
+            assert essence([first, *stream]) == answer(prefill, body | {"stream": True})
+        assert other.process.wait(20) == 0
+        assert front.log.read_text().count("a request lost its worker") == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "after", "missing", "verdict"),
+    [
+        ("launch", 0, "blocks 0 to 7", "nothing arrived (dead transport)"),
+        ("pack", 3, "blocks 3 to 7", "some arrived (partial)"),
+    ],
+)
+def test_a_timeout_names_the_request_the_peer_and_the_blocks(
+    transceiver, lasting, function, after, missing, verdict
+):
+    prefill, decode = lasting
+    with router([prefill], [decode]) as front:
+        arm(prefill, function, "SIGSTOP", after)
+        try:
+            reply = front.http.post("/v1/completions", json=(body := fresh()))
+        finally:
+            prefill.process.send_signal(signal.SIGCONT)
+    assert essence([reply.json()]) == answer(prefill, body)
+    form = (
+        r"Tailrace timeout \(transfer\): tailrace/service/cluster/\w+\.py:\d+ waited (\d+\.\d) s "
+        + re.escape(f"(limit {LIMIT} s) on request {reply.json()['id']}/0, peer {prefill.url}, ")
+        + re.escape(f"transceiver {transceiver}. Never arrived: {missing}; the confirmation. ")
+        + re.escape(f"Verdict: {verdict}.")
+    )
+    assert float(wait_for(lambda: re.search(form, decode.log.read_text()), 5)[1]) >= LIMIT
+
+
+def test_a_lease_expires_and_its_blocks_are_never_decoded(lasting):
+    prefill, decode = lasting
+    with router([prefill], [decode]) as front, ThreadPoolExecutor(1) as pool:
+        arm(decode, "unpack", "SIGSTOP", after=7)  # With the last parcel in hand.
+        before, expired = decode.runtime(), transfers(prefill)["failed"] + 1
+        reply = pool.submit(answer, front, body := fresh())
+        try:
+            wait_for(lambda: transfers(prefill)["failed"] == expired)
+            assert_no_leak(prefill)
+        finally:
+            decode.process.send_signal(signal.SIGCONT)
+        assert reply.result() == answer(prefill, body)
+    assert decode.runtime()["tokens"]["prompt"] - before["tokens"]["prompt"] > 225
+    assert "the lease expired" in prefill.log.read_text()
+
+
+def test_a_prompt_may_take_longer_than_the_timeout(lasting):
+    prefill, decode = lasting
+    with router([prefill], [decode]) as front:
+        finished, began = transfers(decode)["finished"], time.monotonic()
+        arm(prefill, "launch", "slower")
+        answer(front, fresh(prompt="y" * 1500))
+        disarm(prefill, "launch")
+    assert time.monotonic() - began > LIMIT
+    assert transfers(decode)["finished"] == finished + 1
+
+
+@pytest.mark.parametrize("function", ["launch", "pack"])
+def test_a_client_that_leaves_frees_both_sides(lasting, function):
+    prefill, decode = lasting
+    with router([prefill], [decode]) as front:
+        cancelled = [transfers(member)["cancelled"] + 1 for member in lasting]
+        entered = arm(prefill, function, "slower")
+        with front.connect("/v1/completions", fresh(prompt=function * 1000)):
+            wait_for(entered)
+        wait_for(lambda: [transfers(member)["cancelled"] for member in lasting] == cancelled)
+        disarm(prefill, function)
+        wait_for(lambda: front.runtime()["requests"]["cancelled"] == 1)
+        assert [each["load"] for each in front.runtime()["cluster"]["workers"]] == [0, 0]
+        assert answer(front, body := fresh()) == answer(prefill, body)

@@ -1,0 +1,181 @@
+"""Which workers pair, and over which transceiver."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tailrace.engine.models.checkpoint import Checkpoint
+from tests.support.clusters import (
+    ENV,
+    TEXT,
+    answer,
+    router,
+    server,
+    states,
+    together,
+    transfers,
+    worker,
+)
+from tests.support.servers import TAILRACE, wait_for
+
+
+def shadowing(folder, source):
+    folder.mkdir(exist_ok=True)
+    (folder / "nixl.py").write_text(source)
+    return {"PYTHONPATH": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def no_nixl(tmp_path_factory):
+    return shadowing(tmp_path_factory.mktemp("bare"), "raise ModuleNotFoundError(name='nixl')")
+
+
+@pytest.fixture(scope="module")
+def pairs(tiny, no_nixl, tmp_path_factory):
+    """For each family, the router's account of every prefill worker with every decode worker."""
+    (deaf := tmp_path_factory.mktemp("deaf") / "sitecustomize.py").write_text(
+        "import nixl\nnixl.nixl_agent.get_new_notifs = lambda _: {}"
+    )
+    kinds = {
+        "auto": ("auto", {}),
+        "http": ("http", {}),
+        "nixl": ("nixl", {}),
+        "bare": ("auto", no_nixl),
+        "deaf": ("auto", {"PYTHONPATH": str(deaf.parent)}),  # It opens NIXL, and serves no read.
+    }
+    fleets = {
+        "deepseek-v3": (["auto", "http", "bare", "deaf"], ["auto", "nixl", "bare"]),
+        "llama": (["auto", "nixl"], ["auto"]),
+    }
+    found = {}
+    for family, (prefills, decodes) in fleets.items():
+        members = [*(("prefill", k) for k in prefills), *(("decode", k) for k in decodes)]
+        flags = "--graphs", "off", "--kv-transfer-timeout", "3", "--kv-transceiver"
+        launches = (
+            worker(tiny(family), r, *flags, kinds[k][0], env=kinds[k][1]) for r, k in members
+        )
+        with together(*launches) as started:
+            by_url = {w.url: (kind, w) for w, (_, kind) in zip(started, members, strict=True)}
+            sides = started[: len(prefills)], started[len(prefills) :]
+            with router(*sides, "--worker-timeout", "30") as front:
+                for pair in front.runtime()["cluster"]["pairs"]:
+                    (p, prefill), (d, decode) = by_url[pair["prefill"]], by_url[pair["decode"]]
+                    own = {"transceiver": pair["transceiver"], "reason": pair["reason"]}
+                    assert {"peer": prefill.url, **own} in decode.runtime()["cluster"]["pairs"]
+                    found[family, p, d] = pair["transceiver"], pair["reason"]
+            for (role, kind), member in zip(members, started, strict=True):
+                found[family, role, kind] = member.runtime()["settings"]["kv_transceiver"]
+    return found
+
+
+PREFERS, MISSING = "the deepseek_v3 family prefers", "worker, NIXL is not installed"
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode", "transceiver", "reason"),
+    [
+        ("deepseek-v3", "auto", "auto", "nixl", f"{PREFERS} it"),
+        ("deepseek-v3", "bare", "auto", "http", f"{PREFERS} nixl, but on the prefill {MISSING}"),
+        ("deepseek-v3", "auto", "bare", "http", f"{PREFERS} nixl, but on the decode {MISSING}"),
+        ("deepseek-v3", "deaf", "auto", "http", "a trial transfer failed"),
+        ("deepseek-v3", "http", "auto", "http", "set on the prefill worker"),
+        ("deepseek-v3", "auto", "nixl", "nixl", "set on the decode worker"),
+        ("deepseek-v3", "http", "nixl", None, "http on the prefill worker but nixl on the decode"),
+        ("deepseek-v3", "bare", "nixl", None, f"nixl can't work: on the prefill {MISSING}"),
+        ("deepseek-v3", "deaf", "nixl", None, "nixl can't work: on the decode worker, a trial"),
+        ("llama", "auto", "auto", "http", "the llama family has no preference"),
+        ("llama", "nixl", "auto", "nixl", "set on the prefill worker"),
+    ],
+)
+def test_the_resolution_rule(pairs, family, prefill, decode, transceiver, reason):
+    chosen, why = pairs[family, prefill, decode]
+    assert chosen == transceiver
+    assert reason in why
+
+
+def test_a_workers_settings_show_its_choice(pairs):
+    explicit, bare = (
+        pairs["deepseek-v3", "prefill", "http"],
+        pairs["deepseek-v3", "prefill", "bare"],
+    )
+    assert explicit == {"value": "http", "reason": "set by --kv-transceiver"}
+    assert (bare["value"], MISSING in bare["reason"]) == ("http", True)
+    assert pairs["deepseek-v3", "decode", "nixl"]["value"] == "nixl"
+
+
+@pytest.mark.parametrize("kind", ["deepseek-v3", "deepseek-v32", "glm4-moe", "glm5", "mixtral"])
+def test_the_families_that_prefer_nixl(tiny, kind):
+    assert Checkpoint(str(tiny(kind))).spec.transceiver == (None if kind == "mixtral" else "nixl")
+
+
+def fails(*words, env):
+    ran = subprocess.run([TAILRACE, *words], env=env, capture_output=True, text=True, timeout=120)
+    assert ran.returncode == 1
+    return ran.stderr + ran.stdout
+
+
+def test_an_explicit_value_that_cannot_work_fails_at_start(tiny, no_nixl):
+    for command in ("serve", "doctor"):
+        flags = "--role", "decode", "--kv-transceiver", "nixl", "--port", "0"
+        error = fails(command, tiny(), *flags, env=ENV | no_nixl)
+        assert "--kv-transceiver nixl can't work" in error
+        assert "NIXL is not installed" in error
+
+
+def test_a_server_with_no_role_never_imports_nixl(tiny, tmp_path):
+    env = shadowing(tmp_path / "watched", f"open({str(tmp_path / 'imported')!r}, 'w')")
+    with server(tiny("deepseek-v3"), "--kv-transceiver", "nixl", env=env) as plain:
+        plain.assert_unharmed()
+        assert plain.runtime()["cluster"] is None
+        assert plain.http.post("/internal").status_code == 404
+        assert "nixl" not in Path(f"/proc/{plain.process.pid}/maps").read_text()
+        assert not (tmp_path / "imported").exists()
+        error = fails(
+            "route", "--prefill", plain.url, "--decode", plain.url, "--port", "0", env=ENV
+        )
+        assert f"--prefill {plain.url} is unfit: it was started without --role" in error
+
+
+def test_workers_that_differ_do_not_pair(tiny, tmp_path):
+    tuned = shutil.copytree(tiny(), tmp_path / "tuned")
+    tensors = load_file(tuned / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][50, 30] += 0.01
+    save_file(tensors, tuned / "model.safetensors", metadata={"format": "pt"})
+    differences = {
+        "weights hash": (tuned,),
+        "weight format is int8, but the decode worker has float32": (tiny(), "--weights", "int8"),
+        "draft model": (tiny(), "--speculate", "draft", "--draft-model", tuned),
+        "--tensor-parallel is 2": (tiny(), "--tensor-parallel", "2"),
+    }
+    odd = (worker(model, "prefill", *flags) for model, *flags in differences.values())
+    short = worker(tiny(), "prefill", "--max-model-len", "128")
+    with together(worker(tiny(), "decode"), worker(tuned, "decode"), short, *odd) as started:
+        decode, other, short, *odd = started
+        error = fails("route", "--prefill", odd[0].url, "--decode", decode.url, "--port=0", env=ENV)
+        assert f"{decode.url} can't pair with {odd[0].url}" in error
+        error = fails("route", "--prefill", other.url, "--decode", decode.url, "--port=0", env=ENV)
+        assert "is unfit: it is a decode worker" in error
+        wrong = ENV | {"TAILRACE_CLUSTER_SECRET": "another"}
+        error = fails(
+            "route", "--prefill", short.url, "--decode", decode.url, "--port=0", env=wrong
+        )
+        assert "it has another cluster secret" in error
+
+        with router([*odd, short], [decode]) as front:
+            *refused, fit = front.runtime()["cluster"]["pairs"]
+            for pair, cause in zip(refused, differences, strict=True):
+                assert (pair["transceiver"], cause in pair["reason"]) == (None, True)
+            assert fit["transceiver"] == "http"
+            for length, outcome in ((100, "finished"), (200, "failed")):  # Too long for `short`.
+                body = {"prompt": f"{length} {TEXT[:length]}", "seed": 1}
+                assert answer(front, body) == answer(decode, body)
+                assert transfers(decode)[outcome] == 1
+        assert "Cause: the prompt has" in decode.log.read_text()
+        assert not any(member.runtime()["tokens"]["prompt"] for member in odd)
+
+        with router([short, odd[0]], [decode, other]) as front:
+            wait_for(lambda: sorted(states(front)[2:]) == ["ready", "unfit"])
+            assert "but another decode worker has" in front.log.read_text()

@@ -1,0 +1,105 @@
+"""Real workers and routers on loopback."""
+
+import contextlib
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.servers import events, launching, serving, wait_for
+
+SECRET = "only-for-these-tests"
+ENV = {"TAILRACE_CLUSTER_SECRET": SECRET, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+TRANSCEIVERS = ["http", "nixl"]
+FAULTY = (sys.executable, Path(__file__).with_name("faulty.py"))
+TEXT = "".join(f"{n} bottles of beer, é; " for n in range(99, 89, -1))[:230]  # Eight blocks.
+
+
+def server(model, *flags, env=None, **more):
+    flags = "--served-model-name", "m", "--threads", "1", "--max-num-seqs", "8", *flags
+    return serving(model, *flags, env=ENV | (env or {}), **more)
+
+
+def worker(model, role, *flags, **more):
+    return server(model, "--role", role, *flags, **more)
+
+
+@contextlib.contextmanager
+def together(*launches):
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(3) as pool:
+            started = [pool.submit(stack.enter_context, launch) for launch in launches]
+        yield [future.result() for future in started]
+
+
+def router(prefill, decode, *flags, env=None, **more):
+    prefill, decode = ([getattr(w, "url", w) for w in kind] for kind in (prefill, decode))
+    words = "route", "--prefill", *prefill, "--decode", *decode, "--port", "0", *flags
+    return launching(words, env=ENV | (env or {}), **more)
+
+
+def arm(faulty, function, action, after=0):
+    """The worker does it on entering the function, once `after` calls have gone by.
+
+    Returns whether it has been there since.
+    """
+    serial, entered = str(time.time_ns()), faulty.log.with_name("entered")
+    (draft := faulty.log.with_name("draft")).write_text(f"{serial} {after} {action}")
+    draft.rename(faulty.log.with_name(function))
+    return lambda: entered.exists() and entered.read_text() == serial
+
+
+def disarm(faulty, function):
+    arm(faulty, function, "nothing")
+
+
+def transfers(member):
+    return member.runtime()["cluster"]["transfers"]
+
+
+def states(front):
+    return [each["state"] for each in front.runtime()["cluster"]["workers"]]
+
+
+def assert_no_leak(*members):
+    for member in members:
+        member.wait_until_idle()
+        wait_for(lambda member=member: not transfers(member)["open"])
+        assert "Traceback" not in member.log.read_text()
+
+
+def route_of(body):
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+def essence(chunks):
+    """What each choice was sent, and the counts that are the same on any server."""
+    choices, rest = {}, []
+    for chunk in chunks:
+        if chunk == "[DONE]" or "error" in chunk:
+            rest.append(chunk)
+            continue
+        for choice in chunk["choices"]:
+            for call in choice.get("delta", choice.get("message", {})).get("tool_calls", ()):
+                call["id"] = "id" in call
+            choices.setdefault(choice["index"], []).append((choice, chunk.get("prompt_logprobs")))
+        if usage := chunk.get("usage"):
+            rest.append((usage["prompt_tokens"], usage["completion_tokens"]))
+    assert len({(c["id"], c["created"]) for c in chunks if "id" in c}) == 1
+    return choices, rest
+
+
+def answer(front, body):
+    response = front.http.post(route_of(body), json=body)
+    assert response.status_code == 200, response.text
+    return essence(events(response) if body.get("stream") else [response.json()])
+
+
+@contextlib.contextmanager
+def reading(front, body):
+    """Yields a stream's events as they come."""
+    with front.http.stream("POST", route_of(body), json=body | {"stream": True}) as response:
+        assert response.status_code == 200
+        data = (line[6:] for line in response.iter_lines() if line.startswith("data: "))
+        yield (line if line == "[DONE]" else json.loads(line) for line in data)

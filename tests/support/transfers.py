@@ -1,0 +1,48 @@
+"""One driver as another's prefill worker, with nothing between them."""
+
+from dataclasses import replace
+
+import torch
+
+from tailrace.engine.request import Request
+from tailrace.engine.transfer.holds import Delivery, Lease
+
+
+class Courier:
+    """A `Source` that moves nothing until it is told to."""
+
+    def __init__(self):
+        self.landings = []
+
+    @property
+    def busy(self):
+        return any(not landing.closed for landing in self.landings)
+
+    def fetch(self, landing):
+        self.landings.append(landing)
+        return True
+
+
+def deliver(landing, prefill, decode):
+    lease = Lease()
+    job = Request("job", landing.tokens, 1, prompt_logprobs=landing.top, lease=lease)
+    prefill.scheduler.add(job)
+    while plan := prefill.scheduler.plan():
+        outputs = prefill.scheduler.commit(prefill.launch(plan))
+    sender, receiver = prefill.loaded.parcels, decode.loaded.parcels
+    buffer = torch.empty(sender.largest, dtype=torch.uint8, device=sender.device)
+    blocks = sender.divide(lease.table.blocks[landing.first :]), receiver.divide(landing.blocks)
+    for theirs, ours in zip(*blocks, strict=True):
+        receiver.unpack(ours, sender.pack(theirs, buffer))
+    decode.scheduler.land(landing, Delivery(0, lease.table.drafted, outputs[0].prompt_scores or []))
+    prefill.scheduler.cancel("job")
+    assert prefill.scheduler.blocks.use.active == 0
+
+
+def transferred(request, prefill, decode):
+    """Its tokens and the bits of its logits, and its landing."""
+    decode.scheduler.add(replace(request, source=(courier := Courier())))
+    assert decode.scheduler.plan() is None
+    deliver(courier.landings[0], prefill, decode)
+    decode.run()
+    return (decode.tokens.pop(request.id), decode.logits.pop(request.id)), courier.landings[0]
