@@ -21,6 +21,7 @@ from tailrace.service.wire import error_body
 T = TypeVar("T")
 
 HEALTH, READY, INTERNAL = "/health", "/ready", "/internal"
+KEEP_ALIVE = b": keep-alive\n\n"
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 120
 READER_SECONDS = 600  # For a client that has stopped reading.

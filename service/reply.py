@@ -82,7 +82,7 @@ class Reply:
 
     @property
     def cached_tokens(self) -> int:
-        return sum(request.timeline.cached_tokens for request in self._prompts)
+        return sum(min(r.timeline.cached_tokens, len(r.prompt)) for r in self._prompts)
 
     @property
     def slowest(self) -> Choice:

@@ -92,7 +92,7 @@ class ReplyResponse:
                     if (left := self._written + self._keepalive - time.monotonic()) > 0:
                         await asyncio.sleep(left)
                     else:
-                        await write(b": keep-alive\n\n")
+                        await write(asgi.KEEP_ALIVE)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if not self._opened and (opening := self._writer.opening(self._reply.choices)):

@@ -81,6 +81,10 @@ class Nixl:
         except Exception as error:
             raise ConnectionError(f"NIXL can't connect: {one_line(error)}") from None
 
+    def forget(self, sender: str) -> None:
+        with contextlib.suppress(Exception):  # It drops one by itself on finding it gone.
+            self._agent.remove_remote_agent(sender)
+
     @contextlib.asynccontextmanager
     async def redeem(self, sender: str, ticket: Ticket, size: int) -> AsyncIterator[Tensor]:
         self._reclaim()

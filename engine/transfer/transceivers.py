@@ -28,6 +28,8 @@ class Transceiver(Protocol):
     def meet(self, card: bytes) -> str:
         """The sender's name, for `redeem`."""
 
+    def forget(self, sender: str) -> None: ...
+
     def redeem(self, sender: str, ticket: Ticket, size: int) -> AbstractAsyncContextManager[Tensor]:
         """The parcel. It has no deadline of its own, and raises ConnectionError."""
 
@@ -49,6 +51,9 @@ class Http:
 
     def meet(self, card: bytes) -> str:
         return ""
+
+    def forget(self, sender: str) -> None:
+        """It keeps nothing."""
 
     @contextlib.asynccontextmanager
     async def redeem(self, sender: str, ticket: Ticket, size: int) -> AsyncIterator[Tensor]:

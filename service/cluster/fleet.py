@@ -29,6 +29,7 @@ class Worker:
     standing: Standing = field(default_factory=lambda: Standing("", "", "loading"))
     load: int = 0  # A decode worker's requests, or the pieces of a prefill worker's prompts.
     chosen: float = 0
+    heard: float = 0
     requests: int = 0
     memory: Memory = field(default_factory=Memory)
     watches: set[asyncio.Timeout] = field(default_factory=set)
@@ -53,7 +54,7 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        """Raises ConnectionError if a probe finds it silent or failed. A reply may rightly be."""
+        """Raises ConnectionError if probes give it up. A reply itself may rightly be silent."""
         try:
             async with asyncio.timeout(None) as watch:
                 self.watches.add(watch)
@@ -62,7 +63,7 @@ class Worker:
                 finally:
                     self.watches.discard(watch)
         except TimeoutError:
-            raise ConnectionError(self.reason) from None
+            raise ConnectionError(self.reason or "it has restarted") from None
 
     def enter(self, state: str, reason: str | None) -> None:
         if (state, reason) != (self.state, self.reason):
@@ -70,8 +71,11 @@ class Worker:
             fields = {"url": self.url, "role": self.role, "reason": reason}
             _log.log(level, "worker %s", state, extra={"fields": fields})
         self.state, self.reason = state, reason
-        # One that can't be reached has reset its connections, or closed them in good order.
-        while self.watches and state in ("silent", "failed"):
+        if state in ("silent", "failed"):
+            self.abandon()
+
+    def abandon(self) -> None:
+        while self.watches:
             self.watches.pop().reschedule(0)
 
 
@@ -116,14 +120,14 @@ class Fleet:
         return f"{decode.url} can't pair with {prefill.url}: {pair.reason}"
 
     def for_decode(
-        self, prefixes: Prefixes, model: Facts | None, passed: Collection[Worker]
+        self, prefixes: Prefixes, model: Facts | None, passed: Collection[Peer]
     ) -> Worker | None:
         def cost(worker: Worker) -> tuple[float, float]:
             cached = prefixes.pieces - worker.memory.missing(prefixes)
             return worker.load - min(cached / _PIECES_FOR_A_REQUEST, _MOST_AFFINITY), worker.chosen
 
         fit = (w for w in ready(self.decode) if model in (None, w.standing.model))
-        return min((worker for worker in fit if worker not in passed), key=cost, default=None)
+        return min((worker for worker in fit if worker.peer not in passed), key=cost, default=None)
 
     def for_prefill(self, prefixes: Prefixes, decode: Worker) -> list[Worker]:
         """The one that would be done soonest comes first."""
@@ -139,7 +143,8 @@ class Fleet:
                 await asyncio.wait_for(worker.doubted.wait(), _PROBE_SECONDS)
 
     async def _probe(self, worker: Worker) -> tuple[str, str | None]:
-        probe = Probe([prefill.peer for prefill in ready(self.prefill)])
+        dropped = [prefill.url for prefill in self.prefill if prefill.state in ("silent", "failed")]
+        probe = Probe([prefill.peer for prefill in ready(self.prefill)], dropped)
         try:
             standing = await self.caller.ask(worker.url, probe, Standing, self.limit)
         except TimeoutError:
@@ -150,14 +155,19 @@ class Fleet:
                 error.status, str(error)
             )
         except OSError as error:
+            # It may have closed in good order, with replies on their way. A lost host resets none.
+            if time.monotonic() - worker.heard > self.limit:
+                worker.abandon()
             return "unreachable", one_line(error)
         if standing.instance != worker.standing.instance:
             worker.memory = Memory()
-        worker.standing = standing
+            worker.abandon()
+        worker.standing, worker.heard = standing, time.monotonic()
         if standing.role != worker.role:
             return "unfit", f"it is a {standing.role} worker"
         if worker.role == "decode" and standing.state == "ready":
-            if not any(other is not worker for other in ready(self.decode)):
+            keepers = (w for w in self.decode if self.model and w.standing.model == self.model)
+            if not any(worker.heard - keeper.heard < self.limit for keeper in keepers):
                 self.model, self.name = standing.model, standing.name
                 self._on_name(self.name)
             if differs := difference(standing.model, self.model, "another decode worker"):

@@ -13,13 +13,13 @@ from tailrace.service import asgi
 from tailrace.service.cluster.affinity import Prefixes
 from tailrace.service.cluster.calls import Answer, RefusedError
 from tailrace.service.cluster.fleet import NO_WORKER, Fleet, Worker
-from tailrace.service.cluster.messages import Admitted, Chunk, Facts, Generate, Start, Summary
+from tailrace.service.cluster.messages import Admitted, Chunk, Facts, Generate, Peer, Start, Summary
 from tailrace.service.ledger import Ledger, Visit
 from tailrace.service.site import LOADING_SECONDS
 from tailrace.service.wire import error_body
 
 _log = logging.getLogger(__name__)
-_SPARE_FAILURES = 2  # Beyond one for each worker. The request itself may be what ends them.
+_SPARE_FAILURES = 2  # Beyond a few for each worker. The request itself may be what ends them.
 
 
 class _UnreadError(Exception):
@@ -44,6 +44,7 @@ class Journey:
         self.call, self.began = call, time.time_ns()
         self._fleet, self._visit, self._prefixes, self._streamed = fleet, visit, prefixes, streamed
         self._model: Facts | None = None  # Once a worker has admitted it.
+        self._refusals: dict[Peer, Exception] = {}  # Since it was last admitted.
         self._responded = False
 
     async def run(self, send: Send) -> None:
@@ -64,9 +65,9 @@ class Journey:
         await self._send({"type": "http.response.body", "body": last})
 
     async def _travel(self) -> None:
-        passed: dict[Worker, Exception] = {}
-        for _ in range(2 * len(self._fleet.decode) + _SPARE_FAILURES):
-            worker = await self._choose(passed)
+        for _ in range(3 * len(self._fleet.decode) + _SPARE_FAILURES):
+            worker = await self._choose()
+            peer = worker.peer
             with self._visit.phases("route", worker=worker.url) as noted:
                 noted["resumed_tokens"] = sum(map(len, self.call.emitted)) or None
                 try:
@@ -77,27 +78,31 @@ class Journey:
                     raise raised_by(error)
                 noted["error"] = cause = one_line(error)
             if isinstance(error, RefusedError):
-                passed[worker] = raised_by(error)
-            else:
-                worker.enter("unreachable" if worker.state == "ready" else worker.state, cause)
-            if not isinstance(passed.get(worker), BusyError):
+                self._refusals[peer] = raised_by(error)
+            elif worker.state == "ready" and worker.peer == peer:
+                worker.enter("unreachable", cause)
+            if not isinstance(self._refusals.get(peer), BusyError):
                 worker.doubted.set()
-                fields = {"id": self.call.id, "url": worker.url, "reason": cause}
+                sent = sum(map(len, self.call.emitted))
+                fields = {"id": self.call.id, "url": worker.url, "tokens": sent, "reason": cause}
                 _log.warning("a request lost its worker", extra={"fields": fields})
         raise EngineError(f"the request has lost too many decode workers; the last: {cause}")
 
-    async def _choose(self, passed: dict[Worker, Exception]) -> Worker:
-        fleet, since = self._fleet, time.monotonic()
-        while not (worker := fleet.for_decode(self._prefixes, self._model, passed)):
-            starting = any(w.state in ("unknown", "loading") for w in fleet.decode)
-            patience = LOADING_SECONDS if starting else fleet.limit if self.call.admitted else 0
-            for error in passed.values():
+    async def _choose(self) -> Worker:
+        fleet, refusals, keepalive = self._fleet, self._refusals, self.call.keepalive
+        since = written = time.monotonic()
+        while not (worker := fleet.for_decode(self._prefixes, self._model, refusals)):
+            for error in refusals.values():
                 if isinstance(error, BusyError):
                     raise error
-            if time.monotonic() - since >= patience:
-                raise EngineError(NO_WORKER)
+            starting = any(w.state in ("unknown", "loading") for w in fleet.decode)
+            patience = LOADING_SECONDS if starting else fleet.limit if self.call.admitted else 0
+            if (now := time.monotonic()) - since >= patience:
+                raise next(reversed(refusals.values()), EngineError(NO_WORKER))
+            if self._responded and 0 < keepalive < now - written:
+                written, comment = now, {"body": asgi.KEEP_ALIVE, "more_body": True}
+                await self._send({"type": "http.response.body", **comment})
             await asyncio.sleep(0.05)
-            passed = {w: error for w, error in passed.items() if w.state == "ready"}
         return worker
 
     async def _ask(self, worker: Worker) -> None:
@@ -111,6 +116,7 @@ class Journey:
             async with worker.watched(), self._fleet.caller.call(worker.url, call, None) as answer:
                 self._visit.trace_id = (await answer.next(Admitted)).trace_id
                 call.admitted, self._model = True, worker.standing.model
+                self._refusals.clear()
                 await self._relay(answer, prefilling)
 
     async def _relay(self, answer: Answer, prefilling: contextlib.ExitStack) -> None:

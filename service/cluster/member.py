@@ -110,8 +110,7 @@ class Member:
         except EngineError as error:
             standing.state, standing.reason = "failed", str(error)
         if isinstance(self._side, Puller):
-            for peer in probe.prefill:
-                self._side.link(peer)
+            self._side.links.hear(probe)
         return standing
 
     async def _query(self, query: Query) -> object:

@@ -45,6 +45,7 @@ class Probe(_Message):
     """A decode worker starts to pair with these. The answer is a `Standing`."""
 
     prefill: list[Peer] = []
+    dropped: list[str] = []  # The URLs of prefill workers that are not worth waiting for.
 
 
 class Standing(_Message):
@@ -140,7 +141,7 @@ class Prefill(_Message):
 
 
 class Pulse(_Message):
-    """The prompt is still waiting or being computed."""
+    """The call is still waiting for its prompt or for a buffer."""
 
 
 class Computed(_Message):

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 
 import torch
@@ -102,21 +102,30 @@ class Prefiller:
 
     async def _compute(self, request: Request, visit: Visit, emit: Emit) -> Computed:
         choice = Choice(0, request, Detokenizer(lambda _: ""), StopFilter(()), scores_only=True)
-        computing = asyncio.ensure_future(anext(self._model.start([choice], visit)))
-        try:
-            while not (await asyncio.wait([computing], timeout=_PULSE_SECONDS))[0]:
-                self._site.check_live()
-                await emit(Pulse())
-        finally:
-            computing.cancel()
-        scores, (_, seconds) = (
-            computing.result().output.prompt_scores,
-            visit.account(time.time_ns()),
-        )
+        async with self._pulsing(emit):
+            scores = (await anext(self._model.start([choice], visit))).output.prompt_scores
+        _, seconds = visit.account(time.time_ns())
         assert request.lease
         waited = seconds["queued"] + seconds["others_prefill"]
         cached, drafted = request.timeline.cached_tokens, request.lease.table.drafted
         return Computed(cached, drafted, scores or [], waited)
+
+    @contextlib.asynccontextmanager
+    async def _pulsing(self, emit: Emit) -> AsyncIterator[None]:
+        """The pulses stop if the engine stalls, so that the caller's own limit ends the wait."""
+
+        async def pulse() -> None:
+            while True:
+                await asyncio.sleep(_PULSE_SECONDS)
+                with contextlib.suppress(EngineError):
+                    self._site.check_live()
+                    await emit(Pulse())
+
+        pulses = asyncio.create_task(pulse())
+        try:
+            yield
+        finally:
+            pulses.cancel()
 
     async def _lend(
         self, transceiver: Transceiver, packs: Iterable[Callable[[Tensor], Tensor]], emit: Emit
@@ -124,7 +133,9 @@ class Prefiller:
         lease, limit = secrets.token_hex(16), self._role.limit
         receipt = self._receipts[lease] = asyncio.Event()
         try:
-            async with transceiver.lend() as buffer:
+            async with contextlib.AsyncExitStack() as stack:
+                async with self._pulsing(emit):  # Other leases end within their limit.
+                    buffer = await stack.enter_async_context(transceiver.lend())
                 for pack in packs:
                     parcel = await _to_the_end(partial(pack, buffer))
                     receipt.clear()

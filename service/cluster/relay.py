@@ -45,8 +45,6 @@ async def generate(site: Site, puller: Puller, call: Generate, emit: Emit) -> No
 def _replay(choice: Choice, tokens: list[int]) -> None:
     """The client has had these. They rebuild the text's state here, and penalties in the engine."""
     request = choice.request
-    if len(tokens) > request.max_tokens:
-        raise EngineError(f"its context has room for {request.max_tokens} tokens of the reply")
     for count, token in enumerate(tokens, 1):
         choice.take(Output(request.id, token, request.finish_reason(token, count)))
     if tokens and not choice.finish_reason:

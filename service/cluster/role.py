@@ -51,6 +51,8 @@ class Role:
         text = intake.tokenizer.backend.to_str(), intake.template.source, sorted(intake.end_tokens)
         self.replies = weights | {  # For decode workers that take over from each other.
             "model name": settings.name,
+            "--max-model-len": str(engine.limits.context),
+            "--max-logprobs": str(engine.limits.logprobs),
             "tokenizer and template hash": identity.short_hash(*text),
         }
 

@@ -124,7 +124,8 @@ def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
             assert doomed[1].process.wait(10) == -signal.SIGKILL
             decode.process.send_signal(signal.SIGCONT)
             *resumed, (choices, rest) = (reply.result() for reply in replies)
-            assert front.log.read_text().count("a request lost its worker") == 5
+            sent = re.findall(r"lost its worker .* tokens=(\d+)", front.log.read_text())
+            assert sorted(int(count) > 9 for count in sent) == [False, *[True] * 4]  # One is whole.
             assert front.runtime()["requests"]["finished"] == 5
     assert resumed == [answer(prefill, body) for body in seeded]
     text = "".join(choice["delta"].get("content", "") for choice, _ in choices[0])

@@ -1,6 +1,7 @@
 """Which workers pair, and over which transceiver."""
 
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -109,6 +110,28 @@ def test_a_workers_settings_show_its_choice(pairs):
 @pytest.mark.parametrize("kind", ["deepseek-v3", "deepseek-v32", "glm4-moe", "glm5", "mixtral"])
 def test_the_families_that_prefer_nixl(tiny, kind):
     assert Checkpoint(str(tiny(kind))).spec.transceiver == (None if kind == "mixtral" else "nixl")
+
+
+def test_a_failed_trial_is_repeated(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import os, nixl
+right = nixl.nixl_agent.get_new_notifs
+nixl.nixl_agent.get_new_notifs = lambda a: os.path.exists({str(tmp_path / "well")!r}) and right(a)
+""")
+    prefill = worker(tiny(), "prefill", env={"PYTHONPATH": str(tmp_path)})
+    with together(prefill, worker(tiny(), "decode", "--kv-transceiver", "nixl")) as started:
+        prefill, decode = started
+        error = fails(
+            "route", "--prefill", prefill.url, "--decode", decode.url, "--port=0", env=ENV
+        )
+        assert "nixl can't work: on the decode worker, a trial transfer failed" in error
+        (tmp_path / "well").touch()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            later = f"127.0.0.1:{free.getsockname()[1]}"  # So that the router does not give up.
+        with router([prefill, later], [decode]) as front:
+            wait_for(lambda: front.runtime()["cluster"]["pairs"][0]["transceiver"] == "nixl")
+            answer(front, {"prompt": TEXT})
+        assert transfers(decode)["finished"] == 1
 
 
 def fails(*words, env):

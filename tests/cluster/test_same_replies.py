@@ -41,12 +41,12 @@ def bodies(tag, chat=True):
     return [common | body for body in made[: None if chat else -1]]
 
 
-def assert_same(model, *flags, chat=True, transceivers=TRANSCEIVERS):
+def assert_same(model, *flags, chat=True):
     """One decode worker pulls from a prefill worker of each transceiver in turn."""
-    senders = (worker(model, "prefill", "--kv-transceiver", t, *flags) for t in transceivers)
+    senders = (worker(model, "prefill", "--kv-transceiver", t, *flags) for t in TRANSCEIVERS)
     with together(server(model, *flags), worker(model, "decode", *flags), *senders) as started:
         alone, decode, *prefills = started
-        for name, prefill in zip(transceivers, prefills, strict=True):
+        for name, prefill in zip(TRANSCEIVERS, prefills, strict=True):
             asked, computed = bodies(name, chat), decode.runtime()["tokens"]["prompt"]
             with router([prefill], [decode]) as front, ThreadPoolExecutor(3) as pool:
                 assert front.runtime()["cluster"]["pairs"][0]["transceiver"] == name
@@ -75,7 +75,7 @@ def test_deepseek_with_mtp(trained):
 def test_two_ranks_on_each_side(tmp_path):
     model = save_pair(tmp_path, *tiny_pair("deepseek-v32"))
     flags = "--speculate", "mtp", "--tensor-parallel", "2"
-    assert len(assert_same(model, *flags, transceivers=["nixl"])["ranks"]) == 2
+    assert len(assert_same(model, *flags)["ranks"]) == 2
 
 
 @pytest.mark.parametrize("drafter", ["draft", "mtp"])
