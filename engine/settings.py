@@ -7,6 +7,7 @@ from typing import Literal
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    cpu_kernels: Literal["auto", "avx512", "avx512bw", "avx2", "portable"] = "auto"
     threads: int | None = None
     weights: Literal["auto", "int8"] = "auto"
     package_digest: str | None = None

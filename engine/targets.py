@@ -37,6 +37,16 @@ def torch_pool_idle() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def usable_sets(settings: EngineSettings) -> list[str]:
+    """The best comes first."""
+    sets, asked = runnable_sets(), settings.cpu_kernels
+    if asked not in ("auto", *sets):
+        raise StartupError(
+            f"--cpu-kernels {asked} can't work: this processor runs {', '.join(sets)}"
+        )
+    return sets if asked == "auto" else [asked]
+
+
 def cpu_target(
     settings: EngineSettings, kernels: Kernels[Any, Any] | None = None, ranks: int = 1
 ) -> Target:
@@ -49,7 +59,10 @@ def cpu_target(
         resolved["threads"] = Resolved(threads, reason)
     if not settings.deterministic:
         resolved["deterministic"] = Resolved(True, "the CPU kernels always are")
-    chosen = kernels or CpuKernels(runnable_sets()[0], threads)
+    sets = usable_sets(settings)
+    if settings.cpu_kernels == "auto":
+        resolved["cpu_kernels"] = Resolved(sets[0], "the best that this processor can run")
+    chosen = kernels or CpuKernels(sets[0], threads)
     memory = cache(lambda: host.available_memory() // ranks) if ranks > 1 else host.available_memory
     return Target(f"threads: {threads}", lambda _: chosen, memory, resolved, threads)
 

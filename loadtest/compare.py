@@ -1,26 +1,35 @@
-"""Runs the workloads on Tailrace and on a llama.cpp server, in alternating turns."""
+"""Runs the workloads on Tailrace, llama.cpp and OpenVINO GenAI, in alternating turns."""
 
 import argparse
 import contextlib
+import itertools
 import random
 import re
 import statistics
 import subprocess
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from loadtest import peers
 from loadtest.client import get, verdict
+from loadtest.machine import Machine
 from loadtest.servers import Server, running, tailrace
-from loadtest.workloads import WORKLOADS
+from loadtest.workloads import WORKLOADS, Engine, over_http
+
+Rates = dict[tuple[str, str], list[float]]  # By workload and engine.
 
 _MB = 10**6
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The least ratio to llama.cpp's Q8_0 with int8 weights, and the limits on start-up and memory.
-_INT8_RATIOS = {"single": 1.2, "batch": 2.0, "prefill": 2.0}
+# The least ratio to the fastest peer, and the limits on start-up and memory.
+_RATIOS = {
+    "int8": {"single": 1.4, "batch": 1.5, "prefill": 1.25},
+    "auto": {"single": 1.2, "batch": 1.3, "prefill": 1.1},
+}
 _OWN_INT8_RATIOS = {"granite-3.1-1b-a400m-instruct": {"single": 1.3, "batch": 2.0, "prefill": 3.0}}
 _READY_SECONDS = 20  # For the default model. Reading a larger one takes longer.
 _OVERHEAD_BYTES = 600 * _MB
-_PROBES = {"tailrace": "/ready", "llama.cpp": "/health"}
 
 
 def parse_with_turns(parser: argparse.ArgumentParser, default: int) -> argparse.Namespace:
@@ -35,59 +44,59 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--model", default=_MODEL)
     parser.add_argument("--weights", default="int8", choices=["auto", "int8"])
-    parser.add_argument("--llama-server", type=Path, help="a native build; omit to run alone")
+    parser.add_argument("--llama-server", type=Path, help="a native build")
+    parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
     parser.add_argument("--gguf", type=Path, help="the same model at the same weight width")
     parser.add_argument("--threads", default="2")
+    parser.add_argument("--avx2", action="store_true", help="no more; build llama.cpp to match")
     arguments = parse_with_turns(parser, 5)
-    if bool(arguments.llama_server) != bool(arguments.gguf):
-        parser.error("--llama-server and --gguf go together")
+    if bool(arguments.llama_server or arguments.openvino_python) != bool(arguments.gguf):
+        parser.error("--gguf goes with --llama-server, --openvino-python or both")
     return arguments
 
 
 def speed_targets(model: str, weights: str) -> dict[str, float]:
     """A model is known by its name, whether in a repository's id or in a folder's path."""
-    if weights != "int8":
-        return {}
-    return next((own for name, own in _OWN_INT8_RATIOS.items() if name in model), _INT8_RATIOS)
+    own = (ratios for name, ratios in _OWN_INT8_RATIOS.items() if name in model)
+    return next(own, _RATIOS[weights]) if weights == "int8" else _RATIOS[weights]
 
 
 def _peak_resident(status: str) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
 
 
-def llama_server(program: Path, gguf: Path, threads: str) -> list[str]:
-    options = f"-t {threads} -np 16 -c 32768 -fa on --cache-ram 0".split()
-    return [str(program), "-m", str(gguf), *options]
-
-
-def measure(servers: dict[str, Server], turns: int) -> dict[tuple[str, str], list[float]]:
-    """The first turn warms the servers up, and is not counted."""
-    rates: dict[tuple[str, str], list[float]] = {}
-    for turn in range(turns + 1):
-        for workload in WORKLOADS:
-            for name in sorted(servers, reverse=bool(turn % 2)):
-                rate = workload.run(servers[name].port, random.Random(f"{workload.name} {turn}"))
-                print(f"turn {turn} {workload.name:8} {name:10} {rate:8.1f}", file=sys.stderr)
-                if turn:
-                    rates.setdefault((workload.name, name), []).append(rate)
+def measure(engines: Mapping[str, Engine], turns: int) -> Rates:
+    """Each first warms up on the workloads' shapes, with short replies."""
+    rates: Rates = {}
+    for engine, workload in itertools.product(engines.values(), WORKLOADS):
+        replace(workload, output=min(workload.output, 8)).run(engine, random.Random(workload.name))
+    for turn, workload in itertools.product(range(turns), WORKLOADS):
+        for name in sorted(engines, reverse=bool(turn % 2)):
+            rate = workload.run(engines[name], random.Random(f"{workload.name} {turn}"))
+            print(f"turn {turn} {workload.name:8} {name:10} {rate:8.1f}", file=sys.stderr)
+            rates.setdefault((workload.name, name), []).append(rate)
     return rates
 
 
-def report_rates(rates: dict[tuple[str, str], list[float]]) -> None:
+def report_rates(rates: Rates) -> None:
     for (workload, name), values in sorted(rates.items()):
         spread = f"{min(values):.1f} to {max(values):.1f}"
         print(f"{workload:8} {name:10} {statistics.median(values):8.1f} tokens/s ({spread})")
 
 
-def _report_speed(rates: dict[tuple[str, str], list[float]], targets: dict[str, float]) -> bool:
+def report_speed(rates: Rates, targets: Mapping[str, float], limits: Mapping[str, float]) -> bool:
     report_rates(rates)
     met = True
-    for workload in (w.name for w in WORKLOADS if (w.name, "llama.cpp") in rates):
-        ours, theirs = (statistics.median(rates[workload, n]) for n in ("tailrace", "llama.cpp"))
-        line = f"{workload}: {ours / theirs:.2f}x llama.cpp"
-        if target := targets.get(workload):
-            met &= verdict(f"{line}, target {target}x", ours / theirs >= target)
-        else:
+    for workload in (w.name for w in WORKLOADS):
+        medians = {name: statistics.median(v) for (w, name), v in rates.items() if w == workload}
+        ours = medians.pop("tailrace")
+        parts = [f"{ours / theirs:.2f}x {name}" for name, theirs in medians.items()]
+        if limit := limits.get(workload):
+            parts.append(f"{ours / limit:.0%} of the machine's {limit:.0f}")
+        line, target = f"{workload}: {', '.join(parts)}", targets[workload]
+        if medians:
+            met &= verdict(f"{line}; target {target}x", ours >= target * max(medians.values()))
+        elif parts:
             print(line)
     return met
 
@@ -118,18 +127,26 @@ def _report_footprint(server: Server, model: str) -> bool:
 def main() -> int:
     """Exits with 1 if a target is missed."""
     given = _arguments()
-    flags = ["--weights", given.weights, "--threads", given.threads]
-    commands = {"tailrace": tailrace(given.model, *flags)}
-    if given.llama_server:
-        commands["llama.cpp"] = llama_server(given.llama_server, given.gguf, given.threads)
+    flags = ["--weights", given.weights, "--threads", given.threads, "--device", "cpu"]
+    flags += ["--cpu-kernels", "avx2"] * given.avx2
+    print(f"machine: {(machine := Machine.measure(given.threads, given.avx2))}", flush=True)
     with contextlib.ExitStack() as stack:
-        servers = {
-            name: stack.enter_context(running(command, _PROBES[name]))
-            for name, command in commands.items()
-        }
-        rates = measure(servers, given.turns)
-        fast = _report_speed(rates, speed_targets(given.model, given.weights))
-        return 0 if _report_footprint(servers["tailrace"], given.model) and fast else 1
+        server = stack.enter_context(running(tailrace(given.model, *flags)))
+        engines = {"tailrace": over_http(server.port)}
+        if given.llama_server:
+            command = peers.llama_server(given.llama_server, given.gguf, given.threads)
+            engines["llama.cpp"] = over_http(stack.enter_context(running(command, "/health")).port)
+        if given.openvino_python:
+            limited = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if given.avx2 else {}
+            peer = peers.openvino(given.openvino_python, given.gguf, given.threads, limited)
+            engines["openvino"] = stack.enter_context(peer)
+        rates, weights = (
+            measure(engines, given.turns),
+            get(server.port, "/v1/runtime")["weight_bytes"],
+        )
+        limits = machine.limits(given.model, weights, given.weights == "int8", WORKLOADS[-1].prompt)
+        fast = report_speed(rates, speed_targets(given.model, given.weights), limits)
+        return 0 if _report_footprint(server, given.model) and fast else 1
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import threading
 
 from loadtest.client import get, verdict
 from loadtest.servers import running, tailrace
-from loadtest.workloads import WORKLOADS, Workload
+from loadtest.workloads import WORKLOADS, Workload, over_http
 
 _MOST_COST = 0.02
 _TURNS = {"single": 100, "batch": 44}
@@ -29,9 +29,10 @@ class _Sink(http.server.BaseHTTPRequestHandler):
 
 def _costs(port: int, workload: Workload, turns: int) -> list[float]:
     rng, costs = random.Random(workload.name), []
+    engines = {True: over_http(port), False: over_http(port, _UNSAMPLED)}
     for turn in range(turns + 1):
         order = (True, False) if turn % 2 else (False, True)
-        rates = {traced: workload.run(port, rng, {} if traced else _UNSAMPLED) for traced in order}
+        rates = {traced: workload.run(engines[traced], rng) for traced in order}
         costs.append(1 - rates[True] / rates[False])
     return sorted(costs[1:])
 

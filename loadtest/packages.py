@@ -13,9 +13,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from loadtest.client import get, verdict
-from loadtest.compare import llama_server, measure, parse_with_turns, report_rates
+from loadtest.compare import measure, parse_with_turns, report_rates
+from loadtest.peers import llama_server
 from loadtest.servers import TAILRACE, resident, running, tailrace
-from loadtest.workloads import WORKLOADS
+from loadtest.workloads import WORKLOADS, over_http
 
 _MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CHARACTERS = 52_400  # Of Python's language reference: 24 chunks of that model's tokens.
@@ -102,7 +103,8 @@ def _serving(given: argparse.Namespace, package: Path) -> bool:
         if given.llama_bin:
             peer = llama_server(given.llama_bin / "llama-server", given.gguf, given.threads)
             servers["llama.cpp"] = stack.enter_context(running(peer, "/health"))
-        report_rates(rates := measure(servers, given.turns))
+        engines = {name: over_http(server.port) for name, server in servers.items()}
+        report_rates(rates := measure(engines, given.turns))
     medians = {cell: statistics.median(values) for cell, values in rates.items()}
     for workload in (w.name for w in WORKLOADS):
         ratios = (

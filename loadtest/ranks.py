@@ -7,7 +7,7 @@ import statistics
 from loadtest.client import get
 from loadtest.compare import measure, parse_with_turns, report_rates
 from loadtest.servers import running, tailrace
-from loadtest.workloads import WORKLOADS
+from loadtest.workloads import WORKLOADS, over_http
 
 
 def main() -> None:
@@ -28,7 +28,8 @@ def main() -> None:
             )
             for name, own in flags.items()
         }
-        report_rates(rates := measure(servers, given.turns))
+        engines = {name: over_http(server.port) for name, server in servers.items()}
+        report_rates(rates := measure(engines, given.turns))
         one, two = (get(server.port, "/v1/runtime") for server in servers.values())
     for workload in WORKLOADS:
         alone, divided = (statistics.median(rates[workload.name, name]) for name in flags)

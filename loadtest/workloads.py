@@ -3,14 +3,14 @@
 import json
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from loadtest.client import sent
 
 _TOKEN_IDS = range(1000, 30000)  # Ordinary tokens in any common vocabulary.
-SAMPLING = {
+SAMPLING: dict[str, object] = {
     "ignore_eos": True,
     "temperature": 0.7,
     "top_k": 50,
@@ -58,6 +58,18 @@ def stream(
     return Timing(began, times[0], times[-1])
 
 
+Engine = Callable[[list[list[int]], int], list[Timing]]
+"""Continues all the prompts at once, by so many tokens."""
+
+
+def over_http(port: int, headers: Mapping[str, str] | None = None) -> Engine:
+    def run(prompts: list[list[int]], output: int) -> list[Timing]:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: stream(port, prompt, output, headers), prompts))
+
+    return run
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -65,13 +77,10 @@ class Workload:
     prompt: int
     output: int
 
-    def run(self, port: int, rng: random.Random, headers: Mapping[str, str] | None = None) -> float:
+    def run(self, engine: Engine, rng: random.Random) -> float:
         """Tokens per second."""
         prompts = [random_prompt(rng, self.prompt) for _ in range(self.streams)]
-        with ThreadPoolExecutor(self.streams) as pool:
-            return self.rate(
-                list(pool.map(lambda p: stream(port, p, self.output, headers), prompts))
-            )
+        return self.rate(engine(prompts, self.output))
 
     def rate(self, timings: list[Timing]) -> float:
         if self.streams > 1:

@@ -46,6 +46,7 @@ _ROUTER_FLAGS = [
 _SERVER_FLAGS = [
     click.argument("model", required=False),
     click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs."),
+    click.option("--cpu-kernels", metavar="auto|SET", help="avx512, avx512bw, avx2 or portable."),
     click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]"),
     click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision."),
     click.option("--package-digest", metavar="SHA256", help="Serve only the package that has it."),

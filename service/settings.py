@@ -96,6 +96,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 _CHOICES = {
     "device": "auto, cpu or cuda",
+    "cpu_kernels": "auto, avx512, avx512bw, avx2 or portable",
     "weights": "auto or int8",
     "package_activations": "auto, a16, a8 or split",
     "graphs": "auto or off",

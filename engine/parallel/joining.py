@@ -12,9 +12,9 @@ from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.meeting import Meeting
-from tailrace.engine.settings import EngineSettings
-from tailrace.engine.targets import Target, choose_target
-from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tailrace.engine.settings import EngineSettings, Resolved
+from tailrace.engine.targets import Target, choose_target, usable_sets
+from tailrace.kernels.cpu.backend import CpuKernels
 
 # Settings in which hosts may differ, or that only rank 0 uses.
 _OWN = ("device", "threads", "gpu_memory_utilization", "package_digest", "draft_model")
@@ -41,7 +41,7 @@ def join(
     """Only rank 0 has a tokenizer, and so a `vocab`. It is returned to all."""
     given, target = target, target or choose_target(settings, meeting.local)
     target.available_memory()  # Before a neighbour takes its share.
-    sets = runnable_sets()
+    sets = usable_sets(settings)
     own = {"common": _common(checkpoint, settings, target), "sets": sets, "vocab": vocab}
     first, *others = ranks = meeting.share("start", own)
     for rank, other in enumerate(others, 1):
@@ -52,7 +52,8 @@ def join(
     best = next(name for name in first["sets"] if all(name in rank["sets"] for rank in ranks))
     if not (given or target.gpu) and best != sets[0]:
         kernels = CpuKernels(best, target.threads or 1)
-        target = replace(target, kernels=lambda _: kernels)
+        chosen = {"cpu_kernels": Resolved(best, "the best that every rank can run")}
+        target = replace(target, kernels=lambda _: kernels, resolved=target.resolved | chosen)
     try:
         place = target.gpu.place if target.gpu else torch.device("cpu")
         group = meeting.meanwhile(lambda: Group(meeting, place))

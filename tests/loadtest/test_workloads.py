@@ -17,7 +17,7 @@ def test_each_workload_reports_its_own_figure():
 def test_workloads_run_against_a_real_server(server, workload, monkeypatch):
     monkeypatch.setattr(workloads, "_TOKEN_IDS", range(3, 259))
     before = server.steps()
-    assert workload.run(server.http.base_url.port, random.Random(0)) > 0
+    assert workload.run(workloads.over_http(server.http.base_url.port), random.Random(0)) > 0
     assert server.steps() - before >= workload.output
 
 
