@@ -5,7 +5,7 @@ ARGS ?=
 BIN := .venv/bin
 NATIVE := $(wildcard kernels/cpu/native/*)
 BUILD_INPUTS := pyproject.toml kernels/cpu/CMakeLists.txt $(NATIVE)
-FORMATTED := $(NATIVE) tests/kernels/emulated/immintrin.h
+FORMATTED := $(NATIVE) loadtest/machine.cpp tests/kernels/emulated/immintrin.h
 CMAKE = PATH="$(CURDIR)/$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \

@@ -8,21 +8,22 @@ from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import Sequences, randn, same_bits
 
 LENGTH = 300
+LONG = 1600  # Four segments of keys.
 # (query heads, KV heads, head size)
 GEOMETRIES = [(9, 3, 64), (2, 2, 12), (7, 1, 80), (52, 1, 8), (2, 1, 256)]
 
 
-def attend(kernels, geometry, steps, window=None, qkv=None):
+def attend(kernels, geometry, steps, window=None, qkv=None, length=LENGTH):
     """Runs steps of {row: token count}, and returns each row's outputs."""
     count, kv_heads, head_dim = geometry
     norm = Norm(randn(head_dim, seed=5) * 0.2 + 1.5, 1e-6) if window else None
-    rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2)).table(LENGTH, head_dim)
+    rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2)).table(length, head_dim)
     heads = Heads(count, head_dim**-0.5, window, rope, norm, norm)
-    sequences = Sequences(kernels, 4, LENGTH)
+    sequences = Sequences(kernels, 4, length)
     cache = kernels.allocate_cache(CacheShape(2, kv_heads, head_dim), sequences.blocks)[1]
     if qkv is None:
-        qkv = randn(5, LENGTH, (count + 2 * kv_heads) * head_dim) * 1.5
-    outputs = torch.zeros(5, LENGTH, count * head_dim)
+        qkv = randn(5, length, (count + 2 * kv_heads) * head_dim) * 1.5
+    outputs = torch.zeros(5, length, count * head_dim)
     for step in steps:
         batch = sequences.step({row: [0] * tokens for row, tokens in step.items()})
         mixed = qkv[batch.rows, batch.positions]
@@ -52,6 +53,18 @@ def test_a_querys_bits_ignore_chunks_neighbours_and_threads(kernels, kernel_set,
     crowded = [{2: 5, 1: size, 3: 1} for size in (7, 24, 2, 96, 1, 170)]
     assert same_bits(attend(kernels, geometry, by_token, window)[1], whole)
     assert same_bits(attend(kernels, geometry, crowded, window)[1], whole)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES[:2], ids=str)
+@pytest.mark.parametrize("window", [None, 3, 600])
+def test_threads_that_share_a_long_context_change_no_bit(kernel_set, geometry, window):
+    def run(kernels, steps):
+        return attend(kernels, geometry, steps, window, length=LONG)[1]
+
+    whole = run(CpuKernels(kernel_set, 1), [{1: LONG}])
+    torch.testing.assert_close(whole, run(ReferenceKernels(), [{1: LONG}]), atol=2e-3, rtol=0)
+    sizes = [510, 1, 1, 1, 1, 509, 2, 1, 507, 1, 1, 1, 1, 61, 1, 1]
+    assert same_bits(run(CpuKernels(kernel_set, 3), [{2: 1, 1: size} for size in sizes]), whole)
 
 
 def test_values_round_to_float16_and_saturate(kernels):

@@ -1,9 +1,12 @@
 // The paged KV cache and causal attention over it.
 //
-// A query's arithmetic depends only on its position. Softmax is merged over spans that start at
-// multiples of kSpan, and a key that the query may not see has a weight of exactly zero, so the
-// other queries of a tile change nothing.
+// A query's arithmetic depends only on its position. Softmax runs on from span to span within a
+// segment, each segment starts afresh, and segments are merged in order, whichever threads ran
+// them. Both start at fixed positions, and a key that the query may not see has a weight of exactly
+// zero, so the other queries of a tile change nothing.
 #pragma once
+
+#include <memory>
 
 #include "slots.h"
 #include "tile.h"
@@ -12,6 +15,7 @@ namespace TAILRACE_SET {
 
 static_assert(kBlockSize == kPanel, "a block of keys is one panel");
 constexpr int kSpan = 4 * kBlockSize;
+constexpr int kSegment = 4 * kSpan;
 constexpr int kMaxHeadDim = 256;
 constexpr int kTaskQueries = 48;
 
@@ -68,6 +72,27 @@ struct Query {
   float largest;
   int first_key, last_key;
 
+  void start(int first, int last, int dim) {
+    first_key = first, last_key = last;
+    largest = std::numeric_limits<float>::lowest();
+    weight_sum = f32v{};
+    std::fill_n(output, round_up(dim, kPanel) / kLanes, f32v{});
+  }
+
+  // Where either has seen no key, the result is exactly the other.
+  void merge(const Query& later, int dim) {
+    const float now = std::max(largest, later.largest);
+    const f32v mine = exp2(splat(largest - now)), theirs = exp2(splat(later.largest - now));
+    for (int i = 0; i < ceil_div(dim, kLanes); ++i)
+      output[i] = fma(later.output[i], theirs, output[i] * mine);
+    largest = now, weight_sum = fma(later.weight_sum, theirs, weight_sum * mine);
+  }
+
+  void finish(float* to, int dim) const {
+    const float inverse = 1 / sum_lanes(weight_sum);
+    for (int i = 0; i < dim; i += kLanes) store_some(to + i, output[i / kLanes] * inverse, dim - i);
+  }
+
   // Turns scores[begin:end] of the span at `base` into weights. Returns the factor by which the
   // output so far must shrink.
   ALWAYS_INLINE f32v weigh(float* scores, int base, int begin, int end) {
@@ -105,13 +130,16 @@ void attend_span(Query* queries, const float* q, const Cache& cache, const int32
   const int end = std::min(kSpan, queries[R - 1].last_key + 1 - base);
   if (begin >= end) return;
   const auto block_at = [&](int key) { return blocks[(base + key) / kBlockSize]; };
+  // Each panel requests the one that is read next.
   const auto fetch = [](const f16* from) {
     return Lookahead{reinterpret_cast<const char*>(from), kPanel * sizeof(f16)};
   };
 
   alignas(64) float scores[R][kSpan];
   for (int key = begin; key < end; key += kBlockSize) {
-    const Lookahead ahead = fetch(cache.values(block_at(key), head, 0));
+    const int next = key + kBlockSize;
+    const Lookahead ahead = fetch(next < end ? cache.keys(block_at(next), head)
+                                             : cache.values(block_at(begin), head, 0));
     for (int offset = 0; offset < kBlockSize; offset += V * kLanes) {
       f32v sums[R][V] = {};
       accumulate(sums, q, kMaxHeadDim, cache.keys(block_at(key), head) + offset, dim, ahead);
@@ -130,15 +158,40 @@ void attend_span(Query* queries, const float* q, const Cache& cache, const int32
     UNROLLED_FOR (int r = 0; r < R; ++r)
       UNROLLED_FOR (int v = 0; v < V; ++v)
         sums[r][v] = queries[r].output[d / kLanes + v] * shrink[r];
+    const f16* after =
+        d + V * kLanes < dim
+            ? cache.values(block_at(begin), head, d + V * kLanes)
+            : cache.keys(block_at(std::min(kSpan, queries[R - 1].last_key - base)), head);
     for (int key = begin; key < end; key += kBlockSize) {
-      const int later = std::min(key + kSpan, queries[R - 1].last_key - base);
-      const Lookahead ahead =
-          fetch(cache.keys(block_at(later), head) + d / kPanel * kPanel * kBlockSize);
+      const int next = key + kBlockSize;
+      const Lookahead ahead = fetch(next < end ? cache.values(block_at(next), head, d) : after);
       accumulate(sums, scores[0] + key, kSpan, cache.values(block_at(key), head, d),
                  std::min(kBlockSize, end - key), ahead);
     }
     UNROLLED_FOR (int r = 0; r < R; ++r)
       UNROLLED_FOR (int v = 0; v < V; ++v) queries[r].output[d / kLanes + v] = sums[r][v];
+  }
+}
+
+// `count` queries of one sequence, in order of position, against segments [begin, end) of its keys.
+inline void attend_segments(Query* queries, const float (*q)[kMaxHeadDim], int count,
+                            const Cache& cache, const int32_t* blocks, int head, int begin,
+                            int end) {
+  const int first = std::max(begin * kSegment, queries[0].first_key / kSpan * kSpan);
+  const int stop = std::min(end * kSegment, queries[count - 1].last_key + 1);
+  Query later[kTaskQueries];
+  for (int base = first; base < stop;) {
+    Query* parts = base == first ? queries : later;
+    for (int at = 0; at < count && parts == later; ++at)
+      later[at].start(queries[at].first_key, queries[at].last_key, cache.head_dim);
+    do {
+      for (int at = 0; at < count; at += kFloatRows)
+        with_rows<kFloatRows>(count - at, [&]<int R>() {
+          attend_span<R>(parts + at, q[at], cache, blocks, head, base);
+        });
+    } while ((base += kSpan) % kSegment && base < stop);
+    for (int at = 0; at < count && parts == later; ++at)
+      queries[at].merge(later[at], cache.head_dim);
   }
 }
 
@@ -148,48 +201,48 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
                    const int32_t* block_table, int table_width, float scale, int window) {
   // The queries that share a KV head are numbered token * group + member.
   const int dim = cache.head_dim, group = query_heads / cache.heads, total = tokens * group;
-  const int share = std::max(1, total * cache.heads / (4 * pool.threads()));
+  const int wanted = 4 * pool.threads(), share = std::max(1, total * cache.heads / wanted);
   const int per_task =
       std::min(kTaskQueries, round_up(share, share > kFloatRows ? kFloatRows : group));
   const int tasks = ceil_div(total, per_task);
+  const auto offset = [&](int heads_per_token, int head, int index) {
+    return (int64_t{index / group} * heads_per_token + head * group + index % group) * dim;
+  };
 
-  pool.run(cache.heads * tasks, [&](int task, int) {
-    const int head = task / tasks, stop = std::min(total, (task % tasks + 1) * per_task);
-    const auto offset_in = [&](int heads_per_token, int index) {
-      return (int64_t{index / group} * heads_per_token + head * group + index % group) * dim;
-    };
+  // With too few queries to keep the threads busy, each segment of keys is a piece of work too.
+  const int segments = *std::max_element(positions, positions + tokens) / kSegment + 1;
+  const int pieces = tokens * cache.heads < wanted ? segments : 1;
+  std::unique_ptr<Query[]> parts(pieces > 1 ? new Query[cache.heads * total * pieces] : nullptr);
+
+  pool.run(cache.heads * tasks * pieces, [&](int tile, int) {
+    const int piece = tile % pieces, task = tile / pieces % tasks, head = tile / pieces / tasks;
+    const int stop = std::min(total, (task + 1) * per_task);
     Query queries[kTaskQueries];
     alignas(64) float q[kTaskQueries][kMaxHeadDim];
 
-    for (int first = task % tasks * per_task, count; first < stop; first += count) {
+    for (int first = task * per_task, count; first < stop; first += count) {
       const int row = rows[first / group];
       for (count = 0; first + count < stop && rows[(first + count) / group] == row; ++count) {
-        Query& query = queries[count];
-        query.last_key = positions[(first + count) / group];
-        query.first_key = window ? std::max(0, query.last_key + 1 - window) : 0;
-        query.largest = std::numeric_limits<float>::lowest();
-        query.weight_sum = f32v{};
-        std::fill_n(query.output, round_up(dim, kPanel) / kLanes, f32v{});
-        const float* from = qkv + offset_in(query_heads + 2 * cache.heads, first + count);
+        const int position = positions[(first + count) / group];
+        queries[count].start(window ? std::max(0, position + 1 - window) : 0, position, dim);
+        const float* from = qkv + offset(query_heads + 2 * cache.heads, head, first + count);
         for (int i = 0; i < dim; i += kLanes)
           store(q[count] + i, load_some(from + i, dim - i) * (scale * kLog2E));
       }
-
-      const int32_t* blocks = block_table + int64_t{row} * table_width;
-      for (int base = queries[0].first_key / kSpan * kSpan; base <= queries[count - 1].last_key;
-           base += kSpan)
-        for (int at = 0; at < count; at += kFloatRows)
-          with_rows<kFloatRows>(count - at, [&]<int R>() {
-            attend_span<R>(queries + at, q[at], cache, blocks, head, base);
-          });
-
+      attend_segments(queries, q, count, cache, block_table + int64_t{row} * table_width, head,
+                      piece, parts ? piece + 1 : segments);
       for (int at = 0; at < count; ++at) {
-        float* to = out + offset_in(query_heads, first + at);
-        const float inverse = 1 / sum_lanes(queries[at].weight_sum);
-        for (int i = 0; i < dim; i += kLanes)
-          store_some(to + i, queries[at].output[i / kLanes] * inverse, dim - i);
+        if (parts) parts[(head * total + first + at) * pieces + piece] = queries[at];
+        else queries[at].finish(out + offset(query_heads, head, first + at), dim);
       }
     }
+  });
+
+  if (!parts) return;
+  pool.run_rows(cache.heads * total, kTaskQueries, [&](int i) {
+    Query* own = &parts[i * pieces];
+    for (int piece = 1; piece < pieces; ++piece) own->merge(own[piece], dim);
+    own->finish(out + offset(query_heads, i / total, i % total), dim);
   });
 }
 

@@ -7,7 +7,14 @@
 namespace TAILRACE_SET {
 
 constexpr int kBlockRows = 132;  // A multiple of every tile height; its inputs stay near the core.
+
+// How far ahead of itself a single pass requests its weights. On Zen 3, 4 KB costs an eighth of the
+// bandwidth.
+#if defined(__x86_64__)
+inline const int kStreamAhead = (__builtin_cpu_init(), __builtin_cpu_is("amd")) ? 1024 : 4096;
+#else
 constexpr int kStreamAhead = 4096;
+#endif
 
 // kLanes groups of one row of activations. They are laid out [row tile][chunk][row in the tile].
 struct Int8Chunk {

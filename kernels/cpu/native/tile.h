@@ -16,18 +16,14 @@ constexpr int tile_vectors(int rows) {
   return std::min<int>(kPanel / kLanes, std::bit_floor<unsigned>(2 * kFloatRows / rows));
 }
 
-ALWAYS_INLINE void widen_pair(const float* from, f32v* to) {
-  to[0] = load(from), to[1] = load(from + kLanes);
-}
-
-ALWAYS_INLINE void widen_pair(const f16* from, f32v* to) {
-  to[0] = widen(from), to[1] = widen(from + kLanes);
-}
+// Vector `v` of a panel's row.
+ALWAYS_INLINE f32v widen_at(const float* row, int v) { return load(row + v * kLanes); }
+ALWAYS_INLINE f32v widen_at(const f16* row, int v) { return widen(row + v * kLanes); }
 
 // Two vectors of bf16 are stored interleaved, so that each widens in one instruction.
-ALWAYS_INLINE void widen_pair(const bf16* from, f32v* to) {
-  const u32v both = load<u32v>(from);
-  to[0] = (f32v)(both << 16), to[1] = (f32v)(both & 0xffff0000);
+ALWAYS_INLINE f32v widen_at(const bf16* row, int v) {
+  const u32v both = load<u32v>(row + v / 2 * 2 * kLanes);
+  return (f32v)(v % 2 ? both & 0xffff0000 : both << 16);
 }
 
 // Where a column lies within one row of a panel.
@@ -63,11 +59,10 @@ ALWAYS_INLINE void accumulate(f32v (&sums)[R][V], const float* x, int64_t x_stri
                               int depth, Ahead ahead) {
   for (int k = 0; k < depth; ++k, panel += kPanel) {
     ahead.template step<kPanel * sizeof(W) / kCacheLine>();
-    f32v w[V];
-    UNROLLED_FOR (int v = 0; v < V; v += 2) widen_pair(panel + v * kLanes, w + v);
-    UNROLLED_FOR (int r = 0; r < R; ++r) {
-      const f32v factor = splat(x[r * x_stride + k * Step]);
-      UNROLLED_FOR (int v = 0; v < V; ++v) sums[r][v] = fma(factor, w[v], sums[r][v]);
+    // The shorter side stays in registers. With the longer, a sum would have to live in memory.
+    UNROLLED_FOR (int i = 0; i < R * V; ++i) {
+      const int r = R < V ? i % R : i / V, v = R < V ? i / R : i % V;
+      sums[r][v] = fma(splat(x[r * x_stride + k * Step]), widen_at(panel, v), sums[r][v]);
     }
   }
 }
