@@ -15,7 +15,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
-.PHONY: test-granite test-packages test-ranks test-cluster bench-cluster
+.PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -99,6 +99,9 @@ format: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m loadtest.compare --model "$(MODEL)" $(ARGS)
+
+bench-growth: .venv/installed
+	$(BIN)/python -m loadtest.growth --model "$(MODEL)" $(ARGS)
 
 bench-packages: .venv/installed
 	$(BIN)/python -m loadtest.packages $(ARGS)

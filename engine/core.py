@@ -12,7 +12,7 @@ from typing import Protocol
 from tailrace.engine.errors import EngineError, RankError, one_line
 from tailrace.engine.plan import Entry, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
-from tailrace.engine.scheduler import Scheduler
+from tailrace.engine.scheduler import Pending, Scheduler
 from tailrace.engine.transfer.holds import Delivery, Landing
 
 _log = logging.getLogger(__name__)
@@ -22,8 +22,7 @@ _EMPTY_STEP = StepPlan(-1, [], [], [Entry(0, [0], samples=True)], "greedy")  # O
 class StepRunner(Protocol):
     steps_in_flight: int
 
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Starts a step. The callable waits for its result."""
+    def launch(self, plan: StepPlan) -> Pending: ...
 
 
 class Listener(Protocol):
@@ -39,11 +38,12 @@ class Core:
     """Its methods may be called from any thread."""
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner, listener: Listener) -> None:
+        self.working_seconds = 0.0  # With a step to finish, on the device or off it.
         self._scheduler = scheduler
         self._runner = runner
         self._listener = listener
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._in_flight: deque[Pending] = deque()
         self._turn_began: float | None = None  # None while there is nothing to do.
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
 
@@ -107,7 +107,8 @@ class Core:
                 self._recover(error)
                 continue
             if result:
-                self._turn_began = time.monotonic()
+                began, self._turn_began = self._turn_began, time.monotonic()
+                self.working_seconds += self._turn_began - began
                 if outputs := self._scheduler.commit(result):
                     self._listener.on_step(outputs)
             elif idle and not self._scheduler.owes_a_step:
@@ -116,9 +117,7 @@ class Core:
     def _advance(self, plan: StepPlan | None) -> StepResult | None:
         """Launches the plan, and waits for the oldest step unless another can be planned first."""
         if plan:
-            self._scheduler.add_drafts()
-            self._in_flight.append(self._runner.launch(plan))
-            self._scheduler.fill_drafts()
+            self._in_flight.append(self._scheduler.launch(self._runner.launch))
         if self._in_flight and (not plan or len(self._in_flight) == self._runner.steps_in_flight):
             return self._in_flight.popleft()()
         return None

@@ -74,7 +74,7 @@ class Entry:
         return (len(self.tokens) if self.tokens else 1) + len(self.drafts)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepPlan:
     number: int
     admissions: list[Admission]

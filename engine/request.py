@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from tailrace.engine.plan import Score
 from tailrace.engine.sampling.params import Sampling
@@ -68,9 +68,14 @@ class Output:
     drafted: bool = field(default=False, compare=False)  # It is an accepted draft.
     rejected: int = field(default=0, compare=False)  # Drafts that it put an end to.
 
+    @property
+    def last(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:
     request_id: str
     message: str
     by_grammar: bool = False  # The request is at fault.
+    last: ClassVar[bool] = True

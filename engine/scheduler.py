@@ -5,64 +5,38 @@ of a step in flight, so the caller may plan ahead of what it has committed. When
 youngest request gives its own up and is computed again later. The pool holds at least one whole
 context, so the oldest request always advances.
 
-A step with drafts is alone in flight: they follow tokens that the host has seen, and the next step
-depends on how many are accepted.
-
 A request whose prompt another worker computes gets its row and blocks like any other, and joins no
 step until the transfer has ended.
 """
 
 import itertools
-import time
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.meter import Meter
-from tailrace.engine.plan import Admission, Entry, Grant, Mask, StepPlan, StepResult
+from tailrace.engine.plan import StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.sampling.params import variant_of
 from tailrace.engine.sequence import Sequence
-from tailrace.engine.speculation.speculator import Round, Speculator
+from tailrace.engine.speculation.strategy import Strategy
+from tailrace.engine.step import Step
 from tailrace.engine.transfer.holds import Delivery, Landing, Lease
 
+_OVERTAKEN = 256  # Waiting requests that can be passed over while they are not ready for a row.
 
-@dataclass(slots=True)
-class _Step:
-    number: int
-    budget: int
-    planned_at: int = field(default_factory=time.time_ns)
-    had_room: bool = False  # Only its budget kept a waiting request out.
-    admissions: list[Admission] = field(default_factory=list)
-    grants: list[Grant] = field(default_factory=list)
-    masks: list[Mask] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
-    members: list[tuple[Sequence, int]] = field(default_factory=list)  # With its length after.
-    drafting: Round = field(default_factory=Round)
-
-    @property
-    def sequences(self) -> list[Sequence]:
-        return [sequence for sequence, _ in self.members]
-
-    def add(self, sequence: Sequence) -> None:
-        if not sequence.granted:
-            self.admissions.append(sequence.admission())
-        self.grants += sequence.grants()
-        self.entries.append(entry := sequence.next_entry(self.budget))
-        self.members.append((sequence, sequence.planned))
-        self.budget -= entry.length
-        if mask := sequence.mask():
-            self.masks.append(mask)
+Pending = Callable[[], StepResult]
+"""Waits for a step that has been launched."""
 
 
 class Scheduler:
     def __init__(
-        self, blocks: BlockPool, rows: int, step_tokens: int, speculator: Speculator | None = None
+        self, blocks: BlockPool, rows: int, step_tokens: int, strategy: Strategy | None = None
     ) -> None:
-        self.speculator = speculator
+        self.strategy = strategy or Strategy()
         self.blocks = blocks
         self.rows = rows
-        self.meter = Meter(blocks, speculator is not None)
+        self.meter = Meter(blocks, self.strategy.drafts)
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._free_rows = list(range(rows, 0, -1))  # Row 0 is padding's.
@@ -70,7 +44,7 @@ class Scheduler:
         self._running: dict[str, Sequence] = {}  # Oldest first.
         self._paused: dict[str, Sequence] = {}
         self._leases: dict[str, Lease] = {}
-        self._in_flight: deque[tuple[_Step, StepPlan]] = deque()
+        self._in_flight: deque[Step] = deque()
         self._steps = 0
 
     @property
@@ -132,57 +106,45 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
-        if self._in_flight and self._drafts_need_a_commit():
+        in_flight = self._in_flight
+        if in_flight and self.strategy.needs_commit(in_flight[-1], self._running.values()):
             return None
-        step = _Step(self._steps, self._step_tokens)
+        plan = StepPlan(self._steps, [], [], [], "greedy")
+        step = Step(plan, self._step_tokens, overlapped=bool(in_flight))
         if self._continue_running(step):
             step.had_room = self._admit_waiting(step)
-        if not step.entries:
+        if not plan.entries:
             return None
+        plan.variant = variant_of(sequence.request.sampling for sequence in step.sequences)
         self._steps += 1
-        variant = variant_of(sequence.request.sampling for sequence, _ in step.members)
-        plan = StepPlan(
-            step.number, step.admissions, step.grants, step.entries, variant, step.masks
-        )
-        self._in_flight.append((step, plan))
+        in_flight.append(step)
         return plan
 
-    def add_drafts(self) -> None:
-        """To the step that was just planned. If the drafter raises, the step must be aborted."""
-        if self.speculator:
-            step, plan = self._in_flight[-1]
-            step.drafting = self.speculator.extend(plan, step.sequences, len(self._in_flight) > 1)
-
-    def fill_drafts(self) -> None:
-        """Once that step has been launched."""
-        if self.speculator:
-            self.speculator.fill(self._in_flight[-1][0].sequences)
+    def launch(self, start: Callable[[StepPlan], Pending]) -> Pending:
+        """The step that was just planned, with any drafts. If this raises, call `abort`."""
+        self.strategy.extend(step := self._in_flight[-1])
+        pending = start(step.plan)
+        self.strategy.launched(step)
+        return pending
 
     def commit(self, result: StepResult) -> list[Output | Failure]:
         """Takes the result of the oldest step in flight."""
-        step, plan = self._in_flight.popleft()
-        if result.number != step.number:
-            raise RuntimeError(f"expected the result of step {step.number}, not {result.number}")
-        sequences, draft = step.sequences, step.drafting.phase
-        seconds = self.meter.step(
-            plan, sequences, result, draft, step.planned_at, step.had_room, self.waiting
-        )
-        if self.speculator:
-            self.speculator.learn(plan, sequences, result, step.drafting, seconds)
+        step = self._in_flight.popleft()
+        if result.number != (number := step.plan.number):
+            raise RuntimeError(f"expected the result of step {number}, not {result.number}")
+        self.strategy.learn(step, result, self.meter.step(step, result, self.waiting))
         samples, scores = iter(result.tokens), iter(result.scores)
+        counts = result.accepted or itertools.repeat(0)
         outputs = []
-        for entry, (sequence, computed), accepted in zip(
-            step.entries, step.members, result.accepted or itertools.repeat(0), strict=False
+        for entry, sequence, length, accepted in zip(
+            step.plan.entries, step.sequences, step.lengths, counts, strict=False
         ):
             outputs += (own := sequence.take(entry, accepted, samples, scores))
             if not sequence.ended:  # What the step cached of rejected drafts lies beyond.
-                verified = min(computed + accepted, len(sequence.tokens))
+                verified = min(length + accepted, len(sequence.tokens))
                 self.blocks.publish(sequence.table, sequence.tokens, verified)
-            if own and (isinstance(own[-1], Failure) or own[-1].finish_reason):
-                if lease := sequence.request.lease:
-                    lease.table, sequence.table = sequence.table, lease.table
-                    self._leases[sequence.request.id] = lease
-                self._end(sequence)
+            if own and own[-1].last:
+                self._finish(sequence)
             else:
                 self._unseat_if_due(sequence)
         self.meter.tokens["generated"] += len(outputs)
@@ -192,7 +154,7 @@ class Scheduler:
         """The steps in flight will give no result. Their requests fail, and nothing is cached."""
         failures: list[Output | Failure] = []
         while self._in_flight:
-            for sequence, _ in self._in_flight.popleft()[0].members:
+            for sequence in self._in_flight.popleft().sequences:
                 sequence.steps_in_flight -= 1
                 if sequence.ended:
                     self._unseat_if_due(sequence)
@@ -201,13 +163,7 @@ class Scheduler:
                     self._end(sequence)
         return failures
 
-    def _drafts_need_a_commit(self) -> bool:
-        if self.speculator is None:
-            return False
-        batch = [sequence for sequence in self._running.values() if not sequence.landing]
-        return self._in_flight[-1][1].verifies or self.speculator.wants(batch)
-
-    def _continue_running(self, step: _Step) -> bool:
+    def _continue_running(self, step: Step) -> bool:
         """Returns False if blocks ran short, in which case no one new should be admitted."""
         preemptions = self.preemptions
         for sequence in list(self._running.values()):
@@ -220,11 +176,12 @@ class Scheduler:
             step.add(sequence)
         return self.preemptions == preemptions
 
-    def _admit_waiting(self, step: _Step) -> bool:
+    def _admit_waiting(self, step: Step) -> bool:
         """Returns False if rows or blocks ran out."""
         while self._waiting and self._free_rows and step.budget:
-            sequence = next((s for s in self._waiting.values() if s.seatable), None)
-            if sequence is None:
+            # It looks only so far, so that a step costs the same however many wait.
+            foremost = itertools.islice(self._waiting.values(), _OVERTAKEN)
+            if not (sequence := next((s for s in foremost if s.seatable), None)):
                 break
             table = self.blocks.open(sequence.tokens, sequence.reusable)
             if table is None:
@@ -250,11 +207,16 @@ class Scheduler:
         self._waiting[sequence.request.id] = sequence
         self._waiting.move_to_end(sequence.request.id, last=False)
 
+    def _finish(self, sequence: Sequence) -> None:
+        if lease := sequence.request.lease:
+            lease.table, sequence.table = sequence.table, lease.table
+            self._leases[sequence.request.id] = lease
+        self._end(sequence)
+
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
         del self._running[sequence.request.id]
-        if self.speculator:
-            self.speculator.depths.saw_end(sequence)
+        self.strategy.ended(sequence)
         self._unseat_if_due(sequence)
 
     def _unseat_if_due(self, sequence: Sequence) -> None:

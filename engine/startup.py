@@ -11,19 +11,17 @@ from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits, Memory
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.coded import Paths
 from tailrace.engine.models.decoder import Decoder
-from tailrace.engine.models.tensors import RandomTensors, Tensors
-from tailrace.engine.models.weights import WeightLoader
 from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.joining import roll_call
 from tailrace.engine.parallel.layers import Spread
 from tailrace.engine.parallel.lockstep import Leader
+from tailrace.engine.reading import Reader
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.settings import EngineSettings, Resolved
-from tailrace.engine.sizing import Sizing, in_draft_model
-from tailrace.engine.speculation.loading import NO_PREDICTOR, speculator
+from tailrace.engine.sizing import Sizing
+from tailrace.engine.speculation.loading import speculator
 from tailrace.engine.targets import Target, choose_target, torch_pool_idle
 from tailrace.engine.transfer.parcels import Parcels
 from tailrace.kernels.interface import BLOCK_SIZE
@@ -108,51 +106,18 @@ def _load(
         resolved["graphs"] = Resolved("off", "a GPU's kernels can't be timed within a graph")
     sizing = Sizing(checkpoint, settings, vocab, target, second, group.rank if group else 0)
     spread = Spread(group, sizing.share) if group else None
-    paths, vocab = Paths(), sizing.vocab
-    if checkpoint.package or (second and second.package) or settings.package_activations != "auto":
-        paths = _choose_paths(settings, target, resolved)
-
-    def read(source: Checkpoint) -> Tensors:
-        if settings.load_format != "random":
-            return source.tensors(whole=source is second or not group)
-        return RandomTensors(source.spec.names, source.dtype, target.kernels(source.dtype).device)
+    reader, vocab = Reader(checkpoint, second, settings, target, spread), sizing.vocab
+    resolved |= reader.resolved
 
     def fit(memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
         return _agreed(group, *sizing.fit(memory)) if group else sizing.fit(memory)
 
-    with in_draft_model():
-        draft_tensors = read(second) if second else None
-    tensors = read(checkpoint)
-    kernels, memory = target.kernels(tensors.dtype), sizing.memory(tensors.dtype)
-    limits, why = fit(memory)
-
-    def weights(source: Checkpoint, own: Tensors, predicts: bool) -> tuple[Decoder, Decoder | None]:
-        package = source.package
-        int8, coder = (True, package.coded) if package else (settings.weights == "int8", None)
-        ranks = None if source is second else spread
-        loader = WeightLoader(own, source.spec, kernels, int8, limits.context, coder, paths, ranks)
-        if predicts and not (loader.has_predictor or settings.load_format == "random"):
-            raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
-        model = loader.load()
-        predictor = loader.load_predictor(model) if predicts else None
-        if package:
-            package.check_all_used(int(predicts))
-        return model, predictor
-
+    limits, why = fit(memory := sizing.memory(reader.dtype))
     free = target.gpu.free_memory() if target.gpu else 0
-    precision = "int8" if settings.weights == "int8" else str(tensors.dtype).removeprefix("torch.")
-    if package := checkpoint.package:
-        precision = f"trellis{package.code.bits}"
-        resolved["weights"] = Resolved(precision, "the package's code, and int8 outside its MLPs")
-    elif settings.weights == "auto":
-        resolved["weights"] = Resolved(precision, "the checkpoint's precision")
     with phases(
-        "weights.load", format=precision, parameters=sizing.parameters, bytes=memory.weights
+        "weights.load", format=reader.precision, parameters=sizing.parameters, bytes=memory.weights
     ):
-        model, draft = weights(checkpoint, tensors, settings.speculate == "mtp")
-        if second and draft_tensors:
-            with in_draft_model():
-                draft, _ = weights(second, draft_tensors, False)
+        model, draft = reader.read(limits.context)
     if group:  # So that a rank which can't load says why, before any of them waits for it.
         group.meeting.share("load its weights", None)
     if target.gpu:
@@ -161,10 +126,9 @@ def _load(
             _rehearsal(model, draft, limits, vocab, settings) as blocks,
         ):
             measured = free - target.gpu.free_memory() - blocks * memory.block
-            noted["variants"] = getattr(kernels, "variants", None)
+            noted["variants"] = getattr(model.kernels, "variants", None)
         target.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
-        memory = replace(memory, measured=measured)
-        limits, why = fit(memory)
+        limits, why = fit(memory := replace(memory, measured=measured))
 
     with phases(
         "buffers.allocate", kv_blocks=limits.blocks, kv_bytes=limits.blocks * memory.block
@@ -180,7 +144,7 @@ def _load(
         with phases("self_check"):
             self_check(runner, model, limits)
     if settings.trace_detail == "kernel":
-        kernels.profile()
+        model.kernels.profile()
     host.return_freed_memory()
 
     pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
@@ -191,7 +155,7 @@ def _load(
     return Loaded(
         runner,
         scheduler,
-        kernels.name,
+        model.kernels.name,
         target.description,
         vocab,
         limits,
@@ -218,18 +182,6 @@ def _agreed(
     return least, why | {
         name: Resolved(settings[name], "all that another rank has room for") for name in lowered
     }
-
-
-def _choose_paths(settings: EngineSettings, target: Target, resolved: dict[str, Resolved]) -> Paths:
-    """`auto` takes one path for every token, so that a request's tokens stay the same."""
-    if settings.package_activations == "split":
-        resolved["deterministic"] = Resolved(False, "--package-activations split")
-    if settings.package_activations != "auto":
-        return Paths(settings.package_activations)
-    paths = Paths("a16" if target.gpu else "a8")
-    reason = "a GPU's tensor cores take floats" if target.gpu else "the faster one on a CPU"
-    resolved["package_activations"] = Resolved(paths.mode, f"one path for all tokens; {reason}")
-    return paths
 
 
 @contextlib.contextmanager

@@ -53,9 +53,8 @@ def cpu_target(
     """`kernels` overrides the best set for this machine, which `ranks` share evenly."""
     threads, resolved = settings.threads or max(1, host.usable_cores() // ranks), {}
     if settings.threads is None:
-        reason = "physical cores within the affinity and CPU quota" + f", over {ranks} ranks" * (
-            ranks > 1
-        )
+        shared = f", over {ranks} ranks" if ranks > 1 else ""
+        reason = f"physical cores within the affinity and CPU quota{shared}"
         resolved["threads"] = Resolved(threads, reason)
     if not settings.deterministic:
         resolved["deterministic"] = Resolved(True, "the CPU kernels always are")

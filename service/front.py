@@ -55,7 +55,7 @@ class Front:
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner, max_queue: int) -> None:
         self.error: EngineError | None = None  # Set once no more requests will be served.
-        self.speculates = scheduler.speculator is not None
+        self.speculates = scheduler.strategy.drafts
         self._scheduler, self._max_queue = scheduler, max_queue
         self._streams: dict[str, TokenStream] = {}  # For the requests that the engine has.
         self._admitting = threading.RLock()  # The garbage collector may close an engine.
@@ -66,6 +66,10 @@ class Front:
     @property
     def stalled_seconds(self) -> float:
         return self._core.stalled_seconds
+
+    @property
+    def working_seconds(self) -> float:
+        return self._core.working_seconds
 
     def check_room(self, elsewhere: int = 0, bounded: bool = True) -> None:
         """The scheduler's own count lags by a step, which a burst would slip through."""
@@ -102,8 +106,7 @@ class Front:
     def on_step(self, outputs: Iterable[Output | Failure]) -> None:
         batches = defaultdict(list)
         for output in outputs:
-            last = isinstance(output, Failure) or output.finish_reason
-            find = self._streams.pop if last else self._streams.get
+            find = self._streams.pop if output.last else self._streams.get
             if stream := find(output.request_id, None):
                 batches[stream.loop].append((stream, output))
         for loop, batch in batches.items():

@@ -86,6 +86,7 @@ def report(model: ServedModel) -> dict[str, Any]:
         "spans": model.ledger.tracing.counts,
         "eager_steps": engine.runner.eager_steps,
         "busy_seconds": engine.runner.busy_seconds,
+        "working_seconds": model.front.working_seconds,
         "graphs": [
             {
                 **key._asdict(),

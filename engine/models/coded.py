@@ -20,6 +20,10 @@ class Paths:
     eager: Counter[tuple[str, Path]] = field(default_factory=Counter)  # Passes, by phase.
     _launched: set[Path] = field(default_factory=set)
 
+    @property
+    def split(self) -> bool:
+        return self.mode == "split"
+
     def launch(self, marked: bool) -> tuple[Path, ...]:
         if self.mode != "split":
             paths: tuple[Path, ...] = (self.mode,)

@@ -108,17 +108,6 @@ def dummy_plans(requests: int) -> Iterator[StepPlan]:
     return (_dummy_plan(requests, 1, requests, sampling) for sampling in _DUMMY_SAMPLING)
 
 
-def phase_of(plan: StepPlan, split: bool = False) -> Phase:
-    """In a decode step, every entry brings one token and samples the next.
-
-    With `split`, that token must not be a prompt's.
-    """
-    if plan.verifies:
-        return "verify"
-    decodes = all(e.samples and len(e.tokens or ()) <= 1 - split for e in plan.entries)
-    return "decode" if decodes else "mixed"
-
-
 def _fit(sizes: list[int], tokens: int) -> int:
     return sizes[bisect.bisect_left(sizes, tokens)]
 
@@ -129,13 +118,27 @@ class Buckets:
     Decode steps go up to `rows`, those with drafts up to `picks`, and others up to `mixed_tokens`.
     """
 
-    def __init__(self, rows: int, mixed_tokens: int = 0, picks: int = 0) -> None:
+    def __init__(
+        self, rows: int, mixed_tokens: int = 0, picks: int = 0, split: bool = False
+    ) -> None:
+        """With `split`, prompts have arithmetic of their own, so no decode step holds any."""
+        self._decoded_prompt = 0 if split else 1  # The longest.
         self.sizes = _ladder(1, rows)
         self.draft_sizes = _ladder(1, picks)
         self.mixed_sizes = _ladder(_MIXED_UNIT, min(mixed_tokens, _LARGEST_MIXED))
 
-    def key(self, plan: StepPlan, split: bool = False) -> GraphKey | None:
-        tokens, phase = plan.tokens, phase_of(plan, split)
+    def phase(self, plan: StepPlan) -> Phase:
+        """In a decode step, every entry brings one token and samples the next."""
+        if plan.verifies:
+            return "verify"
+        decodes = all(
+            entry.samples and len(entry.tokens or ()) <= self._decoded_prompt
+            for entry in plan.entries
+        )
+        return "decode" if decodes else "mixed"
+
+    def key(self, plan: StepPlan) -> GraphKey | None:
+        tokens, phase = plan.tokens, self.phase(plan)
         if phase != "mixed":
             sizes = self.sizes if phase == "decode" else self.draft_sizes
             return GraphKey(phase, _fit(sizes, tokens), plan.variant)
@@ -168,6 +171,4 @@ class Buckets:
                 yield GraphKey("verify", size, plan.variant), plan
         for size in reversed(self.sizes):
             for plan in dummy_plans(size):
-                key = self.key(plan)
-                assert key is not None
-                yield key, plan
+                yield GraphKey("decode", size, plan.variant), plan

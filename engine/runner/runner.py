@@ -13,7 +13,7 @@ from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.layers import Collective
 from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.drafts import DraftRunner
-from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, attending, phase_of, run
+from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, attending, run
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
@@ -32,7 +32,7 @@ class Runner:
         self.graphs: dict[GraphKey, Captured] = {}
         self.captures: Counter[GraphKey] = Counter()
         self.eager_steps = 0
-        self.paths, self._split = model.paths, model.paths.mode == "split"
+        self.paths = model.paths
         self._busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
         self.inputs = Inputs(
@@ -48,9 +48,8 @@ class Runner:
         self.steps_in_flight = 2 if kernels.asynchronous else 1
         mixed_tokens = limits.step_tokens if kernels.asynchronous else 0
         # Every running request holds a block of its own.
-        self._buckets = Buckets(
-            min(limits.rows, limits.blocks), mixed_tokens, limits.picks if limits.drafts else 0
-        )
+        rows, verified = min(limits.rows, limits.blocks), limits.picks if limits.drafts else 0
+        self._buckets = Buckets(rows, mixed_tokens, verified, self.paths.split)
         self.drafts: DraftRunner | None = None
         if draft:
             self.drafts = DraftRunner(draft, limits, vocab, self.inputs, self._buckets, self.graphs)
@@ -87,7 +86,7 @@ class Runner:
         for _, region in self.drafts.dummy_passes() if self.drafts else ():
             run(region)
         if self._model.spread:
-            self._model.spread.warm_up(self._kernels, self._activations, self._split)
+            self._model.spread.warm_up(self._kernels, self._activations, self.paths.split)
 
     def capture(self, phases: Phases | None = None) -> None:
         """Captures every graph. Call it before the first step."""
@@ -124,29 +123,28 @@ class Runner:
             captured.replays = 0
 
     def key(self, plan: StepPlan) -> GraphKey | None:
-        return self._buckets.key(plan, self._split) if self.graphs else None
+        return self._buckets.key(plan) if self.graphs else None
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Waits for nothing. The callable waits for the result."""
         key = self.key(plan)
+        phase, padding = self._fit(plan, key)
         shape = self._stage(plan, key)
         scores: Callable[[], list[Score]] = list
 
         def work() -> None:
             nonlocal scores
             self._run(key, shape, plan.variant)
-            self.paths.ran_eagerly(key.phase if key else phase_of(plan, self._split))
+            self.paths.ran_eagerly(phase)
             scores = self._score(plan, shape, self._model)
 
         seconds = self._kernels.timed(work)
         samples, laps = self._kernels.download(self._samples), self._kernels.laps()
-        count = len(plan.entries) if key and key.phase == "decode" else shape.picks
+        count = len(plan.entries) if phase == "decode" else shape.picks
 
         def result() -> StepResult:
             tokens = samples()[:count]
-            cost = Cost(
-                seconds(), key.name if key else None, key.size - plan.tokens if key else 0, laps()
-            )
+            cost = Cost(seconds(), key.name if key else None, padding, laps())
             self._busy_seconds += cost.seconds
             sampled = StepResult(plan.number, tokens, scores(), cost)
             return sampled.verified(plan) if shape.tentative else sampled
@@ -166,10 +164,16 @@ class Runner:
     def _score(self, plan: StepPlan, shape: Shape, model: Decoder) -> Callable[[], list[Score]]:
         return self._scorer.launch(plan, self.inputs.batch(shape), model) if plan.scored else list
 
+    def _fit(self, plan: StepPlan, key: GraphKey | None) -> tuple[Phase, int]:
+        """Its phase, and the tokens of padding that its graph needs."""
+        return (key.phase, key.size - plan.tokens) if key else (self._buckets.phase(plan), 0)
+
     def _stage(self, plan: StepPlan, key: GraphKey | None) -> Shape:
-        phase = key.phase if key else phase_of(plan, self._split)
-        shape = self.inputs.stage(plan, key.size - plan.tokens if key else 0, phase == "decode")
-        return self.inputs.mark_prompts(plan, shape) if self._split and phase == "mixed" else shape
+        phase, padding = self._fit(plan, key)
+        shape = self.inputs.stage(plan, padding, phase == "decode")
+        if self.paths.split and phase == "mixed":
+            return self.inputs.mark_prompts(plan, shape)
+        return shape
 
     def _run(self, key: GraphKey | None, shape: Shape, variant: Variant) -> None:
         if key is None:

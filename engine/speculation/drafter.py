@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from tailrace.engine.plan import StepPlan
 from tailrace.engine.sequence import Sequence
+from tailrace.telemetry.records import Phase
 
 
 class Offer(NamedTuple):
@@ -18,6 +19,16 @@ class Drafts:
     tokens: list[list[int]]  # For each sequence; perhaps fewer than were asked for.
     passes: list[tuple[str, int]] = field(default_factory=list)  # A graph's name, and its tokens.
     caught_up: int = 0  # Tokens of backlog, in passes of their own.
+
+
+@dataclass(slots=True)
+class Round:
+    """The drafting for one step."""
+
+    offers: dict[Sequence, Offer] = field(default_factory=dict)
+    phase: Phase | None = None  # If anything was asked for.
+    drafted: dict[Sequence, list[int]] = field(default_factory=dict)  # Before any were cut.
+    seconds: float = 0  # Of a model's passes. Other drafting counts as part of the step.
 
 
 class Drafter(Protocol):

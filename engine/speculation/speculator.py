@@ -5,40 +5,39 @@ the very token that was sampled before it. So the tokens are those of plain deco
 """
 
 import time
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
 
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.plan import StepPlan, StepResult
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.costs import Costs
 from tailrace.engine.speculation.depths import Depths
-from tailrace.engine.speculation.drafter import Drafter, Drafts, Offer
+from tailrace.engine.speculation.drafter import Drafter, Drafts, Offer, Round
+from tailrace.engine.speculation.strategy import Strategy
+from tailrace.engine.step import Step
 from tailrace.telemetry.records import Attributes, Phase
 
 
-@dataclass(slots=True)
-class Round:
-    """The drafting for one step."""
+class Speculator(Strategy):
+    drafts = True
 
-    offers: dict[Sequence, Offer] = field(default_factory=dict)
-    phase: Phase | None = None  # If anything was asked for.
-    drafted: dict[Sequence, list[int]] = field(default_factory=dict)  # Before any were cut.
-    seconds: float = 0  # Of a model's passes. Other drafting counts as part of the step.
-
-
-class Speculator:
     def __init__(self, drafter: Drafter, blocks: BlockPool, picks: int) -> None:
         """A step with drafts has at most `picks` tokens."""
         self.drafter, self.costs = drafter, Costs(drafter.share)
         self.depths = Depths(self.costs)
         self._blocks, self._picks = blocks, picks
 
-    def wants(self, batch: Collection[Sequence]) -> bool:
-        """Whether it would draft, by the tokens that it has seen so far."""
-        return bool(self._choose(self._offers(batch), len(batch)))
+    def needs_commit(self, newest: Step, running: Iterable[Sequence]) -> bool:
+        """A step with drafts is alone in flight: they follow tokens that the host has seen, and
+        the next step depends on how many are accepted.
+        """
+        batch = [sequence for sequence in running if not sequence.landing]
+        return newest.plan.verifies or bool(self._choose(self._offers(batch), len(batch)))
 
-    def extend(self, plan: StepPlan, batch: list[Sequence], overlapped: bool) -> Round:
+    def extend(self, step: Step) -> None:
+        step.drafting = self._draft(step.plan, step.sequences, step.overlapped)
+
+    def _draft(self, plan: StepPlan, batch: list[Sequence], overlapped: bool) -> Round:
         """An overlapped step gets no drafts, since its last tokens are still on the device."""
         offers = self._offers(batch)
         if overlapped or not (depths := self._choose(offers, len(batch))):
@@ -64,27 +63,28 @@ class Speculator:
         }
         return Round(offers, Phase("draft", start, end, attributes), drafted, seconds)
 
-    def fill(self, batch: list[Sequence]) -> None:
+    def launched(self, step: Step) -> None:
         """A prompt that is leased takes its draft cache along, so no stream waits for it later."""
-        for sequence in batch:
+        for sequence in step.sequences:
             if sequence.request.lease:
                 self.drafter.fill(sequence)
 
-    def learn(
-        self, plan: StepPlan, batch: list[Sequence], result: StepResult, turn: Round, seconds: float
-    ) -> None:
-        """`seconds` are the whole step's, with its drafting."""
+    def learn(self, step: Step, result: StepResult, seconds: float) -> None:
+        plan, turn = step.plan, step.drafting
         if any(entry.tokens for entry in plan.entries):
             self.costs.saw_prompt(plan.tokens, seconds)
             return
         if not turn.phase:
             self.depths.saw_plain(seconds * bool(turn.offers))
         self.costs.saw_decode(plan.tokens, max(seconds - turn.seconds, 1e-6))
-        accepted = dict(zip(batch, result.accepted, strict=False))
+        accepted = dict(zip(step.sequences, result.accepted, strict=False))
         for sequence, drafts in turn.drafted.items():
             if drafts:
                 kind = turn.offers[sequence].kind
                 self.depths.saw_round(sequence, kind, len(drafts), accepted.get(sequence, 0))
+
+    def ended(self, sequence: Sequence) -> None:
+        self.depths.saw_end(sequence)
 
     def _learn_passes(self, drafts: Drafts, seconds: float) -> None:
         costs, passes = self.costs, [tokens for _, tokens in drafts.passes]

@@ -102,6 +102,25 @@ class Simulation:
         assert len(set(rows)) == len(rows) == min(self.rows, self.budget, self.pool.total)
 
 
+def test_planning_asks_no_more_of_a_long_queue_than_of_a_shorter_one():
+    class Compiling:
+        asked = 0
+
+        @property
+        def ready(self):
+            self.asked += 1
+            return False
+
+    def questions(queue):
+        simulation, grammar = Simulation(), Compiling()
+        for index in range(queue):
+            simulation.scheduler.add(Request(str(index), (1, 2), 1, grammar=grammar))
+        assert simulation.scheduler.plan() is None
+        return grammar.asked
+
+    assert questions(3000) == questions(300) > questions(30)
+
+
 @settings(max_examples=400)
 @given(
     seed=st.integers(0, 2**32),

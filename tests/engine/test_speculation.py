@@ -77,7 +77,7 @@ def test_preemption_and_late_steps_change_nothing(trained, drafters, kernels, dr
 
 def test_steps_overlap_while_no_drafts_are_wanted(trained):
     driver = Driver(trained, speculate="mtp")
-    driver.scheduler.speculator.depths.choose = lambda *_: {}
+    driver.scheduler.strategy.depths.choose = lambda *_: {}
     serve_overlapped(driver, crowd(5), late := LateRunner(driver.runner))
     assert late.depths.count(2) > 0.9 * len(late.depths)
 
@@ -112,7 +112,7 @@ def test_rejected_drafts_never_reach_the_prefix_cache(tiny):
     """A draft ends the first block, and the request is cancelled before it overwrites it."""
     asked, wrong = request(1, 30, 50), [7] * 7
     driver = Drafting(tiny(), depth=7, speculate="draft", draft_model=tiny())
-    driver.scheduler.speculator.drafter.draft = lambda *_: Drafts([wrong])
+    driver.scheduler.strategy.drafter.draft = lambda *_: Drafts([wrong])
     driver.scheduler.add(asked)
     driver.step()
     driver.step()
@@ -147,7 +147,7 @@ def test_pauses_and_a_neighbours_cancellation_change_nothing(trained, drafters, 
 
 def test_the_policy_learns_reply_lengths_and_what_catching_up_costs(tiny):
     driver = Drafting(tiny(), speculate="draft", draft_model=tiny(), max_num_seqs=1, depth=1)
-    speculator, seen = driver.scheduler.speculator, []
+    speculator, seen = driver.scheduler.strategy, []
     speculator.costs.saw_backlog = lambda tokens, _: seen.append(tokens)
     speculator.depths.saw_end = lambda sequence: seen.append(sequence.generated)
     driver.run(request(1, 150, 9))
@@ -168,7 +168,7 @@ def test_every_phase_has_its_own_graphs_and_capture_leaves_nothing(trained, draf
 
 def test_a_drafter_that_raises_fails_its_step_and_the_engine_goes_on(trained):
     driver, outputs = Drafting(trained, depth=2, speculate="mtp"), queue.SimpleQueue()
-    driver.scheduler.speculator.drafter.draft = lambda *_: 1 / 0
+    driver.scheduler.strategy.drafter.draft = lambda *_: 1 / 0
     listener = SimpleNamespace(on_step=outputs.put, on_exit=outputs.put)
     (core := Core(driver.scheduler, driver.runner, listener)).start()
     try:

@@ -24,6 +24,16 @@ def test_cuda_is_refused_with_the_cause():
         choose_target(EngineSettings(device="cuda"))
 
 
+def test_the_cpu_kernels_can_be_named_and_a_set_that_cannot_run_is_refused(monkeypatch):
+    target = choose_target(EngineSettings(cpu_kernels="portable"))
+    assert target.kernels(None).name == "cpu-portable"
+    assert "cpu_kernels" not in target.resolved
+    monkeypatch.setattr("tailrace.engine.targets.runnable_sets", lambda: ["portable"])
+    assert choose_target(EngineSettings()).resolved["cpu_kernels"].value == "portable"
+    with pytest.raises(StartupError, match=r"--cpu-kernels avx2 can't work: .* runs portable$"):
+        choose_target(EngineSettings(cpu_kernels="avx2"))
+
+
 def test_random_weights_need_only_a_config_and_repeat(tiny, tmp_path):
     (copy_of(tiny(), tmp_path) / "model.safetensors").unlink()
     first, second = (Driver(tmp_path, load_format="random").run(request(1)) for _ in range(2))

@@ -106,9 +106,8 @@ def serve_random_traffic(runner, limits, model, draft):
             sampling = Sampling(float(rng.random() < 0.05), presence_penalty=rng.choice([0, 1]))
             tops = {name: rng.choice([None] * 40 + [0, 1, 16, 20]) for name in SCORES}
             scheduler.add(Request(f"{step} {index}", prompt, rng.randint(1, 9), sampling, **tops))
-        if plan := scheduler.plan():
-            scheduler.add_drafts()
-            scheduler.commit(runner.launch(plan)())
+        if scheduler.plan():
+            scheduler.commit(scheduler.launch(runner.launch)())
     assert not draft or scheduler.meter.tokens["accepted"] + scheduler.meter.tokens["rejected"]
 
 

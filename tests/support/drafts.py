@@ -31,7 +31,7 @@ def always_draft(scheduler, depth=None):
                 depths[sequence], room = drafts, room - drafts
         return depths
 
-    scheduler.speculator.depths.choose = choose
+    scheduler.strategy.depths.choose = choose
 
 
 class Drafting(Driver):
@@ -40,7 +40,7 @@ class Drafting(Driver):
     def __init__(self, *given, depth=None, **settings):
         super().__init__(*given, **settings)
         always_draft(self.scheduler, depth)
-        self.drafts, self.caught_up, drafter = {}, 0, self.scheduler.speculator.drafter
+        self.drafts, self.caught_up, drafter = {}, 0, self.scheduler.strategy.drafter
         draft = drafter.draft
 
         def recorded(step, depths):

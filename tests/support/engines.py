@@ -41,15 +41,12 @@ class Driver:
         self.scheduler, self.runner = self.loaded.scheduler, self.loaded.runner
         self.tokens, self.logits = defaultdict(list), defaultdict(list)
 
-    def launch(self, plan):
-        self.scheduler.add_drafts()
-        result = (self.loaded.leader or self.runner).launch(plan)
-        self.scheduler.fill_drafts()
-        return result()
+    def launch(self):
+        return self.scheduler.launch((self.loaded.leader or self.runner).launch)()
 
     def step(self):
         if plan := self.scheduler.plan():
-            result = self.launch(plan)
+            result = self.launch()
             picks = range(len(result.tokens))
             if result.accepted:
                 entries = zip(spans(e.length for e in plan.entries), result.accepted, strict=True)
@@ -74,8 +71,8 @@ class Driver:
             self.scheduler.add(request)
         outputs = defaultdict(list)
         for step in itertools.count():
-            if plan := self.scheduler.plan():
-                for output in self.scheduler.commit(self.launch(plan)):
+            if self.scheduler.plan():
+                for output in self.scheduler.commit(self.launch()):
                     outputs[output.request_id].append(output)
             elif not self.scheduler.paused:
                 break

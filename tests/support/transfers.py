@@ -27,8 +27,8 @@ def deliver(landing, prefill, decode):
     lease = Lease()
     job = Request("job", landing.tokens, 1, prompt_logprobs=landing.top, lease=lease)
     prefill.scheduler.add(job)
-    while plan := prefill.scheduler.plan():
-        outputs = prefill.scheduler.commit(prefill.launch(plan))
+    while prefill.scheduler.plan():
+        outputs = prefill.scheduler.commit(prefill.launch())
     sender, receiver = prefill.loaded.parcels, decode.loaded.parcels
     buffer = torch.empty(sender.largest, dtype=torch.uint8, device=sender.device)
     blocks = sender.divide(lease.table.blocks[landing.first :]), receiver.divide(landing.blocks)

@@ -1,0 +1,96 @@
+"""Reads a model's weights, and those of whatever drafts for it."""
+
+from tailrace.engine.errors import StartupError
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.coded import Paths
+from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.tensors import RandomTensors, Tensors
+from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.parallel.layers import Spread
+from tailrace.engine.settings import EngineSettings, Resolved
+from tailrace.engine.sizing import in_draft_model
+from tailrace.engine.speculation.loading import NO_PREDICTOR
+from tailrace.engine.targets import Target
+
+
+class Reader:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        second: Checkpoint | None,
+        settings: EngineSettings,
+        target: Target,
+        spread: Spread | None,
+    ) -> None:
+        """Fetches and opens the files. `second` is the draft model, which no ranks divide."""
+        self._checkpoint, self._settings, self._target = checkpoint, settings, target
+        self._spread, self._random = spread, settings.load_format == "random"
+        self.resolved: dict[str, Resolved] = {}
+        packed = bool(checkpoint.package or (second and second.package))
+        self._paths = self._choose_paths() if packed else Paths()
+        with in_draft_model():
+            self._second = (second, self._open(second, whole=True)) if second else None
+        self._tensors = self._open(checkpoint, whole=spread is None)
+        self.dtype = self._tensors.dtype
+        self.precision = self._name_precision()
+        self._kernels = target.kernels(self.dtype)
+
+    def read(self, context: int) -> tuple[Decoder, Decoder | None]:
+        """The model, and its draft model or its multi-token-prediction layer."""
+        predicts = self._settings.speculate == "mtp"
+        model, draft = self._read(self._checkpoint, self._tensors, context, self._spread, predicts)
+        if self._second:
+            with in_draft_model():
+                draft, _ = self._read(*self._second, context, None, False)
+        return model, draft
+
+    def _open(self, source: Checkpoint, whole: bool) -> Tensors:
+        if not self._random:
+            return source.tensors(whole=whole)
+        device = self._target.kernels(source.dtype).device
+        return RandomTensors(source.spec.names, source.dtype, device)
+
+    def _read(
+        self,
+        source: Checkpoint,
+        tensors: Tensors,
+        context: int,
+        spread: Spread | None,
+        predicts: bool,
+    ) -> tuple[Decoder, Decoder | None]:
+        package = source.package
+        int8, coder = (True, package.coded) if package else (self._settings.weights == "int8", None)
+        loader = WeightLoader(
+            tensors, source.spec, self._kernels, int8, context, coder, self._paths, spread
+        )
+        if predicts and not (loader.has_predictor or self._random):
+            raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
+        model = loader.load()
+        predictor = loader.load_predictor(model) if predicts else None
+        if package:
+            package.check_all_used(int(predicts))
+        return model, predictor
+
+    def _name_precision(self) -> str:
+        if package := self._checkpoint.package:
+            name = f"trellis{package.code.bits}"
+            reason = "the package's code, and int8 outside its MLPs"
+        elif self._settings.weights == "auto":
+            name, reason = str(self.dtype).removeprefix("torch."), "the checkpoint's precision"
+        else:
+            return self._settings.weights
+        self.resolved["weights"] = Resolved(name, reason)
+        return name
+
+    def _choose_paths(self) -> Paths:
+        """`auto` takes one path for every token, so that a request's tokens stay the same."""
+        asked, gpu = self._settings.package_activations, self._target.gpu
+        if asked == "split":
+            self.resolved["deterministic"] = Resolved(False, "--package-activations split")
+        if asked != "auto":
+            return Paths(asked)
+        paths = Paths("a16" if gpu else "a8")
+        why = "a GPU's tensor cores take floats" if gpu else "the faster one on a CPU"
+        reason = f"one path for all tokens; {why}"
+        self.resolved["package_activations"] = Resolved(paths.mode, reason)
+        return paths
