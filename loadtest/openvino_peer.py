@@ -17,6 +17,7 @@ def main() -> None:
 
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size = 2  # GB
+    scheduler.max_num_batched_tokens = 2048  # A prompt in one step.
     threads = {"INFERENCE_NUM_THREADS": int(sys.argv[2])}
     pipeline = genai.LLMPipeline(sys.argv[1], "CPU", scheduler_config=scheduler, **threads)
     print("ready", flush=True)
