@@ -15,7 +15,7 @@ from tailrace.engine.startup import Loaded
 def log_probabilities(engine: Loaded, tokens: Sequence[int], skip: int) -> Iterator[Tensor]:
     """After each token from index `skip` on, a slice at a time. [positions, vocab] float64"""
     engine.scheduler.add(Request("fidelity", tuple(tokens), 1, Sampling()))
-    done = 0
+    engine.runner.keeps_states, done = True, 0
     for plan in iter(engine.scheduler.plan, None):
         result = engine.runner.launch(plan)()
         for logits in engine.runner.every_logit(plan, max(0, skip - done)):

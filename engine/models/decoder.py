@@ -60,9 +60,9 @@ class Decoder:
         return list(caches) if self.spec.latent else self.kernels.cache_memory(caches)
 
     def trunk(
-        self, batch: Batch, caches: Sequence[object], buffers: Activations
+        self, batch: Batch, caches: Sequence[object], buffers: Activations, states: bool = True
     ) -> Iterator[Launch]:
-        """Caches the batch's tokens, and leaves their final states in `buffers.normed`.
+        """Caches the batch's tokens. With `states`, it leaves their final ones in `buffers.normed`.
 
         The caller launches each attention and collective that it yields. All else depends only on
         the number of tokens, so it can be captured in pieces for steps of any make-up. With
@@ -84,7 +84,11 @@ class Decoder:
 
         for layer in self.layers:
             k.norm(x.normed, x.residual, delta, layer.attention_norm)
-            yield from layer.attention.run(k, x, unused, batch)
+            attention = layer.attention.run(k, x, unused, batch)
+            if layer is self.layers[-1] and not states:
+                next(iter(attention))  # The last cache is written, and nothing reads the rest.
+                return
+            yield from attention
             k.norm(x.normed, x.residual, delta := x.delta, layer.mlp_norm)
             yield from layer.mlp.run(k, x, unused, batch)
         k.norm(x.normed, x.residual, x.delta, self.final_norm)

@@ -1,7 +1,8 @@
 """The kinds of attention and of MLP. Each reads `normed` and writes `delta`.
 
 Matrices are whatever the back end packed. An attention takes its caches from those of the whole
-model, and yields the launches whose grids depend on more than the number of tokens.
+model, writes them, and then yields the launches whose grids depend on more than the number of
+tokens.
 """
 
 from collections.abc import Callable, Iterable, Iterator

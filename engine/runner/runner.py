@@ -33,6 +33,7 @@ class Runner:
         self.captures: Counter[GraphKey] = Counter()
         self.eager_steps = 0
         self.paths = model.paths
+        self.keeps_states = bool(draft and draft.merge)  # Even of steps that sample nothing.
         self._busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
         self.inputs = Inputs(
@@ -134,7 +135,7 @@ class Runner:
 
         def work() -> None:
             nonlocal scores
-            self._run(key, shape, plan.variant)
+            self._run(key, shape, plan)
             self.paths.ran_eagerly(phase)
             scores = self._score(plan, shape, self._model)
 
@@ -157,7 +158,7 @@ class Runner:
         self._score(plan, shape, model)()
 
     def every_logit(self, plan: StepPlan, first: int) -> Iterator[Tensor]:
-        """Once a step has run: the logits of its tokens from `first` on, a slice at a time."""
+        """After a step with `keeps_states`: its logits from token `first` on, a slice at a time."""
         batch = self.inputs.batch(Shape(0, 0, 0))
         return self._scorer.logits(range(first, plan.tokens), batch, self._model)
 
@@ -175,9 +176,10 @@ class Runner:
             return self.inputs.mark_prompts(plan, shape)
         return shape
 
-    def _run(self, key: GraphKey | None, shape: Shape, variant: Variant) -> None:
+    def _run(self, key: GraphKey | None, shape: Shape, plan: StepPlan) -> None:
         if key is None:
-            run(self._compute(self._model, shape, variant))
+            states = bool(shape.picks or plan.scored or self.keeps_states)
+            run(self._compute(self._model, shape, plan.variant, states))
             self.eager_steps += 1
             return
         captured = self.graphs[key]
@@ -186,14 +188,16 @@ class Runner:
         else:
             self._kernels.prepare(batch := self.inputs.batch(shape))
             captured.replay(batch)
-            run(self._sample(self._model, batch, variant))
+            run(self._sample(self._model, batch, plan.variant))
         captured.replays += 1
 
-    def _compute(self, model: Decoder, shape: Shape, variant: Variant) -> Iterator[Collective]:
+    def _compute(
+        self, model: Decoder, shape: Shape, variant: Variant, states: bool = True
+    ) -> Iterator[Collective]:
         """From staged inputs to sampled tokens. Only kernels and views, so it can be captured."""
         model.kernels.prepare(batch := self.inputs.batch(shape))
         queries = self.inputs.one_by_one(batch) if shape.tentative else batch
-        yield from attending(model.trunk(batch, self.caches, self._activations), queries)
+        yield from attending(model.trunk(batch, self.caches, self._activations, states), queries)
         yield from self._sample(model, batch, variant)
 
     def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> Iterator[Collective]:

@@ -98,3 +98,14 @@ def test_another_runner_can_follow_serialized_plans(tiny):
 def test_head_rows_beyond_the_tokenizer_are_never_sampled(tiny):
     tokens, _ = Driver(tiny("llama-wide-head")).run(request(1, 5, 100, temperature=5.0))["r1"]
     assert max(tokens) < VOCAB
+
+
+def test_a_chunk_that_samples_nothing_stops_at_the_last_cache(tiny, kernels, monkeypatch):
+    expected = Driver(tiny(), kernels).run(request(1, prompt=90))
+    driver, attended = Driver(tiny(), kernels, max_num_batched_tokens=40), []
+    attend = kernels.attend
+    monkeypatch.setattr(
+        kernels, "attend", lambda out, *a: attended.append(len(out)) or attend(out, *a)
+    )
+    assert driver.run(request(1, prompt=90)) == expected
+    assert attended == [40, 40, 10, 10]  # The model has two layers.
