@@ -18,6 +18,9 @@ from tailrace.engine.transfer.holds import Delivery, Landing
 _log = logging.getLogger(__name__)
 _EMPTY_STEP = StepPlan(-1, [], [], [Entry(0, [0], samples=True)], "greedy")  # On padding's row.
 
+Chore = Callable[[], bool]
+"""A moment's work for an idle engine. Returns False if there was none."""
+
 
 class StepRunner(Protocol):
     steps_in_flight: int
@@ -37,11 +40,14 @@ class Listener(Protocol):
 class Core:
     """Its methods may be called from any thread."""
 
-    def __init__(self, scheduler: Scheduler, runner: StepRunner, listener: Listener) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: StepRunner, listener: Listener, chore: Chore = bool
+    ) -> None:
         self.working_seconds = 0.0  # With a step to finish, on the device or off it.
         self._scheduler = scheduler
         self._runner = runner
         self._listener = listener
+        self._chore = chore
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._in_flight: deque[Pending] = deque()
         self._turn_began: float | None = None  # None while there is nothing to do.
@@ -93,7 +99,8 @@ class Core:
         else:
             self._listener.on_exit(EngineError("the engine is closed"))
         self._in_flight.clear()
-        del self._runner  # The listener and this refer to each other, and would keep the weights.
+        # The listener and this refer to each other, and would keep the weights and the cache.
+        del self._runner, self._chore
 
     def _loop(self) -> None:
         idle = True
@@ -133,6 +140,8 @@ class Core:
 
     def _read_inbox(self, wait: bool) -> bool:
         """Returns False when it is time to stop."""
+        while wait and self._inbox.empty() and self._chore():
+            pass
         while wait or not self._inbox.empty():
             wait = False
             if (order := self._inbox.get()) is None:

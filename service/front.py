@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tailrace.engine.core import Core, StepRunner
+from tailrace.engine.core import Chore, Core, StepRunner
 from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
@@ -53,13 +53,15 @@ def _deliver(batch: list[tuple[TokenStream, Output | Failure]]) -> None:
 class Front:
     """Requests may come from any number of event loops."""
 
-    def __init__(self, scheduler: Scheduler, runner: StepRunner, max_queue: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: StepRunner, max_queue: int, chore: Chore = bool
+    ) -> None:
         self.error: EngineError | None = None  # Set once no more requests will be served.
         self.speculates = scheduler.strategy.drafts
         self._scheduler, self._max_queue = scheduler, max_queue
         self._streams: dict[str, TokenStream] = {}  # For the requests that the engine has.
         self._admitting = threading.RLock()  # The garbage collector may close an engine.
-        self._core = Core(scheduler, runner, self)
+        self._core = Core(scheduler, runner, self, chore)
         self.wake, self.land, self.end_lease = self._core.wake, self._core.land, self._core.cancel
         self._core.start()
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from tailrace.engine.errors import BusyError, EngineError, RequestError, StartupError
+from tailrace.engine.headroom import Headroom
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.sizing import in_draft_model
 from tailrace.engine.startup import load
@@ -64,7 +65,8 @@ class ServedModel:
         scheduler, leader = self.engine.scheduler, self.engine.leader
         record = leader.keep if leader else ledger.tracing.record
         scheduler.meter.trace(record, settings.trace_detail != "request")
-        self.front = Front(scheduler, leader or self.engine.runner, settings.max_queue)
+        runner, pages = leader or self.engine.runner, self.engine.runner.pages
+        self.front = Front(scheduler, runner, settings.max_queue, Headroom(scheduler.blocks, pages))
         if leader:
             leader.start(ledger.tracing.record, self.front.on_exit)
         self.created = int(time.time())

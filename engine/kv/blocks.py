@@ -40,6 +40,7 @@ class BlockPool:
     def __init__(self, total: int, block_size: int, prefix_cache: bool) -> None:
         self.total = total
         self.block_size = block_size
+        self.reached = 0  # No block above it has ever been given out.
         self._prefix_cache = prefix_cache
         # A stack, so that memory which is already resident is used first.
         self._free = list(range(total, 0, -1))
@@ -82,7 +83,7 @@ class BlockPool:
             return False
         for _ in range(missing):
             block = self._free.pop() if self._free else self._evict()
-            self._holders[block] = 1
+            self._holders[block], self.reached = 1, max(self.reached, block)
             self._drafted.discard(block)
             table.blocks.append(block)
         return True

@@ -5,6 +5,7 @@ that is late can't write to blocks that have gone to another request.
 """
 
 import contextlib
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -32,6 +33,11 @@ class Pages:
                     page.index_copy_(0, index, words.to(self.device))
                 else:
                     words.copy_(page.index_select(0, index))
+
+    def touch(self, block: int) -> None:
+        """Makes an unused block resident."""
+        for page in self._pages:
+            page[block, :: mmap.PAGESIZE // 8] = 0
 
     def wait_for_device(self) -> None:
         if self.device.type == "cuda":

@@ -59,6 +59,21 @@ async def test_each_token_arrives_before_the_next_step_ends(front, runner):
         assert (output.token, output.finish_reason) == (token, reason)
 
 
+async def test_an_endless_chore_runs_only_while_there_is_no_step(scheduler, runner):
+    chores = []
+    front = Front(scheduler, runner, 2, lambda: not chores.append(scheduler.running))
+    try:
+        wait_for(lambda: chores)
+        stream = front.admit(Request("a", (1,), 3))
+        runner.gate.release(3)
+        assert [(await stream.next()).token for _ in range(3)] == [0, 1, 2]
+        done = len(chores)
+        wait_for(lambda: len(chores) > done)
+    finally:
+        front.close()
+    assert not any(chores)
+
+
 async def test_steps_are_launched_ahead_up_to_the_runners_limit(front, runner):
     stream = front.admit(Request("a", (1,), 50))
     runner.gate.release()
