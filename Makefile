@@ -15,7 +15,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
 .PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
-.PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth
+.PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
 
 serve: .venv/installed
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -99,6 +99,9 @@ format: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m loadtest.compare --model "$(MODEL)" $(ARGS)
+
+chart: .venv/installed
+	$(BIN)/python -m loadtest.chart
 
 bench-growth: .venv/installed
 	$(BIN)/python -m loadtest.growth --model "$(MODEL)" $(ARGS)
