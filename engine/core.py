@@ -22,6 +22,10 @@ Chore = Callable[[], bool]
 """A moment's work for an idle engine. Returns False if there was none."""
 
 
+def no_chore() -> bool:
+    return False
+
+
 class StepRunner(Protocol):
     steps_in_flight: int
 
@@ -41,7 +45,7 @@ class Core:
     """Its methods may be called from any thread."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: StepRunner, listener: Listener, chore: Chore = bool
+        self, scheduler: Scheduler, runner: StepRunner, listener: Listener, chore: Chore = no_chore
     ) -> None:
         self.working_seconds = 0.0  # With a step to finish, on the device or off it.
         self._scheduler = scheduler

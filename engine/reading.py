@@ -27,7 +27,9 @@ class Reader:
         self._spread, self._random = spread, settings.load_format == "random"
         self.resolved: dict[str, Resolved] = {}
         packed = bool(checkpoint.package or (second and second.package))
-        self._paths = self._choose_paths() if packed else Paths()
+        # Only rank 0 opens a draft model, but every rank must classify steps as it does.
+        named = settings.package_activations != "auto"
+        self._paths = self._choose_paths() if packed or named else Paths()
         with in_draft_model():
             self._second = (second, self._open(second, whole=True)) if second else None
         self._tensors = self._open(checkpoint, whole=spread is None)

@@ -8,7 +8,8 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from loadtest import peers
 from loadtest.client import get, verdict
 from loadtest.machine import Machine
 from loadtest.servers import Server, running, tailrace
-from loadtest.workloads import WORKLOADS, Engine, over_http
+from loadtest.workloads import WORKLOADS, Engine, Workload, over_http
 
 Rates = dict[tuple[str, str], list[float]]  # By workload and engine.
 
 _MB = 10**6
+_REST_SECONDS = 0.5  # For whatever the last engine still does after its reply.
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The least ratio to the fastest peer, and the limits on start-up and memory.
 _RATIOS = {
@@ -47,6 +49,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--llama-server", type=Path, help="a native build")
     parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
     parser.add_argument("--gguf", type=Path, help="the same model at the same weight width")
+    names = [workload.name for workload in WORKLOADS]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", default="2")
     parser.add_argument("--avx2", action="store_true", help="no more; build llama.cpp to match")
     arguments = parse_with_turns(parser, 5)
@@ -65,13 +69,16 @@ def _peak_resident(status: str) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
 
 
-def measure(engines: Mapping[str, Engine], turns: int) -> Rates:
+def measure(
+    engines: Mapping[str, Engine], turns: int, workloads: Sequence[Workload] = WORKLOADS
+) -> Rates:
     """Each first warms up on the workloads' shapes, with short replies."""
     rates: Rates = {}
-    for engine, workload in itertools.product(engines.values(), WORKLOADS):
+    for engine, workload in itertools.product(engines.values(), workloads):
         replace(workload, output=min(workload.output, 8)).run(engine, random.Random(workload.name))
-    for turn, workload in itertools.product(range(turns), WORKLOADS):
+    for turn, workload in itertools.product(range(turns), workloads):
         for name in sorted(engines, reverse=bool(turn % 2)):
+            time.sleep(_REST_SECONDS)
             rate = workload.run(engines[name], random.Random(f"{workload.name} {turn}"))
             print(f"turn {turn} {workload.name:8} {name:10} {rate:8.1f}", file=sys.stderr)
             rates.setdefault((workload.name, name), []).append(rate)
@@ -87,7 +94,7 @@ def report_rates(rates: Rates) -> None:
 def report_speed(rates: Rates, targets: Mapping[str, float], limits: Mapping[str, float]) -> bool:
     report_rates(rates)
     met = True
-    for workload in (w.name for w in WORKLOADS):
+    for workload in dict.fromkeys(workload for workload, _ in rates):
         medians = {name: statistics.median(v) for (w, name), v in rates.items() if w == workload}
         ours = medians.pop("tailrace")
         parts = [f"{ours / theirs:.2f}x {name}" for name, theirs in medians.items()]
@@ -140,10 +147,8 @@ def main() -> int:
             limited = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if given.avx2 else {}
             peer = peers.openvino(given.openvino_python, given.gguf, given.threads, limited)
             engines["openvino"] = stack.enter_context(peer)
-        rates, weights = (
-            measure(engines, given.turns),
-            get(server.port, "/v1/runtime")["weight_bytes"],
-        )
+        rates = measure(engines, given.turns, [w for w in WORKLOADS if w.name in given.workloads])
+        weights = get(server.port, "/v1/runtime")["weight_bytes"]
         limits = machine.limits(given.model, weights, given.weights == "int8", WORKLOADS[-1].prompt)
         fast = report_speed(rates, speed_targets(given.model, given.weights), limits)
         return 0 if _report_footprint(server, given.model) and fast else 1

@@ -29,6 +29,7 @@ class Case:
     streams: int
     prompt: int = 128
     queue: int = 0
+    settling: int = 0  # Windows that pass first, for a burst of arrivals to be over.
     base: str | None = None
     most: float = _NOISE  # Its host time, over that of its base.
 
@@ -36,10 +37,10 @@ class Case:
 _CASES = (
     Case("1 stream", "narrow", 1),
     Case("8,000-token context", "narrow", 1, prompt=8000, base="1 stream"),
-    Case("16 streams", "narrow", 16),
+    Case("16 streams", "narrow", 16, settling=2),
     Case("160 streams", "wide", 160, base="16 streams", most=10),
-    Case("queue of 1,000", "narrow", 16, queue=1000, base="16 streams"),
-    Case("full prefix cache", "full", 16, base="16 streams"),
+    Case("queue of 1,000", "narrow", 16, queue=1000, settling=2, base="16 streams"),
+    Case("full prefix cache", "full", 16, settling=2, base="16 streams"),
 )
 
 
@@ -60,6 +61,19 @@ def _replays(runtime: Runtime) -> int:
     return sum(graph["replays"] for graph in runtime["graphs"])
 
 
+def _steps_later(port: int, first: Runtime) -> Runtime:
+    """A reading holds up the engine, so there are as few for long steps as for short ones."""
+    began, pause = time.perf_counter(), 0.25
+    while True:
+        time.sleep(pause)
+        last: Runtime = get(port, "/v1/runtime")
+        if (done := _replays(last) - _replays(first)) >= _STEPS or _load(last) != _load(first):
+            return last
+        if (waited := time.perf_counter() - began) > _PATIENCE_SECONDS:
+            raise RuntimeError(f"it made only {done} steps in {_PATIENCE_SECONDS} s")
+        pause = (1.1 * _STEPS - done) * waited / done if done else pause
+
+
 def _turn(port: int, case: Case, rng: random.Random) -> tuple[float, float]:
     """The seconds of a decode step, and the host's part. The sockets hold the unread replies."""
     idle = _until(port, lambda runtime: _load(runtime) == (0, 0))
@@ -70,7 +84,9 @@ def _turn(port: int, case: Case, rng: random.Random) -> tuple[float, float]:
         computed = idle["tokens"]["prompt"] + case.streams * case.prompt
         load = case.streams, case.queue
         first = _until(port, lambda r: _load(r) == load and r["tokens"]["prompt"] >= computed)
-        last = _until(port, lambda runtime: _replays(runtime) >= _replays(first) + _STEPS)
+        for _ in range(case.settling):
+            first = _steps_later(port, first)
+        last = _steps_later(port, first)
     if _load(last) != load or last["eager_steps"] != first["eager_steps"]:
         raise RuntimeError(f"{case.name}: the load changed while it was being measured")
     steps = _replays(last) - _replays(first)
@@ -91,14 +107,17 @@ def main() -> int:
     """Exits with 1 if the host's time grows faster than the batch."""
     parser = argparse.ArgumentParser(prog="make bench-growth", description=__doc__)
     parser.add_argument("--model", required=True, help=f"with a context of {_CONTEXT} or more")
-    given, rng = parse_with_turns(parser, 3), random.Random(0)
+    given, rng = parse_with_turns(parser, 5), random.Random(0)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    serve = tailrace(given.model, "--weights", "int8", "--device", "cpu", "--max-num-seqs")
+    serve = tailrace(given.model, "--weights", "int8", "--device", "cpu", "--threads", "2")
     turns: dict[Case, list[tuple[float, float]]] = {case: [] for case in _CASES}
     with contextlib.ExitStack() as stack:
         rows = {"narrow": "16", "wide": "160", "full": "16"}
-        ports = {name: stack.enter_context(running([*serve, n])).port for name, n in rows.items()}
+        ports = {
+            name: stack.enter_context(running([*serve, "--max-num-seqs", n])).port
+            for name, n in rows.items()
+        }
         print(f"the full prefix cache holds {_fill(ports['full'], rng):,} tokens", flush=True)
         for turn in range(given.turns):
             for case in _CASES[:: -1 if turn % 2 else 1]:

@@ -47,9 +47,8 @@ class Machine:
             return {}
         hidden, heads = config["hidden_size"], config["num_attention_heads"]
         head = config.get("head_dim") or hidden // heads
-        columns = (
-            2 * head * (heads + config["num_key_value_heads"]) + 3 * config["intermediate_size"]
-        )
+        kv_heads = config.get("num_key_value_heads") or heads
+        columns = 2 * head * (heads + kv_heads) + 3 * config["intermediate_size"]
         peak = self.int8_multiply_adds if int8 else self.float_multiply_adds
         layer = hidden * columns / peak + prompt * heads * head / self.float_multiply_adds
         prefill = 1 / (config["num_hidden_layers"] * layer)

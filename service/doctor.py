@@ -105,16 +105,18 @@ class Doctor:
 
     def _kernels(self) -> str:
         sets = libraries.load(_KERNELS + "portable")[0].runnable_sets()
-        best, *_ = (libraries.load(_KERNELS + name)[1] for name in sets)
+        paths = {name: libraries.load(_KERNELS + name)[1] for name in sets}
+        from tailrace.engine.targets import usable_sets
         from tailrace.kernels.cpu.trial import disagreement
 
+        used = usable_sets(self._settings)[0]
         for name in sets:
             if kernel := disagreement(name):
                 raise StartupError(
                     f"the {name} set's {kernel} disagrees with the reference; reinstall tailrace, "
                     "without custom compiler flags"
                 )
-        return f"{', '.join(sets)} agree with the reference; the first is used, from {best}"
+        return f"{', '.join(sets)} agree with the reference; {used} is used, from {paths[used]}"
 
     def _device(self) -> str:
         from tailrace.engine.targets import choose_target
@@ -122,7 +124,8 @@ class Doctor:
         try:
             self._target = target = choose_target(self._settings, self._settings.ranks)
         except StartupError as error:
-            raise StartupError(f"{error}; mend that, or use --device cpu") from None
+            way = "drop the flag" if "--cpu-kernels" in str(error) else "use --device cpu"
+            raise StartupError(f"{error}; mend that, or {way}") from None
         libraries.mapped()  # The driver's are there by now.
         choice = target.resolved.get("device")
         reason = f" ({choice.reason})" if choice and not target.gpu else ""

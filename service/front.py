@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tailrace.engine.core import Chore, Core, StepRunner
+from tailrace.engine.core import Chore, Core, StepRunner, no_chore
 from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
@@ -54,7 +54,7 @@ class Front:
     """Requests may come from any number of event loops."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: StepRunner, max_queue: int, chore: Chore = bool
+        self, scheduler: Scheduler, runner: StepRunner, max_queue: int, chore: Chore = no_chore
     ) -> None:
         self.error: EngineError | None = None  # Set once no more requests will be served.
         self.speculates = scheduler.strategy.drafts

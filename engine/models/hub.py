@@ -59,9 +59,11 @@ class Repository:
             )
         except HFValidationError:
             raise StartupError(f"{name} is neither a folder nor a hub name") from None
-        except LocalEntryNotFoundError:
+        except LocalEntryNotFoundError as error:
+            answer = f"failed: {one_line(error.__cause__ or error)}"
+            hub = "is out of reach" if self._offline else answer
             raise DownloadError(
-                f"{name} is not a folder or in the cache, and the hub is out of reach"
+                f"{name} is not a folder or in the cache, and the hub {hub}"
             ) from None
         except RepositoryNotFoundError:
             raise DownloadError(

@@ -159,6 +159,7 @@ class Runner:
 
     def every_logit(self, plan: StepPlan, first: int) -> Iterator[Tensor]:
         """After a step with `keeps_states`: its logits from token `first` on, a slice at a time."""
+        assert self.keeps_states
         batch = self.inputs.batch(Shape(0, 0, 0))
         return self._scorer.logits(range(first, plan.tokens), batch, self._model)
 

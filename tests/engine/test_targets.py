@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from tailrace import StartupError
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.reading import Reader
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.engine.targets import choose_target
 from tests.support.checkpoints import copy_of
@@ -32,6 +34,13 @@ def test_the_cpu_kernels_can_be_named_and_a_set_that_cannot_run_is_refused(monke
     assert choose_target(EngineSettings()).resolved["cpu_kernels"].value == "portable"
     with pytest.raises(StartupError, match=r"--cpu-kernels avx2 can't work: .* runs portable$"):
         choose_target(EngineSettings(cpu_kernels="avx2"))
+
+
+def test_a_rank_that_has_not_opened_the_packed_draft_still_splits_its_steps(tiny):
+    settings = EngineSettings(speculate="draft", draft_model="packed", package_activations="split")
+    with Checkpoint(str(tiny())) as checkpoint:
+        model, _ = Reader(checkpoint, None, settings, choose_target(settings), None).read(64)
+    assert model.paths.split
 
 
 def test_random_weights_need_only_a_config_and_repeat(tiny, tmp_path):

@@ -30,6 +30,10 @@ def doctor(*arguments, **env):
     return parsed(result.stdout, result.exit_code)
 
 
+def test_it_names_the_kernel_set_that_the_flag_chooses():
+    assert "portable is used, from " in doctor("--cpu-kernels", "portable")["kernels"]
+
+
 def failure(found):
     ((check, text),) = [pair for pair in found.items() if pair[1].startswith("FAIL")]
     return f"{check}: {text}"

@@ -7,6 +7,8 @@
 #pragma once
 
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "slots.h"
 #include "tile.h"
@@ -212,7 +214,18 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
   // With too few queries to keep the threads busy, each segment of keys is a piece of work too.
   const int segments = *std::max_element(positions, positions + tokens) / kSegment + 1;
   const int pieces = tokens * cache.heads < wanted ? segments : 1;
-  std::unique_ptr<Query[]> parts(pieces > 1 ? new Query[cache.heads * total * pieces] : nullptr);
+  const auto first_key = [&](int index) {
+    return window ? std::max(0, positions[index / group] + 1 - window) : 0;
+  };
+  // A head's parts lie query after query, one for each segment in which that query sees a key.
+  std::vector<int> starts(pieces > 1 ? total + 1 : 1);
+  for (int i = 0; pieces > 1 && i < total; ++i)
+    starts[i + 1] = starts[i] + positions[i / group] / kSegment + 1 - first_key(i) / kSegment;
+  std::unique_ptr<Query[]> parts(pieces > 1 ? new Query[cache.heads * starts.back()] : nullptr);
+  const auto parts_of = [&](int head, int index) {
+    return std::span(&parts[head * starts.back() + starts[index]],
+                     starts[index + 1] - starts[index]);
+  };
 
   pool.run(cache.heads * tasks * pieces, [&](int tile, int) {
     const int piece = tile % pieces, task = tile / pieces % tasks, head = tile / pieces / tasks;
@@ -223,8 +236,7 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
     for (int first = task * per_task, count; first < stop; first += count) {
       const int row = rows[first / group];
       for (count = 0; first + count < stop && rows[(first + count) / group] == row; ++count) {
-        const int position = positions[(first + count) / group];
-        queries[count].start(window ? std::max(0, position + 1 - window) : 0, position, dim);
+        queries[count].start(first_key(first + count), positions[(first + count) / group], dim);
         const float* from = qkv + offset(query_heads + 2 * cache.heads, head, first + count);
         for (int i = 0; i < dim; i += kLanes)
           store(q[count] + i, load_some(from + i, dim - i) * (scale * kLog2E));
@@ -232,17 +244,20 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
       attend_segments(queries, q, count, cache, block_table + int64_t{row} * table_width, head,
                       piece, parts ? piece + 1 : segments);
       for (int at = 0; at < count; ++at) {
-        if (parts) parts[(head * total + first + at) * pieces + piece] = queries[at];
-        else queries[at].finish(out + offset(query_heads, head, first + at), dim);
+        const Query& query = queries[at];
+        const int own = piece - query.first_key / kSegment;
+        if (!parts) query.finish(out + offset(query_heads, head, first + at), dim);
+        else if (own >= 0 && piece <= query.last_key / kSegment)
+          parts_of(head, first + at)[own] = query;
       }
     }
   });
 
   if (!parts) return;
   pool.run_rows(cache.heads * total, kTaskQueries, [&](int i) {
-    Query* own = &parts[i * pieces];
-    for (int piece = 1; piece < pieces; ++piece) own->merge(own[piece], dim);
-    own->finish(out + offset(query_heads, i / total, i % total), dim);
+    const std::span<Query> own = parts_of(i / total, i % total);
+    for (const Query& later : own.subspan(1)) own[0].merge(later, dim);
+    own[0].finish(out + offset(query_heads, i / total, i % total), dim);
   });
 }
 
