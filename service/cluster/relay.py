@@ -10,7 +10,7 @@ from tailrace.engine.errors import EngineError
 from tailrace.engine.request import Output
 from tailrace.service.asgi import decode_body
 from tailrace.service.cluster.decode import Prefillers, Puller
-from tailrace.service.cluster.messages import Admitted, Chunk, Generate, Start, Summary
+from tailrace.service.cluster.messages import Admitted, Chunk, Generate, Probe, Start, Summary
 from tailrace.service.cluster.prefill import Emit
 from tailrace.service.grammars import Matcher
 from tailrace.service.ledger import Visit
@@ -24,6 +24,7 @@ from tailrace.telemetry.timeline import Cause
 
 
 async def generate(site: Site, puller: Puller, call: Generate, emit: Emit) -> None:
+    puller.links.hear(Probe(call.prefill))  # One that has just come back is in no probe yet.
     model, kind = await site.loaded(), BODIES[call.path]
     with model.ledger.visit(kind, {}, call.trace, call.id) as visit:
         site.check_ready()

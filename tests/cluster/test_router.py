@@ -10,7 +10,15 @@ import httpx
 import msgspec
 import pytest
 
-from tailrace.service.cluster.messages import Prefill, Probe, Receipt
+from tailrace.service.cluster.messages import (
+    LENGTH_BYTES,
+    Generate,
+    Peer,
+    Prefill,
+    Probe,
+    Receipt,
+    Standing,
+)
 from tests.support.clusters import (
     FAULTY,
     SECRET,
@@ -121,6 +129,21 @@ def test_only_the_secret_opens_the_internal_route(front, fleet):
     assert call(prefill, Receipt("made-up"), SECRET).status_code == 503
     assert call(prefill, Prefill("old", "http", "r", [1], 0, None, {}), SECRET).status_code == 503
     assert call(prefill, {"type": "Else"}, SECRET).status_code == 422
+
+
+def test_a_request_may_name_a_prefill_worker_that_the_last_probe_had_dropped(fleet):
+    def call(member, message):
+        headers = {"authorization": f"Bearer {SECRET}"}
+        content = msgspec.msgpack.encode(message)
+        return member.http.post("/internal", content=content, headers=headers).content
+
+    prefill, decode = fleet[0][0], fleet[1][0]
+    standing = msgspec.msgpack.decode(call(prefill, Probe())[LENGTH_BYTES:], type=Standing)
+    call(decode, Probe([], [prefill.url]))
+    before, body = transfers(decode)["finished"], {"prompt": f"back {TEXT}", "max_tokens": 1}
+    peers = [Peer(prefill.url, standing.instance)]
+    call(decode, Generate("/v1/completions", json.dumps(body).encode(), "r", 0, 1, 0, peers))
+    assert transfers(decode)["finished"] == before + 1
 
 
 def test_a_client_cannot_name_an_address(front, fleet):

@@ -46,7 +46,7 @@ def test_a_fault_after_three_tokens_fails_that_request_and_serving_goes_on(gated
     with pytest.raises(openai.APIError, match="a step failed: the device fell off"):
         next(stream)
     assert server.http.post(TEXT, json=LONG).status_code == 500
-    assert server.runtime()["requests"]["failed"] == 2
+    wait_for(lambda: server.runtime()["requests"]["failed"] == 2)  # It's counted after it's sent.
     server.assert_unharmed()
 
 
