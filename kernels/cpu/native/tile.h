@@ -57,6 +57,8 @@ struct NoLookahead {
 template <int Step = 1, int R, int V, class W, class Ahead>
 ALWAYS_INLINE void accumulate(f32v (&sums)[R][V], const float* x, int64_t x_stride, const W* panel,
                               int depth, Ahead ahead) {
+  // Two steps to a turn are about 6% faster on a busy Zen 3 host. Four gain no more.
+#pragma GCC unroll 2
   for (int k = 0; k < depth; ++k, panel += kPanel) {
     ahead.template step<kPanel * sizeof(W) / kCacheLine>();
     // The shorter side stays in registers. With the longer, a sum would have to live in memory.
