@@ -10,19 +10,19 @@ from functools import partial
 from typing import Protocol
 
 from tailrace.engine.errors import EngineError, RankError, one_line
+from tailrace.engine.kv.transfers import PendingTransfer, TransferResult
 from tailrace.engine.plan import Entry, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Pending, Scheduler
-from tailrace.engine.transfer.holds import Delivery, Landing
 
 _log = logging.getLogger(__name__)
 _EMPTY_STEP = StepPlan(-1, [], [], [Entry(0, [0], samples=True)], "greedy")  # On padding's row.
 
-Chore = Callable[[], bool]
+IdleTask = Callable[[], bool]
 """A moment's work for an idle engine. Returns False if there was none."""
 
 
-def no_chore() -> bool:
+def no_idle_task() -> bool:
     return False
 
 
@@ -41,17 +41,21 @@ class Listener(Protocol):
         """The thread has ended, and requests that are still open will never finish."""
 
 
-class Core:
+class EngineCore:
     """Its methods may be called from any thread."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: StepRunner, listener: Listener, chore: Chore = no_chore
+        self,
+        scheduler: Scheduler,
+        runner: StepRunner,
+        listener: Listener,
+        idle_task: IdleTask = no_idle_task,
     ) -> None:
         self.working_seconds = 0.0  # With a step to finish, on the device or off it.
         self._scheduler = scheduler
         self._runner = runner
         self._listener = listener
-        self._chore = chore
+        self._idle_task = idle_task
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._in_flight: deque[Pending] = deque()
         self._turn_began: float | None = None  # None while there is nothing to do.
@@ -78,8 +82,8 @@ class Core:
     def resume(self, request_id: str) -> None:
         self._inbox.put(partial(self._scheduler.resume, request_id))
 
-    def land(self, landing: Landing, delivery: Delivery | None) -> None:
-        self._inbox.put(partial(self._scheduler.land, landing, delivery))
+    def finish_transfer(self, transfer: PendingTransfer, result: TransferResult | None) -> None:
+        self._inbox.put(partial(self._scheduler.finish_transfer, transfer, result))
 
     def wake(self) -> None:
         self._inbox.put(lambda: None)
@@ -104,7 +108,7 @@ class Core:
             self._listener.on_exit(EngineError("the engine is closed"))
         self._in_flight.clear()
         # The listener and this refer to each other, and would keep the weights and the cache.
-        del self._runner, self._chore
+        del self._runner, self._idle_task
 
     def _loop(self) -> None:
         idle = True
@@ -144,7 +148,7 @@ class Core:
 
     def _read_inbox(self, wait: bool) -> bool:
         """Returns False when it is time to stop."""
-        while wait and self._inbox.empty() and self._chore():
+        while wait and self._inbox.empty() and self._idle_task():
             pass
         while wait or not self._inbox.empty():
             wait = False

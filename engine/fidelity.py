@@ -9,10 +9,10 @@ from torch import Tensor
 from tailrace.engine.errors import StartupError
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling
-from tailrace.engine.startup import Loaded
+from tailrace.engine.startup import LoadedEngine
 
 
-def log_probabilities(engine: Loaded, tokens: Sequence[int], skip: int) -> Iterator[Tensor]:
+def log_probabilities(engine: LoadedEngine, tokens: Sequence[int], skip: int) -> Iterator[Tensor]:
     """After each token from index `skip` on, a slice at a time. [positions, vocab] float64"""
     engine.scheduler.add(Request("fidelity", tuple(tokens), 1, Sampling()))
     engine.runner.keeps_states, done = True, 0
@@ -32,7 +32,9 @@ class Comparison:
     agreements: list[Tensor] = field(default_factory=list)
     surprises: list[Tensor] = field(default_factory=list)  # [2, positions]: at the next token.
 
-    def add(self, reference: Loaded, candidate: Loaded, chunk: Sequence[int], skip: int) -> None:
+    def add(
+        self, reference: LoadedEngine, candidate: LoadedEngine, chunk: Sequence[int], skip: int
+    ) -> None:
         """The two must have the same limits, so that their slices match."""
         following = torch.tensor(chunk[skip + 1 :])[:, None]
         sides = (log_probabilities(engine, chunk[:-1], skip) for engine in (reference, candidate))

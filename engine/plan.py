@@ -115,6 +115,13 @@ class DraftPlan:
 
 
 @dataclass(frozen=True, slots=True)
+class Drafts:
+    tokens: list[list[int]]  # For each sequence; perhaps fewer than were asked for.
+    passes: list[tuple[str, int]] = field(default_factory=list)  # A graph's name, and its tokens.
+    caught_up: int = 0  # Tokens of backlog, in passes of their own.
+
+
+@dataclass(frozen=True, slots=True)
 class Move:
     """Between steps, blocks go into a parcel on rank 0, or come out of one."""
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Protocol
 
+from tailrace.engine.kv.transfers import Lease, RemotePrefill
 from tailrace.engine.plan import Score
 from tailrace.engine.sampling.params import Sampling
-from tailrace.engine.transfer.holds import Lease, Source
 from tailrace.telemetry.timeline import Timeline
 
 FinishReason = Literal["stop", "length"]
@@ -47,7 +47,7 @@ class Request:
     logprobs: int | None = None  # Alternatives to list with each token's score; None asks for none.
     prompt_logprobs: int | None = None
     reply: tuple[int, ...] = ()  # As far as another worker had come. Its grammar has seen it.
-    source: Source | None = None
+    source: RemotePrefill | None = None
     lease: Lease | None = None
 
     def finish_reason(self, token: int, count: int) -> FinishReason | None:

@@ -13,15 +13,15 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
+from tailrace.engine.draft_strategy import DraftStrategy
 from tailrace.engine.kv.blocks import BlockPool
-from tailrace.engine.meter import Meter
+from tailrace.engine.kv.transfers import Lease, PendingTransfer, TransferResult
 from tailrace.engine.plan import StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.sampling.params import variant_of
 from tailrace.engine.sequence import Sequence
-from tailrace.engine.speculation.strategy import Strategy
 from tailrace.engine.step import Step
-from tailrace.engine.transfer.holds import Delivery, Landing, Lease
+from tailrace.engine.step_stats import StepStats
 
 _OVERTAKEN = 256  # Waiting requests that can be passed over while they are not ready for a row.
 
@@ -31,12 +31,12 @@ Pending = Callable[[], StepResult]
 
 class Scheduler:
     def __init__(
-        self, blocks: BlockPool, rows: int, step_tokens: int, strategy: Strategy | None = None
+        self, blocks: BlockPool, rows: int, step_tokens: int, strategy: DraftStrategy | None = None
     ) -> None:
-        self.strategy = strategy or Strategy()
+        self.strategy = strategy or DraftStrategy()
         self.blocks = blocks
         self.rows = rows
-        self.meter = Meter(blocks, self.strategy.drafts)
+        self.stats = StepStats(blocks, self.strategy.drafts)
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._free_rows = list(range(rows, 0, -1))  # Row 0 is padding's.
@@ -64,7 +64,7 @@ class Scheduler:
         """Not while it may be waiting for a transfer, which has a deadline of its own."""
         running = self._running.values()
         return bool(running or self._waiting) and not (
-            self._leases or any(sequence.landing for sequence in running)
+            self._leases or any(sequence.transfer for sequence in running)
         )
 
     def add(self, request: Request) -> None:
@@ -85,7 +85,7 @@ class Scheduler:
             self._set_aside(sequence)
         elif sequence := self._running.get(request_id):
             sequence.paused = True
-            self._unseat_if_due(sequence)
+            self._release_row_if_due(sequence)
 
     def resume(self, request_id: str) -> None:
         if sequence := self._paused.pop(request_id, None):
@@ -93,16 +93,16 @@ class Scheduler:
         if sequence := sequence or self._running.get(request_id):
             sequence.paused = False
 
-    def land(self, landing: Landing, delivery: Delivery | None) -> None:
+    def finish_transfer(self, transfer: PendingTransfer, result: TransferResult | None) -> None:
         """A transfer has ended. Without a delivery, nothing that it wrote is used."""
-        if landing.closed:
+        if transfer.closed:
             return
-        (sequence := self._running[landing.request_id]).land(delivery)
-        if delivery:
-            self.blocks.adopt_drafts(sequence.table, delivery.drafted)
+        (sequence := self._running[transfer.request_id]).finish_transfer(result)
+        if result:
+            self.blocks.adopt_drafts(sequence.table, result.drafted)
             self.blocks.publish(sequence.table, sequence.tokens, sequence.planned)
         else:  # As the youngest, or its prompt would take the budget of those that are decoding.
-            self._running[landing.request_id] = self._running.pop(landing.request_id)
+            self._running[transfer.request_id] = self._running.pop(transfer.request_id)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
@@ -132,7 +132,7 @@ class Scheduler:
         step = self._in_flight.popleft()
         if result.number != (number := step.plan.number):
             raise RuntimeError(f"expected the result of step {number}, not {result.number}")
-        self.strategy.learn(step, result, self.meter.step(step, result, self.waiting))
+        self.strategy.learn(step, result, self.stats.step(step, result, self.waiting))
         samples, scores = iter(result.tokens), iter(result.scores)
         counts = result.accepted or itertools.repeat(0)
         outputs = []
@@ -146,8 +146,8 @@ class Scheduler:
             if own and own[-1].last:
                 self._finish(sequence)
             else:
-                self._unseat_if_due(sequence)
-        self.meter.tokens["generated"] += len(outputs)
+                self._release_row_if_due(sequence)
+        self.stats.tokens["generated"] += len(outputs)
         return outputs
 
     def abort(self, message: str) -> list[Output | Failure]:
@@ -157,7 +157,7 @@ class Scheduler:
             for sequence in self._in_flight.popleft().sequences:
                 sequence.steps_in_flight -= 1
                 if sequence.ended:
-                    self._unseat_if_due(sequence)
+                    self._release_row_if_due(sequence)
                 else:
                     failures.append(Failure(sequence.request.id, message))
                     self._end(sequence)
@@ -181,22 +181,22 @@ class Scheduler:
         while self._waiting and self._free_rows and step.budget:
             # It looks only so far, so that a step costs the same however many wait.
             foremost = itertools.islice(self._waiting.values(), _OVERTAKEN)
-            if not (sequence := next((s for s in foremost if s.seatable), None)):
+            if not (sequence := next((s for s in foremost if s.admissible), None)):
                 break
             table = self.blocks.open(sequence.tokens, sequence.reusable)
             if table is None:
                 return False  # No one overtakes it, or a long prompt could wait for ever.
             self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
             size = self.blocks.block_size
-            self.meter.tokens["cached"] += 0 if sequence.seated_before else table.known * size
-            sequence.seat(self._free_rows.pop(), table, size)
-            if not sequence.landing:
+            self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
+            sequence.assign_row(self._free_rows.pop(), table, size)
+            if not sequence.transfer:
                 step.add(sequence)
         return bool(self._free_rows)
 
     def _preempt_youngest(self) -> Sequence:
         _, victim = self._running.popitem()
-        self._unseat(victim)
+        self._release_row(victim)
         self._wait_first(victim)
         self.preemptions += 1
         victim.request.timeline.preemptions += 1
@@ -217,12 +217,12 @@ class Scheduler:
         sequence.ended = True
         del self._running[sequence.request.id]
         self.strategy.ended(sequence)
-        self._unseat_if_due(sequence)
+        self._release_row_if_due(sequence)
 
-    def _unseat_if_due(self, sequence: Sequence) -> None:
+    def _release_row_if_due(self, sequence: Sequence) -> None:
         """A step in flight may still write to the row and blocks of one that has stopped."""
         if (sequence.ended or sequence.paused) and not sequence.steps_in_flight:
-            self._unseat(sequence)
+            self._release_row(sequence)
             if not sequence.ended:
                 self._set_aside(self._running.pop(sequence.request.id))
 
@@ -230,8 +230,8 @@ class Scheduler:
         self._paused[sequence.request.id] = sequence
         sequence.request.timeline.enter("paused")
 
-    def _unseat(self, sequence: Sequence) -> None:
-        sequence.close_landing()
+    def _release_row(self, sequence: Sequence) -> None:
+        sequence.close_transfer()
         self.blocks.release(sequence.table)
         self._free_rows.append(sequence.row)
         sequence.row = 0

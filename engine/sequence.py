@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tailrace.engine.kv.blocks import BlockTable
+from tailrace.engine.kv.transfers import PendingTransfer, TransferResult
 from tailrace.engine.plan import Admission, Entry, Grant, Mask, Score, Targets
 from tailrace.engine.request import Failure, Output, Request
-from tailrace.engine.transfer.holds import Delivery, Landing
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -18,7 +18,7 @@ class Sequence:
     prompt_scores: list[Score] = field(default_factory=list)
     paused: bool = False
     ended: bool = False
-    seated_before: bool = False
+    admitted_before: bool = False
     # The rest holds only while it has a row.
     row: int = 0
     table: BlockTable = field(default_factory=BlockTable)
@@ -26,7 +26,7 @@ class Sequence:
     planned: int = 0  # Tokens that are in the cache, or in a step in flight.
     granted: int = 0  # Blocks that the device knows of.
     steps_in_flight: int = 0
-    landing: Landing | None = None  # While another worker computes its tokens.
+    transfer: PendingTransfer | None = None  # While another worker computes its tokens.
 
     @property
     def generated(self) -> int:
@@ -50,14 +50,14 @@ class Sequence:
     def ready(self) -> bool:
         """Whether it has a token to compute. A grammar must see one sample before the next."""
         request = self.request
-        if self.ended or self.paused or self.landing or not self.row:
+        if self.ended or self.paused or self.transfer or not self.row:
             return False
         if request.grammar and self.planned >= len(self.tokens):
             return False
         return not self._awaits_mask and self.planned < len(request.prompt) + request.max_tokens - 1
 
     @property
-    def seatable(self) -> bool:
+    def admissible(self) -> bool:
         return not (self._awaits_mask or (self.request.source and self.request.source.busy))
 
     @property
@@ -68,37 +68,37 @@ class Sequence:
     def _scoring(self) -> bool:
         return self.request.prompt_logprobs is not None and not self.generated
 
-    def seat(self, row: int, table: BlockTable, block_size: int) -> None:
+    def assign_row(self, row: int, table: BlockTable, block_size: int) -> None:
         """If it lacks a block's worth of tokens or more, it turns to its source for them."""
         self.row, self.table, self.prefill = row, table, len(self.tokens)
         self.planned, self.granted = table.known * block_size, 0
         request, timeline = self.request, self.request.timeline
-        if not self.seated_before:
-            self.seated_before, timeline.cached_tokens = True, self.planned
+        if not self.admitted_before:
+            self.admitted_before, timeline.cached_tokens = True, self.planned
         if request.source and self.prefill - self.planned > block_size:
             top, blocks = request.prompt_logprobs if self._scoring else None, table.blocks
-            landing = Landing(
+            transfer = PendingTransfer(
                 request.id, tuple(self.tokens), top, table.known, blocks[table.known :], timeline
             )
-            self.landing = landing if request.source.fetch(landing) else None
+            self.transfer = transfer if request.source.fetch(transfer) else None
         # After a sample of its own, it computes again what it lost in the stage that lost it.
-        if not self.landing and self.generated == len(request.reply):
+        if not self.transfer and self.generated == len(request.reply):
             timeline.enter("prefill")
 
-    def land(self, delivery: Delivery | None) -> None:
+    def finish_transfer(self, result: TransferResult | None) -> None:
         """It still computes its last token, for the logits. Without a delivery, it computes all."""
-        self.close_landing()
+        self.close_transfer()
         timeline, fresh = self.request.timeline, self.generated == len(self.request.reply)
         timeline.enter("prefill" if fresh else "preempted")
-        if delivery:
-            self.planned, self.prompt_scores = self.prefill - 1, delivery.scores
+        if result:
+            self.planned, self.prompt_scores = self.prefill - 1, result.scores
             if fresh and not timeline.preemptions:
-                timeline.cached_tokens = max(timeline.cached_tokens, delivery.cached)
+                timeline.cached_tokens = max(timeline.cached_tokens, result.cached)
 
-    def close_landing(self) -> None:
-        if self.landing:
-            self.landing.close()
-            self.landing = None
+    def close_transfer(self) -> None:
+        if self.transfer:
+            self.transfer.close()
+            self.transfer = None
 
     def admission(self) -> Admission:
         request = self.request

@@ -7,29 +7,29 @@ from functools import partial
 from typing import Any
 
 from tailrace.engine import host
+from tailrace.engine.devices import ComputeDevice, choose_device, torch_pool_idle
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits, Memory
-from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.reader import ModelReader
+from tailrace.engine.loading.sizing import Sizing
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.parallel.group import Group
-from tailrace.engine.parallel.joining import roll_call
-from tailrace.engine.parallel.layers import Spread
+from tailrace.engine.parallel.handshake import describe_ranks
+from tailrace.engine.parallel.layers import RankParallelism
 from tailrace.engine.parallel.lockstep import Leader
-from tailrace.engine.reading import Reader
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.settings import EngineSettings, Resolved
-from tailrace.engine.sizing import Sizing
-from tailrace.engine.speculation.loading import speculator
-from tailrace.engine.targets import Target, choose_target, torch_pool_idle
-from tailrace.engine.transfer.parcels import Parcels
+from tailrace.engine.speculation.factory import speculator
+from tailrace.engine.transfer.buffers import TransferBuffers
 from tailrace.kernels.interface import BLOCK_SIZE
 from tailrace.telemetry.records import EngineCounts
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedEngine:
     runner: Runner
     scheduler: Scheduler
     kernels: str
@@ -42,11 +42,11 @@ class Loaded:
     leader: Leader | None  # On rank 0 of several, steps go through it.
 
     @property
-    def parcels(self) -> Parcels:
+    def transfer_buffers(self) -> TransferBuffers:
         pages, sizes = self.runner.pages, [rank["block_bytes"] for rank in self.ranks]
         if self.leader:
-            return Parcels(pages, sum(sizes), partial(self.leader.copy, sizes))
-        return Parcels(pages, pages.block_bytes, pages.copy)
+            return TransferBuffers(pages, sum(sizes), partial(self.leader.copy, sizes))
+        return TransferBuffers(pages, pages.block_bytes, pages.copy)
 
     def counts(self) -> EngineCounts:
         """Read while the engine runs, so they may be a step apart."""
@@ -62,7 +62,7 @@ class Loaded:
                 "cached": use.cached,
                 "free": use.total - use.active - use.cached,
             },
-            dict(scheduler.meter.tokens),
+            dict(scheduler.stats.tokens),
             {"replayed": runner.replayed_steps, "eager": runner.eager_steps},
             scheduler.preemptions,
             runner.busy_seconds,
@@ -73,19 +73,19 @@ def load(
     checkpoint: Checkpoint,
     settings: EngineSettings,
     vocab: int,
-    target: Target | None = None,
+    device: ComputeDevice | None = None,
     draft: Checkpoint | None = None,
     group: Group | None = None,
-) -> Loaded:
-    """Ids from `vocab` on are never sampled. `target` overrides the one that the settings name.
+) -> LoadedEngine:
+    """Ids from `vocab` on are never sampled. `device` overrides the one that the settings name.
 
     `draft` is the draft model, which must share the checkpoint's tokenizer. Every rank of a
     `group` must make this call.
     """
     try:
-        target = target or choose_target(settings)
-        with contextlib.nullcontext() if target.gpu else torch_pool_idle():
-            return _load(checkpoint, settings, vocab, target, draft, group)
+        device = device or choose_device(settings)
+        with contextlib.nullcontext() if device.gpu else torch_pool_idle():
+            return _load(checkpoint, settings, vocab, device, draft, group)
     except StartupError:
         raise
     except Exception as error:  # Memory, files, the driver and the compiler each have their own.
@@ -96,38 +96,43 @@ def _load(
     checkpoint: Checkpoint,
     settings: EngineSettings,
     vocab: int,
-    target: Target,
-    second: Checkpoint | None,
+    device: ComputeDevice,
+    draft_checkpoint: Checkpoint | None,
     group: Group | None,
-) -> Loaded:
-    phases, resolved = checkpoint.phases, dict(target.resolved)
-    if target.gpu and settings.trace_detail == "kernel":
+) -> LoadedEngine:
+    phases, resolved = checkpoint.phases, dict(device.resolved)
+    if device.gpu and settings.trace_detail == "kernel":
         settings = replace(settings, graphs="off")
         resolved["graphs"] = Resolved("off", "a GPU's kernels can't be timed within a graph")
-    sizing = Sizing(checkpoint, settings, vocab, target, second, group.rank if group else 0)
-    spread = Spread(group, sizing.share) if group else None
-    reader, vocab = Reader(checkpoint, second, settings, target, spread), sizing.vocab
+    sizing = Sizing(
+        checkpoint, settings, vocab, device, draft_checkpoint, group.rank if group else 0
+    )
+    parallel = RankParallelism(group, sizing.shard) if group else None
+    reader, vocab = (
+        ModelReader(checkpoint, draft_checkpoint, settings, device, parallel),
+        sizing.vocab,
+    )
     resolved |= reader.resolved
 
     def fit(memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
         return _agreed(group, *sizing.fit(memory)) if group else sizing.fit(memory)
 
     limits, why = fit(memory := sizing.memory(reader.dtype))
-    free = target.gpu.free_memory() if target.gpu else 0
+    free = device.gpu.free_memory() if device.gpu else 0
     with phases(
         "weights.load", format=reader.precision, parameters=sizing.parameters, bytes=memory.weights
     ):
         model, draft = reader.read(limits.context)
     if group:  # So that a rank which can't load says why, before any of them waits for it.
-        group.meeting.share("load its weights", None)
-    if target.gpu:
+        group.rendezvous.all_gather("load its weights", None)
+    if device.gpu:
         with (
             phases("kernels.compile") as noted,
             _rehearsal(model, draft, limits, vocab, settings) as blocks,
         ):
-            measured = free - target.gpu.free_memory() - blocks * memory.block
+            measured = free - device.gpu.free_memory() - blocks * memory.block
             noted["variants"] = getattr(model.kernels, "variants", None)
-        target.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
+        device.gpu.free_memory()  # The rehearsal's buffers go back to the driver.
         limits, why = fit(memory := replace(memory, measured=measured))
 
     with phases(
@@ -138,7 +143,7 @@ def _load(
     if settings.graphs == "auto":
         runner.capture(phases)
         resolved["graphs"] = Resolved("on", "steps replay what was captured at start")
-    if target.gpu:
+    if device.gpu:
         from tailrace.engine.runner.selfcheck import self_check
 
         with phases("self_check"):
@@ -151,12 +156,12 @@ def _load(
     leader = Leader(runner, group, settings.rank_timeout) if group and not group.rank else None
     speculating = speculator(model, draft, runner, pool, limits, leader) if limits.drafts else None
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens, speculating)
-    ranks = roll_call(group, target, memory.weights, runner.pages.block_bytes) if group else []
-    return Loaded(
+    ranks = describe_ranks(group, device, memory.weights, runner.pages.block_bytes) if group else []
+    return LoadedEngine(
         runner,
         scheduler,
         model.kernels.name,
-        target.description,
+        device.description,
         vocab,
         limits,
         memory,
@@ -170,7 +175,7 @@ def _agreed(
     group: Group, own: Limits, why: dict[str, Resolved]
 ) -> tuple[Limits, dict[str, Resolved]]:
     """Ranks differ in memory and in cores, but run the same steps."""
-    each = group.meeting.share("size its buffers", astuple(own))
+    each = group.rendezvous.all_gather("size its buffers", astuple(own))
     least = Limits(*map(min, zip(*each, strict=True)))
     settings = {
         "max_model_len": least.context,

@@ -2,10 +2,27 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tailrace.engine.plan import StepPlan
 from tailrace.engine.sequence import Sequence
-from tailrace.engine.speculation.drafter import Round
+from tailrace.telemetry.records import Phase
+
+
+class DraftOffer(NamedTuple):
+    most: int  # Tokens that it could draft.
+    kind: int = 0  # Acceptance is tracked apart for each.
+    backlog: int = 0  # Tokens that it would have to compute first.
+
+
+@dataclass(slots=True)
+class DraftRound:
+    """The drafting for one step."""
+
+    offers: dict[Sequence, DraftOffer] = field(default_factory=dict)
+    phase: Phase | None = None  # If anything was asked for.
+    drafted: dict[Sequence, list[int]] = field(default_factory=dict)  # Before any were cut.
+    seconds: float = 0  # Of a model's passes. Other drafting counts as part of the step.
 
 
 @dataclass(slots=True)
@@ -17,7 +34,7 @@ class Step:
     planned_at: int = field(default_factory=time.time_ns)
     overlapped: bool = False  # The step before it was still in flight when it was planned.
     had_room: bool = False  # Only its budget kept a waiting request out.
-    drafting: Round = field(default_factory=Round)
+    drafting: DraftRound = field(default_factory=DraftRound)
 
     def add(self, sequence: Sequence) -> None:
         plan = self.plan

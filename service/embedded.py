@@ -10,9 +10,11 @@ from typing import Any, Self
 
 from tailrace.engine.errors import EngineError, RequestError, StartupError
 from tailrace.engine.request import FinishReason
-from tailrace.service.ledger import Ledger
-from tailrace.service.schemas import Body, ChatRequest, CompletionRequest, Generation, parse
-from tailrace.service.served import ServedModel
+from tailrace.service.generation.dialect import Endpoint
+from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.request_log import RequestLog
+from tailrace.service.openai.endpoints import CHAT, COMPLETION
+from tailrace.service.openai.requests import Generation
 from tailrace.service.settings import Given, ServerSettings, build_settings
 
 
@@ -44,8 +46,8 @@ class Engine:
         }
         built = build_settings(given)
         with contextlib.ExitStack() as stack:
-            ledger = stack.enter_context(contextlib.closing(Ledger(built.name)))
-            served = stack.enter_context(contextlib.closing(ServedModel(built, ledger)))
+            request_log = stack.enter_context(contextlib.closing(RequestLog(built.name)))
+            served = stack.enter_context(contextlib.closing(ServedModel(built, request_log)))
             # Also at exit, where a thread that is still inside a kernel would abort the process.
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._model: ServedModel | None = served
@@ -57,13 +59,13 @@ class Engine:
         Iterating raises RequestError for a bad request, and EngineError if the engine fails.
         Leaving the loop early cancels the request.
         """
-        return self._stream(CompletionRequest, fields, prompt=prompt)
+        return self._stream(COMPLETION, fields, prompt=prompt)
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]], **fields: Any
     ) -> AsyncGenerator[Chunk, None]:
         """Like `generate`, for the assistant's next turn."""
-        return self._stream(ChatRequest, fields, messages=messages)
+        return self._stream(CHAT, fields, messages=messages)
 
     def close(self) -> None:
         """Frees the model. Requests that are still open end with an EngineError."""
@@ -83,9 +85,9 @@ class Engine:
         await asyncio.to_thread(self.close)
 
     async def _stream(
-        self, kind: type[Body], fields: dict[str, Any], **content: object
+        self, endpoint: Endpoint[Any], fields: dict[str, Any], **content: object
     ) -> AsyncGenerator[Chunk, None]:
-        known = Generation.__struct_fields__ + ("chat_template_kwargs",) * (kind is ChatRequest)
+        known = Generation.__struct_fields__ + ("chat_template_kwargs",) * (endpoint is CHAT)
         for name in fields:
             if name not in known:
                 raise RequestError(f"`{name}` is not a field; these are: {', '.join(known)}", name)
@@ -93,10 +95,14 @@ class Engine:
             raise EngineError("the engine is closed")
         if os.getpid() != self._process:
             raise EngineError("an Engine does not survive a fork; make one in each process")
-        with self._model.ledger.visit(kind) as visit:
-            async for piece in await self._model.admit(parse(fields | content, kind), visit, False):
+        with self._model.request_log.track(endpoint) as ctx:
+            model, body = self._model, endpoint.parse(fields | content)
+            prepared = await model.prepare(endpoint, body, ctx, parse_output=False)
+            deltas = model.start(prepared, ctx)
+            del model  # An open generator must not keep a closed engine's weights.
+            async for delta in deltas:
                 yield Chunk(
-                    text=piece.parts.content,
-                    token_ids=(piece.output.token,),
-                    finish_reason=piece.choice.finish_reason,
+                    text=delta.text,
+                    token_ids=(delta.output.token,),
+                    finish_reason=delta.choice.finish_reason,
                 )

@@ -1,3 +1,3 @@
-from tailrace.service.cli import main
+from tailrace.service.cli.main import main
 
 main(prog_name="tailrace")

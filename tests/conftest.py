@@ -100,8 +100,8 @@ def drafters(trained, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model(note):
-    from tailrace.engine.models.checkpoint import Checkpoint
-    from tailrace.engine.models.hub import DownloadError
+    from tailrace.engine.loading.checkpoint import Checkpoint
+    from tailrace.engine.loading.hub import DownloadError
 
     try:
         Checkpoint(SMOLLM).tensors()

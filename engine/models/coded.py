@@ -13,7 +13,7 @@ Path = Literal["a16", "a8"]
 
 
 @dataclass(slots=True)
-class Paths:
+class ActivationPaths:
     """Chooses the paths of a step, and notes those that were really launched or captured."""
 
     mode: Path | Literal["split"] = "a16"
@@ -51,7 +51,7 @@ class CodedMlp:
     """A dense MLP is one expert, which every token takes."""
 
     experts: object
-    paths: Paths
+    paths: ActivationPaths
 
     def run(self, k: Kernels[Any, Any], x: Activations, caches: object, batch: Batch) -> tuple[()]:
         self.mix(k, x.delta, x.normed, CodedCall(False, in_prompt=batch.in_prompt))

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
-from tailrace.engine.models.coded import Paths
+from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.models.layers import Collective, Launch, Sublayer
+from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.engine.parallel.layers import Spread
 from tailrace.kernels.interface import BLOCK_SIZE, Batch, Kernels, Norm
 
 
@@ -29,7 +29,7 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
-class Merge:
+class MtpMerge:
     """How a multi-token-prediction layer joins a token to the final state of the one before it."""
 
     state_norm: Norm
@@ -47,9 +47,9 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     head: object
-    paths: Paths  # A draft model shares its target's.
-    spread: Spread | None = None  # With other ranks, `spec` has only this one's widths.
-    merge: Merge | None = None
+    paths: ActivationPaths  # A draft model shares its target's.
+    parallel: Parallelism | None = None  # With other ranks, `spec` has only this one's widths.
+    merge: MtpMerge | None = None
 
     def allocate_caches(self, blocks: int) -> list[Any]:
         if self.spec.latent:
@@ -69,8 +69,8 @@ class Decoder:
         `merge`, the earlier states must be in `buffers.normed` to begin with.
         """
         k, x, unused = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
-        if self.spread and self.spread.share.by_tensor:
-            yield self.spread.embed(k, x.residual, self.embedding, batch.tokens)
+        if self.parallel and self.parallel.shard.by_tensor:
+            yield self.parallel.embed(k, x.residual, self.embedding, batch.tokens)
         else:
             k.embed(x.residual, self.embedding, batch.tokens)
         delta = None
@@ -100,7 +100,7 @@ class Decoder:
         """
         picked = buffers.delta[: len(batch.picks)]
         self.kernels.select(picked, buffers.normed, batch.picks)
-        if self.spread and self.spread.share.by_tensor:
-            return [self.spread.score(self.kernels, logits, picked, self.head)]
+        if self.parallel and self.parallel.shard.by_tensor:
+            return [self.parallel.score(self.kernels, logits, picked, self.head)]
         self.kernels.linear(logits, picked, self.head)
         return []

@@ -92,10 +92,10 @@ def read_rope(config: Any, head_dim: int, partial: bool = False) -> Rope:
     kind = given.get("rope_type", "default")
     if kind not in _RULES:
         raise StartupError(f"rope type {kind!r} is not supported; these are: {', '.join(_RULES)}")
-    share = given.get("partial_rotary_factor") or 1
-    if share != 1 and not partial:
+    shard = given.get("partial_rotary_factor") or 1
+    if shard != 1 and not partial:
         raise StartupError(f"{config.model_type} takes no partial_rotary_factor other than 1")
-    rotated = int(head_dim * share)
+    rotated = int(head_dim * shard)
     if head_dim % 2 or rotated % 2 or not 0 < rotated <= head_dim:
         raise StartupError(f"{rotated} of a head's {head_dim} dimensions can't rotate in pairs")
     plain = 1 / given["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated)

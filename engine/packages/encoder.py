@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.engine.models.mlps import MlpSource
-from tailrace.engine.models.packing import Linear
+from tailrace.engine.models.sources import Linear, MlpSource
 from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.trellis import (
     ATOM,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.engine.models.mlps import MlpSource
+from tailrace.engine.models.sources import MlpSource
 from tailrace.engine.packages.manifest import Descriptor
 from tailrace.kernels.trellis import ATOM, STREAMS, Code, CodedWeights
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import PackageError
-from tailrace.engine.models.mlps import MlpSource
-from tailrace.engine.models.share import Share
+from tailrace.engine.models.shard import Shard
+from tailrace.engine.models.sources import MlpSource, Part
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.engine.models.tensors import Part
 from tailrace.engine.packages import layout
 from tailrace.engine.packages.manifest import FLOATS, MANIFEST, sha256
 from tailrace.engine.packages.seal import SealedFolder
@@ -44,9 +43,9 @@ class Package:
         files = self.sealed.manifest.contents.files
         return sum(files[name].size for name in {tensor.file for tensor in self._tensors.values()})
 
-    def resident_bytes(self, int8_bytes: float, predicts: bool, share: Share) -> int:
+    def resident_bytes(self, int8_bytes: float, predicts: bool, shard: Shard) -> int:
         """Of a rank's share. `predicts` adds the first multi-token-prediction layer."""
-        both = share.parameters(predicts), Share.of(share.whole).parameters(predicts)
+        both = shard.parameters(predicts), Shard.of(shard.whole).parameters(predicts)
         coded, other = (own / max(whole, 1) for own, whole in zip(*both, strict=True))
         factors = {"U8": coded, "I8": other * int8_bytes}
         names = (n for n in self._within(int(predicts)) if not n.endswith(layout.INT8_SCALES))

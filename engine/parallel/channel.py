@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.engine.parallel.meeting import START_SECONDS, Meeting
+from tailrace.engine.parallel.rendezvous import START_SECONDS, Rendezvous
 from tailrace.engine.parallel.timeouts import (
     MISSING,
     Counters,
@@ -24,7 +24,7 @@ from tailrace.engine.parallel.timeouts import (
     connection_closed,
     timed_out,
 )
-from tailrace.engine.parallel.wires import ClosedError, LateError, Wire
+from tailrace.engine.parallel.transport import ClosedError, LateError, Transport
 
 Count = Callable[[Mapping[int, Tensor]], Counters]
 """From the messages that have arrived, by peer."""
@@ -58,15 +58,15 @@ def _slot(buffers: Tensor, side: int, peer: int, shape: Sequence[int], dtype: to
 
 
 class Channel:
-    def __init__(self, wire: Wire, meeting: Meeting, position: Position) -> None:
-        self.wire, self._meeting, self._position = wire, meeting, position
+    def __init__(self, transport: Transport, rendezvous: Rendezvous, position: Position) -> None:
+        self.transport, self._rendezvous, self._position = transport, rendezvous, position
         self.capacity = 0
 
     def reserve(self, size: int) -> None:
         """For messages of up to this many bytes."""
         if size > self.capacity:
-            shape = 2, self._meeting.size, size + -size % 16 + 16
-            buffers = torch.empty(shape, dtype=torch.uint8, device=self.wire.device)
+            shape = 2, self._rendezvous.size, size + -size % 16 + 16
+            buffers = torch.empty(shape, dtype=torch.uint8, device=self.transport.device)
             self._slot = functools.lru_cache(4096)(functools.partial(_slot, buffers))
             self.capacity = size
 
@@ -94,20 +94,20 @@ class Channel:
         incoming = {peer: slot.message for peer, slot in slots.items()}
         start, at = time.monotonic(), self._position
         try:
-            self.wire.transfer(outgoing, incoming, at.limit + grace)
+            self.transport.transfer(outgoing, incoming, at.limit + grace)
         except (LateError, ClosedError) as failure:
             caller, seconds = sys._getframe(1), time.monotonic() - start
             source = f"{caller.f_globals['__name__'].replace('.', '/')}.py:{caller.f_lineno}"
-            where = self._meeting.rank, at.step, at.layer, at.local_experts
+            where = self._rendezvous.rank, at.step, at.layer, at.local_experts
             wait = Wait(operation, source, round(seconds, 3), at.limit + grace, *where)
             if isinstance(failure, ClosedError):
-                raise connection_closed(wait, failure.peer, self._meeting.reported()) from None
+                raise connection_closed(wait, failure.peer, self._rendezvous.reported()) from None
             raise timed_out(wait, self._read(slots, count), failure.sending_to) from None
         return {peer: slot.payload for peer, slot in slots.items()}
 
     def _read(self, slots: Mapping[int, _Slot], count: Count | None) -> Counters:
         """Each flag is read once, and a payload stands still once its flag is set."""
-        peek = self.wire.peek
+        peek = self.transport.peek
         arrived = {p: peek(slot.payload) for p, slot in slots.items() if peek(slot.flag) != MISSING}
         if count:
             return count(arrived)

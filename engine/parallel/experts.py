@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.engine.models.share import scaled, spans
+from tailrace.engine.models.shard import scaled, spans
 from tailrace.engine.parallel.channel import Count
 from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.timeouts import MISSING, Counters, Operation
 from tailrace.kernels.interface import ExpertShape
 
 
-class Visitors(NamedTuple):
+class ReceivedTokens(NamedTuple):
     """A row for each choice that has come to this rank, as `Kernels.mix` takes them."""
 
     out: Tensor  # [rows, hidden]
@@ -59,7 +59,7 @@ class Dispatcher:
         most = -(-tokens // group.size) * self.fan_out * hidden * like.itemsize
         group.data.reserve(max(most, 4 * self._shape.count))
         integers = partial(like.new_zeros, dtype=torch.int32)
-        self._buffers = Visitors(
+        self._buffers = ReceivedTokens(
             like.new_zeros(rows, hidden),
             like.new_zeros(rows, hidden),
             integers(rows, 1),
@@ -67,22 +67,26 @@ class Dispatcher:
             integers(rows),
         )
 
-    def visitors(self, rows: int, marked: bool) -> Visitors:
+    def received_tokens(self, rows: int, marked: bool) -> ReceivedTokens:
         out, x, choices, weights, marks = (buffer[:rows] for buffer in self._buffers)  # type: ignore[index]
-        return Visitors(out, x, choices, weights, marks if marked else None)
+        return ReceivedTokens(out, x, choices, weights, marks if marked else None)
 
     def run(
-        self, x: Tensor, choices: Tensor, in_prompt: Tensor | None, mix: Callable[[Visitors], None]
+        self,
+        x: Tensor,
+        choices: Tensor,
+        in_prompt: Tensor | None,
+        mix: Callable[[ReceivedTokens], None],
     ) -> Tensor:
         """For this rank's tokens, each chosen expert's result. [tokens, active, hidden]"""
         group, (_, active), hidden = self._group, choices.shape, self._shape.hidden
         with group.phases("expert.dispatch", layer=group.position.layer, tokens=len(x)) as noted:
-            order = choices.flatten().argsort(stable=True)
+            command = choices.flatten().argsort(stable=True)
             sizes, table = self._announce(choices)
             noted["tokens_per_expert"] = [sum(counts) for counts in zip(*table, strict=True)]
             coming = [sum(counts) for counts in table]
-            here = self.visitors(sum(coming), in_prompt is not None)
-            tokens, count = order // active, partial(deliveries, group.rank, table)
+            here = self.received_tokens(sum(coming), in_prompt is not None)
+            tokens, count = command // active, partial(deliveries, group.rank, table)
             torch.cat(self._trade("dispatch", x[tokens], sizes, coming, count), out=here.x)
             if in_prompt is not None and here.in_prompt is not None:
                 marks = self._trade("dispatch", in_prompt[tokens], sizes, coming, count)
@@ -94,8 +98,8 @@ class Dispatcher:
             here.choices.copy_(torch.tensor(experts, dtype=torch.int32)[:, None])
             mix(here)
         with group.phases("expert.combine", layer=group.position.layer):
-            results = x.new_empty(len(order), hidden)
-            results[order] = torch.cat(self._trade("combine", here.out, coming, sizes))
+            results = x.new_empty(len(command), hidden)
+            results[command] = torch.cat(self._trade("combine", here.out, coming, sizes))
         return results.view(len(x), active, hidden)
 
     def _announce(self, choices: Tensor) -> tuple[list[int], list[list[int]]]:

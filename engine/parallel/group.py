@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tailrace.engine.models.share import spans
+from tailrace.engine.models.shard import spans
 from tailrace.engine.parallel.channel import Channel, Position
-from tailrace.engine.parallel.meeting import Meeting
+from tailrace.engine.parallel.rendezvous import Rendezvous
 from tailrace.engine.parallel.timeouts import Operation
-from tailrace.engine.parallel.wires import GlooWire, NcclWire, Wire
+from tailrace.engine.parallel.transport import GlooTransport, NcclTransport, Transport
 from tailrace.telemetry.records import Phases
 
 _CONNECT_SECONDS = 120
@@ -22,23 +22,23 @@ _ONE_ROUND_BYTES = 1 << 16  # Up to here, a second round would cost more than th
 
 
 class Group:
-    def __init__(self, meeting: Meeting, device: torch.device) -> None:
-        self.meeting, self.rank, self.size = meeting, meeting.rank, meeting.size
+    def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
+        self.rendezvous, self.rank, self.size = rendezvous, rendezvous.rank, rendezvous.size
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
         self.position = Position()
         self.phases = Phases()  # Of the current step.
         ours = self.rank, self.size
-        host_store, device_store = (dist.PrefixStore(name, meeting.store) for name in "hd")
-        host = GlooWire(host_store, *ours, meeting.address, _CONNECT_SECONDS)
+        host_store, device_store = (dist.PrefixStore(name, rendezvous.store) for name in "hd")
+        host = GlooTransport(host_store, *ours, rendezvous.address, _CONNECT_SECONDS)
         on_gpu = device.type == "cuda"
-        wire: Wire = NcclWire(device_store, meeting, device) if on_gpu else host
-        self.orders = Channel(host, meeting, self.position)
-        self.data = Channel(wire, meeting, self.position)
+        transport: Transport = NcclTransport(device_store, rendezvous, device) if on_gpu else host
+        self.commands = Channel(host, rendezvous, self.position)
+        self.data = Channel(transport, rendezvous, self.position)
 
     def close(self) -> None:
         """Peers that wait on the host for this rank fail at once."""
-        for wire in {self.orders.wire, self.data.wire}:
-            wire.close()
+        for transport in {self.commands.transport, self.data.transport}:
+            transport.close()
 
     def reserve(self, rows: int, row_bytes: int) -> None:
         """For sums and gatherings of up to this size."""

@@ -11,22 +11,22 @@ from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.layers import Collective, Launch, Mixture, Sublayer
-from tailrace.engine.models.share import Share, scaled, spans
-from tailrace.engine.parallel.experts import Dispatcher, Visitors
+from tailrace.engine.models.shard import Shard, scaled, spans
+from tailrace.engine.parallel.experts import Dispatcher, ReceivedTokens
 from tailrace.engine.parallel.group import Group
 from tailrace.kernels.interface import Batch, Kernels
 
 
-class Spread:
+class RankParallelism:
     """What the decoder of one rank needs of the others."""
 
-    def __init__(self, group: Group, share: Share) -> None:
-        self.group, self.share, mixture = group, share, share.whole.mixture
-        self.dispatcher = Dispatcher(group, mixture.shape) if share.by_expert and mixture else None
+    def __init__(self, group: Group, shard: Shard) -> None:
+        self.group, self.shard, mixture = group, shard, shard.whole.mixture
+        self.dispatcher = Dispatcher(group, mixture.shape) if shard.by_expert and mixture else None
         self._dispatched: list[Dispatched] = []
 
     def attention(self, own: Sublayer, layer: int) -> Sublayer:
-        return Summed(own, self, layer) if self.share.by_tensor else own
+        return Summed(own, self, layer) if self.shard.by_tensor else own
 
     def mlp(self, own: Sublayer, layer: int) -> Sublayer:
         if self.dispatcher and isinstance(own, Mixture):
@@ -36,8 +36,8 @@ class Spread:
 
     def reserve(self, tokens: int, picks: int, like: Tensor) -> int:
         """Returns the most rows that a kernel may be given. `like` has the activations' type."""
-        spec, size = self.share.whole, self.group.size
-        logits = picks * -(-spec.vocab // size) if self.share.by_tensor else 0
+        spec, size = self.shard.whole, self.group.size
+        logits = picks * -(-spec.vocab // size) if self.shard.by_tensor else 0
         self.group.reserve(tokens, 4 * spec.hidden)
         self.group.data.reserve(4 * logits)
         if self.dispatcher is None:
@@ -59,7 +59,7 @@ class Spread:
 
     def embed(self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor) -> Collective:
         """A token's owner looks it up, and the other ranks add zeros."""
-        own = self.share.vocab
+        own = self.shard.vocab
 
         def work() -> None:
             local = ids - own.start
@@ -71,7 +71,7 @@ class Spread:
 
     def score(self, k: Kernels[Any, Any], logits: Tensor, x: Tensor, head: object) -> Collective:
         """Every rank gets all the logits, and so samples the same tokens."""
-        own = logits.view(-1)[: len(x) * len(self.share.vocab)].view(len(x), -1)
+        own = logits.view(-1)[: len(x) * len(self.shard.vocab)].view(len(x), -1)
         k.linear(own, x, head)
         parts = [logits[:, scaled(s)] for s in spans(logits.shape[1], self.group.size)]
         return self.collective(None, partial(self.group.gather, "all-reduce", own, parts))
@@ -82,14 +82,14 @@ class Summed:
     """Each rank has some of its heads or channels, and their results add up."""
 
     own: Sublayer
-    spread: Spread
+    parallel: RankParallelism
     layer: int
 
     def run(
         self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
     ) -> Iterator[Launch]:
         yield from self.own.run(k, x, caches, batch)
-        yield self.spread.collective(self.layer, partial(self.spread.group.all_reduce, x.delta))
+        yield self.parallel.collective(self.layer, partial(self.parallel.group.all_reduce, x.delta))
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,16 +97,16 @@ class Dispatched:
     """Each rank routes some of the tokens, and has some of the experts."""
 
     own: Mixture
-    spread: Spread
+    parallel: RankParallelism
     dispatcher: Dispatcher
     layer: int
 
     def run(
         self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
     ) -> Iterator[Launch]:
-        group = self.spread.group
+        group = self.parallel.group
         shares = [scaled(s) for s in spans(len(x.delta), group.size)]
-        parts, mine = [x.delta[share] for share in shares], shares[group.rank]
+        parts, mine = [x.delta[shard] for shard in shares], shares[group.rank]
         ours = replace(x.first(len(parts[group.rank])), normed=x.normed[mine])
         marks = None if batch.in_prompt is None else batch.in_prompt[mine]
 
@@ -121,7 +121,7 @@ class Dispatched:
                 total += weighted
             group.gather("combine", total.to(x.delta.dtype), parts)
 
-        yield self.spread.collective(self.layer, work)
+        yield self.parallel.collective(self.layer, work)
 
     def warm_up(self, k: Kernels[Any, Any], x: Activations, split: bool) -> None:
         sizes = [
@@ -130,10 +130,12 @@ class Dispatched:
             for size in (1 << doubling, (1 << doubling) + 1)
         ]
         for size, marked in itertools.product(sizes, {False, split}):
-            here = self.dispatcher.visitors(size, marked)
+            here = self.dispatcher.received_tokens(size, marked)
             self._mix(k, here)
             ours = x.first(size)
-            self.own.route(k, ours, self.dispatcher.visitors(len(ours.delta), marked).in_prompt)
+            self.own.route(
+                k, ours, self.dispatcher.received_tokens(len(ours.delta), marked).in_prompt
+            )
 
-    def _mix(self, k: Kernels[Any, Any], here: Visitors) -> None:
+    def _mix(self, k: Kernels[Any, Any], here: ReceivedTokens) -> None:
         self.own.mix(k, here.out, here.x, here.choices, here.weights, False, here.in_prompt)

@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import RankError, one_line
+from tailrace.engine.parallel.commands import Command, CommandChannel, Status, Work
 from tailrace.engine.parallel.group import Group
-from tailrace.engine.parallel.orders import Order, Orders, Status, Work
 from tailrace.engine.parallel.timeouts import mismatch
-from tailrace.engine.plan import DraftPlan, Move, StepPlan, StepResult
+from tailrace.engine.plan import DraftPlan, Drafts, Move, StepPlan, StepResult
 from tailrace.engine.runner.runner import Runner
-from tailrace.engine.speculation.drafter import Drafts
 from tailrace.telemetry.records import DispatchRecord, Execution, Phases, SpanIds, StepRecord
 
 _log = logging.getLogger(__name__)
@@ -32,7 +31,7 @@ Record = Callable[[StepRecord | DispatchRecord | Execution], None]
 
 class _Rank:
     def __init__(self, runner: Runner, group: Group, limit: float) -> None:
-        self._runner, self._group, self._orders = runner, group, Orders(group)
+        self._runner, self._group, self._commands = runner, group, CommandChannel(group)
         self._limit = limit
         self._pulse = min(1, limit / 4)  # An idle group's seconds between orders.
         self._number = self._sampled = 0
@@ -75,7 +74,7 @@ class _Rank:
         traceback = None if error is cause else cause
         _log.error("%s", error, exc_info=traceback, extra={"fields": error.facts})
         if error.facts.get("verdict") != "closed":
-            group.meeting.report(str(error))
+            group.rendezvous.report(str(error))
         group.close()
         return error
 
@@ -92,7 +91,7 @@ class Leader(_Rank):
         self._turn, self._stopped = threading.Lock(), threading.Event()
         self._next_turn = threading.Lock()
         self._ended: RankError | None = None
-        self._last_order = 0.0
+        self._last_command = 0.0
         self._record: Record = lambda _: None
 
     def start(self, record: Record, on_failure: Callable[[RankError], None]) -> None:
@@ -111,9 +110,9 @@ class Leader(_Rank):
         with self._leading(plan):
             return self._draft(plan)
 
-    def copy(self, sizes: list[int], blocks: Sequence[int], parcel: Tensor, inward: bool) -> None:
+    def copy(self, sizes: list[int], blocks: Sequence[int], payload: Tensor, inward: bool) -> None:
         """`Pages.copy` for all ranks, whose blocks have these sizes. For any thread."""
-        own, *others = torch.split(parcel, [size * len(blocks) for size in sizes])
+        own, *others = torch.split(payload, [size * len(blocks) for size in sizes])
         shares, data = dict(enumerate(others, 1)), self._group.data
         shapes = {rank: (len(share),) for rank, share in shares.items()}
         with self._leading(Move(list(blocks), inward)):
@@ -145,7 +144,7 @@ class Leader(_Rank):
                 with contextlib.suppress(RankError):
                     # Only the second answer shows that the first order was read.
                     for _ in range(2):
-                        self._orders.give(Order(self._number, kept=self._kept, stop=True))
+                        self._commands.give(Command(self._number, kept=self._kept, stop=True))
         finally:
             self._turn.release()
 
@@ -159,7 +158,7 @@ class Leader(_Rank):
             self._begin(work, SpanIds.new())
             start = self._began
             try:
-                self._give(Order(self._number, work, graph, self._parent, self._kept))
+                self._give(Command(self._number, work, graph, self._parent, self._kept))
                 self._began = time.time_ns()
                 yield
             except Exception as cause:
@@ -168,14 +167,14 @@ class Leader(_Rank):
                 self._ended = error = self._end_group(cause)
                 self._record(DispatchRecord(start, self._group.size, self._execution(error)))
                 raise error from None
-            self._last_order = time.monotonic()
+            self._last_command = time.monotonic()
 
-    def _give(self, order: Order) -> None:
+    def _give(self, command: Command) -> None:
         step = self._group.position.step
-        for peer, status in self._orders.give(order).items():
-            if status.expects != order.number:
+        for peer, status in self._commands.give(command).items():
+            if status.expects != command.number:
                 raise mismatch(
-                    0, step, f"rank {peer} expected order {status.expects}, not {order.number}"
+                    0, step, f"rank {peer} expected order {status.expects}, not {command.number}"
                 )
             if status.sampled != self._sampled:
                 raise mismatch(0, step, f"rank {peer} had sampled other tokens than rank 0")
@@ -188,7 +187,7 @@ class Leader(_Rank):
             while not self._stopped.wait(self._pulse / 2):
                 if (
                     not self._turn.locked()
-                    and time.monotonic() - self._last_order > self._pulse / 2
+                    and time.monotonic() - self._last_command > self._pulse / 2
                 ):
                     with self._leading(None):
                         pass
@@ -202,27 +201,27 @@ class Follower(_Rank):
             while True:
                 self._begin(None, self._parent)
                 status = Status(self._number, self._sampled, wants_to_stop())
-                order = self._orders.take(status, self._pulse)
+                command = self._commands.take(status, self._pulse)
                 # Whether a step gets spans is decided only once it has ended.
-                if latest and latest.step == order.kept:
+                if latest and latest.step == command.kept:
                     record(latest)
                     latest = None
-                if order.stop:
+                if command.stop:
                     with contextlib.suppress(RankError):
-                        self._orders.take(status, 0)
+                        self._commands.take(status, 0)
                     return
-                latest = self._obey(order) or latest
+                latest = self._obey(command) or latest
         except Exception as cause:
             error = self._end_group(cause)
             record(self._execution(error))
             raise error from None
 
-    def _obey(self, order: Order) -> Execution | None:
-        work, group = order.work, self._group
-        self._begin(work, order.parent or self._parent)
+    def _obey(self, command: Command) -> Execution | None:
+        work, group = command.work, self._group
+        self._begin(work, command.parent or self._parent)
         place = group.rank, group.position.step
-        if order.number != self._number:
-            raise mismatch(*place, f"order {order.number} came in place of {self._number}")
+        if command.number != self._number:
+            raise mismatch(*place, f"order {command.number} came in place of {self._number}")
         self._number += 1
         if isinstance(work, DraftPlan):
             self._draft(work)
@@ -230,8 +229,8 @@ class Follower(_Rank):
             self._move(work)
         if not isinstance(work, StepPlan):
             return None
-        if (graph := self._graph(work)) != order.graph:
-            raise mismatch(*place, f"rank 0 runs {order.graph}, but this rank would run {graph}")
+        if (graph := self._graph(work)) != command.graph:
+            raise mismatch(*place, f"rank 0 runs {command.graph}, but this rank would run {graph}")
         self._step(work)
         return self._execution()
 

@@ -10,7 +10,7 @@ from tailrace.engine.limits import Limits
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.layers import Collective
-from tailrace.engine.plan import DraftPlan, Feed
+from tailrace.engine.plan import DraftPlan, Drafts, Feed
 from tailrace.engine.runner.graphs import (
     Buckets,
     Captured,
@@ -22,7 +22,6 @@ from tailrace.engine.runner.graphs import (
 )
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.sampling.params import Variant
-from tailrace.engine.speculation.drafter import Drafts
 
 
 class DraftRunner:

@@ -15,9 +15,9 @@ from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.drafts import DraftRunner
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, attending, run
 from tailrace.engine.runner.inputs import Inputs, Shape
+from tailrace.engine.runner.pages import Pages
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
-from tailrace.engine.transfer.parcels import Pages
 from tailrace.kernels.interface import BLOCK_SIZE, Batch
 from tailrace.telemetry.records import Phases
 
@@ -61,8 +61,8 @@ class Runner:
         specs = [spec, draft.spec] if draft else [spec]
         indexed = limits.context if any(each.indexer for each in specs) else 0
         tokens = limits.step_tokens
-        if model.spread:
-            tokens = model.spread.reserve(tokens, limits.picks, self._activations.delta)
+        if model.parallel:
+            tokens = model.parallel.reserve(tokens, limits.picks, self._activations.delta)
         kernels.reserve(tokens, limits.picks, max(each.vocab for each in specs), indexed)
 
     @property
@@ -86,8 +86,8 @@ class Runner:
             self._score(plan, shape, self._model)()
         for _, region in self.drafts.dummy_passes() if self.drafts else ():
             run(region)
-        if self._model.spread:
-            self._model.spread.warm_up(self._kernels, self._activations, self.paths.split)
+        if self._model.parallel:
+            self._model.parallel.warm_up(self._kernels, self._activations, self.paths.split)
 
     def capture(self, phases: Phases | None = None) -> None:
         """Captures every graph. Call it before the first step."""

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.costs import Costs
-from tailrace.engine.speculation.drafter import Offer
+from tailrace.engine.step import DraftOffer
 
 _LATER = -1  # The kind of every draft that follows an accepted one.
 _MARGIN = 1.03  # Over the plain rate, since the estimates are rough.
@@ -44,7 +44,9 @@ class Depths:
         # Seconds for probes. A round needs a quarter and takes half, so a costly one brings more.
         self._credit = 0.0
 
-    def choose(self, offers: dict[Sequence, Offer], batch: int, room: int) -> dict[Sequence, int]:
+    def choose(
+        self, offers: dict[Sequence, DraftOffer], batch: int, room: int
+    ) -> dict[Sequence, int]:
         """For a step of `batch` requests and at most `room` drafts. It changes nothing."""
         if not (offers and self._costs.step(batch)):
             return {}
@@ -89,7 +91,9 @@ class Depths:
         left = statistics.median_low([n - made for n in self._replies if n > made] or [0])
         return min(_HORIZON, 1 + min(max(left, made), sequence.remaining) // 2)
 
-    def _best(self, offers: dict[Sequence, Offer], batch: int, room: int) -> dict[Sequence, int]:
+    def _best(
+        self, offers: dict[Sequence, DraftOffer], batch: int, room: int
+    ) -> dict[Sequence, int]:
         costs = self._costs
         seconds = costs.step(batch)
         token_seconds, each = seconds / batch, costs.slope * (1 + costs.share)
@@ -115,7 +119,7 @@ class Depths:
                 best, taken = tokens / seconds, count
         return {sequence: depth for _, depth, _, sequence in drafts[:taken]}
 
-    def _probe(self, offers: dict[Sequence, Offer]) -> dict[Sequence, int]:
+    def _probe(self, offers: dict[Sequence, DraftOffer]) -> dict[Sequence, int]:
         costs = self._costs
         sequence = min(offers, key=lambda s: (offers[s].backlog, -offers[s].kind))
         spare = self._credit - costs.backlog(offers[sequence].backlog)

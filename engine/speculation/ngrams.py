@@ -3,9 +3,9 @@
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from tailrace.engine.plan import StepPlan
+from tailrace.engine.plan import Drafts, StepPlan
 from tailrace.engine.sequence import Sequence
-from tailrace.engine.speculation.drafter import Drafts, Offer
+from tailrace.engine.step import DraftOffer
 
 _LENGTHS = (1, 2, 4, 8)
 
@@ -19,9 +19,9 @@ class NgramDrafter:
         # A character for each token, so that the search is `str`'s own.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
 
-    def offer(self, sequence: Sequence) -> Offer | None:
+    def offer(self, sequence: Sequence) -> DraftOffer | None:
         length, _ = self._match(sequence)
-        return Offer(self._most, length) if length else None
+        return DraftOffer(self._most, length) if length else None
 
     def draft(self, step: StepPlan, depths: dict[Sequence, int]) -> Drafts:
         drafts = []

@@ -7,18 +7,18 @@ the very token that was sampled before it. So the tokens are those of plain deco
 import time
 from collections.abc import Collection, Iterable
 
+from tailrace.engine.draft_strategy import DraftStrategy
 from tailrace.engine.kv.blocks import BlockPool
-from tailrace.engine.plan import StepPlan, StepResult
+from tailrace.engine.plan import Drafts, StepPlan, StepResult
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.costs import Costs
 from tailrace.engine.speculation.depths import Depths
-from tailrace.engine.speculation.drafter import Drafter, Drafts, Offer, Round
-from tailrace.engine.speculation.strategy import Strategy
-from tailrace.engine.step import Step
+from tailrace.engine.speculation.drafter import Drafter
+from tailrace.engine.step import DraftOffer, DraftRound, Step
 from tailrace.telemetry.records import Attributes, Phase
 
 
-class Speculator(Strategy):
+class Speculator(DraftStrategy):
     drafts = True
 
     def __init__(self, drafter: Drafter, blocks: BlockPool, picks: int) -> None:
@@ -31,21 +31,21 @@ class Speculator(Strategy):
         """A step with drafts is alone in flight: they follow tokens that the host has seen, and
         the next step depends on how many are accepted.
         """
-        batch = [sequence for sequence in running if not sequence.landing]
+        batch = [sequence for sequence in running if not sequence.transfer]
         return newest.plan.verifies or bool(self._choose(self._offers(batch), len(batch)))
 
     def extend(self, step: Step) -> None:
         step.drafting = self._draft(step.plan, step.sequences, step.overlapped)
 
-    def _draft(self, plan: StepPlan, batch: list[Sequence], overlapped: bool) -> Round:
+    def _draft(self, plan: StepPlan, batch: list[Sequence], overlapped: bool) -> DraftRound:
         """An overlapped step gets no drafts, since its last tokens are still on the device."""
         offers = self._offers(batch)
         if overlapped or not (depths := self._choose(offers, len(batch))):
-            return Round(offers)
+            return DraftRound(offers)
         start = time.time_ns()
         depths = {s: room for s, depth in depths.items() if (room := self._grant(plan, s, depth))}
         if not depths:
-            return Round(offers)
+            return DraftRound(offers)
         drafts = self.drafter.draft(plan, depths)
         drafted = dict(zip(depths, drafts.tokens, strict=True))
         for entry, sequence in zip(plan.entries, batch, strict=True):
@@ -61,7 +61,7 @@ class Speculator(Strategy):
             "draft.caught_up_tokens": drafts.caught_up or None,
             "draft.graphs": [name for name, _ in drafts.passes] or None,
         }
-        return Round(offers, Phase("draft", start, end, attributes), drafted, seconds)
+        return DraftRound(offers, Phase("draft", start, end, attributes), drafted, seconds)
 
     def launched(self, step: Step) -> None:
         """A prompt that is leased takes its draft cache along, so no stream waits for it later."""
@@ -95,7 +95,7 @@ class Speculator(Strategy):
         seconds -= costs.share * sum(map(costs.step, drafting))
         costs.saw_backlog(drafts.caught_up, max(seconds, 0))
 
-    def _offers(self, batch: Collection[Sequence]) -> dict[Sequence, Offer]:
+    def _offers(self, batch: Collection[Sequence]) -> dict[Sequence, DraftOffer]:
         if len(batch) >= self._picks or any(sequence.prefilling for sequence in batch):
             return {}
         return {
@@ -104,7 +104,7 @@ class Speculator(Strategy):
             if sequence.remaining > 1 and (offer := self.drafter.offer(sequence))
         }
 
-    def _choose(self, offers: dict[Sequence, Offer], batch: int) -> dict[Sequence, int]:
+    def _choose(self, offers: dict[Sequence, DraftOffer], batch: int) -> dict[Sequence, int]:
         return self.depths.choose(offers, batch, self._picks - batch)
 
     def _grant(self, plan: StepPlan, sequence: Sequence, depth: int) -> int:

@@ -72,8 +72,8 @@ class Nixl:
                 serving.cancel()
                 self._free.append(buffer)
 
-    def ticket(self, parcel: Tensor) -> Ticket:
-        return f"{parcel.data_ptr()} {max(0, parcel.get_device())}".encode()
+    def ticket(self, payload: Tensor) -> Ticket:
+        return f"{payload.data_ptr()} {max(0, payload.get_device())}".encode()
 
     def meet(self, card: bytes) -> str:
         try:

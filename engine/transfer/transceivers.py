@@ -23,7 +23,7 @@ class Transceiver(Protocol):
     def lend(self) -> AbstractAsyncContextManager[Tensor]:
         """A buffer for one parcel at a time, which a receiver can reach."""
 
-    def ticket(self, parcel: Tensor) -> Ticket: ...
+    def ticket(self, payload: Tensor) -> Ticket: ...
 
     def meet(self, card: bytes) -> str:
         """The sender's name, for `redeem`."""
@@ -46,8 +46,8 @@ class Http:
     async def lend(self) -> AsyncIterator[Tensor]:
         yield torch.empty(self._largest, dtype=torch.uint8)
 
-    def ticket(self, parcel: Tensor) -> Ticket:
-        return parcel.numpy().data
+    def ticket(self, payload: Tensor) -> Ticket:
+        return payload.numpy().data
 
     def meet(self, card: bytes) -> str:
         return ""

@@ -10,8 +10,6 @@ from typing import Self
 
 import msgspec
 
-from tailrace.service.schemas import Body, ChatRequest
-
 _PIECE_BYTES = 128  # About a block.
 _MOST_PIECES = 2048
 _REMEMBERED = 1 << 16
@@ -23,8 +21,8 @@ class Prefixes:
     pieces: int
 
     @classmethod
-    def of(cls, body: Body) -> Self:
-        prompt = (body.tools, body.messages) if isinstance(body, ChatRequest) else body.prompt
+    def of(cls, prompt: object) -> Self:
+        """`prompt` is the request's fields that make up its prompt, as the client sent them."""
         text = msgspec.json.encode(prompt)
         ends = range(_PIECE_BYTES, len(text), _PIECE_BYTES)
         pieces = (text[end - _PIECE_BYTES : end] for end in ends[:_MOST_PIECES])
@@ -32,7 +30,7 @@ class Prefixes:
         return cls(list(hashes)[1:], len(ends) + 1)
 
 
-class Memory:
+class PrefixMemory:
     def __init__(self) -> None:
         self._hashes: OrderedDict[int, None] = OrderedDict()  # Oldest first.
 

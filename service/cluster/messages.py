@@ -42,13 +42,13 @@ class Pair(Struct, frozen=True):
 
 
 class Probe(_Message):
-    """A decode worker starts to pair with these. The answer is a `Standing`."""
+    """A decode worker starts to pair with these. The answer is a `WorkerStatus`."""
 
     prefill: list[Peer] = []
     dropped: list[str] = []  # The URLs of prefill workers that are not worth waiting for.
 
 
-class Standing(_Message):
+class WorkerStatus(_Message):
     role: str
     instance: str
     state: Literal["loading", "ready", "draining", "failed"]
@@ -109,8 +109,8 @@ class Chunk(_Message, omit_defaults=True):
     summary: Summary | None = None  # With the last.
 
 
-class Offer(_Message):
-    """From a decode worker. The answer is a `Terms`, and then a trial's parcel."""
+class PairingOffer(_Message):
+    """From a decode worker. The answer is a `PairingTerms`, and then a trial's parcel."""
 
     peer: Peer  # The sender, by its own name for itself.
     facts: Facts
@@ -118,7 +118,7 @@ class Offer(_Message):
     obstacle: str | None
 
 
-class Terms(_Message):
+class PairingTerms(_Message):
     transceiver: str | None
     reason: str
     card: bytes = b""
@@ -126,7 +126,7 @@ class Terms(_Message):
 
 
 class Prefill(_Message):
-    """The answer is a `Computed`, then `Parcel`s from block `first` on, then a `Confirmation`."""
+    """Answered by a `Computed`, `BlockPayload`s from block `first` on, and a `Confirmation`."""
 
     operation: ClassVar = "prefill"
     id_prefix: ClassVar = "prefill"
@@ -140,7 +140,7 @@ class Prefill(_Message):
     trace: Facts
 
 
-class Pulse(_Message):
+class Heartbeat(_Message):
     """The call is still waiting for its prompt or for a buffer."""
 
 
@@ -151,14 +151,14 @@ class Computed(_Message):
     waited_seconds: float  # For other requests.
 
 
-class Parcel(_Message):
-    """The next one comes after a `Receipt`."""
+class BlockPayload(_Message):
+    """The next one comes after a `Ack`."""
 
     lease: str
     ticket: memoryview
 
 
-class Receipt(_Message):
+class Ack(_Message):
     lease: str
 
 
@@ -172,7 +172,16 @@ class Refusal(_Message):
     message: str
 
 
-Call = Probe | Query | Generate | Offer | Prefill | Receipt
+Call = Probe | Query | Generate | PairingOffer | Prefill | Ack
 Frame = (
-    Standing | Admitted | Start | Chunk | Terms | Pulse | Computed | Parcel | Confirmation | Refusal
+    WorkerStatus
+    | Admitted
+    | Start
+    | Chunk
+    | PairingTerms
+    | Heartbeat
+    | Computed
+    | BlockPayload
+    | Confirmation
+    | Refusal
 )

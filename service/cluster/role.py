@@ -9,46 +9,49 @@ from collections.abc import Iterator
 from typing import Any
 
 from tailrace.engine.errors import EngineError, StartupError
-from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.settings import Resolved
-from tailrace.engine.startup import Loaded
-from tailrace.engine.transfer import identity, nixl
+from tailrace.engine.transfer import nixl
 from tailrace.engine.transfer.transceivers import Http, Side, Transceiver, choose
+from tailrace.service.cluster import identity
 from tailrace.service.cluster.messages import Pair
-from tailrace.service.intake import Intake
+from tailrace.service.generation.model import ServedModel
 from tailrace.service.settings import Settings
 
 
-def required_agent(settings: Settings) -> Any:
-    """NIXL's, if it was asked for by name. A failure should not have to wait for the weights."""
-    try:
-        return nixl.open_agent() if settings.kv_transceiver == "nixl" else None
-    except StartupError as error:
-        raise StartupError(f"--kv-transceiver nixl can't work: {error}") from None
-
-
 class Role:
-    def __init__(
-        self,
-        settings: Settings,
-        models: tuple[Checkpoint, Checkpoint | None],
-        engine: Loaded,
-        intake: Intake,
-        agent: Any,
-    ) -> None:
-        """`models` are the target and any draft model."""
+    """A prefill or decode worker's identity, transceivers, pairings and transfer counts."""
+
+    def __init__(self, settings: Settings) -> None:
         assert settings.role
-        checkpoint, draft = models
-        self.name, self.setting = settings.role, settings.kv_transceiver
+        self.name: str = settings.role
+        self.setting, self.limit = settings.kv_transceiver, settings.kv_transfer_timeout
         self.instance = secrets.token_hex(8)
-        self.parcels, self.limit = engine.parcels, settings.kv_transfer_timeout
         self.pairs: dict[str, Pair] = {}  # By the peer's URL.
         self.transfers = Counter(open=0, finished=0, failed=0, cancelled=0, blocks=0, bytes=0)
-        self.transceivers: dict[str, Transceiver] = {"http": Http(self.parcels.largest)}
+        self._agent: Any = None
+        self._opening = threading.Lock()
+        self._obstacle: str | None = None
+
+    def before_load(self) -> None:
+        """Opens NIXL now if it was asked for by name, so that a failure comes early."""
+        try:
+            self._agent = nixl.open_agent() if self.setting == "nixl" else None
+        except StartupError as error:
+            raise StartupError(f"--kv-transceiver nixl can't work: {error}") from None
+
+    def after_load(self, model: ServedModel) -> None:
+        settings, engine, preprocessor = model.settings, model.engine, model.preprocessor
+        checkpoint, draft = model.checkpoint, model.draft
+        self.transfer_buffers = engine.transfer_buffers
+        self.transceivers: dict[str, Transceiver] = {"http": Http(self.transfer_buffers.largest)}
 
         weights = identity.model_of(checkpoint, settings, engine)
         self.blocks = weights | identity.layout_of(draft, settings, engine)  # For a pair.
-        text = intake.tokenizer.backend.to_str(), intake.template.source, sorted(intake.end_tokens)
+        text = (
+            preprocessor.tokenizer.backend.to_str(),
+            preprocessor.template.source,
+            sorted(preprocessor.end_tokens),
+        )
         self.replies = weights | {  # For decode workers that take over from each other.
             "model name": settings.name,
             "--max-model-len": str(engine.limits.context),
@@ -57,8 +60,6 @@ class Role:
         }
 
         self.choose = functools.partial(choose, checkpoint.family, checkpoint.spec.transceiver)
-        self._agent, self._opening = agent, threading.Lock()
-        self._obstacle: str | None = None
         self._alone = self.choose(self.side())
 
     def side(self, *others: Side) -> Side:
@@ -73,9 +74,14 @@ class Role:
         with self._opening:
             try:
                 if not (self._obstacle or "nixl" in self.transceivers):
-                    agent, parcels = self._agent or nixl.open_agent(), self.parcels
+                    agent, transfer_buffers = (
+                        self._agent or nixl.open_agent(),
+                        self.transfer_buffers,
+                    )
                     sends = self.name == "prefill"
-                    opened = nixl.Nixl(agent, parcels.largest, parcels.device, sends)
+                    opened = nixl.Nixl(
+                        agent, transfer_buffers.largest, transfer_buffers.device, sends
+                    )
                     self.transceivers["nixl"] = opened
             except StartupError as error:
                 self._obstacle = str(error)

@@ -17,18 +17,18 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Scope, Send
 
 from tailrace.engine.errors import EngineError, StartupError, one_line
-from tailrace.service.asgi import Completions, decode_body, json_response, receive_body
-from tailrace.service.cluster.accounts import RouterLedger
 from tailrace.service.cluster.affinity import Prefixes
-from tailrace.service.cluster.calls import RefusedError
-from tailrace.service.cluster.fleet import NO_WORKER, Fleet, ready
-from tailrace.service.cluster.journey import Journey, new_call, raised_by
 from tailrace.service.cluster.messages import Chunk, Query
-from tailrace.service.life import listening, living, wait
-from tailrace.service.schemas import BODIES
+from tailrace.service.cluster.routed_request import RoutedRequest, new_call, raised_by
+from tailrace.service.cluster.router_log import RouterLog
+from tailrace.service.cluster.rpc import RefusedError
+from tailrace.service.cluster.worker_pool import NO_WORKER, WorkerPool, ready
+from tailrace.service.http.asgi import Completions, decode_body, json_response, receive_body
+from tailrace.service.http.endpoints import ENDPOINTS
+from tailrace.service.http.lifecycle import listening, process_lifetime, wait
+from tailrace.service.http.middleware import with_middleware
+from tailrace.service.http.state import SHUTTING_DOWN
 from tailrace.service.settings import RouterSettings
-from tailrace.service.shell import enclose
-from tailrace.service.site import SHUTTING_DOWN
 from tailrace.telemetry.records import Outcome
 
 _QUERIES = {
@@ -44,8 +44,8 @@ _QUERIES = {
 @dataclass(slots=True)
 class Router:
     settings: RouterSettings
-    ledger: RouterLedger
-    fleet: Fleet
+    request_log: RouterLog
+    pool: WorkerPool
     draining: bool = False
     _deadlines: set[asyncio.Timeout] = field(default_factory=set)
     _loop: asyncio.AbstractEventLoop | None = None
@@ -54,19 +54,19 @@ class Router:
         """Restarting it would mend no worker."""
 
     def check_ready(self) -> None:
-        if self.draining or not ready(self.fleet.decode):
+        if self.draining or not ready(self.pool.decode):
             raise EngineError(SHUTTING_DOWN if self.draining else NO_WORKER)
 
     def app(self) -> ASGIApp:
         routes = [
             *(
                 Route(path, Completions(self, partial(self._complete, path)), methods=["POST"])
-                for path in BODIES
+                for path in ENDPOINTS
             ),
             *(Route(p, partial(self._query, p), methods=[m]) for p, m in _QUERIES.items()),
             Route("/v1/runtime", self._runtime),
         ]
-        return enclose(self, routes, self.fleet.watching)
+        return with_middleware(self, routes, self.pool.watching)
 
     def cut_off(self) -> None:
         """For any thread. Open requests end with an error."""
@@ -80,30 +80,31 @@ class Router:
                 self._loop.call_soon_threadsafe(end)
 
     async def _complete(self, path: str, data: bytes, scope: Scope, send: Send) -> None:
-        self._loop, visit = asyncio.get_running_loop(), scope["visit"]
-        body = await decode_body(data, BODIES[path])
-        prefixes = await asyncio.to_thread(Prefixes.of, body)
-        call = new_call(path, data, visit, self.ledger, self.settings.sse_keepalive)
-        journey = Journey(self.fleet, visit, call, prefixes, bool(body.stream))
-        self.ledger.journeys[visit] = journey
+        self._loop, ctx = asyncio.get_running_loop(), scope["request_context"]
+        endpoint = ENDPOINTS[path]
+        body = await decode_body(data, endpoint.parse)
+        prefixes = await asyncio.to_thread(Prefixes.of, endpoint.prompt_fields(body))
+        call = new_call(path, data, ctx, self.request_log, self.settings.sse_keepalive)
+        routed = RoutedRequest(self.pool, ctx, call, prefixes, bool(body.stream))
+        self.request_log.routed_requests[ctx] = routed
         try:
             async with asyncio.timeout(None) as deadline:
                 self._deadlines.add(deadline)
                 try:
-                    await journey.run(send)
+                    await routed.run(send)
                 finally:
                     self._deadlines.discard(deadline)
         except TimeoutError:
-            await journey.fail(EngineError(SHUTTING_DOWN))
+            await routed.fail(EngineError(SHUTTING_DOWN))
 
     async def _query(self, path: str, request: Request) -> Response:
         guarded = ["guarded"] if path == "/openapi.json" and self.settings.api_key else []
         body = await receive_body(request) if request.method == "POST" else b""
         query, cause = Query(path, [*request.path_params.values(), *guarded], body), NO_WORKER
-        for worker in sorted(ready(self.fleet.decode), key=lambda worker: worker.load):
+        for worker in sorted(ready(self.pool.decode), key=lambda worker: worker.load):
             try:
                 async with worker.watched():
-                    answer = await self.fleet.caller.ask(worker.url, query, Chunk, None)
+                    answer = await self.pool.rpc.ask(worker.url, query, Chunk, None)
                 return Response(answer.data, media_type="application/json")
             except OSError as error:
                 if isinstance(error, RefusedError) and error.status in (400, 404):
@@ -113,22 +114,22 @@ class Router:
 
     async def _runtime(self, _: Request) -> Response:
         """The counts are the ready workers' sums, as of their latest probes."""
-        fleet = self.fleet
-        standings = [worker.standing for worker in ready(fleet.workers)]
+        pool = self.pool
+        statuses = [worker.status for worker in ready(pool.workers)]
 
         def total(name: str, *keys: str) -> dict[str, int]:
             sums = Counter(dict.fromkeys(keys, 0))
-            for standing in standings:
-                sums.update(getattr(standing.counts, name))
+            for status in statuses:
+                sums.update(getattr(status.counts, name))
             return sums
 
         blocks = total("blocks", "active", "cached", "free")
-        outcomes = {outcome: self.ledger.outcomes[outcome] for outcome in get_args(Outcome)}
+        outcomes = {outcome: self.request_log.outcomes[outcome] for outcome in get_args(Outcome)}
         return json_response(
             {
                 "version": version("tailrace"),
-                "model": fleet.name,
-                "kernels": ", ".join(sorted({standing.kernels for standing in standings})),
+                "model": pool.name,
+                "kernels": ", ".join(sorted({status.kernels for status in statuses})),
                 "cluster": {"role": "router", "workers": self._workers(), "pairs": self._pairs()},
                 "kv_cache": {
                     "total_blocks": sum(blocks.values()),
@@ -137,27 +138,27 @@ class Router:
                 },
                 "requests": total("requests", "running", "waiting", "paused") | outcomes,
                 "tokens": total("tokens", "prompt", "cached", "generated"),
-                "spans": self.ledger.tracing.counts,
+                "spans": self.request_log.tracing.counts,
             }
         )
 
     def _workers(self) -> list[dict[str, Any]]:
         shown = ("url", "role", "state", "reason", "load", "requests")
-        return [{name: getattr(worker, name) for name in shown} for worker in self.fleet.workers]
+        return [{name: getattr(worker, name) for name in shown} for worker in self.pool.workers]
 
     def _pairs(self) -> list[dict[str, Any]]:
         return [
             {"prefill": p.url, "decode": d.url, "transceiver": pair.transceiver}
             | {"reason": pair.reason}
-            for d in self.fleet.decode
-            for p in self.fleet.prefill
+            for d in self.pool.decode
+            for p in self.pool.prefill
             if (pair := d.pair(p))
         ]
 
     def summary(self, url: str) -> str:
         rows = [
             f"  {w.role:9}{w.url} is {w.state}{f' ({w.reason})' if w.reason else ''}"
-            for w in self.fleet.workers
+            for w in self.pool.workers
         ]
         choices = {(pair["transceiver"] or "none", pair["reason"]) for pair in self._pairs()}
         rows += [f"  {'transfer':9}{name} ({reason})" for name, reason in sorted(choices)]
@@ -168,12 +169,12 @@ class Router:
 
 def run(settings: RouterSettings, listener: socket.socket) -> None:
     """Routes until a signal. Workers may come and go, but one that is set up wrongly is told of."""
-    with living(settings), contextlib.closing(RouterLedger()) as ledger:
-        router = Router(settings, ledger, fleet := Fleet(settings, ledger.rename))
+    with process_lifetime(settings), contextlib.closing(RouterLog()) as request_log:
+        router = Router(settings, request_log, pool := WorkerPool(settings, request_log.rename))
         with listening(router, router.app(), listener) as web:
             deadline = time.monotonic() + settings.worker_timeout
-            wait(lambda: fleet.settled or time.monotonic() > deadline)
-            if fleet.hopeless:
-                raise StartupError(fleet.hopeless)
+            wait(lambda: pool.settled or time.monotonic() > deadline)
+            if pool.hopeless:
+                raise StartupError(pool.hopeless)
             web.serve(router.summary(web.url))
             router.cut_off()

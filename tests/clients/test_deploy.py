@@ -12,7 +12,7 @@ import httpx
 import pytest
 import yaml
 
-from tailrace.service.asgi import MAX_BODY_BYTES
+from tailrace.service.http.asgi import MAX_BODY_BYTES
 from tailrace.service.settings import build_settings, from_environment
 from tests.support.servers import wait_for
 

@@ -73,17 +73,19 @@ def test_a_request_outlives_its_prefill_workers(tiny, transceiver, lasting):
     """The first dies in the prompt, the second between two parcels, and the third delivers."""
     prefill, decode = lasting
     with members(tiny(), transceiver, "prefill", "prefill") as doomed:
-        with router([*doomed, prefill], [decode]) as front:
+        with router([*doomed, prefill], [decode]) as front_end:
             arm(doomed[0], "launch", "SIGKILL")
             arm(doomed[1], "pack", "SIGKILL", after=2)
             before, body = transfers(decode), fresh(logprobs=2, stream=True)
-            assert answer(front, body) == answer(prefill, body)
+            assert answer(front_end, body) == answer(prefill, body)
             assert [member.process.wait(10) for member in doomed] == [-signal.SIGKILL] * 2
             after = transfers(decode)
             assert [after[kind] - before[kind] for kind in ("failed", "finished")] == [2, 1]
-            wait_for(lambda: states(front) == ["unreachable"] * 2 + ["ready"] * 2)
-        with router(doomed, [decode]) as front:  # With none left, the decode worker computes it.
-            assert answer(front, body := fresh()) == answer(prefill, body)
+            wait_for(lambda: states(front_end) == ["unreachable"] * 2 + ["ready"] * 2)
+        with router(
+            doomed, [decode]
+        ) as front_end:  # With none left, the decode worker computes it.
+            assert answer(front_end, body := fresh()) == answer(prefill, body)
     assert "Never arrived: blocks 2 to 7; the confirmation. Cause:" in decode.log.read_text()
 
 
@@ -105,28 +107,28 @@ def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
     form = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
     unseeded = {"messages": chat, "response_format": form, "max_tokens": 250, "stream": True}
     with members(tiny(), transceiver, "decode", "decode") as doomed:
-        with router([prefill], [doomed[0], decode]) as front:
+        with router([prefill], [doomed[0], decode]) as front_end:
             arm(doomed[0], "unpack", "SIGKILL", after=2)
-            assert answer(front, body := fresh()) == answer(prefill, body)
+            assert answer(front_end, body := fresh()) == answer(prefill, body)
             assert doomed[0].process.wait(10) == -signal.SIGKILL
 
         decode.process.send_signal(signal.SIGSTOP)  # So that all go to the other one.
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(5) as pool:
             stack.callback(decode.process.send_signal, signal.SIGCONT)
-            front = stack.enter_context(
+            front_end = stack.enter_context(
                 router([prefill], [doomed[1], decode], "--worker-timeout=2")
             )
             arm(doomed[1], "launch", "slow")
-            replies = [pool.submit(answer, front, body) for body in (*seeded, unseeded)]
+            replies = [pool.submit(answer, front_end, body) for body in (*seeded, unseeded)]
             wait_for(lambda: doomed[1].runtime()["requests"]["running"] == 6)
             wait_for(lambda: not transfers(doomed[1])["open"])
             arm(doomed[1], "launch", "SIGKILL", after=15)
             assert doomed[1].process.wait(10) == -signal.SIGKILL
             decode.process.send_signal(signal.SIGCONT)
             *resumed, (choices, rest) = (reply.result() for reply in replies)
-            sent = re.findall(r"lost its worker .* tokens=(\d+)", front.log.read_text())
+            sent = re.findall(r"lost its worker .* tokens=(\d+)", front_end.log.read_text())
             assert sorted(int(count) > 9 for count in sent) == [False, *[True] * 4]  # One is whole.
-            assert front.runtime()["requests"]["finished"] == 5
+            assert front_end.runtime()["requests"]["finished"] == 5
     assert resumed == [answer(prefill, body) for body in seeded]
     text = "".join(choice["delta"].get("content", "") for choice, _ in choices[0])
     jsonschema.validate(json.loads(text), SCHEMA)
@@ -137,25 +139,27 @@ def test_a_stream_leaves_a_silent_worker_which_is_then_taken_back(tiny, transcei
     prefill, decode = lasting
     with (
         members(tiny(), transceiver, "decode") as (other,),
-        router([prefill], [other, decode], "--worker-timeout", "1") as front,
+        router([prefill], [other, decode], "--worker-timeout", "1") as front_end,
     ):
         arm(other, "launch", "SIGSTOP", after=10)
-        assert answer(front, body := fresh(stream=True, ignore_eos=True)) == answer(prefill, body)
-        assert states(front) == ["ready", "silent", "ready"]
+        assert answer(front_end, body := fresh(stream=True, ignore_eos=True)) == answer(
+            prefill, body
+        )
+        assert states(front_end) == ["ready", "silent", "ready"]
         other.process.send_signal(signal.SIGCONT)
-        wait_for(lambda: states(front) == ["ready"] * 3)
+        wait_for(lambda: states(front_end) == ["ready"] * 3)
         assert_no_leak(other)
 
         arm(other, "launch", "slow")  # It drains, and what it can't finish in time moves on.
-        with reading(front, body := fresh(max_tokens=400, ignore_eos=True)) as stream:
+        with reading(front_end, body := fresh(max_tokens=400, ignore_eos=True)) as stream:
             first = next(stream)
             assert other.runtime()["requests"]["running"] == 1
             other.process.terminate()
-            wait_for(lambda: states(front)[1] == "draining")
+            wait_for(lambda: states(front_end)[1] == "draining")
             other.process.terminate()
             assert essence([first, *stream]) == answer(prefill, body | {"stream": True})
         assert other.process.wait(20) == 0
-        assert front.log.read_text().count("a request lost its worker") == 2
+        assert front_end.log.read_text().count("a request lost its worker") == 2
 
 
 @pytest.mark.parametrize(
@@ -169,10 +173,10 @@ def test_a_timeout_names_the_request_the_peer_and_the_blocks(
     transceiver, lasting, function, after, missing, verdict
 ):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front:
+    with router([prefill], [decode]) as front_end:
         arm(prefill, function, "SIGSTOP", after)
         try:
-            reply = front.http.post("/v1/completions", json=(body := fresh()))
+            reply = front_end.http.post("/v1/completions", json=(body := fresh()))
         finally:
             prefill.process.send_signal(signal.SIGCONT)
     assert essence([reply.json()]) == answer(prefill, body)
@@ -187,10 +191,10 @@ def test_a_timeout_names_the_request_the_peer_and_the_blocks(
 
 def test_a_lease_expires_and_its_blocks_are_never_decoded(lasting):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front, ThreadPoolExecutor(1) as pool:
+    with router([prefill], [decode]) as front_end, ThreadPoolExecutor(1) as pool:
         arm(decode, "unpack", "SIGSTOP", after=7)  # With the last parcel in hand.
         before, expired = decode.runtime(), transfers(prefill)["failed"] + 1
-        reply = pool.submit(answer, front, body := fresh())
+        reply = pool.submit(answer, front_end, body := fresh())
         try:
             wait_for(lambda: transfers(prefill)["failed"] == expired)
             assert_no_leak(prefill)
@@ -203,10 +207,10 @@ def test_a_lease_expires_and_its_blocks_are_never_decoded(lasting):
 
 def test_a_prompt_may_take_longer_than_the_timeout(lasting):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front:
+    with router([prefill], [decode]) as front_end:
         finished, began = transfers(decode)["finished"], time.monotonic()
         arm(prefill, "launch", "slower")
-        answer(front, fresh(prompt="y" * 1500))
+        answer(front_end, fresh(prompt="y" * 1500))
         disarm(prefill, "launch")
     assert time.monotonic() - began > LIMIT
     assert transfers(decode)["finished"] == finished + 1
@@ -215,13 +219,13 @@ def test_a_prompt_may_take_longer_than_the_timeout(lasting):
 @pytest.mark.parametrize("function", ["launch", "pack"])
 def test_a_client_that_leaves_frees_both_sides(lasting, function):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front:
+    with router([prefill], [decode]) as front_end:
         cancelled = [transfers(member)["cancelled"] + 1 for member in lasting]
         entered = arm(prefill, function, "slower")
-        with front.connect("/v1/completions", fresh(prompt=function * 1000)):
+        with front_end.connect("/v1/completions", fresh(prompt=function * 1000)):
             wait_for(entered)
         wait_for(lambda: [transfers(member)["cancelled"] for member in lasting] == cancelled)
         disarm(prefill, function)
-        wait_for(lambda: front.runtime()["requests"]["cancelled"] == 1)
-        assert [each["load"] for each in front.runtime()["cluster"]["workers"]] == [0, 0]
-        assert answer(front, body := fresh()) == answer(prefill, body)
+        wait_for(lambda: front_end.runtime()["requests"]["cancelled"] == 1)
+        assert [each["load"] for each in front_end.runtime()["cluster"]["workers"]] == [0, 0]
+        assert answer(front_end, body := fresh()) == answer(prefill, body)

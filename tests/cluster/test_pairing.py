@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.loading.checkpoint import Checkpoint
 from tests.support.clusters import (
     ENV,
     TEXT,
@@ -61,8 +61,8 @@ def pairs(tiny, no_nixl, tmp_path_factory):
         with together(*launches) as started:
             by_url = {w.url: (kind, w) for w, (_, kind) in zip(started, members, strict=True)}
             sides = started[: len(prefills)], started[len(prefills) :]
-            with router(*sides, "--worker-timeout", "30") as front:
-                for pair in front.runtime()["cluster"]["pairs"]:
+            with router(*sides, "--worker-timeout", "30") as front_end:
+                for pair in front_end.runtime()["cluster"]["pairs"]:
                     (p, prefill), (d, decode) = by_url[pair["prefill"]], by_url[pair["decode"]]
                     own = {"transceiver": pair["transceiver"], "reason": pair["reason"]}
                     assert {"peer": prefill.url, **own} in decode.runtime()["cluster"]["pairs"]
@@ -128,9 +128,9 @@ nixl.nixl_agent.get_new_notifs = lambda a: os.path.exists({str(tmp_path / "well"
         (tmp_path / "well").touch()
         with socket.create_server(("127.0.0.1", 0)) as free:
             later = f"127.0.0.1:{free.getsockname()[1]}"  # So that the router does not give up.
-        with router([prefill, later], [decode]) as front:
-            wait_for(lambda: front.runtime()["cluster"]["pairs"][0]["transceiver"] == "nixl")
-            answer(front, {"prompt": TEXT})
+        with router([prefill, later], [decode]) as front_end:
+            wait_for(lambda: front_end.runtime()["cluster"]["pairs"][0]["transceiver"] == "nixl")
+            answer(front_end, {"prompt": TEXT})
         assert transfers(decode)["finished"] == 1
 
 
@@ -187,18 +187,18 @@ def test_workers_that_differ_do_not_pair(tiny, tmp_path):
         )
         assert "it has another cluster secret" in error
 
-        with router([*odd, short], [decode]) as front:
-            *refused, fit = front.runtime()["cluster"]["pairs"]
+        with router([*odd, short], [decode]) as front_end:
+            *refused, fit = front_end.runtime()["cluster"]["pairs"]
             for pair, cause in zip(refused, differences, strict=True):
                 assert (pair["transceiver"], cause in pair["reason"]) == (None, True)
             assert fit["transceiver"] == "http"
             for length, outcome in ((100, "finished"), (200, "failed")):  # Too long for `short`.
                 body = {"prompt": f"{length} {TEXT[:length]}", "seed": 1}
-                assert answer(front, body) == answer(decode, body)
+                assert answer(front_end, body) == answer(decode, body)
                 assert transfers(decode)[outcome] == 1
         assert "Cause: the prompt has" in decode.log.read_text()
         assert not any(member.runtime()["tokens"]["prompt"] for member in odd)
 
-        with router([short, odd[0]], [decode, other]) as front:
-            wait_for(lambda: sorted(states(front)[2:]) == ["ready", "unfit"])
-            assert "but another decode worker has" in front.log.read_text()
+        with router([short, odd[0]], [decode, other]) as front_end:
+            wait_for(lambda: sorted(states(front_end)[2:]) == ["ready", "unfit"])
+            assert "but another decode worker has" in front_end.log.read_text()

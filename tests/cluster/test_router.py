@@ -12,12 +12,12 @@ import pytest
 
 from tailrace.service.cluster.messages import (
     LENGTH_BYTES,
+    Ack,
     Generate,
     Peer,
     Prefill,
     Probe,
-    Receipt,
-    Standing,
+    WorkerStatus,
 )
 from tests.support.clusters import (
     FAULTY,
@@ -56,20 +56,20 @@ def shared(tiny, spans):
 
 
 @pytest.fixture
-def fleet(shared):
+def pool(shared):
     yield shared
     assert_no_leak(*shared[0], *shared[1])
 
 
 @pytest.fixture
-def front(fleet, spans):
-    with router(*fleet, key="the-key", env=spans.env) as running:
+def front_end(pool, spans):
+    with router(*pool, key="the-key", env=spans.env) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 
 
-def test_it_has_every_route_and_error_of_a_server(front, fleet):
-    alone = fleet[1][0]
+def test_it_has_every_route_and_error_of_a_server(front_end, pool):
+    alone = pool[1][0]
     asked = [
         ("/v1/models/nothing", None),
         ("/v1/models/..%2F..%2Finternal", None),
@@ -93,107 +93,112 @@ def test_it_has_every_route_and_error_of_a_server(front, fleet):
     for path, body in asked:
         ours, theirs = (
             s.http.request("GET" if body is None else "POST", path, json=body)
-            for s in (front, alone)
+            for s in (front_end, alone)
         )
         assert (ours.status_code, ours.text) == (theirs.status_code, theirs.text)
         assert ours.headers["content-type"] == theirs.headers["content-type"]
     for path, methods in alone.http.get("/openapi.json").json()["paths"].items():
-        reply = front.http.request(*methods, path.replace("{name}", "m"), json={})
+        reply = front_end.http.request(*methods, path.replace("{name}", "m"), json={})
         assert reply.status_code in (200, 400), path
-    assert [model.id for model in front.openai.models.list()] == ["m"]
-    made = front.openai.completions.with_raw_response.create(model="m", prompt=TEXT, n=2)
+    assert [model.id for model in front_end.openai.models.list()] == ["m"]
+    made = front_end.openai.completions.with_raw_response.create(model="m", prompt=TEXT, n=2)
     assert made.headers["x-request-id"] == made.parse().id
-    assert 'gen_ai_request_model="m",outcome="finished"' in front.http.get("/metrics").text
-    assert "libtorch" not in Path(f"/proc/{front.process.pid}/maps").read_text()
+    assert 'gen_ai_request_model="m",outcome="finished"' in front_end.http.get("/metrics").text
+    assert "libtorch" not in Path(f"/proc/{front_end.process.pid}/maps").read_text()
 
 
-def test_unseeded_replies_differ(front):
+def test_unseeded_replies_differ(front_end):
     body = {"prompt": TEXT, "max_tokens": 20, "ignore_eos": True}
-    assert answer(front, body) != answer(front, body)
+    assert answer(front_end, body) != answer(front_end, body)
 
 
-def test_only_the_secret_opens_the_internal_route(front, fleet):
+def test_only_the_secret_opens_the_internal_route(front_end, pool):
     def call(member, message, key):
         headers = {"authorization": f"Bearer {key}"}
         return member.http.post(
             "/internal", content=msgspec.msgpack.encode(message), headers=headers
         )
 
-    prefill, decode = fleet[0][0], fleet[1][0]
+    prefill, decode = pool[0][0], pool[1][0]
     for member in (prefill, decode):
         keys = "the-workers-key", "the-key", "x", SECRET
         assert [call(member, Probe(), key).status_code for key in keys] == [401, 401, 401, 200]
         assert SECRET not in member.http.get("/v1/runtime").text + member.log.read_text()
-    assert call(front, Probe(), SECRET).status_code == 404
-    assert httpx.get(f"{front.url}/v1/models", trust_env=False).status_code == 401
-    assert call(prefill, Receipt("made-up"), SECRET).status_code == 503
+    assert call(front_end, Probe(), SECRET).status_code == 404
+    assert httpx.get(f"{front_end.url}/v1/models", trust_env=False).status_code == 401
+    assert call(prefill, Ack("made-up"), SECRET).status_code == 503
     assert call(prefill, Prefill("old", "http", "r", [1], 0, None, {}), SECRET).status_code == 503
     assert call(prefill, {"type": "Else"}, SECRET).status_code == 422
 
 
-def test_a_request_may_name_a_prefill_worker_that_the_last_probe_had_dropped(fleet):
+def test_a_request_may_name_a_prefill_worker_that_the_last_probe_had_dropped(pool):
     def call(member, message):
         headers = {"authorization": f"Bearer {SECRET}"}
         content = msgspec.msgpack.encode(message)
         return member.http.post("/internal", content=content, headers=headers).content
 
-    prefill, decode = fleet[0][0], fleet[1][0]
-    standing = msgspec.msgpack.decode(call(prefill, Probe())[LENGTH_BYTES:], type=Standing)
+    prefill, decode = pool[0][0], pool[1][0]
+    status = msgspec.msgpack.decode(call(prefill, Probe())[LENGTH_BYTES:], type=WorkerStatus)
     call(decode, Probe([], [prefill.url]))
     before, body = transfers(decode)["finished"], {"prompt": f"back {TEXT}", "max_tokens": 1}
-    peers = [Peer(prefill.url, standing.instance)]
+    peers = [Peer(prefill.url, status.instance)]
     call(decode, Generate("/v1/completions", json.dumps(body).encode(), "r", 0, 1, 0, peers))
     assert transfers(decode)["finished"] == before + 1
 
 
-def test_a_client_cannot_name_an_address(front, fleet):
+def test_a_client_cannot_name_an_address(front_end, pool):
     with socket.create_server(("127.0.0.1", 0)) as bait:
         url = f"http://127.0.0.1:{bait.getsockname()[1]}"
         peers = [{"url": url, "instance": "x"}]
         body = {"prompt": f"bait {TEXT}", "seed": 1}
         extra = {"prefill": peers, "kv_transfer_params": peers[0], "emitted": [[5]], "lease": "x"}
-        front.http.headers.update({"x-forwarded-host": url, "host": url.removeprefix("http://")})
-        assert answer(front, body | extra) == answer(fleet[0][0], body)
+        front_end.http.headers.update(
+            {"x-forwarded-host": url, "host": url.removeprefix("http://")}
+        )
+        assert answer(front_end, body | extra) == answer(pool[0][0], body)
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
             bait.accept()
 
 
-def test_requests_follow_their_prefix_and_otherwise_spread(front):
+def test_requests_follow_their_prefix_and_otherwise_spread(front_end):
     def taken():
-        return [each["requests"] for each in front.runtime()["cluster"]["workers"]]
+        return [each["requests"] for each in front_end.runtime()["cluster"]["workers"]]
 
     for topic in "xy":
-        answer(front, {"prompt": topic * 600})
+        answer(front_end, {"prompt": topic * 600})
     assert taken() == [1, 1, 1, 1]
     for turn in range(3):
-        reply = front.http.post("/v1/completions", json={"prompt": "y" * 600 + str(turn) * 90})
+        reply = front_end.http.post("/v1/completions", json={"prompt": "y" * 600 + str(turn) * 90})
         assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 576
     assert taken() == [1, 4, 1, 4]
 
 
-def test_load_outweighs_affinity_and_full_queues_answer_429(front, fleet):
+def test_load_outweighs_affinity_and_full_queues_answer_429(front_end, pool):
     with contextlib.ExitStack() as streams:
-        for decode in fleet[1]:
+        for decode in pool[1]:
             arm(decode, "launch", "slow")
             streams.callback(disarm, decode, "launch")
         for _ in range(8):
-            streams.enter_context(reading(front, ENDLESS | {"prompt": "z" * 600}))
+            streams.enter_context(reading(front_end, ENDLESS | {"prompt": "z" * 600}))
             wait_for(
                 lambda: all(
                     not (r := d.runtime()["requests"])["waiting"] or r["running"] == 2
-                    for d in fleet[1]
+                    for d in pool[1]
                 )
             )
-        assert [each["load"] for each in front.runtime()["cluster"]["workers"][2:]] == [4, 4]
-        refused = front.http.post("/v1/completions", json=ENDLESS)
+        assert [each["load"] for each in front_end.runtime()["cluster"]["workers"][2:]] == [
+            4,
+            4,
+        ]
+        refused = front_end.http.post("/v1/completions", json=ENDLESS)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
 
 
-def test_one_trace_spans_the_router_both_workers_and_the_transfer(front, spans):
+def test_one_trace_spans_the_router_both_workers_and_the_transfer(front_end, spans):
     body = {"prompt": f"traced {TEXT}", "stream_options": {"include_timing": True}, "stream": True}
     trace = "ab" * 16
-    reply = front.http.post(
+    reply = front_end.http.post(
         "/v1/completions", json=body, headers={"traceparent": f"00-{trace}-{'cd' * 8}-01"}
     )
     assert reply.headers["x-trace-id"] == trace
@@ -225,48 +230,51 @@ def test_one_trace_spans_the_router_both_workers_and_the_transfer(front, spans):
         assert parts["tailrace.time.transfer"] == timing["transfer"] > 0
 
 
-def test_a_router_that_exports_nothing_leaves_sampling_to_the_workers(fleet, spans):
-    with router(*fleet) as front:
-        reply = front.http.post("/v1/completions", json={"prompt": "a"})
+def test_a_router_that_exports_nothing_leaves_sampling_to_the_workers(pool, spans):
+    with router(*pool) as front_end:
+        reply = front_end.http.post("/v1/completions", json={"prompt": "a"})
     name = "gen_ai.response.id", reply.json()["id"]
     (span,) = wait_for(lambda: [s for s in spans.requests if name in attributes(s).items()])
     assert reply.headers["x-trace-id"] == span.trace_id.hex()
 
 
-def test_it_drains_like_a_server(fleet):
-    for decode in fleet[1]:
+def test_it_drains_like_a_server(pool):
+    for decode in pool[1]:
         arm(decode, "launch", "slow")
     with (
-        router(*fleet, "--drain-timeout", "5") as front,
-        reading(front, ENDLESS | {"max_tokens": 100}) as short,
-        reading(front, ENDLESS) as endless,
-        ThreadPoolExecutor(1) as pool,
+        router(*pool, "--drain-timeout", "5") as front_end,
+        reading(front_end, ENDLESS | {"max_tokens": 100}) as short,
+        reading(front_end, ENDLESS) as endless,
+        ThreadPoolExecutor(1) as thread,
     ):
-        whole = pool.submit(front.http.post, "/v1/completions", json=ENDLESS)
-        wait_for(lambda: sum(d.runtime()["requests"]["running"] for d in fleet[1]) == 3)
-        front.process.terminate()
-        wait_for(lambda: front.http.get("/ready").status_code == 503)
-        assert front.http.get("/health").status_code == 200
-        assert front.http.post("/v1/completions", json=ENDLESS).status_code == 503
+        whole = thread.submit(front_end.http.post, "/v1/completions", json=ENDLESS)
+        wait_for(lambda: sum(d.runtime()["requests"]["running"] for d in pool[1]) == 3)
+        front_end.process.terminate()
+        wait_for(lambda: front_end.http.get("/ready").status_code == 503)
+        assert front_end.http.get("/health").status_code == 200
+        assert front_end.http.post("/v1/completions", json=ENDLESS).status_code == 503
         assert [*short][100:] == ["[DONE]"]
         assert [*endless][-1]["error"]["message"] == "the server is shutting down"
         assert whole.result().status_code == 503
-        assert front.process.wait(20) == 0
-    for decode in fleet[1]:
+        assert front_end.process.wait(20) == 0
+    for decode in pool[1]:
         disarm(decode, "launch")
 
 
-def test_workers_may_start_after_it_and_come_back_after_a_crash(tiny, fleet):
+def test_workers_may_start_after_it_and_come_back_after_a_crash(tiny, pool):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    with router([f"127.0.0.1:{port}"], fleet[1][:1]) as front:
+    with router([f"127.0.0.1:{port}"], pool[1][:1]) as front_end:
         for life in range(2):
-            wait_for(lambda: states(front)[0] == "unreachable")
+            wait_for(lambda: states(front_end)[0] == "unreachable")
             with worker(tiny(), "prefill", "--port", port, program=FAULTY) as prefill:
-                wait_for(lambda: states(front)[0] == "ready")
-                answer(front, {"prompt": f"life {life} {TEXT}"})
+                wait_for(lambda: states(front_end)[0] == "ready")
+                answer(front_end, {"prompt": f"life {life} {TEXT}"})
                 assert transfers(prefill)["finished"] == 1
-    with router(fleet[0], [f"127.0.0.1:{port}"]) as front:
-        refused = front.http.post("/v1/completions", json={"prompt": "a"})
+    with router(pool[0], [f"127.0.0.1:{port}"]) as front_end:
+        refused = front_end.http.post("/v1/completions", json={"prompt": "a"})
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-        assert [front.http.get(path).status_code for path in ("/ready", "/health")] == [503, 200]
+        assert [front_end.http.get(path).status_code for path in ("/ready", "/health")] == [
+            503,
+            200,
+        ]

@@ -61,7 +61,7 @@ def test_the_deadline_or_a_second_signal_ends_streams_with_an_error(tiny, second
 def test_an_engine_that_cannot_go_on_fails_its_requests_and_exits_1(tiny):
     code = """
 from tailrace.engine.runner.runner import Runner
-from tailrace.service.cli import main
+from tailrace.service.cli.main import main
 def launch(*_):
     raise RuntimeError("the device fell off")
 Runner.launch = launch

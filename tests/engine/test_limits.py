@@ -5,7 +5,7 @@ import pytest
 from tailrace import StartupError
 from tailrace.engine import host
 from tailrace.engine.limits import Memory, fit_limits
-from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.settings import EngineSettings
 from tests.support.checkpoints import copy_of, edit_json
 from tests.support.engines import Driver

@@ -19,8 +19,8 @@ from types import SimpleNamespace
 import torch
 import transformers
 
-from tailrace.engine.core import Core
-from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.core import EngineCore
+from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.settings import EngineSettings
@@ -79,7 +79,7 @@ def decode(engine, plan, streams, sampling):
         on_step=lambda outputs: steps.put((outputs, time.perf_counter(), runner.busy_seconds)),
         on_exit=steps.put,
     )
-    core = Core(engine.scheduler, runner, listener)
+    core = EngineCore(engine.scheduler, runner, listener)
     for index in range(streams):
         prompt = tuple(random.choices(range(runner.vocab), k=plan.prompt))
         core.submit(Request(str(index), prompt, plan.output, replace(sampling, stream=index)))

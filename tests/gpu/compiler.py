@@ -21,9 +21,9 @@ from triton.backends.compiler import GPUTarget
 
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits
-from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.coded import Paths
-from tailrace.engine.models.weights import WeightLoader
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.weights import WeightLoader
+from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.packages.encoder import CODES
 from tailrace.engine.packages.layout import describe, mlp_tensors, restore_mlp
 from tailrace.engine.packages.manifest import DTYPES
@@ -31,7 +31,7 @@ from tailrace.engine.request import Request
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.scheduler import Scheduler
-from tailrace.engine.speculation.loading import speculator
+from tailrace.engine.speculation.factory import speculator
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.interface import BLOCK_SIZE
 from tests.support.devices import InterpretedDevice
@@ -108,7 +108,7 @@ def serve_random_traffic(runner, limits, model, draft):
             scheduler.add(Request(f"{step} {index}", prompt, rng.randint(1, 9), sampling, **tops))
         if scheduler.plan():
             scheduler.commit(scheduler.launch(runner.launch)())
-    assert not draft or scheduler.meter.tokens["accepted"] + scheduler.meter.tokens["rejected"]
+    assert not draft or scheduler.stats.tokens["accepted"] + scheduler.stats.tokens["rejected"]
 
 
 def resources(compiled, constants):
@@ -139,7 +139,7 @@ def main(capability, folder, *options):
     checkpoint, device = Checkpoint(folder), CompilingDevice(int(capability), only)
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
-    coded = (partial(coded_shapes, bits), Paths("split")) if bits else ()
+    coded = (partial(coded_shapes, bits), ActivationPaths("split")) if bits else ()
     loader = WeightLoader(
         Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options, 1024, *coded
     )

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.loading.checkpoint import Checkpoint
 from tests.conftest import ON_GPU
 from tests.gpu import benchmark
 from tests.gpu.shapes import SHAPES, save_shape

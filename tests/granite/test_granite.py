@@ -6,7 +6,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
-from tests.engine.test_fidelity import compare
+from tests.engine.models.test_fidelity import compare
 from tests.support.servers import serving
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -9,7 +9,7 @@ import pytest
 
 from tailrace import StartupError
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
-from tailrace.service import libraries
+from tailrace.service.cli import libraries
 from tests.support.checkpoints import copy_of
 from tests.support.packages import RELEASED, digest_of, run
 from tests.support.servers import TAILRACE

@@ -8,14 +8,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tailrace import StartupError
-from tailrace.engine.models.mlps import MlpSource
-from tailrace.engine.models.packing import Linear
+from tailrace.engine.models.sources import Linear, MlpSource
 from tailrace.engine.packages.encoder import encode_mlp
 from tailrace.engine.packages.package import Package
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tailrace.kernels.cpu.products import Products
 from tailrace.kernels.interface import ExpertShape
-from tests.engine.test_families import TOKENS
+from tests.engine.models.test_families import TOKENS
 from tests.engine.test_same_tokens import subject
 from tests.support.batches import randn
 from tests.support.checkpoints import save_tiny

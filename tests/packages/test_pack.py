@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 
 from tailrace import Engine, StartupError
 from tailrace.engine.packages import pack as packing
-from tailrace.engine.packages.workshop import Workshop
+from tailrace.engine.packages.writer import PackageWriter
 from tests.support.checkpoints import copy_of
 from tests.support.packages import MARKER, digest_of, files_of, pack_into, refusal, run
 
 KILLED_IN_LAYER_2 = """
 import os, signal, sys
-from tailrace.engine.packages import pack
-from tailrace.service.cli import main
+from tailrace.engine import pack
+from tailrace.service.cli.main import main
 
 def save_and_die(tensors, path, save=pack.save_file):
     save(tensors, path)
@@ -140,7 +140,7 @@ def test_it_overwrites_nothing(tiny, packed, tmp_path):
 
 
 def test_two_packs_cannot_share_a_folder(tiny, half):
-    with Workshop(half).claimed():
+    with PackageWriter(half).claimed():
         assert "another `tailrace pack` is writing" in refusal("pack", tiny(), half)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tailrace import Engine, StartupError
-from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.packages.seal import SealedFolder
 from tests.support.checkpoints import edit_json
 from tests.support.engines import Driver, request

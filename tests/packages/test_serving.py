@@ -47,8 +47,8 @@ def test_runtime_counts_the_path_that_each_phase_took(mode, graphs, expected):
 
 def test_under_split_drafts_are_made_and_verified_in_a8(trained, packed):
     settings = {"speculate": "draft", "draft_model": str(draft := packed(trained, 3))}
-    with hosting(packed(trained), package_activations="split", **settings) as (site, server):
-        always_draft(site.model.engine.scheduler, 3)
+    with hosting(packed(trained), package_activations="split", **settings) as (state, server):
+        always_draft(state.model.engine.scheduler, 3)
         server.http.post("/v1/completions", json=ASKED).raise_for_status()
         replayed = {place for place, (_, replays, _) in paths(server).items() if replays}
         assert server.runtime()["draft_package"]["digest"] == digest_of(draft)
@@ -72,10 +72,10 @@ def test_a_package_in_the_hubs_cache_of_links_is_served_offline(tmp_path, monkey
     (cached / "refs/main").write_text(REVISION)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr("tailrace.engine.models.hub._hub_answers", lambda _: False)
-    with hosting("someone/packed") as (site, server):
+    monkeypatch.setattr("tailrace.engine.loading.hub._hub_answers", lambda _: False)
+    with hosting("someone/packed") as (state, server):
         assert server.runtime()["package"]["digest"] == digest_of(PACKAGE)
-        assert site.model.checkpoint.location.is_relative_to(tmp_path)
+        assert state.model.checkpoint.location.is_relative_to(tmp_path)
 
 
 def test_a_package_on_a_hub_is_served_by_name_and_later_without_the_hub(tmp_path):

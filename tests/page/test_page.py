@@ -117,8 +117,8 @@ def test_reasoning_is_shown_apart_and_not_sent_back(page, hosted):
 
 @pytest.mark.parametrize("how", ["Stop", "New chat", "Escape"])
 def test_stopping_cancels_the_request_on_the_server(page, tiny, how):
-    with hosting(tiny(), threads=1) as (site, server):
-        gate = Gate(site)
+    with hosting(tiny(), threads=1) as (state, server):
+        gate = Gate(state)
         gate.permits.release(5)
         amend(page, guided_choice=["a" * 100])
         page.goto(server.url)
@@ -141,8 +141,8 @@ def test_stopping_cancels_the_request_on_the_server(page, tiny, how):
 
 
 def test_a_step_that_fails_is_shown_and_its_turn_can_be_sent_again(page, tiny):
-    with hosting(tiny(), threads=1) as (site, server):
-        gate = Gate(site)
+    with hosting(tiny(), threads=1) as (state, server):
+        gate = Gate(state)
         gate.fails = lambda plan: plan.number == 3
         gate.open()
         bodies = amend(page, guided_choice=["a" * 20])

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.loading.checkpoint import Checkpoint
 from tests.support.apps import hosting
 from tests.support.ranks import assert_gone, logged
 from tests.support.servers import wait_for
@@ -72,8 +72,10 @@ def launched(hosts, folder, model, *flags):
         return "ready at" in logs[0].read_text()
 
     def family():
-        living = [psutil.Process(agent.pid) for agent in agents if agent.poll() is None]
-        return living + [child for agent in living for child in agent.children(recursive=True)]
+        process_lifetime = [psutil.Process(agent.pid) for agent in agents if agent.poll() is None]
+        return process_lifetime + [
+            child for agent in process_lifetime for child in agent.children(recursive=True)
+        ]
 
     try:
         wait_for(ready, 240)

@@ -61,9 +61,9 @@ def test_ranks_match_one_rank(tiny, packed, trained, monkeypatch, tmp_path, case
     with hosting(model, **settings) as (_, server):
         expected = logprobs(server)
     settings |= {f"{kind}_parallel": size for kind in flag.split()}
-    with hosting(model, speculate="mtp" if case == "mtp" else "off", **settings) as (site, server):
+    with hosting(model, speculate="mtp" if case == "mtp" else "off", **settings) as (state, server):
         if case == "mtp":
-            always_draft(site.model.engine.scheduler)
+            always_draft(state.model.engine.scheduler)
         ours, workers = logprobs(server), workers_of(server)
         assert len({worker.pid for worker in workers} - {os.getpid()}) == size - 1
         assert case != "mtp" or server.runtime()["tokens"]["accepted"] > 3
@@ -73,10 +73,10 @@ def test_ranks_match_one_rank(tiny, packed, trained, monkeypatch, tmp_path, case
 
 
 def test_once_the_group_has_ended_health_and_requests_fail_with_its_error(tiny):
-    with hosting(tiny(), tensor_parallel=2, max_num_seqs=1) as (site, server):
+    with hosting(tiny(), tensor_parallel=2, max_num_seqs=1) as (state, server):
         assert server.http.get("/health").status_code == 200
         workers_of(server)[0].kill()
-        wait_for(lambda: site.model.front.error)
+        wait_for(lambda: state.model.engine_client.error)
         for reply in server.http.get("/health"), server.http.post("/v1/completions", json=ASKED):
             assert reply.status_code == 503
             assert "Tailrace connection closed (step):" in reply.text
@@ -241,15 +241,15 @@ def test_a_worker_that_dies_at_the_start_is_named(tiny, tmp_path, function):
 def test_workers_exit_when_their_parent_is_killed(tiny, tmp_path, moment):
     command = [TAILRACE, "serve", tiny(), "--port", "0", "--tensor-parallel", "2", *SMALL[:2]]
     env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as front:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as engine_client:
         try:
-            workers = wait_for(psutil.Process(front.pid).children)
-            assert moment == "loading" or b"ready" in front.stdout.readline()
+            workers = wait_for(psutil.Process(engine_client.pid).children)
+            assert moment == "loading" or b"ready" in engine_client.stdout.readline()
             if moment == "stopped":
                 workers[0].suspend()
                 wait_for(lambda: workers[0].status() == psutil.STATUS_STOPPED)
         finally:
-            front.kill()
+            engine_client.kill()
     assert_gone(workers, 5)
 
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from tailrace import StartupError
-from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.share import Share
-from tailrace.engine.models.tensors import TensorFiles
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.tensors import TensorFiles
+from tailrace.engine.models.shard import Shard
 from tailrace.engine.packages.seal import SealedFolder
 from tailrace.kernels.cpu.backend import CpuKernels
 from tests.support.checkpoints import copy_of
@@ -195,14 +195,14 @@ def test_a_part_of_an_fp8_matrix_has_its_own_blocks_scales(tmp_path, part):
 def test_any_number_of_ranks_up_to_the_heads_covers_the_model_once(tiny, data, kv_heads, each):
     spec = replace(Checkpoint(str(tiny())).spec, heads=kv_heads * each, kv_heads=kv_heads)
     size = data.draw(st.integers(1, spec.heads))
-    shares = [Share.of(spec, rank, size) for rank in range(size)]
+    shards = [Shard.of(spec, rank, size) for rank in range(size)]
     for name, count in (("heads", spec.heads), ("channels", 100), ("vocab", spec.vocab)):
-        parts = [getattr(share, name) for share in shares]
+        parts = [getattr(shard, name) for shard in shards]
         assert all(parts)
         assert list(itertools.chain(*parts)) == list(range(count))
-    for share in shares:
-        assert sorted({head // each for head in share.heads}) == list(share.kv_heads)
-        assert len(share.heads) % len(share.kv_heads) == 0
+    for shard in shards:
+        assert sorted({head // each for head in shard.heads}) == list(shard.kv_heads)
+        assert len(shard.heads) % len(shard.kv_heads) == 0
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_any_number_of_ranks_up_to_the_heads_covers_the_model_once(tiny, data, k
 )
 def test_a_division_that_the_model_does_not_allow(tiny, kind, tensor, expert, coded, message):
     with pytest.raises(StartupError, match=message):
-        Share.of(Checkpoint(str(tiny(kind))).spec, 0, tensor, expert, coded)
+        Shard.of(Checkpoint(str(tiny(kind))).spec, 0, tensor, expert, coded)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 700])
@@ -227,9 +227,9 @@ def test_every_rank_gets_the_sum_in_order_of_rank(rows):
     )
     expected = terms[0] + terms[1] + terms[2]
 
-    def reduce(meeting):
-        all_groups[meeting.rank].reserve(rows, 160)
-        all_groups[meeting.rank].all_reduce(terms[meeting.rank])
+    def reduce(rendezvous):
+        all_groups[rendezvous.rank].reserve(rows, 160)
+        all_groups[rendezvous.rank].all_reduce(terms[rendezvous.rank])
 
     assert [future.result() for future in on_ranks(3, reduce)] == [None] * 3
     assert all(own.equal(expected) for own in terms)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from tailrace.engine.errors import RankError
-from tailrace.engine.parallel import orders
+from tailrace.engine.parallel import commands
 from tailrace.engine.parallel.experts import announcements, deliveries
 from tailrace.engine.parallel.timeouts import Counters, Wait, timed_out
-from tailrace.engine.parallel.wires import ClosedError, GlooWire, LateError, watch
+from tailrace.engine.parallel.transport import ClosedError, GlooTransport, LateError, watch
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling
 from tests.support.engines import request
@@ -98,19 +98,21 @@ def test_a_peer_that_takes_nothing_is_no_race():
 
 
 def test_messages_that_came_as_the_wait_expired_are_a_race_by_one_reading(monkeypatch):
-    pair, transfer, peeked = prepared(2), GlooWire.transfer, []
+    pair, transfer, peeked = prepared(2), GlooTransport.transfer, []
 
     def transfer_then_expire(*given):
         transfer(*given)
         raise LateError
 
-    def peek(wire, buffer):
+    def peek(transport, buffer):
         peeked.append(buffer.data_ptr())
         return buffer.clone()
 
-    monkeypatch.setattr(GlooWire, "transfer", transfer_then_expire)
-    monkeypatch.setattr(GlooWire, "peek", peek)
-    for future in on_ranks(2, lambda meeting: pair[meeting.rank].all_reduce(torch.ones(2, 2))):
+    monkeypatch.setattr(GlooTransport, "transfer", transfer_then_expire)
+    monkeypatch.setattr(GlooTransport, "peek", peek)
+    for future in on_ranks(
+        2, lambda rendezvous: pair[rendezvous.rank].all_reduce(torch.ones(2, 2))
+    ):
         assert "Never arrived: none. Verdict: all were there" in str(future.exception())
     assert len(peeked) == len(set(peeked)) == 4
 
@@ -122,7 +124,7 @@ def test_a_closed_connection_blames_no_one_and_quotes_the_first_failure():
         first.all_reduce(torch.ones(2, 2))
     assert "does not show which rank is at fault" in str(raised.value)
     assert "Never arrived" not in str(raised.value)
-    second.meeting.report("it timed out")
+    second.rendezvous.report("it timed out")
     with pytest.raises(RankError, match=r"Reported by rank 1: it timed out$"):
         first.all_reduce(torch.ones(2, 2))
 
@@ -145,7 +147,7 @@ def test_an_idle_group_outlasts_its_timeout(tiny):
 
 
 def test_an_order_of_any_length_arrives(tiny, monkeypatch):
-    monkeypatch.setattr(orders, "_PIECE", 2100)
+    monkeypatch.setattr(commands, "_PIECE", 2100)
     biases = tuple((token, token / 7) for token in range(250))
     asked = [Request(str(i), (3,), 2, Sampling(logit_bias=biases[i:])) for i in range(4)]
     with ranked(tiny(), 2, graphs="off") as driver:
@@ -155,7 +157,7 @@ def test_an_order_of_any_length_arrives(tiny, monkeypatch):
 
 def test_an_order_can_hold_nothing_but_plans():
     with pytest.raises(pickle.UnpicklingError, match="an order can't hold a builtins"):
-        orders.decode(pickle.dumps(print))
+        commands.decode(pickle.dumps(print))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 import tailrace
 from tailrace import Engine, EngineError, RequestError, StartupError
-from tests.engine.test_checkpoints import NORM, edit_tensors
+from tests.engine.loading.test_checkpoints import NORM, edit_tensors
 from tests.support.checkpoints import byte_tokenizer, copy_of, edit_json
 
 
@@ -30,7 +30,9 @@ def test_the_public_names_are_these():
 
 
 def test_the_command_and_the_scheduler_load_without_torch():
-    code = "import sys, tailrace.service.cli, tailrace.engine.core; print('torch' in sys.modules)"
+    code = (
+        "import sys, tailrace.service.cli.main, tailrace.engine.core; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

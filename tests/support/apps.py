@@ -6,42 +6,45 @@ import threading
 
 import uvicorn
 
-from tailrace.service.app import create_app
-from tailrace.service.ledger import Ledger
-from tailrace.service.served import ServedModel
+from tailrace.service.cli.serve import build_app
+from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.request_log import RequestLog
+from tailrace.service.http.state import ServerState
 from tailrace.service.settings import Settings
-from tailrace.service.site import Site
 from tests.support.servers import clients
 
 
 @contextlib.contextmanager
 def hosting(folder, load=True, **settings):
     """Yields the site, and a `Server` that has no process or log."""
-    site = Site(Settings(model=str(folder), served_model_name="tiny", **settings), Ledger("tiny"))
-    http = uvicorn.Server(
-        uvicorn.Config(create_app(site), ws="none", lifespan="on", log_config=None)
+    state = ServerState(
+        Settings(model=str(folder), served_model_name="tiny", **settings), RequestLog("tiny")
     )
+    app, role = build_app(state)
+    http = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="on", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)  # So that it can fill.
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=http.run, args=[[listener]], daemon=True)).start()
         try:
-            site.model = ServedModel(site.settings, site.ledger) if load else None
-            with clients(url, site.settings.api_key) as server:
-                yield site, server
+            state.model = (
+                ServedModel(state.settings, state.request_log, role=role) if load else None
+            )
+            with clients(url, state.settings.api_key) as server:
+                yield state, server
         finally:
             http.should_exit = True
-            if site.model:
-                site.model.close()
+            if state.model:
+                state.model.close()
             thread.join(60)
-            site.ledger.close()
+            state.request_log.close()
 
 
 class Gate:
     """Makes a site's steps wait for permits, and lets a test fail them."""
 
-    def __init__(self, site):
-        runner = site.model.engine.runner
+    def __init__(self, state):
+        runner = state.model.engine.runner
         self.permits, self.steps, self.fails = threading.Semaphore(0), 0, lambda plan: False
         self._launch, runner.launch = runner.launch, self._gated
 

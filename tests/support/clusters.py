@@ -58,8 +58,8 @@ def transfers(member):
     return member.runtime()["cluster"]["transfers"]
 
 
-def states(front):
-    return [each["state"] for each in front.runtime()["cluster"]["workers"]]
+def states(engine_client):
+    return [each["state"] for each in engine_client.runtime()["cluster"]["workers"]]
 
 
 def assert_no_leak(*members):
@@ -90,16 +90,18 @@ def essence(chunks):
     return choices, rest
 
 
-def answer(front, body):
-    response = front.http.post(route_of(body), json=body)
+def answer(engine_client, body):
+    response = engine_client.http.post(route_of(body), json=body)
     assert response.status_code == 200, response.text
     return essence(events(response) if body.get("stream") else [response.json()])
 
 
 @contextlib.contextmanager
-def reading(front, body):
+def reading(engine_client, body):
     """Yields a stream's events as they come."""
-    with front.http.stream("POST", route_of(body), json=body | {"stream": True}) as response:
+    with engine_client.http.stream(
+        "POST", route_of(body), json=body | {"stream": True}
+    ) as response:
         assert response.status_code == 200
         data = (line[6:] for line in response.iter_lines() if line.startswith("data: "))
         yield (line if line == "[DONE]" else json.loads(line) for line in data)

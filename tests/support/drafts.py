@@ -54,11 +54,11 @@ class Drafting(Driver):
 
     @property
     def accepted(self):
-        return self.scheduler.meter.tokens["accepted"]
+        return self.scheduler.stats.tokens["accepted"]
 
     @property
     def rejected(self):
-        return self.scheduler.meter.tokens["rejected"]
+        return self.scheduler.stats.tokens["rejected"]
 
     @property
     def replayed(self):

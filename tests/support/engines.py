@@ -10,17 +10,17 @@ from types import SimpleNamespace
 
 import torch
 
-from tailrace.engine.core import Core
+from tailrace.engine.core import EngineCore
+from tailrace.engine.devices import cpu_device, gpu_device
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.weights import WeightLoader
 from tailrace.engine.models.activations import Activations
-from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.coded import Paths
-from tailrace.engine.models.weights import WeightLoader
-from tailrace.engine.parallel.joining import join
+from tailrace.engine.models.coded import ActivationPaths
+from tailrace.engine.parallel.handshake import join
 from tailrace.engine.request import Failure, Request
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
-from tailrace.engine.targets import cpu_target, gpu_target
 from tests.support.batches import Sequences, spans
 from tests.support.checkpoints import VOCAB
 from tests.support.sampling import bits
@@ -29,15 +29,15 @@ END = 1
 
 
 class Driver:
-    def __init__(self, folder, kernels=None, vocab=VOCAB, gpu=None, meeting=None, **settings):
+    def __init__(self, folder, kernels=None, vocab=VOCAB, gpu=None, rendezvous=None, **settings):
         settings = EngineSettings(**{"max_model_len": 256, "max_num_seqs": 16} | settings)
-        target = gpu_target(settings, gpu) if gpu else cpu_target(settings, kernels)
+        device = gpu_device(settings, gpu) if gpu else cpu_device(settings, kernels)
         checkpoint, self.group, draft = Checkpoint(str(folder)), None, None
-        if meeting:
-            self.group, target, vocab = join(meeting, checkpoint, settings, vocab, target)
-        if settings.draft_model and not (meeting and meeting.rank):
+        if rendezvous:
+            self.group, device, vocab = join(rendezvous, checkpoint, settings, vocab, device)
+        if settings.draft_model and not (rendezvous and rendezvous.rank):
             draft = Checkpoint(str(settings.draft_model))
-        self.loaded = load(checkpoint, settings, vocab, target, draft, self.group)
+        self.loaded = load(checkpoint, settings, vocab, device, draft, self.group)
         self.scheduler, self.runner = self.loaded.scheduler, self.loaded.runner
         self.tokens, self.logits = defaultdict(list), defaultdict(list)
 
@@ -174,7 +174,7 @@ def scorer(model, kernels, int8=False, path="a16"):
     """A function from tokens to the logits at every position, computed in uneven chunks."""
     checkpoint = Checkpoint(str(model))
     spec = checkpoint.spec
-    coded = checkpoint.package and checkpoint.package.coded, Paths(path)
+    coded = checkpoint.package and checkpoint.package.coded, ActivationPaths(path)
     decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8, 512, *coded).load()
     buffers = Activations.allocate(kernels, spec, 150)
     kernels.reserve(150, 1, spec.vocab, 512 if spec.indexer else 0)
@@ -204,7 +204,7 @@ def serve_overlapped(driver, requests, runner=None):
     """Each request's outputs from the real engine thread, which keeps its steps in flight."""
     outputs = queue.SimpleQueue()
     listener = SimpleNamespace(on_step=outputs.put, on_exit=outputs.put)
-    core = Core(driver.scheduler, runner or driver.runner, listener)
+    core = EngineCore(driver.scheduler, runner or driver.runner, listener)
     for asked in requests:
         core.submit(asked)
     core.start()

@@ -8,8 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from tailrace.engine.runner.runner import Runner
-from tailrace.engine.transfer import parcels
-from tailrace.service.cli import main
+from tailrace.engine.transfer import buffers
+from tailrace.service.cli.main import main
 
 counts = defaultdict(itertools.count)
 
@@ -30,8 +30,8 @@ def trap(owner, name):
     setattr(owner, name, trapped)
 
 
-parcels._PARCEL_BYTES["cpu"] = 1
+buffers._BUFFER_BYTES["cpu"] = 1
 trap(Runner, "launch")
-trap(parcels.Parcels, "pack")
-trap(parcels.Parcels, "unpack")
+trap(buffers.TransferBuffers, "pack")
+trap(buffers.TransferBuffers, "unpack")
 main()

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.packages.pack import pack
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.pack import pack
 from tailrace.kernels.trellis import Code, CodedWeights
 from tests.support.codes import dense
 
@@ -39,9 +39,9 @@ def run(*arguments, **env):
     """A command, in this process. The GPU's tests import this module without the web stack."""
     from click.testing import CliRunner
 
-    from tailrace.service import cli
+    from tailrace.service.cli.main import main
 
-    return CliRunner().invoke(cli.main, list(map(str, arguments)), env=env, catch_exceptions=False)
+    return CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
 
 
 def refusal(*arguments, **env):

@@ -11,20 +11,20 @@ import torch.distributed as dist
 
 from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.lockstep import Follower
-from tailrace.engine.parallel.meeting import Meeting
+from tailrace.engine.parallel.rendezvous import Rendezvous
 from tests.support.engines import Driver
 from tests.support.servers import wait_for
 
 
 def on_ranks(size, work):
-    """The future of `work(meeting)` on each rank, once all have ended."""
+    """The future of `work(rendezvous)` on each rank, once all have ended."""
     store = dist.HashStore()
     with ThreadPoolExecutor(size) as pool:
-        return [pool.submit(work, Meeting(store, rank, size, size)) for rank in range(size)]
+        return [pool.submit(work, Rendezvous(store, rank, size, size)) for rank in range(size)]
 
 
 def groups(size):
-    futures = on_ranks(size, lambda meeting: Group(meeting, torch.device("cpu")))
+    futures = on_ranks(size, lambda rendezvous: Group(rendezvous, torch.device("cpu")))
     return [future.result() for future in futures]
 
 
@@ -34,10 +34,10 @@ def ranked(folder, tensor=1, expert=1, kind=Driver, differs=lambda rank: {}, **s
     size = max(tensor, expert)
     settings |= {"tensor_parallel": tensor, "expert_parallel": expert, "threads": 1}
 
-    def start(meeting):
-        with meeting.starting():
-            own = {"folder": folder} | settings | differs(meeting.rank)
-            return (Driver if meeting.rank else kind)(meeting=meeting, **own)
+    def start(rendezvous):
+        with rendezvous.starting():
+            own = {"folder": folder} | settings | differs(rendezvous.rank)
+            return (Driver if rendezvous.rank else kind)(rendezvous=rendezvous, **own)
 
     driver, *others = (future.result() for future in on_ranks(size, start))
     limit, driver.others, driver.records = settings.get("rank_timeout", 60), others, []
@@ -56,7 +56,7 @@ def with_fault(folder, rank, function, signal="SIGSTOP", when="True"):
     module, owner, name = function.rsplit(".", 2)
     (folder / "sitecustomize.py").write_text(f"""
 import os, signal, sys, time
-if sys.orig_argv[-3:-1] == ["tailrace.service.worker", "{rank}"]:
+if sys.orig_argv[-3:-1] == ["tailrace.service.ranks.follower", "{rank}"]:
     from tailrace.{module} import {owner}
     def faulty(self, *given, right={owner}.{name}):
         if {when}:

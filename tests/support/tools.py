@@ -2,7 +2,7 @@
 
 import json
 
-from tailrace.service import calls
+from tailrace.service.text import tool_formats as forms
 
 WEATHER = {
     "type": "object",
@@ -26,34 +26,34 @@ def _deepseek(text):
 
 # The two calls of MADE, as each family's models write them.
 WRITTEN = {
-    calls.HERMES: f'<tool_call>\n{{"name": "weather", "arguments": {_A}}}\n</tool_call>\n'
+    forms.HERMES: f'<tool_call>\n{{"name": "weather", "arguments": {_A}}}\n</tool_call>\n'
     f'<tool_call>\n{{"name": "time", "arguments": {_B}}}\n</tool_call>',
-    calls.LLAMA: f'<|python_tag|>{{"name": "weather", "parameters": {_A}}}; '
+    forms.LLAMA: f'<|python_tag|>{{"name": "weather", "parameters": {_A}}}; '
     f'{{"name": "time", "parameters": {_B}}}',
-    calls.GRANITE: f'<|tool_call|>[{{"name": "weather", "arguments": {_A}}}, '
+    forms.GRANITE: f'<|tool_call|>[{{"name": "weather", "arguments": {_A}}}, '
     f'{{"name": "time", "arguments": {_B}}}]',
-    calls.DEEPSEEK_V3: _deepseek(
+    forms.DEEPSEEK_V3: _deepseek(
         f"[calls▁begin][call▁begin]function[sep]weather\n```json\n{_A}\n```[call▁end]\n"
         f"[call▁begin]function[sep]time\n```json\n{_B}\n```[call▁end][calls▁end]"
     ),
-    calls.DEEPSEEK_V31: _deepseek(
+    forms.DEEPSEEK_V31: _deepseek(
         f"[calls▁begin][call▁begin]weather[sep]{_A}[call▁end]"
         f"[call▁begin]time[sep]{_B}[call▁end][calls▁end]"
     ),
     # Under a grammar.
-    calls.GLM_45: f"<tool_call>weather\n{_A}\n</tool_call>\n<tool_call>time\n{_B}\n</tool_call>",
-    calls.GLM_47: f"<tool_call>weather\n{_A}</tool_call><tool_call>time\n{_B}</tool_call>",
-    calls.QWEN3_CODER: f"<tool_call>\n<function=weather>\n{_A}\n</function>\n</tool_call>\n"
+    forms.GLM_45: f"<tool_call>weather\n{_A}\n</tool_call>\n<tool_call>time\n{_B}\n</tool_call>",
+    forms.GLM_47: f"<tool_call>weather\n{_A}</tool_call><tool_call>time\n{_B}</tool_call>",
+    forms.QWEN3_CODER: f"<tool_call>\n<function=weather>\n{_A}\n</function>\n</tool_call>\n"
     f"<tool_call>\n<function=time>\n{_B}\n</function>\n</tool_call>",
 }
 # The same calls where no grammar applies.
 TAGGED = {
-    calls.GLM_45: '<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>a "}" b</arg_value>\n'
+    forms.GLM_45: '<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>a "}" b</arg_value>\n'
     "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n"
     "<tool_call>time\n</tool_call>",
-    calls.GLM_47: '<tool_call>weather<arg_key>city</arg_key><arg_value>a "}" b</arg_value>'
+    forms.GLM_47: '<tool_call>weather<arg_key>city</arg_key><arg_value>a "}" b</arg_value>'
     "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><tool_call>time</tool_call>",
-    calls.QWEN3_CODER: '<tool_call>\n<function=weather>\n<parameter=city>\na "}" b\n</parameter>\n'
+    forms.QWEN3_CODER: '<tool_call>\n<function=weather>\n<parameter=city>\na "}" b\n</parameter>\n'
     "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>\n"
     "<tool_call>\n<function=time>\n</function>\n</tool_call>",
 }
@@ -80,21 +80,21 @@ def _tagged(head, argument, tail):
 
 
 TEMPLATES = {
-    calls.HERMES: template(_LISTING, f"<tool_call>{_NAME} {_OBJECT}"),
-    calls.LLAMA: template(_LISTING, f"{_ONE_CALL}<|python_tag|>{_NAME} {_OBJECT}"),
-    calls.GRANITE: template(_LISTING + "{{ 'Use <|tool_call|>' if tools }}"),  # Writes no calls.
+    forms.HERMES: template(_LISTING, f"<tool_call>{_NAME} {_OBJECT}"),
+    forms.LLAMA: template(_LISTING, f"{_ONE_CALL}<|python_tag|>{_NAME} {_OBJECT}"),
+    forms.GRANITE: template(_LISTING + "{{ 'Use <|tool_call|>' if tools }}"),  # Writes no calls.
     # These list no tools, and take arguments as text.
-    calls.DEEPSEEK_V3: template(call=_deepseek("[calls▁begin]") + f"{_NAME}```json {_GIVEN}"),
-    calls.DEEPSEEK_V31: template(call=_deepseek("[calls▁begin]") + f"{_NAME} {_GIVEN}"),
-    calls.GLM_45: _tagged(
+    forms.DEEPSEEK_V3: template(call=_deepseek("[calls▁begin]") + f"{_NAME}```json {_GIVEN}"),
+    forms.DEEPSEEK_V31: template(call=_deepseek("[calls▁begin]") + f"{_NAME} {_GIVEN}"),
+    forms.GLM_45: _tagged(
         "\n\n<tool_call>NAME\n",
         "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
         "</tool_call>",
     ),
-    calls.GLM_47: _tagged(
+    forms.GLM_47: _tagged(
         "<tool_call>NAME", "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>", "</tool_call>"
     ),
-    calls.QWEN3_CODER: _tagged(
+    forms.QWEN3_CODER: _tagged(
         "\n\n<tool_call>\n<function=NAME>\n",
         "<parameter=KEY>\nVALUE\n</parameter>\n",
         "</function>\n</tool_call>",

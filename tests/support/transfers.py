@@ -4,37 +4,39 @@ from dataclasses import replace
 
 import torch
 
+from tailrace.engine.kv.transfers import Lease, TransferResult
 from tailrace.engine.request import Request
-from tailrace.engine.transfer.holds import Delivery, Lease
 
 
 class Courier:
-    """A `Source` that moves nothing until it is told to."""
+    """A `RemotePrefill` that moves nothing until it is told to."""
 
     def __init__(self):
         self.landings = []
 
     @property
     def busy(self):
-        return any(not landing.closed for landing in self.landings)
+        return any(not transfer.closed for transfer in self.landings)
 
-    def fetch(self, landing):
-        self.landings.append(landing)
+    def fetch(self, transfer):
+        self.landings.append(transfer)
         return True
 
 
-def deliver(landing, prefill, decode):
+def deliver(transfer, prefill, decode):
     lease = Lease()
-    job = Request("job", landing.tokens, 1, prompt_logprobs=landing.top, lease=lease)
+    job = Request("job", transfer.tokens, 1, prompt_logprobs=transfer.top, lease=lease)
     prefill.scheduler.add(job)
     while prefill.scheduler.plan():
         outputs = prefill.scheduler.commit(prefill.launch())
-    sender, receiver = prefill.loaded.parcels, decode.loaded.parcels
+    sender, receiver = prefill.loaded.transfer_buffers, decode.loaded.transfer_buffers
     buffer = torch.empty(sender.largest, dtype=torch.uint8, device=sender.device)
-    blocks = sender.divide(lease.table.blocks[landing.first :]), receiver.divide(landing.blocks)
+    blocks = sender.divide(lease.table.blocks[transfer.first :]), receiver.divide(transfer.blocks)
     for theirs, ours in zip(*blocks, strict=True):
         receiver.unpack(ours, sender.pack(theirs, buffer))
-    decode.scheduler.land(landing, Delivery(0, lease.table.drafted, outputs[0].prompt_scores or []))
+    decode.scheduler.finish_transfer(
+        transfer, TransferResult(0, lease.table.drafted, outputs[0].prompt_scores or [])
+    )
     prefill.scheduler.cancel("job")
     assert prefill.scheduler.blocks.use.active == 0
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tailrace.service import front
+from tailrace.service.generation import engine_client
 from tests.support.apps import Gate, hosting
 from tests.support.collectors import attributes, seconds
 from tests.support.servers import events, wait_for
@@ -39,18 +39,18 @@ def parts_of(span):
 def scene(tiny, collector):
     def play(*bodies, **settings):
         """Each request's slowest cause. They arrive in order, during the first step."""
-        with hosting(tiny(), **settings) as (site, server), contextlib.ExitStack() as clients:
-            gate, ledger = Gate(site), site.ledger
+        with hosting(tiny(), **settings) as (state, server), contextlib.ExitStack() as clients:
+            gate, request_log = Gate(state), state.request_log
             gate.fails = lambda plan: time.sleep(0.01 + 0.002 * plan.tokens)
             for count, body in enumerate(bodies, 1):
                 clients.enter_context(server.connect(TEXT, body))
                 wait_for(
                     lambda n=count: (
-                        sum(bool(v.reply) for v in list(ledger.open)) == n and gate.steps
+                        sum(bool(v.reply) for v in list(request_log.open)) == n and gate.steps
                     )
                 )
             gate.open()
-            wait_for(lambda: not ledger.open)
+            wait_for(lambda: not request_log.open)
         for span in collector.requests:
             # `preparing` is what the others leave, so it shows whether they cover the rest.
             tokenize, queue, *_ = collector.children(span)
@@ -96,8 +96,8 @@ def test_preemption(scene, collector):
 
 
 def test_a_client_that_is_slow_to_send_or_to_read(tiny, collector, monkeypatch):
-    monkeypatch.setattr(front, "MOST_UNREAD", 16)
-    with hosting(tiny()) as (site, server):
+    monkeypatch.setattr(engine_client, "MOST_UNREAD", 16)
+    with hosting(tiny()) as (state, server):
 
         def slowly():
             yield b'{"prompt": "a",'
@@ -110,7 +110,7 @@ def test_a_client_that_is_slow_to_send_or_to_read(tiny, collector, monkeypatch):
             time.sleep(1)
             (response := http.client.HTTPResponse(reader)).begin()
             response.read()
-        wait_for(lambda: not site.ledger.open)
+        wait_for(lambda: not state.request_log.open)
     sender, reader = collector.requests
     assert attributes(sender)["tailrace.slowest_cause"] == "client"
     assert "paused" in [span.name for span in collector.children(reader)]

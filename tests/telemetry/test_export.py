@@ -22,13 +22,13 @@ def test_variables_alone_name_the_service_and_send_spans_and_metrics(tiny, colle
     monkeypatch.setenv("OTEL_SERVICE_NAME", "mine")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=blue")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "none")
-    with hosting(tiny()) as (site, server):
+    with hosting(tiny()) as (state, server):
         server.http.post(TEXT, json=BODY)
     assert (collector.services, collector.headers["x-tenant"]) == ({"mine"}, "blue")
     assert (
         collector.metrics["gen_ai.server.time_to_first_token"].histogram.data_points[0].count == 1
     )
-    assert site.ledger.tracing.counts == {"exported": len(collector.spans), "dropped": 0}
+    assert state.request_log.tracing.counts == {"exported": len(collector.spans), "dropped": 0}
     assert not any(word in str(collector.spans) for word in ("secret", "a reply"))
 
 
@@ -120,11 +120,11 @@ def test_an_unknown_protocol_or_exporter_is_refused_at_start(
 
 
 def test_prometheus_sees_what_the_clients_saw(tiny):
-    with hosting(tiny()) as (site, server):
+    with hosting(tiny()) as (state, server):
         for _ in range(2):
             server.http.post(TEXT, json={"prompt": [5] * 40, "max_tokens": 6, "ignore_eos": True})
         server.http.post(TEXT, json={})
-        wait_for(lambda: not site.ledger.open)
+        wait_for(lambda: not state.request_log.open)
         families = text_string_to_metric_families(server.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
 

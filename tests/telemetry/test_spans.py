@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tailrace import Engine, StartupError
-from tailrace.service.intake import Intake
+from tailrace.service.generation.preprocess import Preprocessor
 from tailrace.telemetry.steps import StepSample
 from tests.support.apps import Gate, hosting
 from tests.support.checkpoints import VOCAB
@@ -54,8 +54,8 @@ def test_a_request_has_the_conventions_and_a_child_for_each_stage(tiny, collecto
 
 
 def test_every_exit_closes_the_span_and_says_why(tiny, collector):
-    with hosting(tiny(), api_key="k") as (site, server):
-        (gate := Gate(site)).open()
+    with hosting(tiny(), api_key="k") as (state, server):
+        (gate := Gate(state)).open()
         gate.fails = lambda plan: plan.number == 0
         replies = [
             server.http.post(TEXT, json={"prompt": "a"}, headers={"authorization": "no"}),
@@ -83,7 +83,7 @@ def test_an_unexpected_error_is_a_failure_with_ids_and_a_dead_end_is_the_clients
         endless = {"type": "object", "required": ["a"], "properties": {"a": {"$ref": "#/$defs/a"}}}
         schema = endless | {"$defs": {"a": {"$ref": "#/$defs/a"}}}
         server.http.post(TEXT, json={"prompt": "a", "guided_json": schema, "max_tokens": 200})
-        monkeypatch.setattr(Intake, "order", lambda *_: 1 / 0)
+        monkeypatch.setattr(Preprocessor, "prepare", lambda *_: 1 / 0)
         trace_id = server.http.post(TEXT, json={"prompt": "a"}).headers["x-trace-id"]
     keys = ("http.response.status_code", "tailrace.outcome", "error.type")
     assert [(*map(attributes(s).get, keys), s.status.code) for s in collector.requests] == [
@@ -96,8 +96,8 @@ def test_an_unexpected_error_is_a_failure_with_ids_and_a_dead_end_is_the_clients
 
 def test_a_step_describes_its_whole_batch_and_links_run_both_ways_beyond_128(tiny, collector):
     settings = {"max_num_seqs": 160, "max_num_batched_tokens": 512, "trace_detail": "step"}
-    with hosting(tiny(), **settings) as (site, server), contextlib.ExitStack() as clients:
-        gate, ledger = Gate(site), site.ledger
+    with hosting(tiny(), **settings) as (state, server), contextlib.ExitStack() as clients:
+        gate, request_log = Gate(state), state.request_log
         for index in range(131):
             body = {
                 "prompt": [5, 6],
@@ -107,9 +107,9 @@ def test_a_step_describes_its_whole_batch_and_links_run_both_ways_beyond_128(tin
             }
             clients.enter_context(server.connect(TEXT, body))
             wait_for(lambda: gate.steps)
-        wait_for(lambda: sum(bool(visit.reply) for visit in list(ledger.open)) == 131)
+        wait_for(lambda: sum(bool(ctx.reply) for ctx in list(request_log.open)) == 131)
         gate.open()
-        wait_for(lambda: not ledger.open)
+        wait_for(lambda: not request_log.open)
     steps = collector.named("engine.step")
     found = [{k.removeprefix("tailrace.step."): v for k, v in attributes(s).items()} for s in steps]
     keys = ("requests", "prompt_tokens", "decode_tokens", "padding_tokens", "graph", "sampling")
@@ -163,8 +163,8 @@ def test_the_default_sample_is_bounded_and_keeps_slow_steps_under_load():
 
 
 def test_the_start_has_a_span_for_each_part_with_its_real_size(real_model, collector):
-    with hosting(real_model, max_num_seqs=2, kv_cache_tokens=256) as (site, server):
-        runtime, folder = server.runtime(), site.model.checkpoint.folder
+    with hosting(real_model, max_num_seqs=2, kv_cache_tokens=256) as (state, server):
+        runtime, folder = server.runtime(), state.model.checkpoint.folder
     (start,) = collector.named("startup")
     assert [span.name for span in collector.children(start)] == [
         *("download", "tokenizer.load", "download", "weights.load", "buffers.allocate"),

@@ -1,0 +1,103 @@
+"""The processor that a model runs on: which one, with what kernels, and in how much memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from tailrace.engine import host
+from tailrace.engine.errors import StartupError
+from tailrace.engine.settings import EngineSettings, Resolved
+from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tailrace.kernels.gpu.device import Device
+from tailrace.kernels.interface import Kernels, UnusableGpuError
+
+
+@dataclass(frozen=True, slots=True)
+class ComputeDevice:
+    description: str
+    kernels: Callable[[torch.dtype], Kernels[Any, Any]]  # For a checkpoint's precision.
+    available_memory: Callable[[], int]
+    resolved: dict[str, Resolved]
+    threads: int | None = None  # On a CPU.
+    gpu: Device | None = None
+
+
+@contextlib.contextmanager
+def torch_pool_idle() -> Iterator[None]:
+    """torch's threads spin after each op, against ours."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def usable_sets(settings: EngineSettings) -> list[str]:
+    """The best comes first."""
+    sets, asked = runnable_sets(), settings.cpu_kernels
+    if asked not in ("auto", *sets):
+        raise StartupError(
+            f"--cpu-kernels {asked} can't work: this processor runs {', '.join(sets)}"
+        )
+    return sets if asked == "auto" else [asked]
+
+
+def cpu_device(
+    settings: EngineSettings, kernels: Kernels[Any, Any] | None = None, ranks: int = 1
+) -> ComputeDevice:
+    """`kernels` overrides the best set for this machine, which `ranks` share evenly."""
+    threads, resolved = settings.threads or max(1, host.usable_cores() // ranks), {}
+    if settings.threads is None:
+        shared = f", over {ranks} ranks" if ranks > 1 else ""
+        reason = f"physical cores within the affinity and CPU quota{shared}"
+        resolved["threads"] = Resolved(threads, reason)
+    if not settings.deterministic:
+        resolved["deterministic"] = Resolved(True, "the CPU kernels always are")
+    sets = usable_sets(settings)
+    if settings.cpu_kernels == "auto":
+        resolved["cpu_kernels"] = Resolved(sets[0], "the best that this processor can run")
+    chosen = kernels or CpuKernels(sets[0], threads)
+    memory = cache(lambda: host.available_memory() // ranks) if ranks > 1 else host.available_memory
+    return ComputeDevice(f"threads: {threads}", lambda _: chosen, memory, resolved, threads)
+
+
+def gpu_device(settings: EngineSettings, gpu: Device) -> ComputeDevice:
+    from tailrace.kernels.gpu.backend import GpuKernels
+
+    kernels = cache(partial(GpuKernels, gpu, deterministic=settings.deterministic))
+    budget = int(gpu.free_memory() * settings.gpu_memory_utilization)
+    return ComputeDevice(gpu.name, kernels, lambda: budget, {}, gpu=gpu)
+
+
+def _open_gpu() -> Device:
+    try:
+        from tailrace.kernels.gpu import backend, cuda  # noqa: F401 (it needs Triton)
+    except ModuleNotFoundError as error:
+        raise UnusableGpuError(f"the Python package {error.name} is not installed") from None
+    return cuda.CudaDevice()
+
+
+def choose_device(settings: EngineSettings, ranks: int = 1) -> ComputeDevice:
+    """For one of the `ranks` on this host."""
+    if settings.device == "cpu":
+        return cpu_device(settings, ranks=ranks)
+    try:
+        # Asking torch first keeps Triton and the driver's bindings out of a CPU server.
+        if settings.device == "auto" and not torch.cuda.is_available():
+            raise UnusableGpuError("torch finds no GPU")
+        device = gpu_device(settings, _open_gpu())
+        if ranks > 1 and (count := torch.cuda.device_count()) < ranks:
+            raise StartupError(f"this host has {ranks} ranks but {count} GPUs; each needs its own")
+        choice = Resolved("cuda", f"{device.description} is usable")
+    except UnusableGpuError as error:
+        if settings.device == "cuda":
+            raise StartupError(f"--device cuda can't work: {error}") from None
+        device, choice = cpu_device(settings, ranks=ranks), Resolved("cpu", str(error))
+    if settings.device == "auto":
+        return replace(device, resolved={"device": choice, **device.resolved})
+    return device

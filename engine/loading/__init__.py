@@ -1,0 +1,1 @@
+"""Finds a checkpoint, checks that it fits, and reads its weights into a decoder."""

@@ -1,0 +1,189 @@
+"""Finds a model's files, in a folder or on the hub, and reads its configuration."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+
+from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.hub import Repository
+from tailrace.engine.loading.tensors import TensorFiles
+from tailrace.engine.models.config_checks import faults
+from tailrace.engine.models.families import FAMILIES
+from tailrace.engine.models.sources import Tensors
+from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
+from tailrace.engine.packages.metadata import MetadataFiles
+from tailrace.engine.packages.package import Package
+from tailrace.engine.packages.seal import SealedFolder, listed_files, looks_sealed
+from tailrace.telemetry.records import Phases
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+METADATA_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise StartupError(f"{path} is missing") from None
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} can't be read as JSON: {one_line(error)}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} should hold a JSON object")
+    return content
+
+
+class Checkpoint:
+    """Opening one fetches only small files, so a model is refused before its weights arrive.
+
+    A package is fetched whole, since its seal covers them all.
+    """
+
+    def __init__(self, model: str, phases: Phases | None = None, digest: str | None = None) -> None:
+        """With a `digest`, only the package that has it is opened."""
+        self.phases = phases or Phases()
+        local = Path(os.path.expanduser(model))
+        if local.is_file():
+            raise StartupError(f"{model} is a file; give the folder that holds config.json")
+        hub = self._repository = None if local.is_dir() else Repository(model, self.phases)
+        self.location = hub.download([*METADATA_FILES, _INDEX, MANIFEST, MARKER]) if hub else local
+        self.folder = self.location  # Where the DOCUMENTS are to be read.
+        self.package: Package | None = None
+        if looks_sealed(self.location):
+            self._open_package(model, digest)
+        elif digest is not None:
+            raise StartupError(f"--package-digest pins a package, but {model} has no {MANIFEST}")
+        else:
+            self._read_config(model)
+
+    def _open_package(self, model: str, digest: str | None) -> None:
+        if hub := self._repository:
+            snapshot = self.location
+            self.location = hub.download_plainly([MANIFEST, MARKER], snapshot)
+            hub.download_plainly(listed_files(self.location, digest), snapshot)
+        sealed = SealedFolder(self.location, digest)
+        self._documents = MetadataFiles(sealed, METADATA_FILES)
+        self.folder = self._documents.folder
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self)
+            self._read_config(model)
+            self.package = Package(sealed, self.family, self.spec)
+            on_failure.pop_all()
+
+    @property
+    def fetched(self) -> bool:
+        """Whether its weights are known to be here, with no need to ask the hub."""
+        return self._repository is None or self.package is not None
+
+    def __enter__(self) -> Self:
+        """`folder` lasts for the block. Errors in it name a package's files, not their copies."""
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if self.folder != self.location:
+            self._documents.close()
+            if isinstance(error, StartupError):
+                error.args = (str(error).replace(str(self.folder), str(self.location)),)
+
+    def _read_config(self, model: str) -> None:
+        path, raw = self.location / "config.json", read_json(self.folder / "config.json")
+        self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
+        self.family = raw.pop("model_type", None)
+        if self.family == "deepseek_v4":
+            raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
+        if not isinstance(self.family, str) or self.family not in FAMILIES:
+            raise StartupError(
+                f"architecture {self.family!r} (model_type in {path}) is not supported; "
+                f"these are: {', '.join(FAMILIES)}"
+            )
+        if self.family not in transformers.CONFIG_MAPPING:
+            raise StartupError(
+                f"transformers {transformers.__version__} can't read a {self.family} config; "
+                "upgrade it"
+            )
+        quantization = raw.pop("quantization_config", None)
+        self.fp8_block = _fp8_block(quantization)
+        if quantization and not self.fp8_block:
+            raise StartupError(
+                f"{model} is already quantized, and not as block-scaled FP8; "
+                "serve the unquantized model, with --weights int8"
+            )
+        for name in map(str, raw.get("architectures") or ()):
+            if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
+                raise StartupError(f"{path} describes a {name}, which does not generate text")
+        try:
+            self.config = transformers.AutoConfig.for_model(self.family, **raw)
+            self.spec = FAMILIES[self.family](self.config)
+            for fault in faults(self.spec):
+                raise StartupError(f"{path} is not valid: {fault}")
+        except StartupError:
+            raise
+        except Exception as error:  # transformers' validators raise many kinds.
+            raise StartupError(f"{path} is not valid: {one_line(error)}") from None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that config.json claims. The tensors may have another."""
+        claimed: torch.dtype = self.package.dtype if self.package else self.config.dtype
+        return claimed if claimed in (torch.float16, torch.float32) else torch.bfloat16
+
+    def end_tokens(self) -> set[int]:
+        """Those of config.json and generation_config.json. The tokenizer may name another."""
+        found = [self.config.eos_token_id]
+        if (path := self.folder / "generation_config.json").exists():
+            found.append(read_json(path).get("eos_token_id"))
+        lists = (ids if isinstance(ids, list) else [ids] for ids in found)
+        return {token for ids in lists for token in ids if isinstance(token, int)}
+
+    def tensors(self, whole: bool = True) -> Tensors:
+        """Unless the `whole` will be read, a package's files are not hashed beforehand."""
+        if not self.package:
+            return self.files()
+        with self.phases("package.verify", digest=self.package.digest):
+            sealed = self.package.sealed
+            sealed.check_files() if whole else sealed.locate_tensors()
+        return self.package
+
+    def files(self) -> TensorFiles:
+        """Downloads the weights if need be. As in transformers, a whole file beats an index."""
+        index = None
+        if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
+            index = self._read_index()
+        files = sorted(set(index.values())) if index else [_WEIGHTS]
+        if self._repository:
+            self._repository.download(files, revision=self.folder.name)
+        for file in files:
+            if not (self.folder / file).is_file():
+                cause = f"{_INDEX} lists it" if index else "only safetensors weights are served"
+                raise StartupError(f"{self.folder / file} is missing ({cause})")
+        paths = {name: self.folder / file for name, file in index.items()} if index else None
+        return TensorFiles([self.folder / file for file in files], paths, self.fp8_block)
+
+    def _read_index(self) -> dict[str, str]:
+        index = read_json(self.folder / _INDEX).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
+            raise StartupError(f"{self.folder / _INDEX} has no weight_map from tensors to files")
+        return index
+
+
+def _fp8_block(quantization: object) -> tuple[int, int] | None:
+    match quantization:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
+            return (rows, columns) if min(rows, columns) > 0 else None
+    return None

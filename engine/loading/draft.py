@@ -1,0 +1,46 @@
+"""Which model drafts tokens for speculation, and how much KV cache it adds."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tailrace.engine.errors import StartupError
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.models.decoder import block_bytes
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.kernels.interface import BLOCK_SIZE, Kernels
+
+NO_PREDICTOR = "has no multi-token-prediction layer; try --speculate ngram or draft"
+
+
+@contextlib.contextmanager
+def in_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class DraftModel:
+    spec: ModelSpec
+    checkpoint: Checkpoint | None  # None for a layer of the target's own.
+
+    @classmethod
+    def choose(
+        cls, speculate: str, target: Checkpoint, draft: Checkpoint | None, vocab: int
+    ) -> Self | None:
+        if speculate == "mtp":
+            if not target.spec.predicts:
+                raise StartupError(f"a {target.family} model {NO_PREDICTOR}")
+            return cls(target.spec.predictor, None)
+        if draft and draft.spec.vocab < vocab:
+            raise StartupError(
+                f"--draft-model has {draft.spec.vocab} token ids, but the model has {vocab}"
+            )
+        return cls(draft.spec, draft) if draft else None
+
+    def block_bytes(self, kernels: Kernels[Any, Any]) -> int:
+        states = 0 if self.checkpoint else BLOCK_SIZE * self.spec.hidden * 2
+        return block_bytes(kernels, self.spec) + states

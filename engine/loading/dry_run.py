@@ -1,0 +1,26 @@
+"""Reads a model as the server would, one part at a time, and keeps none of it."""
+
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+
+from tailrace.engine.loading.weights import WeightLoader
+from tailrace.engine.models.sources import Coder, Tensors
+from tailrace.engine.models.spec import ModelSpec
+
+
+class _NoKernels:
+    device = torch.device("cpu")
+
+    def pack(self, *_: object, **__: object) -> None: ...
+
+    pack_heads = pack_coded = pack
+
+    def pack_experts(self, _: object, weights: Iterable[object], *, int8: bool) -> None:
+        for _ in weights:
+            pass
+
+
+def dry_run_loader(tensors: Tensors, spec: ModelSpec, coder: Coder | None = None) -> WeightLoader:
+    return WeightLoader(tensors, spec, cast(Any, _NoKernels()), True, 1, coder)

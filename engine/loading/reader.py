@@ -1,0 +1,104 @@
+"""Reads a model's weights, and those of whatever drafts for it."""
+
+from tailrace.engine.devices import ComputeDevice
+from tailrace.engine.errors import StartupError
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.draft import NO_PREDICTOR, in_draft_model
+from tailrace.engine.loading.tensors import RandomTensors
+from tailrace.engine.loading.weights import WeightLoader
+from tailrace.engine.models.coded import ActivationPaths
+from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.parallelism import Parallelism
+from tailrace.engine.models.sources import Tensors
+from tailrace.engine.settings import EngineSettings, Resolved
+
+
+class ModelReader:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        draft_checkpoint: Checkpoint | None,
+        settings: EngineSettings,
+        device: ComputeDevice,
+        parallel: Parallelism | None,
+    ) -> None:
+        """Fetches and opens the weight files. A draft model is never sharded."""
+        self._checkpoint, self._settings, self._device = checkpoint, settings, device
+        self._parallel, self._random = parallel, settings.load_format == "random"
+        self.resolved: dict[str, Resolved] = {}
+        packed = bool(checkpoint.package or (draft_checkpoint and draft_checkpoint.package))
+        # Only rank 0 opens a draft model, but every rank must classify steps as it does.
+        named = settings.package_activations != "auto"
+        self._paths = self._choose_paths() if packed or named else ActivationPaths()
+        with in_draft_model():
+            self._draft_checkpoint = (
+                (draft_checkpoint, self._open(draft_checkpoint, whole=True))
+                if draft_checkpoint
+                else None
+            )
+        self._tensors = self._open(checkpoint, whole=parallel is None)
+        self.dtype = self._tensors.dtype
+        self.precision = self._name_precision()
+        self._kernels = device.kernels(self.dtype)
+
+    def read(self, context: int) -> tuple[Decoder, Decoder | None]:
+        """The model, and its draft model or its multi-token-prediction layer."""
+        predicts = self._settings.speculate == "mtp"
+        model, draft = self._read(
+            self._checkpoint, self._tensors, context, self._parallel, predicts
+        )
+        if self._draft_checkpoint:
+            with in_draft_model():
+                draft, _ = self._read(*self._draft_checkpoint, context, None, False)
+        return model, draft
+
+    def _open(self, source: Checkpoint, whole: bool) -> Tensors:
+        if not self._random:
+            return source.tensors(whole=whole)
+        place = self._device.kernels(source.dtype).device
+        return RandomTensors(source.spec.names, source.dtype, place)
+
+    def _read(
+        self,
+        source: Checkpoint,
+        tensors: Tensors,
+        context: int,
+        parallel: Parallelism | None,
+        predicts: bool,
+    ) -> tuple[Decoder, Decoder | None]:
+        package = source.package
+        int8, coder = (True, package.coded) if package else (self._settings.weights == "int8", None)
+        loader = WeightLoader(
+            tensors, source.spec, self._kernels, int8, context, coder, self._paths, parallel
+        )
+        if predicts and not (loader.has_predictor or self._random):
+            raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
+        model = loader.load()
+        predictor = loader.load_predictor(model) if predicts else None
+        if package:
+            package.check_all_used(int(predicts))
+        return model, predictor
+
+    def _name_precision(self) -> str:
+        if package := self._checkpoint.package:
+            name = f"trellis{package.code.bits}"
+            reason = "the package's code, and int8 outside its MLPs"
+        elif self._settings.weights == "auto":
+            name, reason = str(self.dtype).removeprefix("torch."), "the checkpoint's precision"
+        else:
+            return self._settings.weights
+        self.resolved["weights"] = Resolved(name, reason)
+        return name
+
+    def _choose_paths(self) -> ActivationPaths:
+        """`auto` takes one path for every token, so that a request's tokens stay the same."""
+        asked, gpu = self._settings.package_activations, self._device.gpu
+        if asked == "split":
+            self.resolved["deterministic"] = Resolved(False, "--package-activations split")
+        if asked != "auto":
+            return ActivationPaths(asked)
+        paths = ActivationPaths("a16" if gpu else "a8")
+        why = "a GPU's tensor cores take floats" if gpu else "the faster one on a CPU"
+        reason = f"one path for all tokens; {why}"
+        self.resolved["package_activations"] = Resolved(paths.mode, reason)
+        return paths

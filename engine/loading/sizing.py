@@ -1,0 +1,93 @@
+"""Whether a model can run on a target with these settings, known before its weights are read."""
+
+import torch
+
+from tailrace.engine.devices import ComputeDevice
+from tailrace.engine.errors import StartupError
+from tailrace.engine.limits import Limits, Memory, fit_limits
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.draft import DraftModel, in_draft_model
+from tailrace.engine.models.decoder import block_bytes
+from tailrace.engine.models.shard import Shard
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.settings import EngineSettings, Resolved
+
+
+class Sizing:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: EngineSettings,
+        vocab: int,
+        device: ComputeDevice,
+        draft_checkpoint: Checkpoint | None,
+        rank: int = 0,
+    ) -> None:
+        """Refuses a model that can't run here, before its weights are downloaded."""
+        self._checkpoint, self._draft_checkpoint = checkpoint, draft_checkpoint
+        self._settings, self._device = settings, device
+        self.vocab = min(vocab, checkpoint.spec.vocab)
+        self._drafting = DraftModel.choose(
+            settings.speculate, checkpoint, draft_checkpoint, self.vocab
+        )
+        parallel = settings.tensor_parallel, settings.expert_parallel
+        self.shard = Shard.of(checkpoint.spec, rank, *parallel, checkpoint.package is not None)
+        # A draft model is not divided.
+        self._models = [(checkpoint, self.shard, settings.speculate == "mtp")]
+        self._models += (
+            [(draft_checkpoint, Shard.of(draft_checkpoint.spec), False)] if draft_checkpoint else []
+        )
+        self.parameters = sum(sum(shard.parameters(mtp)) for _, shard, mtp in self._models)
+        self._check_package_settings(rank)
+        self.fit(self.memory(torch.bfloat16))  # The narrowest precision.
+        self._check_sizes(checkpoint.spec)
+        with in_draft_model():
+            if draft_checkpoint:
+                self._check_sizes(draft_checkpoint.spec)
+
+    def memory(self, dtype: torch.dtype) -> Memory:
+        kernels, settings, drafting = self._device.kernels(dtype), self._settings, self._drafting
+        each = kernels.int8_bytes if settings.weights == "int8" else dtype.itemsize
+
+        weights = sum(
+            source.package.resident_bytes(kernels.int8_bytes, predicts, shard)
+            if source.package
+            else int(each * sum(shard.parameters(predicts)))
+            for source, shard, predicts in self._models
+        )
+        checkpoint, spec = self._checkpoint, self.shard.spec
+        block = block_bytes(kernels, spec) + (drafting.block_bytes(kernels) if drafting else 0)
+        packed = checkpoint.package is not None
+        return Memory(self._device.available_memory(), weights, block, packed=packed)
+
+    def fit(self, memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
+        spec, draft = self.shard.spec, self._drafting.spec if self._drafting else None
+        return fit_limits(self._settings, spec, memory, self._device.threads, self.vocab, draft)
+
+    def _check_package_settings(self, rank: int) -> None:
+        settings, location = self._settings, self._checkpoint.location
+        packed = [
+            bool(source.package) for source in (self._checkpoint, self._draft_checkpoint) if source
+        ]
+        if rank and settings.draft_model:
+            return  # Only rank 0 has opened it, and checks these.
+        if settings.package_activations != "auto" and not any(packed):
+            raise StartupError(f"--package-activations needs a package, and {location} is not one")
+        if settings.weights == "int8" and all(packed):
+            raise StartupError(f"{location} is a package, whose weights are fixed; drop --weights")
+        if settings.load_format == "random" and any(packed):
+            raise StartupError("a package is served only with its own weights; drop --load-format")
+        if settings.package_activations == "split" and settings.deterministic:
+            raise StartupError(
+                "--package-activations split makes tokens depend on what is cached, which "
+                "--deterministic rules out; choose a16 or a8"
+            )
+
+    def _check_sizes(self, spec: ModelSpec) -> None:
+        kernels = self._device.kernels(torch.bfloat16)
+        for name, most in kernels.largest.items():
+            if (size := spec.sizes.get(name, 0)) > most:
+                raise StartupError(
+                    f"config.json has {name} of {size}, "
+                    f"but {kernels.name} kernels take up to {most}"
+                )

@@ -1,0 +1,56 @@
+"""What a source of weights provides. Checkpoints and packages are both read through these types."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import ExpertShape
+from tailrace.kernels.trellis import CodedWeights
+
+Part = tuple[slice | Tensor, ...]
+"""Indexes a tensor's first dimensions. At most one is a tensor of indices."""
+
+
+class Tensors(Protocol):
+    dtype: torch.dtype
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """`shape` is that of the whole."""
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+    def __getitem__(self, outputs: Tensor | slice) -> Self:
+        return type(self)(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+
+
+@dataclass(frozen=True, slots=True)
+class MlpSource:
+    """A layer's experts, or one MLP, before any of it has been read."""
+
+    name: str
+    shape: ExpertShape
+    gated: bool
+    biased: bool
+    read: Callable[[], Iterator[tuple[Linear, Linear]]]  # Each expert's first and last matrix.
+    # Those that this rank holds, and that `read` gives. `shape` is that of the whole.
+    experts: range
+    channels: range
+
+    @property
+    def own_shape(self) -> ExpertShape:
+        """A rank with only some of the experts is given each choice as a token of its own."""
+        active = self.shape.active if len(self.experts) == self.shape.count else 1
+        sizes = len(self.experts), active, self.shape.hidden, len(self.channels)
+        return ExpertShape(*sizes, self.shape.activation)
+
+
+Coder = Callable[[MlpSource], CodedWeights]

@@ -1,0 +1,77 @@
+"""Before any weights are read: the ranks check that they would run the same model alike."""
+
+import os
+import socket
+from dataclasses import fields, replace
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from tailrace.engine.devices import ComputeDevice, choose_device, usable_sets
+from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.parallel.group import Group
+from tailrace.engine.parallel.rendezvous import Rendezvous
+from tailrace.engine.settings import EngineSettings, Resolved
+from tailrace.kernels.cpu.backend import CpuKernels
+
+# Settings in which hosts may differ, or that only rank 0 uses.
+_OWN = ("device", "threads", "gpu_memory_utilization", "package_digest", "draft_model")
+
+
+def _common(
+    checkpoint: Checkpoint, settings: EngineSettings, device: ComputeDevice
+) -> dict[str, Any]:
+    names = (field.name for field in fields(EngineSettings) if field.name not in _OWN)
+    return {
+        "Tailrace version": version("tailrace"),
+        "device": "cuda" if device.gpu else "cpu",
+        "config.json hash": checkpoint.config_hash,
+        "package digest": checkpoint.package and checkpoint.package.digest,
+        **{"--" + name.replace("_", "-"): getattr(settings, name) for name in names},
+    }
+
+
+def join(
+    rendezvous: Rendezvous,
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    vocab: int | None,
+    device: ComputeDevice | None = None,
+) -> tuple[Group, ComputeDevice, int]:
+    """Only rank 0 has a tokenizer, and so a `vocab`. It is returned to all."""
+    given, device = device, device or choose_device(settings, rendezvous.local)
+    device.available_memory()  # Before a neighbour takes its share.
+    sets = usable_sets(settings)
+    own = {"common": _common(checkpoint, settings, device), "sets": sets, "vocab": vocab}
+    first, *others = ranks = rendezvous.all_gather("start", own)
+    for rank, other in enumerate(others, 1):
+        for name, value in first["common"].items():
+            if (theirs := other["common"].get(name)) != value:
+                raise StartupError(f"rank 0 has the {name} {value}, but rank {rank} has {theirs}")
+    # What every rank computes for itself must come out in the same bits.
+    best = next(name for name in first["sets"] if all(name in rank["sets"] for rank in ranks))
+    if not (given or device.gpu) and best != sets[0]:
+        kernels = CpuKernels(best, device.threads or 1)
+        chosen = {"cpu_kernels": Resolved(best, "the best that every rank can run")}
+        device = replace(device, kernels=lambda _: kernels, resolved=device.resolved | chosen)
+    try:
+        place = device.gpu.place if device.gpu else torch.device("cpu")
+        group = rendezvous.meanwhile(lambda: Group(rendezvous, place))
+    except (RuntimeError, ValueError) as error:
+        raise StartupError(
+            f"rank {rendezvous.rank} could not connect to the others: {one_line(error)}; "
+            "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the network"
+        ) from None
+    return group, device, first["vocab"]
+
+
+def describe_ranks(
+    group: Group, device: ComputeDevice, weight_bytes: int, block_bytes: int
+) -> list[dict[str, Any]]:
+    """Waits until every rank can serve, and describes each."""
+    own = {"rank": group.rank, "host": socket.gethostname(), "pid": os.getpid()}
+    own |= {"processor": device.description, "weight_bytes": weight_bytes}
+    own |= {"block_bytes": block_bytes}
+    return group.rendezvous.all_gather("capture its graphs", own)

@@ -1,0 +1,151 @@
+"""How ranks find each other, compare notes while they start, and leave word of a failure."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch.distributed as dist
+
+from tailrace.engine.errors import StartupError, one_line, printable
+
+START_SECONDS = 1800
+"""For one rank to catch up with another, since they download, load and compile apart."""
+LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.02
+_WORD_SECONDS = 0.5
+
+T = TypeVar("T")
+
+
+def briefly(work: Callable[[], None]) -> None:
+    """For work that may need the very link that has failed."""
+
+    def quietly() -> None:
+        with contextlib.suppress(RuntimeError):
+            work()
+
+    (thread := threading.Thread(target=quietly, daemon=True)).start()
+    thread.join(2 * _WORD_SECONDS)
+
+
+class Rendezvous:
+    def __init__(
+        self, store: Any, rank: int, size: int, local: int, address: str | None = LOOPBACK
+    ) -> None:
+        """`local` ranks share this host, and this one listens on `address`."""
+        self.store, self.rank, self.size, self.local = store, rank, size, local
+        self.address = address
+        self.endings: Callable[[], list[str]] = list  # Of this rank's own workers.
+        self._rounds = 0
+
+    @classmethod
+    def on_this_host(cls, path: str, rank: int, size: int) -> Self:
+        """Through a file, since torch's TCP store would listen on every address."""
+        return cls(dist.FileStore(path), rank, size, size)
+
+    @classmethod
+    def under_torchrun(cls) -> Self:
+        host, port = os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT")
+        try:
+            timeout = timedelta(seconds=START_SECONDS)
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            address = None if os.environ.get("GLOO_SOCKET_IFNAME") else _facing(host)
+        except (RuntimeError, ValueError, OSError) as error:
+            raise StartupError(f"no ranks met at {host} port {port}: {one_line(error)}") from None
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return cls(dist.PrefixStore(f"tailrace/{attempt}", store), rank, size, local, address)
+
+    def all_gather(self, what: str, own: Any) -> list[Any]:
+        """Every rank's value, once each has one. `what` they are doing is for the error."""
+        self._rounds += 1
+        keys = [f"round {self._rounds} {rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], json.dumps(own))
+        deadline = time.monotonic() + START_SECONDS
+        while not self.store.check(keys):
+            self._check_others()
+            if time.monotonic() > deadline:
+                late = [str(rank) for rank, key in enumerate(keys) if not self.store.check([key])]
+                raise StartupError(
+                    f"Tailrace timeout (start): rank {self.rank} waited {START_SECONDS} s for "
+                    f"rank {', '.join(late)} to {what}"
+                )
+            time.sleep(_POLL_SECONDS)
+        return [json.loads(self.store.get(key)) for key in keys]
+
+    def meanwhile(self, work: Callable[[], T]) -> T:
+        """For work that blocks on the others, with a deadline of its own but deaf to all else."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+        (thread := threading.Thread(target=run, name="tailrace-connect", daemon=True)).start()
+        while not result.done():
+            self._check_others()
+            thread.join(_POLL_SECONDS)
+        return result.result()
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """A rank that can't start tells the others why, unless it has it from them."""
+        try:
+            yield
+        except StartupError as error:
+            self.report(str(error))
+            raise
+        except SystemExit:
+            self.report("it was stopped by a signal")
+            raise
+
+    def report(self, failure: str) -> None:
+        def post() -> None:
+            if not any(failure.endswith(other) for other in self._failures()):
+                self.store.set(f"failure {self.rank}", failure.encode(errors="replace"))
+
+        briefly(post)
+
+    def reported(self, patience: float = _WORD_SECONDS) -> list[str]:
+        """The others' failures. A process's connections may close before its word is seen."""
+        found: list[str] = []
+
+        def look() -> None:
+            deadline = time.monotonic() + patience
+            found.extend(self._failures())
+            while not found and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                found.extend(self._failures())
+
+        briefly(look)
+        return found
+
+    def _check_others(self) -> None:
+        endings = self.endings()  # First, since a rank reports before it ends.
+        for failure in self._failures() + [f"{text} before it was ready" for text in endings]:
+            raise StartupError(failure)
+
+    def _failures(self) -> list[str]:
+        keys = {rank: f"failure {rank}" for rank in range(self.size) if rank != self.rank}
+        return [
+            f"rank {rank}: {printable(self.store.get(key).decode(errors='replace'))}"
+            for rank, key in keys.items()
+            if self.store.check([key])
+        ]
+
+
+def _facing(host: str) -> str:
+    """This host's address on the way to another. gloo's default, its name, is often loopback."""
+    family, kind, _, _, place = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(place)  # It sends nothing.
+        return str(probe.getsockname()[0])

@@ -1,0 +1,80 @@
+"""Measures committed steps: token counts, the prompt clock, and records for step spans."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.plan import StepResult
+from tailrace.engine.step import Step
+from tailrace.telemetry.records import Member, StepRecord
+from tailrace.telemetry.steps import StepSample
+from tailrace.telemetry.timeline import PromptClock
+
+
+class StepStats:
+    def __init__(self, blocks: BlockPool, speculates: bool) -> None:
+        self.clock = PromptClock()
+        self.tokens = Counter(prompt=0, cached=0, generated=0)
+        if speculates:
+            self.tokens.update(accepted=0, rejected=0)
+        self._blocks, self._speculates = blocks, speculates
+        self._record: Callable[[StepRecord], None] | None = None
+        self._sample: StepSample | None = None
+        self._last_end = 0
+
+    def trace(self, record: Callable[[StepRecord], None], every_step: bool) -> None:
+        self._record, self._sample = record, None if every_step else StepSample()
+
+    def step(self, step: Step, result: StepResult, waiting: int) -> float:
+        """Call it before the sequences take the result, so that it counts in their old stage.
+
+        Returns the seconds that the step added to the one before it.
+        """
+        start, end = max(step.planned_at, self._last_end), time.time_ns()
+        self._last_end = end
+        plan, sequences = step.plan, step.sequences
+        chunks = [(e, s) for e, s in zip(plan.entries, sequences, strict=True) if e.tokens]
+        prompt = sum(len(entry.tokens or ()) for entry, _ in chunks)
+        per_token = (end - start) / (prompt + len(sequences) - len(chunks))
+        for entry, sequence in chunks:
+            sequence.request.timeline.own.run(per_token * len(entry.tokens or ()), step.had_room)
+        self.clock.run(per_token * prompt, step.had_room)
+        self.tokens["prompt"] += prompt
+        if result.accepted:
+            self.tokens["accepted"] += (accepted := sum(result.accepted))
+            self.tokens["rejected"] += plan.tokens - len(sequences) - accepted
+
+        if self._record and any(sequence.request.timeline.trace for sequence in sequences):
+            first = any(entry.samples for entry, _ in chunks)
+            kept = self._sample.reason(start, end, len(sequences), first) if self._sample else "all"
+            if kept:
+                self._record(self._describe(step, result, start, kept, waiting))
+        return (end - start) / 1e9
+
+    def _describe(
+        self, step: Step, result: StepResult, start: int, kept: str, waiting: int
+    ) -> StepRecord:
+        plan, cost, use = step.plan, result.cost, self._blocks.use
+        members = [
+            Member(sequence.request.timeline.trace, entry.length, bool(entry.tokens))
+            for entry, sequence in zip(plan.entries, step.sequences, strict=True)
+        ]
+        return StepRecord(
+            number=plan.number,
+            start=start,
+            end=self._last_end,
+            kept=kept,
+            members=members,
+            graph=cost.graph,
+            sampling=plan.variant,
+            padding=cost.padding,
+            device_seconds=cost.seconds,
+            laps=cost.laps,
+            waiting=waiting,
+            active_blocks=use.active,
+            total_blocks=use.total,
+            draft=step.drafting.phase,
+            dispatch=cost.dispatch,
+            accepted=result.accepted or [0] * len(members) if self._speculates else None,
+        )

@@ -1,0 +1,120 @@
+"""`tailrace chat`: a conversation with a running server."""
+
+import contextlib
+import http.client
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+_SILENCE_SECONDS = 600
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # They could drive the terminal.
+
+
+class ChatError(click.ClickException):
+    def __init__(self, message: str) -> None:
+        super().__init__(_CONTROLS.sub("", message))
+
+
+@dataclass
+class TerminalChat:
+    url: str
+    api_key: str | None
+    fields: dict[str, object]
+    messages: list[dict[str, str]] = field(default_factory=list)
+
+    def run(self) -> None:
+        """Each line is a turn. At a terminal, an error or Ctrl-C ends only the reply."""
+        with self._request("GET", "/v1/models") as response:
+            name = json.load(response)["data"][0]["id"]
+        if interactive := sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401  Gives `input` line editing and history.
+            _note(f"Chatting with {_CONTROLS.sub('', name)}. Ctrl-C stops a reply; Ctrl-D leaves.")
+        while True:
+            try:
+                question = input("> " if interactive else "").strip().lstrip("\ufeff")
+            except (EOFError, KeyboardInterrupt):
+                return
+            except UnicodeDecodeError:
+                raise ChatError("the input is not UTF-8 text") from None
+            try:
+                if question:
+                    self._ask({"role": "user", "content": question})
+            except (ChatError, KeyboardInterrupt) as error:
+                if not interactive:
+                    raise
+                _note(f"\n{error}" if isinstance(error, ChatError) else "\nstopped")
+
+    def _ask(self, question: dict[str, str]) -> None:
+        answer, times, tokens, reason = "", [time.perf_counter()], 0, None
+        for chunk in self._chunks([*self.messages, question]):
+            tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+            for choice in chunk["choices"]:
+                delta, reason = choice["delta"], choice["finish_reason"]
+                if "role" not in delta:
+                    times.append(time.perf_counter())
+                if thought := delta.get("reasoning_content"):
+                    click.secho(_CONTROLS.sub("", thought), nl=False, dim=True, err=True)
+                answer += (text := delta.get("content") or "")
+                click.echo(_CONTROLS.sub("", text), nl=False)
+        click.echo()
+        self.messages += [question, {"role": "assistant", "content": answer}]
+        figures = [f"{tokens} tokens", f"first after {times[1] - times[0]:.2f} s"]
+        if len(times) > 2:
+            figures.append(f"{(tokens - 1) / (times[-1] - times[1]):.1f} tokens/s")
+        _note(", ".join(figures) + ("; cut at the length limit" if reason == "length" else ""))
+
+    def _chunks(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
+        body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+        with self._request("POST", "/v1/chat/completions", body | self.fields) as response:
+            for line in response:
+                if line.strip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data:"):
+                    if "error" in (chunk := json.loads(line[5:])):
+                        raise ChatError(chunk["error"]["message"])
+                    yield chunk
+        raise ChatError("the server closed the stream before its end")
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, path: str, body: object = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        try:
+            parts = urlsplit(self.url if "://" in self.url else f"http://{self.url}")
+            kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+            if parts.scheme not in kinds or not parts.hostname:
+                raise ChatError(f"{self.url} is not an http or https address")
+            connection = kinds[parts.scheme](parts.netloc, timeout=_SILENCE_SECONDS)
+            with contextlib.closing(connection):
+                root = parts.path.rstrip("/").removesuffix("/v1")
+                connection.request(method, root + path, json.dumps(body) if body else None, headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise ChatError(
+                            f"{self.url} answered {response.status}: {_cause(response)}"
+                        )
+                    yield response
+        except (OSError, ValueError, LookupError, http.client.HTTPException) as error:
+            raise ChatError(f"can't chat with {self.url}: {error}") from None
+
+
+def _cause(response: http.client.HTTPResponse) -> str:
+    try:
+        return str(json.load(response)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return response.reason
+
+
+def _note(text: str) -> None:
+    click.secho(text, dim=True, err=True)

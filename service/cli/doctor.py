@@ -1,0 +1,228 @@
+"""`tailrace doctor`: what a launch needs, checked in turn. Each failure says how to mend it.
+
+The engine is imported only once its libraries have been validated, and may then fail to import.
+"""
+
+import contextlib
+import logging.handlers
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from tailrace.engine.errors import PackageError, StartupError, one_line
+from tailrace.service.cli import libraries
+from tailrace.service.cli.flags import listen
+from tailrace.service.settings import Settings
+
+if TYPE_CHECKING:
+    from tailrace.engine.devices import ComputeDevice
+    from tailrace.engine.loading.checkpoint import Checkpoint
+
+_KERNELS = "tailrace.kernels.cpu._"
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "FAIL", "skip"]
+    check: str
+    text: str
+
+
+class _Skip(Exception):
+    def __init__(self, reason: str, harmless: bool = False) -> None:
+        super().__init__(reason)
+        self.harmless = harmless  # To the checks that need this one.
+
+
+def _verified(source: "Checkpoint") -> str:
+    from tailrace.engine.pack import verify
+
+    assert source.package
+    verify(source.package, source.spec)
+    return f"{source.package.digest} is intact"
+
+
+def _read_through(source: "Checkpoint", settings: Settings) -> None:
+    """A package has been read already, and weights that are not here are left for the launch."""
+    from tailrace.engine.loading.draft import NO_PREDICTOR
+    from tailrace.engine.loading.dry_run import dry_run_loader
+
+    if not source.fetched or settings.load_format == "random":
+        return
+    loader = dry_run_loader(source.package or source.files(), source.spec)
+    if settings.speculate == "mtp" and not loader.has_predictor:
+        raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
+    for read in () if source.package else loader.parts().values():
+        read()
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, PackageError) and ";" not in error.cause:
+        return f"{error}; copy the package again, or if it came from a hub, delete that file"
+    if isinstance(error, StartupError):
+        return str(error)
+    return f"{one_line(error)}; try reinstalling tailrace"
+
+
+class Doctor:
+    _target: "ComputeDevice"
+    _checkpoint: "Checkpoint"
+    _draft: "Checkpoint | None"
+    _vocab: int
+    _unopened: StartupError | None = None  # For a cause other than a seal.
+
+    def __init__(self, settings: Settings, has_model: bool) -> None:
+        self._settings, self._has_model = settings, has_model
+
+    def findings(self) -> Iterator[Finding]:
+        checks: list[tuple[str, Callable[[], str], tuple[str, ...]]] = [
+            ("libraries", self._libraries, ()),
+            ("kernels", self._kernels, ("libraries",)),
+            ("device", self._device, ("kernels",)),
+            ("package", self._package, ("kernels",)),
+            ("model", self._model, ("package",)),
+            ("memory", self._memory, ("device", "model")),
+            ("port", self._port, ()),
+            ("collector", self._collector, ()),
+        ]
+        if self._settings.role:
+            checks.append(("transfer", self._transfer, ("model",)))
+        unmet: dict[str, str] = {}  # Why the checks that need one can't run.
+        for name, check, needs in checks:
+            try:
+                for need in unmet.keys() & needs:
+                    raise _Skip(unmet[need])
+                yield Finding("ok", name, check())
+            except _Skip as skip:
+                unmet |= {} if skip.harmless else {name: str(skip)}
+                yield Finding("skip", name, str(skip))
+            except Exception as error:  # A broken installation may raise anything.
+                unmet[name] = f"mend `{name}` first"
+                yield Finding("FAIL", name, _advice(error))
+
+    def _libraries(self) -> str:
+        libraries.check_search_paths()
+        paths = {name: libraries.load(name)[1].parent for name in libraries.NATIVE}
+        return f"{len(libraries.mapped())} loaded from safe paths; torch is in {paths['torch']}"
+
+    def _kernels(self) -> str:
+        sets = libraries.load(_KERNELS + "portable")[0].runnable_sets()
+        paths = {name: libraries.load(_KERNELS + name)[1] for name in sets}
+        from tailrace.engine.devices import usable_sets
+        from tailrace.kernels.cpu.trial import disagreement
+
+        used = usable_sets(self._settings)[0]
+        for name in sets:
+            if kernel := disagreement(name):
+                raise StartupError(
+                    f"the {name} set's {kernel} disagrees with the reference; reinstall tailrace, "
+                    "without custom compiler flags"
+                )
+        return f"{', '.join(sets)} agree with the reference; {used} is used, from {paths[used]}"
+
+    def _device(self) -> str:
+        from tailrace.engine.devices import choose_device
+
+        try:
+            self._target = target = choose_device(self._settings, self._settings.ranks)
+        except StartupError as error:
+            way = "drop the flag" if "--cpu-kernels" in str(error) else "use --device cpu"
+            raise StartupError(f"{error}; mend that, or {way}") from None
+        libraries.mapped()  # The driver's are there by now.
+        choice = target.resolved.get("device")
+        reason = f" ({choice.reason})" if choice and not target.gpu else ""
+        return f"{'cuda' if target.gpu else 'cpu'}{reason}, {target.description}"
+
+    def _package(self) -> str:
+        """It opens the model, since a package's seal comes before its config."""
+        if not self._has_model:
+            raise _Skip("no MODEL was given")
+        from tailrace.engine.loading.checkpoint import Checkpoint
+
+        settings = self._settings
+        try:
+            self._checkpoint = Checkpoint(settings.model, digest=settings.package_digest)
+        except PackageError:
+            raise
+        except StartupError as error:
+            self._unopened = error
+        if self._unopened or not self._checkpoint.package:
+            raise _Skip("the model is not known to be one", harmless=True)
+        return _verified(self._checkpoint) + (", and pinned" if settings.package_digest else "")
+
+    def _model(self) -> str:
+        from tailrace.service.generation.model import open_draft
+        from tailrace.service.text.chat_template import ChatTemplate
+        from tailrace.service.text.tokenizer import Tokenizer
+
+        if self._unopened:
+            raise self._unopened
+        with self._checkpoint as checkpoint:
+            tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+            ChatTemplate(tokenizer, checkpoint.folder, self._settings.chat_template)
+            checkpoint.end_tokens()
+        self._draft = open_draft(self._settings, tokenizer, checkpoint.phases)
+        self._vocab = tokenizer.size
+        _read_through(checkpoint, self._settings)
+        if draft := self._draft:
+            _verified(draft) if draft.package else _read_through(draft, self._settings)
+        later = "" if checkpoint.fetched else "; its weights are fetched at launch, if need be"
+        return f"{checkpoint.family}, in {checkpoint.location}{later}"
+
+    def _memory(self) -> str:
+        from tailrace.engine.limits import size_text
+        from tailrace.engine.loading.sizing import Sizing
+        from tailrace.kernels.interface import BLOCK_SIZE
+
+        checkpoint = self._checkpoint
+        sizing = Sizing(checkpoint, self._settings, self._vocab, self._target, self._draft)
+        stored = checkpoint.fetched and not checkpoint.package
+        stored &= self._settings.load_format != "random"
+        memory = sizing.memory(checkpoint.files().dtype if stored else checkpoint.dtype)
+        limits, _ = sizing.fit(memory)
+        return (
+            f"weights of {size_text(memory.weights)} and a KV cache of "
+            f"{limits.blocks * BLOCK_SIZE:,} tokens fit in {size_text(memory.available)}"
+        )
+
+    def _transfer(self) -> str:
+        from tailrace.engine.transfer.nixl import open_agent
+        from tailrace.engine.transfer.transceivers import Side, choose
+
+        family = self._checkpoint.family, self._checkpoint.spec.transceiver
+        side = Side(str(self._settings.role), self._settings.kv_transceiver)
+        try:
+            if choose(*family, side).value == "nixl":
+                open_agent()
+        except StartupError as error:
+            side = side._replace(obstacle=str(error))
+        chosen = choose(*family, side)
+        return f"{chosen.value} ({chosen.reason})"
+
+    def _port(self) -> str:
+        with listen(self._settings):
+            return f"{self._settings.host} port {self._settings.port} is free"
+
+    def _collector(self) -> str:
+        from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExportResult
+
+        from tailrace.telemetry.exporters import exporters
+
+        try:
+            made, others = exporters("TRACES"), exporters("METRICS")
+        except ValueError as error:
+            raise StartupError(one_line(error)) from None
+        with contextlib.ExitStack() as stack:
+            for exporter in made + others:
+                stack.callback(exporter.shutdown)
+            # An exporter tells only its log why it failed.
+            log, heard = logging.getLogger("opentelemetry"), logging.handlers.BufferingHandler(999)
+            log.addHandler(heard)
+            stack.callback(log.removeHandler, heard)
+            if not (remote := [one for one in made if not isinstance(one, ConsoleSpanExporter)]):
+                raise _Skip("none is set; OTEL_EXPORTER_OTLP_ENDPOINT would name one")
+            if any(exporter.export([]) is not SpanExportResult.SUCCESS for exporter in remote):
+                cause = " ".join(heard.buffer[0].getMessage().split()) if heard.buffer else "?"
+                raise StartupError(
+                    f"it took no spans ({cause}); start it, or mend OTEL_EXPORTER_OTLP_ENDPOINT, "
+                    "_PROTOCOL and _HEADERS (grpc is usually on port 4317, and http on 4318)"
+                )
+        return "it took an empty batch of spans"

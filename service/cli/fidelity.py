@@ -1,0 +1,127 @@
+"""`tailrace fidelity`: from two models and a text to a report that says how it was made."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from tailrace.engine.devices import torch_pool_idle
+from tailrace.engine.errors import StartupError
+from tailrace.engine.fidelity import Comparison
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.settings import EngineSettings
+from tailrace.engine.startup import LoadedEngine, load
+from tailrace.service.settings import read_text
+from tailrace.service.text.tokenizer import Tokenizer
+
+MOST_CHARACTERS = 1_000_000
+_LIBRARIES = ("tailrace", "torch", "triton", "transformers", "tokenizers", "safetensors")
+_SLICE = 32  # Positions whose logits are held at a time.
+
+
+def _open(model: str) -> tuple[Checkpoint, Tokenizer]:
+    with Checkpoint(model) as checkpoint:
+        return checkpoint, Tokenizer(checkpoint.folder, checkpoint.config)
+
+
+def _chunks(tokenizer: Tokenizer, text: str, context: int, skip: int) -> list[list[int]]:
+    """Each begins as a prompt would. Tokens that fill no chunk make a shorter last one."""
+    tokens = tokenizer.encode(text, "--text", add_special_tokens=False, most=8 * len(text))
+    start = [t for t in tokenizer.encode("", "--text") if t == tokenizer.pretrained.bos_token_id][
+        :1
+    ]
+    step = context - len(start)
+    chunks = (start + tokens[first : first + step] for first in range(0, len(tokens), step))
+    return [chunk for chunk in chunks if len(chunk) > skip + 1]
+
+
+def _described(
+    name: str, checkpoint: Checkpoint, engine: LoadedEngine, weights: str
+) -> dict[str, Any]:
+    package, chosen = checkpoint.package, engine.resolved.get("weights")
+    files = () if package else checkpoint.files().paths
+    return {
+        "model": name,
+        "weights": chosen.value if chosen else weights,
+        "activations": package and engine.runner.paths.mode,
+        "digest": package and package.digest,
+        "stored_bytes": package.stored_bytes if package else sum(p.stat().st_size for p in files),
+        "resident_bytes": engine.memory.weights,
+    }
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(PackageNotFoundError):  # Triton is for Linux alone.
+            found[name] = version(name)
+    return found
+
+
+def measure(
+    names: tuple[str, str],
+    path: Path,
+    context: int,
+    skip: int,
+    settings: EngineSettings,
+    progress: Callable[[float], None],
+) -> dict[str, Any]:
+    """`names` are the reference's and the candidate's. The choice of weights is the latter's."""
+    if skip > context - 2:
+        raise StartupError(f"--skip {skip} leaves no position to score in a --context of {context}")
+    if len(text := read_text(path, MOST_CHARACTERS + 1)) > MOST_CHARACTERS:
+        raise StartupError(f"{path} has over {MOST_CHARACTERS:,} characters; take a part of it")
+    (reference, tokenizer), (candidate, other) = map(_open, names)
+    if tokenizer.backend.get_vocab() != other.backend.get_vocab():
+        raise StartupError(f"{names[1]} has another tokenizer than {names[0]}")
+    if context > (most := min(reference.spec.context, candidate.spec.context)):
+        raise StartupError(f"--context {context} is above the models' {most}")
+    if not (chunks := _chunks(tokenizer, text, context, skip)):
+        raise StartupError(f"{path} is too short: it needs at least {skip + 2} tokens")
+    vocab = min(tokenizer.size, reference.spec.vocab, candidate.spec.vocab)
+    if (highest := max(map(max, chunks))) >= vocab:
+        raise StartupError(f"{path} has token {highest}, but the models have only {vocab} ids")
+
+    settings = replace(settings, graphs="off", prefix_cache=False, max_num_seqs=_SLICE)
+    settings = replace(settings, max_model_len=context, kv_cache_tokens=max(context, 32 * _SLICE))
+    second = load(candidate, settings, vocab)
+    first = load(reference, replace(settings, weights="auto", package_activations="auto"), vocab)
+    comparison = Comparison()
+    with torch_pool_idle():
+        for done, chunk in enumerate(chunks, 1):
+            comparison.add(first, second, chunk, skip)
+            progress(done / len(chunks))
+    return comparison.figures() | {
+        "reference": _described(names[0], reference, first, "auto"),
+        "candidate": _described(names[1], candidate, second, settings.weights),
+        "text_sha256": hashlib.sha256(text.encode()).hexdigest(),
+        "context": context,
+        "skip": skip,
+        "vocabulary": vocab,
+        "kernels": second.kernels,
+        "processor": second.processor,
+        "versions": _versions(),
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    lines = {
+        "mean KL": "{mean_kl:.5f} nats (median {median_kl:.5f}, 99th percentile {p99_kl:.4f})",
+        "top token": "the same at {top_token_agreement:.2%} of positions",
+        "perplexity": "{candidate_perplexity:.4f}, against {reference_perplexity:.4f}",
+        "positions": "{positions:,} over {vocabulary:,} ids (context {context}, skip {skip})",
+        "text": "SHA-256 {text_sha256}",
+    }
+    lines = {name: line.format_map(report) for name, line in lines.items()}
+    for role in ("reference", "candidate"):
+        side = report[role]
+        sizes = f"{side['stored_bytes']:,} bytes stored, {side['resident_bytes']:,} in memory"
+        lines[role] = f"{side['model']} ({side['weights']}): {sizes}"
+        if side["digest"]:
+            lines[role] += f"\n{'':12}digest {side['digest']}, activations {side['activations']}"
+    lines["kernels"] = f"{report['kernels']}, {report['processor']}"
+    lines["versions"] = ", ".join(" ".join(pair) for pair in report["versions"].items())
+    return "\n".join(f"{name:12}{line}" for name, line in lines.items())

@@ -1,0 +1,213 @@
+"""The `tailrace` command. It imports little until the settings and the port have proved good."""
+
+import contextlib
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tailrace.engine.errors import EngineError, StartupError, printable
+from tailrace.service.cli.flags import (
+    ListsCommand,
+    from_flags,
+    gather,
+    launch_flags,
+    listen,
+    router_flags,
+)
+from tailrace.service.ranks.processes import launched_rank, on_signals
+from tailrace.service.settings import (
+    ROUTER_TYPES,
+    Given,
+    build_router_settings,
+    build_settings,
+    check_digest,
+    from_environment,
+)
+
+_BAR_STEPS = 1000
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (StartupError, EngineError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="tailrace")
+def main() -> None:
+    """Serve language models over the OpenAI API."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names and replies may be beyond the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+@main.command()
+@launch_flags
+def serve(config: str | None, **flags: object) -> None:
+    """Serve MODEL: a folder, a package or a name on the Hugging Face hub.
+
+    Flags win over TAILRACE_* variables (such as TAILRACE_PORT), and those over --config.
+    Sizes default to what fits the machine.
+    """
+    on_signals(lambda *_: sys.exit(0))  # Until the model is loaded.
+    settings = build_settings(gather(config, flags))
+    if settings.log_format == "json":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if launched_rank(settings):
+        from tailrace.service.ranks.follower import follow_under_torchrun
+
+        follow_under_torchrun(settings)
+    with listen(settings) as listener:
+        from tailrace.service.cli.serve import run
+
+        run(settings, listener)
+
+
+@main.command(cls=ListsCommand)
+@router_flags
+def route(config: str | None, **flags: object) -> None:
+    """Serve the same API in front of workers that `serve --role` has started.
+
+    The router and all workers need the same TAILRACE_CLUSTER_SECRET.
+    """
+    on_signals(lambda *_: sys.exit(0))  # Until it is ready.
+    settings = build_router_settings(gather(config, flags, ROUTER_TYPES))
+    with listen(settings) as listener:
+        from tailrace.service.cluster.router import run
+
+        run(settings, listener)
+
+
+@main.command()
+@launch_flags
+def doctor(config: str | None, **flags: object) -> None:
+    """Check that `serve` could launch with the same settings."""
+    from tailrace.service.cli.doctor import Doctor
+
+    given, failed = gather(config, flags), False
+    settings = build_settings({"model": Given("(none)", "MODEL")} | given)
+    for verdict, check, text in Doctor(settings, "model" in given).findings():
+        click.echo(f"{verdict:6}{check:11}{printable(text)}")
+        failed |= verdict == "FAIL"
+    sys.exit(int(failed))
+
+
+@main.command()
+@click.option("--url", default="http://127.0.0.1:8000", show_default=True, help="The server.")
+@click.option("--api-key", metavar="KEY", envvar="TAILRACE_API_KEY", help="If it demands one.")
+@click.option("--system", metavar="TEXT", help="A system message.")
+@click.option("--temperature", type=float, help="0 is greedy.  [default: 1]")
+@click.option("--max-tokens", type=int, help="In each reply.")
+def chat(url: str, api_key: str | None, system: str | None, **fields: object) -> None:
+    """Talk to a running server."""
+    from tailrace.service.cli.chat import TerminalChat
+
+    messages = [{"role": "system", "content": system}] if system else []
+    TerminalChat(url, api_key and api_key.strip(), fields, messages).run()
+
+
+@main.command()
+@click.argument("model")
+@click.argument("out")
+@click.option("--bits", type=click.Choice(["4", "3"]), default="4", show_default=True)
+@click.option("--threads", metavar="N", help="For the search.  [default: the usable cores]")
+def pack(out: str, bits: str, **flags: object) -> None:
+    """Write MODEL as a sealed package in the folder OUT, and print its digest.
+
+    If it is stopped, the same command resumes.
+    """
+    settings = build_settings(from_flags(flags))
+    if not out:
+        raise StartupError("OUT is empty; name a new or empty folder")
+    from tailrace.engine import host
+    from tailrace.engine.loading.checkpoint import Checkpoint
+    from tailrace.engine.pack import pack
+    from tailrace.service.text.chat_template import ChatTemplate
+    from tailrace.service.text.tokenizer import Tokenizer
+
+    checkpoint, threads = Checkpoint(settings.model), settings.threads or host.usable_cores()
+    with checkpoint:  # A sealed package can't be mended.
+        ChatTemplate(Tokenizer(checkpoint.folder, checkpoint.config), checkpoint.folder, None)
+        checkpoint.end_tokens()
+    with _progress("Packing") as progress:
+        digest = pack(checkpoint, Path(os.path.expanduser(out)), int(bits), threads, progress)
+    click.echo(digest)
+
+
+@main.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--package-digest", metavar="SHA256", help="Demand it. Also TAILRACE_PACKAGE_DIGEST.")
+def verify(folder: str, package_digest: str | None) -> None:
+    """Check every byte of the package in DIR, and print its digest."""
+    given = from_environment(os.environ) | from_flags({"package_digest": package_digest})
+    package_digest = check_digest(given["package_digest"]) if "package_digest" in given else None
+    from tailrace.engine.pack import verify_folder
+
+    click.echo(verify_folder(Path(os.path.expanduser(folder)), package_digest))
+    intact = "The package is intact. Only a digest that you trust shows whose it is."
+    click.echo("The package has the pinned digest." if package_digest else intact, err=True)
+
+
+@main.command()
+@click.argument("reference")
+@click.argument("candidate")
+@click.option("--text", metavar="FILE", required=True, help="UTF-8, up to a million characters.")
+@click.option(
+    "--context", type=click.IntRange(2), default=512, show_default=True, help="Tokens in a chunk."
+)
+@click.option(
+    "--skip", type=click.IntRange(0), default=0, help="Unscored positions at each chunk's start."
+)
+@click.option(
+    "--package-activations", type=click.Choice(["auto", "a16", "a8"]), help="CANDIDATE's."
+)
+@click.option("--weights", metavar="auto|int8", help="CANDIDATE's, if it is not a package.")
+@click.option("--device", metavar="auto|cpu|cuda", help="Where the models run.")
+@click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def fidelity(
+    reference: str, candidate: str, text: str, context: int, skip: int, as_json: bool, **flags: Any
+) -> None:
+    """Measure how far CANDIDATE's predictions lie from REFERENCE's."""
+    settings = build_settings(from_flags(flags | {"model": candidate}))
+    from tailrace.service.cli.fidelity import measure, render
+
+    with _progress("Scoring") as progress:
+        path = Path(os.path.expanduser(text))
+        report = measure((reference, candidate), path, context, skip, settings, progress)
+    click.echo(json.dumps(report, indent=2) if as_json else render(report))
+
+
+@contextlib.contextmanager
+def _progress(label: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function of the share that is done. A bar appears with its first call."""
+    from tqdm import tqdm
+
+    bars: list[Any] = []
+
+    def advance(share: float) -> None:
+        if not bars:
+            layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} to go"
+            every = 0.2 if sys.stderr.isatty() else 30  # A log keeps each redrawing.
+            bars.append(tqdm(desc=label, total=_BAR_STEPS, bar_format=layout, mininterval=every))
+        bars[0].update(int(share * _BAR_STEPS) - bars[0].n)
+
+    try:
+        yield advance
+    finally:
+        for bar in bars:
+            bar.close()

@@ -1,0 +1,144 @@
+"""A decode worker's links to prefill workers: how it pairs with one, and takes its parcels."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tailrace.engine.errors import one_line
+from tailrace.engine.transfer.transceivers import Side, Transceiver
+from tailrace.service.cluster.messages import (
+    Ack,
+    BlockPayload,
+    Confirmation,
+    Heartbeat,
+    Pair,
+    PairingOffer,
+    PairingTerms,
+    Peer,
+    Probe,
+    WorkerStatus,
+)
+from tailrace.service.cluster.role import Role
+from tailrace.service.cluster.rpc import RpcClient, RpcResponse
+
+_log = logging.getLogger(__name__)
+_TRIAL_SECONDS = 5  # Within the time that a router waits at its start.
+_RETRIAL_SECONDS = 10  # It doubles after each failure.
+
+
+class _TrialError(ConnectionError):
+    """The two can talk, but their transceiver moves nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    peer: Peer
+    rpc: RpcClient
+    transceiver: Transceiver
+    sender: str
+
+    async def receive(
+        self,
+        answer: RpcResponse,
+        sinks: Iterable[tuple[int, Callable[[Tensor], None]]],
+        limit: float,
+    ) -> None:
+        """Each sink takes a parcel of its size, on a thread."""
+        for size, sink in sinks:
+            sent = await answer.next(BlockPayload)
+            async with contextlib.AsyncExitStack() as stack:
+                async with asyncio.timeout(limit):
+                    redeeming = self.transceiver.redeem(self.sender, sent.ticket, size)
+                    payload = await stack.enter_async_context(redeeming)
+                await asyncio.to_thread(sink, payload)
+            await self.rpc.ask(self.peer.url, Ack(sent.lease), Heartbeat, limit)
+        await answer.next(Confirmation)
+
+
+@dataclass(slots=True)
+class _Pairing:
+    peer: Peer
+    attempt: asyncio.Task[None] | None = None
+    link: Link | None = None
+    settled: bool = False  # With a link or without.
+    due: float = 0  # When to pair anew.
+    backoff: float = field(default_factory=lambda: _RETRIAL_SECONDS)
+
+
+class Pairings:
+    def __init__(self, role: Role, rpc: RpcClient, port: int) -> None:
+        self._role, self._rpc = role, rpc
+        self._self = Peer(f"{socket.gethostname()}:{port}", role.instance)
+        self._pairings: dict[str, _Pairing] = {}
+        self._dropped: set[str] = set()
+
+    def hear(self, probe: Probe) -> None:
+        """A probe's news is later than that of a request which has waited in the queue."""
+        self._dropped = (self._dropped | {*probe.dropped}) - {peer.url for peer in probe.prefill}
+        for peer in probe.prefill:
+            if (old := self._pairings.get(peer.url)) and old.peer != peer:
+                del self._pairings[peer.url]
+                if old.link:
+                    old.link.transceiver.forget(old.link.sender)
+            self._begin(peer)
+
+    async def to(self, peer: Peer) -> Link:
+        if peer.url in self._dropped:
+            raise ConnectionError("the router has dropped it")
+        if not (pairing := self._begin(peer)).settled and pairing.attempt:
+            await asyncio.shield(pairing.attempt)
+        if not pairing.link:
+            raise ConnectionError(self._role.pairs[peer.url].reason)
+        return pairing.link
+
+    def doubt(self, peer: Peer) -> None:
+        """The two pair anew before their next transfer."""
+        if pairing := self._pairings.get(peer.url):
+            pairing.settled, pairing.due = False, 0
+
+    def _begin(self, peer: Peer) -> _Pairing:
+        pairing = self._pairings.setdefault(peer.url, _Pairing(peer))
+        if time.monotonic() >= pairing.due and (not pairing.attempt or pairing.attempt.done()):
+            pairing.attempt = asyncio.create_task(self._pair(pairing))
+            pairing.attempt.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return pairing
+
+    async def _pair(self, pairing: _Pairing) -> None:
+        role, url, due = self._role, pairing.peer.url, float("inf")
+        status = await self._rpc.ask(url, Probe(), WorkerStatus, role.limit)
+        peer = Peer(url, status.instance)
+        side = await asyncio.to_thread(role.side, Side("prefill", status.transceiver))
+        try:
+            terms, link = await self._offer(peer, side)
+        except _TrialError as error:
+            terms, link = await self._offer(peer, side._replace(obstacle=str(error)))
+            due, pairing.backoff = time.monotonic() + pairing.backoff, 2 * pairing.backoff
+        if (pair := Pair(peer, terms.transceiver, terms.reason)) != role.pairs.get(url):
+            fields = {"peer": url, "transceiver": terms.transceiver, "reason": terms.reason}
+            level, text = (logging.INFO, "paired") if link else (logging.WARNING, "can't pair")
+            _log.log(level, text, extra={"fields": fields})
+        role.pairs[url] = pair
+        pairing.peer, pairing.link, pairing.settled, pairing.due = peer, link, True, due
+
+    async def _offer(self, peer: Peer, side: Side) -> tuple[PairingTerms, Link | None]:
+        role, received = self._role, bytearray()
+        offer = PairingOffer(self._self, role.blocks, side.setting, side.obstacle)
+        async with self._rpc.call(peer.url, offer, role.limit) as answer:
+            if not (terms := await answer.next(PairingTerms)).transceiver:
+                return terms, None
+            transceiver = role.transceivers[terms.transceiver]
+            try:
+                link = Link(peer, self._rpc, transceiver, transceiver.meet(terms.card))
+                sink = len(terms.trial), lambda payload: received.extend(payload.tolist())
+                await link.receive(answer, [sink], min(role.limit, _TRIAL_SECONDS))
+                if received != terms.trial:
+                    raise ConnectionError("other bytes arrived")
+            except OSError as error:
+                raise _TrialError(f"a trial transfer failed: {one_line(error)}") from None
+        return terms, link

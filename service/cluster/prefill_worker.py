@@ -1,0 +1,170 @@
+"""A prefill worker's side: it pairs, computes a prompt, and lends its blocks parcel by parcel.
+
+The blocks are leased to the call that asked for them, so no message names another request's.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.errors import EngineError, RequestError, StartupError
+from tailrace.engine.kv.transfers import Lease
+from tailrace.engine.request import Request
+from tailrace.engine.transfer.transceivers import Side, Transceiver
+from tailrace.service.cluster.messages import (
+    Ack,
+    BlockPayload,
+    Computed,
+    Confirmation,
+    Frame,
+    Heartbeat,
+    Pair,
+    PairingOffer,
+    PairingTerms,
+    Prefill,
+    difference,
+)
+from tailrace.service.cluster.role import Role
+from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.output import Choice
+from tailrace.service.generation.preprocess import Prepared
+from tailrace.service.generation.request_log import RequestContext
+from tailrace.service.http.state import ServerState
+from tailrace.service.text.detokenizer import Detokenizer, StopFilter
+
+Emit = Callable[[Frame], Awaitable[None]]
+
+_HEARTBEAT_SECONDS = 0.25
+
+
+class PrefillWorker:
+    def __init__(self, state: ServerState, model: ServedModel, role: Role) -> None:
+        self._state, self._model, self._role = state, model, role
+        self._acks: dict[str, asyncio.Event] = {}  # By lease.
+
+    async def pair(self, offer: PairingOffer, emit: Emit) -> None:
+        role, theirs = self._role, Side("decode", offer.transceiver, offer.obstacle)
+        try:
+            if differs := difference(role.blocks, offer.facts, "the decode worker"):
+                raise StartupError(f"the prefill worker differs: {differs}")
+            chosen = role.choose(await asyncio.to_thread(role.side, theirs), theirs)
+        except StartupError as error:
+            role.pairs[offer.peer.url] = Pair(offer.peer, None, str(error))
+            return await emit(PairingTerms(None, str(error)))
+        transceiver, trial = role.transceivers[str(chosen.value)], secrets.token_bytes(64)
+        role.pairs[offer.peer.url] = Pair(offer.peer, transceiver.name, chosen.reason)
+        await emit(PairingTerms(transceiver.name, chosen.reason, transceiver.card, trial))
+        content = torch.frombuffer(bytearray(trial), dtype=torch.uint8)
+        return await self._lend(transceiver, [lambda to: to[: len(trial)].copy_(content)], emit)
+
+    async def prefill(self, call: Prefill, emit: Emit) -> None:
+        model, role = self._model, self._role
+        with model.request_log.track(Prefill, {}, call.trace, call.request_id) as ctx:
+            self._check(call)
+            name, lease = secrets.token_hex(16), Lease()
+            request = Request(name, tuple(call.tokens), 1, prompt_logprobs=call.top, lease=lease)
+            try:
+                with role.counted():
+                    await emit(await self._compute(request, ctx, emit))
+                    blocks, transfer_buffers = (
+                        lease.table.blocks[call.first :],
+                        role.transfer_buffers,
+                    )
+                    packs = (
+                        partial(transfer_buffers.pack, part)
+                        for part in transfer_buffers.divide(blocks)
+                    )
+                    await self._lend(role.transceivers[call.transceiver], packs, emit)
+                role.transfers.update(
+                    blocks=len(blocks), bytes=len(blocks) * transfer_buffers.block_bytes
+                )
+            except EngineError as error:
+                if ctx.reply:
+                    ctx.reply.error = error
+                raise
+            finally:
+                model.engine_client.end_lease(name)
+
+    async def ack(self, call: Ack, emit: Emit) -> None:
+        if call.lease not in self._acks:
+            raise EngineError("the lease has ended")
+        self._acks[call.lease].set()
+        await emit(Heartbeat())
+
+    def _check(self, call: Prefill) -> None:
+        limits = self._model.engine.limits
+        self._state.check_ready()
+        if call.instance != self._role.instance or call.transceiver not in self._role.transceivers:
+            raise EngineError("the prefill worker has restarted since the two paired")
+        if len(call.tokens) > limits.context:
+            message = f"the prompt has {len(call.tokens)} tokens, and it takes {limits.context}"
+            raise RequestError(message, code="context_length_exceeded")
+        if (call.top or 0) > limits.logprobs:
+            raise RequestError(f"its --max-logprobs is {limits.logprobs}, below {call.top}")
+        self._model.preprocessor.check_ids(call.tokens, "prompt")
+
+    async def _compute(self, request: Request, ctx: RequestContext, emit: Emit) -> Computed:
+        choice = Choice(0, request, Detokenizer(lambda _: ""), StopFilter(()), scores_only=True)
+        async with self._sending_heartbeats(emit):
+            scores = (await anext(self._model.start(Prepared([choice]), ctx))).output.prompt_scores
+        _, seconds = ctx.account(time.time_ns())
+        assert request.lease
+        waited = seconds["queued"] + seconds["others_prefill"]
+        cached, drafted = request.timeline.cached_tokens, request.lease.table.drafted
+        return Computed(cached, drafted, scores or [], waited)
+
+    @contextlib.asynccontextmanager
+    async def _sending_heartbeats(self, emit: Emit) -> AsyncIterator[None]:
+        """The pulses stop if the engine stalls, so that the caller's own limit ends the wait."""
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(_HEARTBEAT_SECONDS)
+                with contextlib.suppress(EngineError):
+                    self._state.check_live()
+                    await emit(Heartbeat())
+
+        heartbeats = asyncio.create_task(beat())
+        try:
+            yield
+        finally:
+            heartbeats.cancel()
+
+    async def _lend(
+        self, transceiver: Transceiver, packs: Iterable[Callable[[Tensor], Tensor]], emit: Emit
+    ) -> None:
+        lease, limit = secrets.token_hex(16), self._role.limit
+        ack = self._acks[lease] = asyncio.Event()
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                async with self._sending_heartbeats(emit):  # Other leases end within their limit.
+                    buffer = await stack.enter_async_context(transceiver.lend())
+                for pack in packs:
+                    payload = await _to_the_end(partial(pack, buffer))
+                    ack.clear()
+                    async with asyncio.timeout(limit):
+                        await emit(BlockPayload(lease, memoryview(transceiver.ticket(payload))))
+                        await ack.wait()
+        except TimeoutError:
+            raise EngineError(
+                f"the lease expired: a parcel had no receipt for {limit:g} s"
+            ) from None
+        finally:
+            del self._acks[lease]
+        await emit(Confirmation())
+
+
+async def _to_the_end(work: Callable[[], Tensor]) -> Tensor:
+    """On a thread. A cancellation waits for it, since its blocks and buffer are released next."""
+    working = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(working)
+    finally:
+        with contextlib.suppress(Exception):
+            await asyncio.shield(working)

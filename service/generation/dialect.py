@@ -1,0 +1,80 @@
+"""What a wire dialect provides: for each route, a translation of the request and of the reply.
+
+Generation knows dialects only through these types. `service/openai/endpoints.py` is an example.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+
+from tailrace.service.generation.output import Delta, Reply
+from tailrace.service.generation.request import GenerationRequest
+from tailrace.telemetry.timeline import Cause
+
+if TYPE_CHECKING:  # The router runs without a tokenizer.
+    from tailrace.service.text.tokenizer import Tokenizer
+
+
+class RequestBody(Protocol):
+    """The two fields of a request that the server reads before translating it."""
+
+    @property
+    def model(self) -> str | None: ...
+
+    @property
+    def stream(self) -> bool | None: ...
+
+
+Body = TypeVar("Body", bound=RequestBody)
+
+
+@dataclass(frozen=True, slots=True)
+class ReplySource:
+    """What an encoder reads besides the request's body and the deltas."""
+
+    id: str
+    created: int  # Seconds since the epoch.
+    model: str
+    tokenizer: "Tokenizer"
+    reply: Reply  # Its choices, and its token counts so far.
+    latency: Callable[[], dict[Cause, float]]  # The request's seconds so far, by cause.
+
+
+class Encoder(Protocol):
+    """Writes one reply in a dialect.
+
+    A stream is `opening`, an `event` for each delta, then `closing`. A reply that is not streamed
+    is a `collect` for each delta, then `whole`.
+    """
+
+    def is_slow(self, delta: Delta) -> bool:
+        """Whether encoding this delta may take long enough that it must leave the event loop."""
+
+    def opening(self) -> bytes: ...
+
+    def event(self, delta: Delta) -> bytes: ...
+
+    def closing(self) -> bytes: ...
+
+    def collect(self, delta: Delta) -> None: ...
+
+    def whole(self) -> object:
+        """The response body, to be encoded as JSON. Runs off the event loop."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Endpoint(Generic[Body]):
+    """One POST route that generates text."""
+
+    path: str
+    summary: str  # This and the two schemas go into the OpenAPI document.
+    request_schema: type[Body]
+    response_schema: type
+    operation: str  # OpenTelemetry's `gen_ai.operation.name`.
+    id_prefix: str
+    parse: Callable[[object], Body]  # From decoded JSON. Raises RequestError.
+    translate: Callable[[Body, int], GenerationRequest]  # The number is --max-logprobs.
+    prompt_fields: Callable[[Body], object]  # The router hashes these to guess at cache hits.
+    encoder: Callable[[Body, ReplySource], Encoder]
+    error_body: Callable[[int, str, str | None, str | None], object]  # Status, text, param, code.
+    error_event: Callable[[object], bytes]  # Ends a stream with an error body.

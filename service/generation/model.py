@@ -1,0 +1,208 @@
+"""A loaded model, which admits requests to its engine."""
+
+import asyncio
+import contextlib
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Protocol
+
+from tailrace.engine.errors import BusyError, EngineError, RequestError, StartupError
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.draft import in_draft_model
+from tailrace.engine.runner.prefault import Prefaulter
+from tailrace.engine.settings import Resolved
+from tailrace.engine.startup import load
+from tailrace.service.generation.dialect import Body, Endpoint
+from tailrace.service.generation.engine_client import EngineClient
+from tailrace.service.generation.output import Reply
+from tailrace.service.generation.preprocess import Prepared, Preprocessor
+from tailrace.service.generation.request_log import RequestContext, RequestLog
+from tailrace.service.ranks.leader import RankGroup
+from tailrace.service.settings import Settings
+from tailrace.service.structured.grammars import Grammars
+from tailrace.service.text.chat_template import ChatTemplate
+from tailrace.service.text.tokenizer import Tokenizer
+from tailrace.telemetry.records import Attributes, Phases, StartupRecord
+
+_COMPILE_SECONDS = 60
+
+
+def open_draft(settings: Settings, target: Tokenizer, phases: Phases) -> Checkpoint | None:
+    if settings.speculate != "draft" or not (name := settings.draft_model):
+        return None
+    with in_draft_model(), Checkpoint(name, phases) as draft:
+        tokenizer = Tokenizer(draft.folder, draft.config)
+    if tokenizer.plain_vocabulary() != target.plain_vocabulary():
+        raise StartupError(
+            f"--draft-model {name} has another tokenizer than {settings.model}; "
+            "choose one of the same family, or --speculate ngram"
+        )
+    return draft
+
+
+class ClusterRole(Protocol):
+    """A server's part in a prefill/decode cluster. `service/cluster/role.py` implements it."""
+
+    name: str
+
+    @property
+    def transceiver(self) -> Resolved:
+        """How KV blocks travel between workers, and why."""
+
+    def before_load(self) -> None:
+        """Raises StartupError for a fault that should not have to wait for the weights."""
+
+    def after_load(self, model: "ServedModel") -> None: ...
+
+    def report(self) -> dict[str, Any]:
+        """Its section of /v1/runtime."""
+
+
+class ServedModel:
+    def __init__(
+        self,
+        settings: Settings,
+        request_log: RequestLog,
+        launched: bool = False,
+        role: ClusterRole | None = None,
+    ) -> None:
+        """If torchrun has `launched` the other ranks, it starts none itself."""
+        self.settings, self.name, self.request_log = settings, settings.name, request_log
+        self.role = role
+        start, phases, error = time.time_ns(), Phases(), None
+        described: Attributes = {"model": self.name}
+        try:
+            with contextlib.ExitStack() as opened:
+                ranks = (
+                    opened.enter_context(RankGroup(settings, launched))
+                    if settings.ranks > 1
+                    else None
+                )
+                self._load(phases, opened, ranks)
+            self._ranks = ranks
+            described |= {"kernels": self.engine.kernels, "processor": self.engine.processor}
+        except StartupError as raised:
+            error = str(raised)
+            raise
+        finally:
+            request_log.tracing.record(
+                StartupRecord(start, time.time_ns(), phases.done, described, error)
+            )
+        request_log.metrics.engine_counts = self.engine.counts
+        scheduler, leader = self.engine.scheduler, self.engine.leader
+        record = leader.keep if leader else request_log.tracing.record
+        scheduler.stats.trace(record, settings.trace_detail != "request")
+        runner, pages = leader or self.engine.runner, self.engine.runner.pages
+        self.engine_client = EngineClient(
+            scheduler, runner, settings.max_queue, Prefaulter(scheduler.blocks, pages)
+        )
+        if leader:
+            leader.start(request_log.tracing.record, self.engine_client.on_exit)
+        self.created = int(time.time())
+        # Apart from the loop's own threads, so that slow grammars hold up no plain request.
+        self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
+        self._compiling: set[Future[None]] = set()
+
+    def _load(self, phases: Phases, opened: contextlib.ExitStack, ranks: RankGroup | None) -> None:
+        settings = self.settings
+        if self.role:
+            self.role.before_load()
+        self.checkpoint = checkpoint = Checkpoint(settings.model, phases, settings.package_digest)
+        opened.enter_context(checkpoint)
+        with phases("tokenizer.load") as noted:
+            self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+            self.template = ChatTemplate(tokenizer, checkpoint.folder, settings.chat_template)
+            named = {*checkpoint.end_tokens(), tokenizer.end_token}
+            ends = frozenset(t for t in named if t is not None and 0 <= t < tokenizer.size)
+            grammars = Grammars(tokenizer, ends)
+            noted["vocabulary"] = tokenizer.size
+        self.draft = open_draft(settings, tokenizer, phases)
+        given = checkpoint, settings, tokenizer.size
+        self.engine = engine = (
+            ranks.load(*given, self.draft) if ranks else load(*given, draft=self.draft)
+        )
+        self.preprocessor = Preprocessor(
+            tokenizer, self.template, grammars, engine.limits, engine.vocab, ends
+        )
+        if self.role:
+            with phases("role.prepare", role=self.role.name):
+                self.role.after_load(self)
+
+    def close(self, reason: str = "the engine is closed") -> None:
+        """Open requests end at once. Ranks stop first, since a step may be waiting for one."""
+        self.engine_client.on_exit(EngineError(reason))
+        try:
+            if self._ranks:
+                self._ranks.close()
+            self.engine_client.close(reason)
+        finally:
+            self._compilers.shutdown(wait=False)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name != self.name:
+            message = f"the model {name!r} is not served here; {self.name!r} is"
+            raise RequestError(message, "model", "model_not_found")
+
+    async def prepare(
+        self,
+        endpoint: Endpoint[Body],
+        body: Body,
+        ctx: RequestContext,
+        *,
+        parse_output: bool = True,
+        default_seed: int | None = None,
+        bounded: bool = True,
+    ) -> Prepared:
+        """Translates, tokenizes and validates a request, and compiles its grammar.
+
+        Raises RequestError or EngineError. Unless `bounded`, a full queue does not refuse it.
+        """
+
+        def preprocess() -> Prepared:
+            request = endpoint.translate(body, self.engine.limits.logprobs)
+            if request.seed is None:
+                request = replace(request, seed=default_seed)
+            return self.preprocessor.prepare(request, ctx.id, parse_output)
+
+        self.check_name(body.model)
+        self.engine_client.check_room(bounded=bounded)
+        with ctx.phases("tokenize"):
+            prepared = await asyncio.to_thread(preprocess)
+        if prepared.grammar:
+            self.engine_client.check_room(len(self._compiling), bounded)
+            with ctx.phases("grammar.compile", characters=len(prepared.grammar)):
+                await self._compile(prepared, prepared.grammar)
+        return prepared
+
+    def start(self, prepared: Prepared, ctx: RequestContext, bounded: bool = True) -> Reply:
+        """Puts the request in the engine's queue, or raises EngineError."""
+        if ctx.trace.span.is_recording():
+            for choice in prepared.choices:
+                choice.request.timeline.trace = ctx.trace
+        ctx.reply = Reply(self.engine_client, prepared.choices, prepared.n, bounded)
+        return ctx.reply
+
+    async def _compile(self, prepared: Prepared, grammar: str) -> None:
+        """Those who wait for a compiler count towards the queue."""
+
+        def work() -> None:
+            count, wake = len(prepared.choices), self.engine_client.wake
+            matchers = self.preprocessor.grammars.matchers(
+                grammar, prepared.grammar_param, count, wake
+            )
+            for choice, matcher in zip(prepared.choices, matchers, strict=True):
+                choice.request = replace(choice.request, grammar=matcher)
+
+        self._compiling.add(job := self._compilers.submit(work))
+        compiled, deadline = asyncio.wrap_future(job), time.monotonic() + _COMPILE_SECONDS
+        try:
+            while not (await asyncio.wait([compiled], timeout=0.1))[0]:
+                if self.engine_client.error:
+                    raise EngineError(str(self.engine_client.error))
+                if time.monotonic() > deadline:
+                    raise BusyError(f"the grammar was not compiled within {_COMPILE_SECONDS} s")
+            compiled.result()
+        finally:
+            compiled.cancel()
+            self._compiling.discard(job)

@@ -1,0 +1,30 @@
+"""What a client asks for, in no wire dialect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tailrace.engine.sampling.params import Sampling
+from tailrace.service.structured.constraints import OutputFormat
+from tailrace.service.text.conversation import Conversation
+
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationRequest:
+    """A dialect translates its request body into this. It is not yet checked against the model."""
+
+    input: Conversation | Sequence[Prompt]  # A chat to answer, or prompts to continue.
+    add_special_tokens: bool = False  # Whether the tokenizer adds its own, such as BOS.
+    n: int = 1  # Choices for each prompt.
+    sampling: Sampling
+    seed: int | None = None
+    max_tokens: int | None = None  # 0 scores the prompt and generates nothing.
+    default_max_tokens: int | None = None  # If both are None, the reply may fill the context.
+    min_tokens: int = 0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    output_format: OutputFormat | None = None
+    logprobs: int | None = None  # Alternatives to list for each token. None asks for no logprobs.
+    prompt_logprobs: int | None = None  # The same, for the prompt's tokens.

@@ -1,0 +1,207 @@
+"""Accounts for every request, however it ends: a count, a log line, metrics and a trace."""
+
+import contextlib
+import json
+import logging
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tailrace.engine.errors import EngineError, RequestError
+from tailrace.service.generation.output import Reply
+from tailrace.service.otel import checked_variables, flush
+from tailrace.telemetry.metrics import Metrics
+from tailrace.telemetry.records import Attributes, Outcome, Phases, RequestRecord
+from tailrace.telemetry.spans import RequestTrace
+from tailrace.telemetry.timeline import Cause, Interval, slowest, split
+from tailrace.telemetry.tracing import Tracing
+
+_log = logging.getLogger(__name__)
+_CONTENT_CHARACTERS = 16_384  # In a span, for all prompts and for all outputs.
+
+
+class RequestKind(Protocol):
+    """Names a kind of request in spans and in ids. An `Endpoint` is one."""
+
+    @property
+    def operation(self) -> str: ...
+
+    @property
+    def id_prefix(self) -> str: ...
+
+
+@dataclass(slots=True, eq=False)
+class RequestContext:
+    id: str
+    operation: str
+    arrived: int
+    trace: RequestTrace
+    trace_id: str | None  # A router that exports nothing takes its worker's.
+    phases: Phases = field(default_factory=Phases)
+    upload: int = 0  # Nanoseconds that its body took to arrive.
+    reply: Reply | None = None  # Once it is admitted.
+    status: int | None = None  # HTTP's.
+    refusal: str | None = None
+    created: int = field(default_factory=lambda: int(time.time()))  # As its reply says.
+
+    def refuse(self, error: Exception) -> None:
+        """Keeps the kind of error but not its message, which may quote the prompt."""
+        self.refusal = type(error).__name__
+        if isinstance(error, RequestError):
+            self.refusal = error.code or f"invalid {error.param or 'body'}"
+
+    def account(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
+        intervals = self.reply.slowest.request.timeline.intervals(now) if self.reply else []
+        return intervals, split(now - self.arrived, self.upload, intervals)
+
+
+@dataclass(slots=True)
+class Ending:
+    admitted: bool
+    seconds: dict[Cause, float]
+    intervals: Sequence[Interval] = ()
+    finished: bool = False
+    fault: str | None = None  # That ended it once it was admitted.
+    fault_kind: str | None = None  # Only if the server was to blame.
+    first_token: int | None = None
+    tokens: tuple[int | None, int | None] = None, None  # The prompts' and the replies'.
+    slowest_tokens: int = 0  # Of the choice that `intervals` describe.
+    attributes: Attributes = field(default_factory=dict)
+
+
+class RequestLog:
+    def __init__(self, model: str) -> None:
+        self.open: set[RequestContext] = set()
+        self.outcomes: Counter[Outcome] = Counter()
+        self.model = model
+        with checked_variables():
+            self.tracing = tracing = Tracing()
+            self.metrics = Metrics(model, lambda: tracing.counts)
+
+    def rename(self, model: str) -> None:
+        self.model = self.metrics.model = model
+
+    def close(self) -> None:
+        flush(spans=self.tracing.shutdown, metrics=self.metrics.shutdown)
+        self.metrics.engine_counts = None
+
+    @contextlib.contextmanager
+    def track(
+        self,
+        kind: RequestKind,
+        http: Attributes | None = None,
+        headers: Mapping[str, str] | None = None,
+        request_id: str | None = None,
+    ) -> Iterator[RequestContext]:
+        """Spans a request from before its validation. On the way out it closes the reply."""
+        request_id, arrived = request_id or f"{kind.id_prefix}-{uuid.uuid4().hex}", time.time_ns()
+        attributes: Attributes = {
+            "gen_ai.operation.name": kind.operation,
+            "gen_ai.provider.name": "tailrace",
+            "gen_ai.request.model": self.model,
+            "gen_ai.response.id": request_id,
+            **(http or {}),
+        }
+        trace = self.tracing.open(f"{kind.operation} {self.model}", arrived, attributes, headers)
+        self.open.add(ctx := RequestContext(request_id, kind.operation, arrived, trace, trace.id))
+        try:
+            yield ctx
+        except Exception as error:
+            if not (ctx.reply and ctx.reply.error):
+                ctx.refuse(error)
+            raise
+        finally:
+            try:
+                self._close(ctx)
+            finally:
+                self.open.discard(ctx)
+
+    def _ending(self, ctx: RequestContext, now: int) -> Ending:
+        intervals, seconds = ctx.account(now)
+        if not (reply := ctx.reply):
+            return Ending(False, seconds)
+        reply.close()
+        ending = Ending(True, seconds, intervals, reply.finished, str(reply.error or "") or None)
+        if isinstance(reply.error, EngineError):
+            ending.fault_kind = type(reply.error).__name__
+        firsts = (choice.request.timeline.first_token for choice in reply.choices)
+        ending.first_token = min(filter(None, firsts), default=None)
+        ending.tokens = reply.prompt_tokens, reply.completion_tokens
+        ending.slowest_tokens = reply.slowest.tokens
+        if ctx.trace.span.is_recording():
+            content = _content(reply) if self.tracing.captures_content else {}
+            ending.attributes = _described(reply) | content
+        return ending
+
+    def _close(self, ctx: RequestContext) -> None:
+        ending = self._ending(ctx, ended := time.time_ns())
+        outcome: Outcome = "finished" if ending.finished else "cancelled"
+        if reason := ending.fault or ctx.refusal:
+            outcome = "failed" if ending.admitted or ctx.status == 500 else "rejected"
+        self.outcomes[outcome] += 1
+        ours = ending.fault_kind or (ctx.status or 0) >= 500 or (ending.admitted and ctx.refusal)
+        error, (prompt, completion) = reason if ours else None, ending.tokens
+        attributes: Attributes = ending.attributes | {
+            "http.response.status_code": ctx.status,
+            "tailrace.reason": reason,
+            "error.type": error and (ctx.refusal or ending.fault_kind),
+            "gen_ai.usage.input_tokens": prompt,
+            "gen_ai.usage.output_tokens": completion,
+        }
+        phases, intervals, seconds = [*ctx.phases.done], ending.intervals, ending.seconds
+        record = RequestRecord(
+            ctx.trace, ended, outcome, error, attributes, phases, intervals, seconds
+        )
+        if ctx.trace.span.is_recording():
+            self.tracing.record(record)
+        self.metrics.record(
+            record, ctx.operation, ctx.arrived, ending.first_token, ending.slowest_tokens
+        )
+        fields = {
+            "id": ctx.id,
+            "trace_id": ctx.trace_id,
+            "status": ctx.status,
+            "seconds": round((ended - ctx.arrived) / 1e9, 3),
+            "slowest_cause": slowest(seconds),
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "reason": reason,
+        }
+        _log.info("request %s", outcome, extra={"fields": fields})
+
+
+def _described(reply: Reply) -> Attributes:
+    request = reply.slowest.request
+    return {
+        "gen_ai.request.choice.count": len(reply.choices),
+        "gen_ai.request.max_tokens": request.max_tokens,
+        "gen_ai.request.temperature": request.sampling.temperature,
+        "gen_ai.request.top_p": request.sampling.top_p,
+        "gen_ai.request.top_k": request.sampling.top_k or None,
+        "gen_ai.usage.cache_read.input_tokens": reply.cached_tokens,
+        "gen_ai.response.finish_reasons": [
+            c.finish_reason for c in reply.choices if c.finish_reason
+        ]
+        or None,
+        "tailrace.grammar_seconds": request.grammar.seconds if request.grammar else None,
+        "tailrace.accepted_tokens": reply.accepted if reply.speculative else None,
+        "tailrace.rejected_tokens": reply.rejected if reply.speculative else None,
+        "tailrace.preemptions": sum(
+            choice.request.timeline.preemptions for choice in reply.choices
+        ),
+    }
+
+
+def _content(reply: Reply) -> Attributes:
+    def messages(role: str, texts: list[str]) -> str:
+        parts = ({"type": "text", "content": t[: _CONTENT_CHARACTERS // len(texts)]} for t in texts)
+        return json.dumps([{"role": role, "parts": [part]} for part in parts], ensure_ascii=False)
+
+    prompts = dict.fromkeys(choice.prompt_text for choice in reply.choices)
+    return {
+        "gen_ai.input.messages": messages("user", [prompt for prompt in prompts if prompt]),
+        "gen_ai.output.messages": messages("assistant", ["".join(c.texts) for c in reply.choices]),
+    }

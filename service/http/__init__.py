@@ -1,0 +1,1 @@
+"""What every HTTP route needs, on a server and on a router."""

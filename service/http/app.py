@@ -1,0 +1,51 @@
+"""The HTTP application of a server that has a model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Scope, Send, StatelessLifespan
+
+from tailrace.service.generation.dialect import Endpoint
+from tailrace.service.http import openapi
+from tailrace.service.http.asgi import Completions, decode_body, json_response, receive_body
+from tailrace.service.http.endpoints import ENDPOINTS
+from tailrace.service.http.middleware import with_middleware
+from tailrace.service.http.routes import QUERIES, Operation
+from tailrace.service.http.state import ServerState
+from tailrace.service.http.streaming import ReplyResponse
+
+
+def create_app(
+    state: ServerState,
+    extra_routes: Sequence[Route] = (),
+    lifespan: StatelessLifespan[Starlette] | None = None,
+) -> ASGIApp:
+    """A prefill or decode worker adds its internal route, and the lifespan of its RPC client."""
+
+    async def complete(endpoint: Endpoint[Any], data: bytes, scope: Scope, send: Send) -> None:
+        body, ctx = await decode_body(data, endpoint.parse), scope["request_context"]
+        model = await state.loaded()
+        reply = model.start(await model.prepare(endpoint, body, ctx), ctx)
+        await ReplyResponse(endpoint, body, reply, ctx, model).send(send)
+
+    async def query(operation: Operation, request: Request) -> Response:
+        model, data = await state.loaded(), await receive_body(request) if operation.body else b""
+        return json_response(await operation.run(model, data, *request.path_params.values()))
+
+    async def describe(_: Request) -> Response:
+        return json_response(openapi.document(guarded=bool(state.settings.api_key)))
+
+    routes = [
+        *(
+            Route(path, Completions(state, partial(complete, endpoint)), methods=["POST"])
+            for path, endpoint in ENDPOINTS.items()
+        ),
+        *(Route(o.path, partial(query, o), methods=["POST" if o.body else "GET"]) for o in QUERIES),
+        Route("/openapi.json", describe),
+    ]
+    return with_middleware(state, [*routes, *extra_routes], lifespan)

@@ -1,0 +1,109 @@
+"""What the server and the router both do with HTTP: read bodies, and answer errors."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tailrace.engine.errors import BusyError, EngineError, RequestError
+from tailrace.service.bounded_json import load_json
+from tailrace.service.http.state import SHUTTING_DOWN, AppState
+from tailrace.service.openai.replies import error_body
+
+T = TypeVar("T")
+
+HEALTH, READY, INTERNAL = "/health", "/ready", "/internal"
+KEEP_ALIVE = b": keep-alive\n\n"
+MAX_BODY_BYTES = 16 << 20
+BODY_SECONDS = 120
+READER_SECONDS = 600  # For a client that has stopped reading.
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+async def receive_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    size, parts = 0, []
+    declared = int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            if declared <= limit:
+                async for part in request.stream():
+                    parts.append(part)
+                    if (size := size + len(part)) > limit:
+                        break
+    except TimeoutError:
+        message = f"the body did not arrive within {BODY_SECONDS} s"
+        raise HTTPException(408, message, {"connection": "close"}) from None
+    if max(size, declared) > limit:
+        raise HTTPException(413, f"the body is above the limit of {limit} bytes")
+    return b"".join(parts)
+
+
+async def decode_body(data: bytes, parse: Callable[[object], T]) -> T:
+    return await asyncio.to_thread(lambda: parse(load_json(data)))
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """The body has been read, so `receive` returns once the client or the response is gone."""
+    answering, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([answering, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        answering.cancel()
+    await asyncio.wait([answering])
+    if not answering.cancelled():
+        answering.result()
+
+
+@dataclass(frozen=True, slots=True)
+class Completions:
+    """Either completion route. `answer` is cancelled if the client leaves."""
+
+    state: AppState
+    answer: Callable[[bytes, Scope, Send], Coroutine[Any, Any, None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ctx = scope["request_context"]
+        if self.state.draining:
+            raise EngineError(SHUTTING_DOWN)
+        try:
+            data = await receive_body(Request(scope, receive))
+        except ClientDisconnect:
+            return
+        finally:
+            ctx.upload = time.time_ns() - ctx.arrived
+        await while_connected(receive, self.answer(data, scope, send))
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    status, message, param, code = 500, str(error), None, None
+    headers: dict[str, str] = {}
+    if "request_context" in request.scope:
+        request.scope["request_context"].refuse(error)
+    match error:
+        case RequestError():
+            param, code = error.param, error.code
+            status = 404 if code == "model_not_found" else 400
+        case HTTPException(status_code=status):
+            message = f"{request.method} {request.scope['path']}: {error.detail}"
+            headers |= error.headers or {}
+        case EngineError():
+            status, code = (429, "queue_full") if isinstance(error, BusyError) else (503, None)
+            headers["retry-after"] = "1"
+        case ClientDisconnect():
+            status, message = 400, "the body was cut short"
+        case _:
+            message = "an internal error; the server's log has it"
+    return json_response(error_body(status, message, param, code), status, headers)

@@ -1,0 +1,61 @@
+"""Who may call the server: the API key and CORS."""
+
+import hashlib
+import hmac
+import logging
+
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tailrace.service.http.asgi import HEALTH, INTERNAL, READY, json_response
+from tailrace.service.http.page import page
+from tailrace.service.openai.replies import error_body
+from tailrace.service.settings import HttpSettings
+
+_log = logging.getLogger(__name__)
+
+
+class ApiKey:
+    def __init__(self, key: str) -> None:
+        # Digests are compared, so that the time taken doesn't give away the key's length either.
+        self._digest = hashlib.sha256(key.encode()).digest()
+
+    def opens(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+        return matches and scheme.lower() == b"bearer"
+
+
+class _KeyGuard:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, ApiKey(key)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The internal route has a key of its own.
+        exempt = scope["type"] != "http" or scope["path"] in (HEALTH, READY, INTERNAL)
+        if exempt or self._key.opens(scope):
+            await self._app(scope, receive, send)
+            return
+        if "request_context" in scope:
+            scope["request_context"].refusal = "invalid_api_key"
+        else:
+            _log.info("request unauthorized", extra={"fields": {"path": scope["path"][:200]}})
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        body = error_body(401, message, code="invalid_api_key")
+        response = json_response(body, 401, {"www-authenticate": "Bearer"})
+        # A browser can't send the key for a page. This one is static, and asks for it.
+        await (page(401) if scope["path"] == "/" else response)(scope, receive, send)
+
+
+def guards(settings: HttpSettings) -> list[Middleware]:
+    """CORS comes first, since a browser's preflight carries no key."""
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.origins_allowed,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "x-trace-id", "retry-after"],
+    )
+    key = [Middleware(_KeyGuard, settings.api_key)] if settings.api_key else []
+    return [cors, *key] if settings.cors_origins else key

@@ -1,0 +1,236 @@
+"""Encodes a reply as OpenAI chunks. A whole reply is its chunks joined, so the two can't differ."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import UNSET, Raw, UnsetType
+
+from tailrace.service.generation.dialect import ReplySource
+from tailrace.service.generation.output import Choice, Delta
+from tailrace.service.openai import logprobs
+from tailrace.service.openai.replies import (
+    AssistantMessage,
+    CalledFunction,
+    ChatChoice,
+    ChatCompletion,
+    ChatLogprobs,
+    Completion,
+    CompletionDetails,
+    PromptDetails,
+    TextChoice,
+    TextCompletion,
+    TextLogprobs,
+    Timing,
+    ToolCall,
+    Usage,
+)
+from tailrace.service.openai.requests import Body, ChatRequest, CompletionRequest, StreamOptions
+from tailrace.service.text.events import CallArguments, CallBegun, End, Reasoning, Text
+from tailrace.telemetry.timeline import slowest
+
+Chunk = TypeVar("Chunk", bound=Completion)
+
+
+def server_sent_event(content: object) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+class _Encoder(ABC, Generic[Chunk]):
+    """What both routes share: the framing of a stream, usage and timing."""
+
+    def __init__(self, body: Body, source: ReplySource, kind: str) -> None:
+        self._source, self._tokenizer = source, source.tokenizer
+        self._options = body.stream_options or StreamOptions()
+        self._prompt_top = body.prompt_logprobs
+        self._head: dict[str, Any] = {"id": source.id, "object": kind, "model": source.model}
+        self._head["created"] = source.created
+        self._collected: list[list[Chunk]] = [[] for _ in source.reply.choices]
+
+    @abstractmethod
+    def _empty(self) -> Chunk: ...
+
+    @abstractmethod
+    def _chunk(self, delta: Delta) -> Chunk: ...
+
+    @abstractmethod
+    def _join(self, streams: Sequence[Sequence[Chunk]]) -> Chunk:
+        """From each choice's chunks to the whole reply."""
+
+    def event(self, delta: Delta) -> bytes:
+        return self._framed(self._chunk(delta))
+
+    def closing(self) -> bytes:
+        done, options = b"data: [DONE]\n\n", self._options
+        if not (options.include_usage or options.include_timing):
+            return done
+        chunk = self._empty()
+        if options.include_timing:
+            chunk.timing = Timing(seconds := self._source.latency(), slowest(seconds))
+        return self._framed(chunk, last=True) + done
+
+    def collect(self, delta: Delta) -> None:
+        self._collected[delta.choice.index].append(self._chunk(delta))
+
+    def whole(self) -> Chunk:
+        completion = self._join(self._collected)
+        completion.usage = self._usage()
+        self._collected.clear()  # Here, since freeing many chunks would hold up the event loop.
+        return completion
+
+    def _framed(self, chunk: Chunk, last: bool = False) -> bytes:
+        if self._options.include_usage:
+            chunk.usage = self._usage() if last or self._options.continuous_usage_stats else None
+        return server_sent_event(chunk)
+
+    def _usage(self) -> Usage:
+        reply = self._source.reply
+        prompt, completion = reply.prompt_tokens, reply.completion_tokens
+        usage = Usage(prompt, completion, prompt + completion, PromptDetails(reply.cached_tokens))
+        if reply.speculative:
+            usage.completion_tokens_details = CompletionDetails(reply.accepted, reply.rejected)
+        return usage
+
+    def _prompt_logprobs(self, delta: Delta) -> list[Raw] | UnsetType:
+        if (top := self._prompt_top) is None or (scores := delta.output.prompt_scores) is None:
+            return UNSET
+        return logprobs.prompt_entries(self._tokenizer, delta.choice.request.prompt, scores, top)
+
+
+class CompletionEncoder(_Encoder[TextCompletion]):
+    """The `Encoder` of /v1/completions."""
+
+    def __init__(self, body: CompletionRequest, source: ReplySource) -> None:
+        super().__init__(body, source, "text_completion")
+        self._body = body
+        self._echoes: dict[int, str] = {}  # The echoed prompt, by choice.
+
+    def is_slow(self, delta: Delta) -> bool:
+        return bool(delta.output.prompt_scores or (self._body.echo and delta.choice.tokens <= 1))
+
+    def opening(self) -> bytes:
+        return b""
+
+    def _empty(self) -> TextCompletion:
+        return TextCompletion([], **self._head)
+
+    def _chunk(self, delta: Delta) -> TextCompletion:
+        choice, output, top = delta.choice, delta.output, delta.choice.request.logprobs
+        scores = None if top is None else TextLogprobs([], [], [], [])
+        text = delta.text
+        if self._body.echo and choice.tokens <= 1:
+            self._score_echo(delta, scores)
+            text = self._echo(choice) + text
+        if scores and not choice.scores_only:
+            logprobs.add_text_entry(scores, self._tokenizer, output.token, output.score, top or 0)
+            scores.text_offset.append(len(self._echo(choice)) + delta.offset)
+        prompt = self._prompt_logprobs(delta)
+        written = TextChoice(choice.index, text, scores, choice.finish_reason, prompt)
+        return TextCompletion([written], **self._head)
+
+    def _join(self, streams: Sequence[Sequence[TextCompletion]]) -> TextCompletion:
+        whole = self._empty()
+        for chunks in streams:
+            first, *rest = choices = [chunk.choices[0] for chunk in chunks]
+            first.text = "".join([choice.text for choice in choices])
+            first.finish_reason = choices[-1].finish_reason
+            for name in TextLogprobs.__struct_fields__ if first.logprobs else ():
+                for choice in rest:
+                    getattr(first.logprobs, name).extend(getattr(choice.logprobs, name))
+            whole.choices.append(first)
+        return whole
+
+    def _echo(self, choice: Choice) -> str:
+        if self._body.echo and choice.index not in self._echoes:
+            text, prompt = choice.prompt_text, choice.request.prompt
+            self._echoes[choice.index] = self._tokenizer.decode(prompt) if text is None else text
+        return self._echoes.get(choice.index, "")
+
+    def _score_echo(self, delta: Delta, scores: TextLogprobs | None) -> None:
+        request, text = delta.choice.request, self._echo(delta.choice)
+        if scores:
+            scored = zip(request.prompt, [None, *(delta.output.prompt_scores or ())], strict=True)
+            for pair in scored:
+                logprobs.add_text_entry(scores, self._tokenizer, *pair, request.logprobs or 0)
+            scores.text_offset += logprobs.prompt_offsets(self._tokenizer, request.prompt, text)
+
+
+class ChatEncoder(_Encoder[ChatCompletion]):
+    """The `Encoder` of /v1/chat/completions."""
+
+    def __init__(self, body: ChatRequest, source: ReplySource) -> None:
+        super().__init__(
+            body, source, "chat.completion.chunk" if body.stream else "chat.completion"
+        )
+
+    def is_slow(self, delta: Delta) -> bool:
+        return bool(delta.output.prompt_scores)
+
+    def opening(self) -> bytes:
+        role, choices = AssistantMessage("assistant", ""), self._source.reply.choices
+        firsts = (ChatChoice(index=choice.index, delta=role) for choice in choices)
+        return b"".join(self._framed(ChatCompletion([first], **self._head)) for first in firsts)
+
+    def _empty(self) -> ChatCompletion:
+        return ChatCompletion([], **self._head)
+
+    def _chunk(self, delta: Delta) -> ChatCompletion:
+        written, output = ChatChoice(index=delta.choice.index), delta.output
+        content = reasoning = ""
+        calls: list[ToolCall] = []
+        for event in delta.events:
+            match event:
+                case Text():
+                    content += event.text
+                case Reasoning():
+                    reasoning += event.text
+                case CallBegun():
+                    function = CalledFunction(name=event.name, arguments="")
+                    call_id = f"call_{uuid.uuid4().hex[:24]}"
+                    calls.append(
+                        ToolCall(index=event.index, id=call_id, type="function", function=function)
+                    )
+                case CallArguments() if calls:
+                    calls[-1].function.arguments += event.text
+                case CallArguments():
+                    function = CalledFunction(arguments=event.text)
+                    calls.append(ToolCall(index=event.index, function=function))
+                case End():
+                    written.finish_reason = event.reason
+        written.delta = AssistantMessage(
+            content=content or (UNSET if calls or reasoning else ""),
+            reasoning_content=reasoning or UNSET,
+            tool_calls=calls or UNSET,
+        )
+        if output.score:
+            entry = logprobs.chat_entry(self._tokenizer, output.token, output.score)
+            written.logprobs = ChatLogprobs([entry])
+        return ChatCompletion([written], self._prompt_logprobs(delta), **self._head)
+
+    def _join(self, streams: Sequence[Sequence[ChatCompletion]]) -> ChatCompletion:
+        whole = ChatCompletion([], streams[0][0].prompt_logprobs, **self._head)
+        for index, chunks in enumerate(streams):
+            choices = [chunk.choices[0] for chunk in chunks]
+            message = _message([choice.delta for choice in choices if choice.delta])
+            entries = [choice.logprobs.content[0] for choice in choices if choice.logprobs]
+            scores, reason = ChatLogprobs(entries) if entries else None, choices[-1].finish_reason
+            whole.choices.append(
+                ChatChoice(index=index, message=message, logprobs=scores, finish_reason=reason)
+            )
+        return whole
+
+
+def _message(deltas: Sequence[AssistantMessage]) -> AssistantMessage:
+    calls: list[ToolCall] = []
+    for call in (call for delta in deltas for call in delta.tool_calls or ()):
+        if call.id:
+            calls.append(call)
+            call.index = UNSET
+        else:
+            calls[-1].function.arguments += call.function.arguments
+    content = "".join([delta.content or "" for delta in deltas])
+    reasoning = "".join([delta.reasoning_content or "" for delta in deltas])
+    shown = None if calls and not content else content
+    return AssistantMessage("assistant", shown, reasoning or UNSET, calls or UNSET)

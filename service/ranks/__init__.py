@@ -1,0 +1,1 @@
+"""The processes of a model that is sharded over several ranks."""

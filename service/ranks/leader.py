@@ -1,0 +1,58 @@
+"""Rank 0's side of a group's life: meeting the others, loading with them, and stopping them."""
+
+import contextlib
+from typing import Self
+
+from tailrace.engine.devices import torch_pool_idle
+from tailrace.engine.errors import StartupError
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.parallel.handshake import join
+from tailrace.engine.parallel.rendezvous import Rendezvous
+from tailrace.engine.startup import LoadedEngine, load
+from tailrace.service.ranks.processes import FollowerProcesses
+from tailrace.service.settings import Settings
+
+_ASK_SECONDS = 2
+
+
+class RankGroup:
+    """As a context manager, it spans the start, and closes only if that fails."""
+
+    def __init__(self, settings: Settings, launched: bool) -> None:
+        """If torchrun has `launched` the others, it starts no workers."""
+        self._stages, self._workers = contextlib.ExitStack(), None
+        if launched:
+            self._rendezvous = Rendezvous.under_torchrun()
+            return
+        self._workers = workers = FollowerProcesses(settings)
+        self._stages.callback(workers.close)
+        self._rendezvous = Rendezvous.on_this_host(workers.store, 0, settings.ranks)
+        self._rendezvous.endings = workers.endings
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if error:
+            self._rendezvous.report(
+                str(error) if isinstance(error, StartupError) else "it was stopped"
+            )
+            self.close()
+        elif self._workers:
+            self._workers.ready = True
+
+    def load(
+        self, checkpoint: Checkpoint, settings: Settings, vocab: int, draft: Checkpoint | None
+    ) -> LoadedEngine:
+        with checkpoint.phases("ranks.join", ranks=settings.ranks):
+            group, device, _ = join(self._rendezvous, checkpoint, settings, vocab)
+        self._stages.enter_context(torch_pool_idle())  # Collectives are torch ops.
+        self._stages.callback(group.close)
+        engine = load(checkpoint, settings, vocab, device, draft, group)
+        assert engine.leader
+        self._stages.callback(engine.leader.stop, _ASK_SECONDS)
+        return engine
+
+    def close(self) -> None:
+        """Asks them to stop, closes the connections, and then sees our own workers out."""
+        self._stages.close()

@@ -1,0 +1,1 @@
+"""Structured output: from schemas, regexes and tools to token masks."""

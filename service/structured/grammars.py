@@ -1,0 +1,167 @@
+"""Compiles grammars with llguidance, and follows them token by token."""
+
+import contextlib
+import functools
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence, Set
+from concurrent import futures
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tailrace.engine.errors import RequestError, one_line
+from tailrace.service.structured.constraints import MAX_GRAMMAR_CHARACTERS
+from tailrace.service.text.tokenizer import Tokenizer
+
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=2_000_000, verbose_errors=False)
+_PATIENCE_SECONDS = 0.005  # That the engine waits for a mask, before it steps without that row.
+# llguidance recurses along a schema's references, and running out of stack would end the process.
+_STACK_BYTES = 1 << 30
+_stack_size = threading.Lock()
+
+
+def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
+    """On a thread of its own, so that whatever memory the stack takes is given back."""
+    with futures.ThreadPoolExecutor(1) as thread:
+        with _stack_size:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _cause(matcher: LLMatcher) -> str:
+    """Without the place in our grammar, or the text around it."""
+    first, *more = matcher.get_error().strip().split("\n")
+    causes = (line.removeprefix("error:") for line in more if line.startswith("error:"))
+    return re.sub(r"^at \d+\(\d+\): ", "", first) + "".join(causes)
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
+class Matcher:
+    """The engine's `Grammar`. Masks are computed on another thread, since some take seconds."""
+
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        allowed: bytes,
+        thread: futures.Executor,
+        wake: Callable[[], None],
+    ) -> None:
+        self.error: str | None = None
+        self.seconds = 0.0  # Spent on masks.
+        self._matcher, self._thread, self._wake = matcher, thread, wake
+        self._mask: futures.Future[bytes] = futures.Future()
+        self._mask.set_result(allowed)
+        self._awaited_until = 0.0
+        self._quick = True
+
+    @property
+    def ready(self) -> bool:
+        if self._awaited_until:
+            left = max(0, self._awaited_until - time.monotonic()) * self._quick
+            self._awaited_until = 0
+            if not futures.wait([self._mask], left).done:
+                wake = self._wake  # Not `self`, which the mask would then keep alive.
+                self._mask.add_done_callback(lambda _: wake())
+        return self._mask.done()
+
+    @property
+    def allowed(self) -> bytes:
+        return self._mask.result()
+
+    def advance(self, *tokens: int) -> None:
+        self._awaited_until = time.monotonic() + _PATIENCE_SECONDS
+        try:
+            self._mask = self._thread.submit(self._follow, *tokens)
+        except RuntimeError:  # The interpreter is exiting with the engine still open.
+            self._mask = futures.Future()
+
+    def foresee(self, drafts: Sequence[int]) -> list[bytes]:
+        masks, deadline = [self.allowed], time.monotonic() + _PATIENCE_SECONDS
+        if self._quick and _allows(masks[0], drafts[0]):
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                work = self._thread.submit(self._look_ahead, drafts, masks, deadline)
+                futures.wait([work], _PATIENCE_SECONDS)
+        return masks[1:]
+
+    def _look_ahead(self, drafts: Sequence[int], masks: list[bytes], deadline: float) -> None:
+        """On a copy, since a matcher can't roll back out of an error."""
+        start, matcher = time.thread_time(), self._matcher.deep_copy()
+        for token in drafts:
+            if time.monotonic() > deadline or not _allows(masks[-1], token):
+                break
+            matcher.consume_token(token)
+            allowed = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(allowed)
+        self.seconds += time.thread_time() - start
+
+    def _follow(self, *tokens: int) -> bytes:
+        start = time.thread_time()
+        self._matcher.consume_tokens(list(tokens))
+        allowed = self._matcher.compute_bitmask()
+        self.seconds += (took := time.thread_time() - start)
+        self._quick = took < _PATIENCE_SECONDS
+        if self._matcher.is_error():
+            self.error = f"the constraint can't be followed further: {_cause(self._matcher)}"
+        return b"" if self.error else allowed
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int]) -> None:
+        """Builds the vocabulary's trie now, since doing so holds the GIL."""
+        self._tokenizer = tokenizer
+        self._vocabulary: LLTokenizer | str = "the model has no end token"
+        try:
+            if end_tokens:
+                self._vocabulary = LLTokenizer(
+                    tokenizer.backend.to_str(),
+                    n_vocab=tokenizer.size,
+                    eos_token=sorted(end_tokens),
+                    slices=LLTokenizer.json_slices(),
+                )
+        except ValueError as error:
+            self._vocabulary = one_line(error)
+
+    def special_token(self, marker: str) -> int | None:
+        token: int | None = self._tokenizer.backend.token_to_id(marker)
+        if token is None or isinstance(self._vocabulary, str):
+            return None
+        return token if self._vocabulary.is_special_token(token) else None
+
+    def matchers(
+        self, grammar: str, param: str, count: int, wake: Callable[[], None]
+    ) -> list[Matcher]:
+        """For one request's choices. `wake` is called when a mask that was late is ready.
+
+        Copies share their lexer, its budget and its failure, so no other request may have one.
+        """
+        matcher, allowed = self._compile(grammar, param)
+        thread = futures.ThreadPoolExecutor(1, "tailrace-mask")  # It ends with the last of them.
+        return [Matcher(matcher.deep_copy(), allowed, thread, wake) for _ in range(count)]
+
+    def _compile(self, grammar: str, param: str) -> tuple[LLMatcher, bytes]:
+        if isinstance(self._vocabulary, str):
+            message = f"this model's replies can't be constrained: {self._vocabulary}"
+            raise RequestError(message, param)
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            message = f"`{param}` makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters"
+            raise RequestError(message, param)
+        try:
+            matcher = _on_a_deep_stack(
+                functools.partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+            )
+        except UnicodeError:
+            raise RequestError(f"`{param}` is not valid Unicode text", param) from None
+        allowed = matcher.compute_bitmask()  # Some faults show only now.
+        if matcher.is_error():
+            raise RequestError(f"`{param}` can't be enforced: {_cause(matcher)}", param)
+        return matcher, allowed

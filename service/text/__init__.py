@@ -1,0 +1,1 @@
+"""Text to tokens and back: chat templates, the tokenizer, and parsing of output."""

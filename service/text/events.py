@@ -1,0 +1,44 @@
+"""A reply in no wire dialect: a stream of events, in the order that the model wrote them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(slots=True)
+class Text:
+    """More of the answer."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Reasoning:
+    """More of the reasoning that comes before the answer."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class CallBegun:
+    """A tool call starts. `index` counts the calls of one choice from 0."""
+
+    index: int
+    name: str
+
+
+@dataclass(slots=True)
+class CallArguments:
+    """More of the JSON arguments of the latest call."""
+
+    index: int
+    text: str
+
+
+@dataclass(slots=True)
+class End:
+    """A choice's last event. The reason is "tool_calls" if it stopped after making a call."""
+
+    reason: Literal["stop", "length", "tool_calls"]
+
+
+Event = Text | Reasoning | CallBegun | CallArguments | End

@@ -1,0 +1,60 @@
+"""Types an argument that a model wrote as bare text, by its function's schema."""
+
+import json
+from typing import Any
+
+from tailrace.engine.errors import RequestError
+from tailrace.service.bounded_json import load_json
+from tailrace.service.text.conversation import Schema
+
+_TYPES = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As some templates write them.
+
+
+def types_of(parameters: Schema, name: str) -> set[str]:
+    """Empty if the schema doesn't say. It is a client's, and may be any JSON."""
+    found: set[str] = set()
+    left, seen = [_within(parameters, "properties", name)], set()
+    while left:
+        if not isinstance(node := left.pop(), dict) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        found |= {"number" if kind == "integer" else str(kind) for kind in _listed(node, "type")}
+        found |= {_TYPES[type(value)] for value in _listed(node, "enum")}
+        found |= {_TYPES[type(node["const"])]} if "const" in node else set()
+        left += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(node, key)]
+        if isinstance(path := node.get("$ref"), str):
+            left.append(_within(parameters, *path.split("/")[1:]))
+    return found
+
+
+def as_json(text: str, types: set[str]) -> str:
+    """Text that is not JSON of a fitting type stays a string."""
+    bare = text.strip(" \n\r\t\ufeff")
+    bare = _PYTHON.get(bare, bare)
+    try:
+        kind = _TYPES[type(load_json(bare.encode(errors="replace")))]
+    except RequestError:
+        kind = "string"
+    if kind == "string" or ("string" in types and kind not in types):
+        return json.dumps(text, ensure_ascii=False)
+    return bare
+
+
+def _within(node: Any, *keys: str) -> Any:
+    for key in keys:
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
+
+
+def _listed(node: Schema, key: str) -> list[Any]:
+    value = node.get(key, [])
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,155 @@
+"""The ways in which models write tool calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tags:
+    """What stands around a function's name, and around each argument's key and bare value."""
+
+    name: str
+    after_name: str = ""
+    key: str
+    after_key: str
+    value: str = ""
+    after_value: str
+    end: str
+    padded: bool = False  # A value has a line break on either side.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolFormat:
+    """A turn's calls are: opening, head + arguments + tail with `between` them, closing."""
+
+    name: str
+    markers: tuple[str, ...]  # The first begins the calls. A model may have a token for each.
+    beginnings: int = 1  # So many of the markers may stand for the first, itself included.
+    opening: str = ""
+    head: str  # NAME stands for the function's.
+    tail: str
+    between: str
+    closing: str = ""
+    punctuation: str = ""  # What a model may put around its calls, besides markers and spaces.
+    bare: bool = False  # Its models make one call, and may leave out the marker.
+    tags: Tags | None = None  # How its models write arguments, unless a grammar makes them JSON.
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return self.markers[: self.beginnings]
+
+    @property
+    def is_json(self) -> bool:
+        return "{" in self.head
+
+    def write(self, calls: Iterable[tuple[str, str]]) -> str:
+        """From each function's name and its arguments as JSON."""
+        texts = (self.head.replace("NAME", name) + given + self.tail for name, given in calls)
+        return self.opening + self.between.join(texts) + self.closing
+
+
+HERMES = ToolFormat(
+    name="hermes",
+    markers=("<tool_call>", "</tool_call>"),
+    head='<tool_call>\n{"name": "NAME", "arguments": ',
+    tail="}\n</tool_call>",
+    between="\n",
+)
+LLAMA = ToolFormat(
+    name="llama3",
+    markers=("<|python_tag|>",),
+    opening="<|python_tag|>",
+    head='{"name": "NAME", "parameters": ',
+    tail="}",
+    between="; ",
+    punctuation=";",
+    bare=True,
+)
+GRANITE = ToolFormat(
+    name="granite",
+    markers=("<|tool_call|>", "<tool_call>"),
+    beginnings=2,  # Granite 3.1 writes the second, though its template asks for the first.
+    opening="<|tool_call|>[",
+    head='{"name": "NAME", "arguments": ',
+    tail="}",
+    between=", ",
+    closing="]",
+    punctuation="[,]",
+)
+
+_CALLS, _END_CALLS, _CALL, _END_CALL, _SEPARATOR = _DEEPSEEK_MARKERS = tuple(
+    f"<\uff5ctool▁{words}\uff5c>"  # Full-width bars.
+    for words in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+DEEPSEEK_V3 = ToolFormat(
+    name="deepseek-v3",
+    markers=_DEEPSEEK_MARKERS,
+    opening=_CALLS,
+    head=f"{_CALL}function{_SEPARATOR}NAME\n```json\n",
+    tail=f"\n```{_END_CALL}",
+    between="\n",
+    closing=_END_CALLS,
+    punctuation="`",
+)
+DEEPSEEK_V31 = ToolFormat(
+    name="deepseek-v3.1",
+    markers=_DEEPSEEK_MARKERS,
+    opening=_CALLS,
+    head=f"{_CALL}NAME{_SEPARATOR}",
+    tail=_END_CALL,
+    between="",
+    closing=_END_CALLS,
+)
+GLM_45 = ToolFormat(
+    name="glm-4.5",
+    markers=(*HERMES.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    head="<tool_call>NAME\n",
+    tail="\n</tool_call>",
+    between="\n",
+    tags=Tags(
+        name="<tool_call>",
+        key="<arg_key>",
+        after_key="</arg_key>",
+        value="<arg_value>",
+        after_value="</arg_value>",
+        end="</tool_call>",
+    ),
+)
+GLM_47 = replace(GLM_45, name="glm-4.7", tail="</tool_call>", between="")
+QWEN3_CODER = ToolFormat(
+    name="qwen3-coder",
+    markers=(*HERMES.markers, "<function=", "</function>"),
+    head="<tool_call>\n<function=NAME>\n",
+    tail="\n</function>\n</tool_call>",
+    between="\n",
+    tags=Tags(
+        name="<function=",
+        after_name=">",
+        key="<parameter=",
+        after_key=">",
+        after_value="</parameter>",
+        end="</function>",
+        padded=True,
+    ),
+)
+
+DSML = "\uff5cDSML\uff5c"
+"""A special token within DeepSeek-V3.2's tags, where neither parser nor grammar can take one."""
+UNSUPPORTED = replace(HERMES, name="unsupported")
+
+
+def format_of(template: str) -> ToolFormat | None:
+    """The format that a chat template's own text speaks of."""
+    if _CALLS in template:
+        return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
+    if "<|tool_call|>" in template:
+        return GRANITE
+    if "<tool_call>" in template:
+        if "<arg_key>" in template:
+            return GLM_47 if "</arg_key><arg_value>" in template else GLM_45
+        return QWEN3_CODER if "<function=" in template else HERMES
+    if "<|python_tag|>" in template or "ipython" in template:
+        return LLAMA
+    return None

@@ -1,0 +1,58 @@
+"""Real models against transformers in float32, on the language reference that Python ships."""
+
+import functools
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.kernels.cpu.backend import CpuKernels
+from tests.conftest import DISTILGPT2
+from tests.support.engines import scorer
+from tests.support.oracles import divergences
+
+TOPICS = ("specialnames", "compound", "types")
+
+
+@functools.lru_cache(maxsize=1)
+def oracle(model):
+    folder = Checkpoint(model).folder
+    Checkpoint(model).tensors()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chunks = [tokenizer(topics[topic][:4000]).input_ids[:512] for topic in TOPICS]
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return chunks, [network(torch.tensor([c])).logits[0] for c in chunks]
+
+
+def compare(model, kernels, weights):
+    """The mean KL, and the share of positions with the same top token."""
+    chunks, expected = oracle(model)
+    score = scorer(model, kernels, int8=weights == "int8")
+    kl, agreed = [], []
+    for ours, theirs in zip(map(score, chunks), expected, strict=True):
+        kl.append(divergences(theirs, ours))
+        agreed.append(theirs.argmax(1) == ours.argmax(1))
+    assert sum(map(len, kl)) >= 1000
+    return torch.cat(kl).mean(), torch.cat(agreed).float().mean()
+
+
+@pytest.fixture
+def model(request, real_model):
+    if request.config.getoption("--emulated-avx512"):
+        pytest.skip("too slow on emulated instructions")
+    return real_model if request.param == "chat model" else request.param
+
+
+@pytest.mark.parametrize("weights", ["auto", "int8"])
+@pytest.mark.parametrize("model", ["chat model", DISTILGPT2], indirect=True)
+def test_real_models_agree_with_transformers(model, weights, kernel_set, note):
+    kl, agreed = compare(model, CpuKernels(kernel_set, 2), weights)
+    note(f"{model}, {weights}, {kernel_set}: KL {kl:.2g}, top token {agreed:.2%}")
+    if weights == "int8":
+        assert kl <= 0.005
+    else:
+        assert kl < 1e-3
+        assert agreed >= 0.99
