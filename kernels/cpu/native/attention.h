@@ -1,9 +1,10 @@
 // The paged KV cache and causal attention over it.
 //
-// A query's arithmetic depends only on its position. Softmax runs on from span to span within a
-// segment, each segment starts afresh, and segments are merged in order, whichever threads ran
-// them. Both start at fixed positions, and a key that the query may not see has a weight of exactly
-// zero, so the other queries of a tile change nothing.
+// A query's arithmetic depends only on its position. Keys are divided, at fixed positions, into
+// spans of kSpan keys and segments of kSegment keys. An online softmax continues from span to span
+// within a segment and restarts at each segment. Segments are merged in order, whichever threads
+// ran them. A masked key has a weight of exactly zero, so the other queries of a tile change
+// nothing.
 #pragma once
 
 #include <memory>
@@ -81,7 +82,7 @@ struct Query {
     std::fill_n(output, round_up(dim, kPanel) / kLanes, f32v{});
   }
 
-  // Where either has seen no key, the result is exactly the other.
+  // If one of the two has seen no key, the result is exactly the other.
   void merge(const Query& later, int dim) {
     const float now = std::max(largest, later.largest);
     const f32v mine = exp2(splat(largest - now)), theirs = exp2(splat(later.largest - now));
@@ -132,7 +133,7 @@ void attend_span(Query* queries, const float* q, const Cache& cache, const int32
   const int end = std::min(kSpan, queries[R - 1].last_key + 1 - base);
   if (begin >= end) return;
   const auto block_at = [&](int key) { return blocks[(base + key) / kBlockSize]; };
-  // Each panel requests the one that is read next.
+  // Reading one panel prefetches the next.
   const auto fetch = [](const f16* from) {
     return Lookahead{reinterpret_cast<const char*>(from), kPanel * sizeof(f16)};
   };
@@ -211,13 +212,15 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
     return (int64_t{index / group} * heads_per_token + head * group + index % group) * dim;
   };
 
-  // With too few queries to keep the threads busy, each segment of keys is a piece of work too.
+  // If there are too few queries to keep the threads busy, the keys are split among threads too, by
+  // segment (split-KV).
   const int segments = *std::max_element(positions, positions + tokens) / kSegment + 1;
   const int pieces = tokens * cache.heads < wanted ? segments : 1;
   const auto first_key = [&](int index) {
     return window ? std::max(0, positions[index / group] + 1 - window) : 0;
   };
-  // A head's parts lie query after query, one for each segment in which that query sees a key.
+  // `parts` holds the partial results. Within a head they are ordered by query, with one for each
+  // segment in which that query sees a key.
   std::vector<int> starts(pieces > 1 ? total + 1 : 1);
   for (int i = 0; pieces > 1 && i < total; ++i)
     starts[i + 1] = starts[i] + positions[i / group] / kSegment + 1 - first_key(i) / kSegment;

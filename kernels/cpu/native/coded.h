@@ -1,7 +1,7 @@
 // A mixture of trellis-coded experts, in the same stages as experts.h.
 //
-// The experts of a layer share their rotations of the hidden dimension, so a token is rotated once
-// on its way in, and its experts' sum once on its way out.
+// The experts of a layer share their Hadamard rotations of the hidden dimension. A token's input is
+// therefore rotated only once, and so is the sum of its experts' outputs.
 #pragma once
 
 #include "coded_panel.h"
@@ -9,7 +9,8 @@
 
 namespace TAILRACE_SET {
 
-// In memory that the caller owns. kernels/trellis.py has the shapes of the floats.
+// One layer's coded experts, in memory that the caller owns. CodedWeights in kernels/trellis.py
+// gives the shapes of the float arrays.
 struct Coded {
   int bits, count, atoms, matrices, hidden, rotation;
   const int8_t* tables = nullptr;
@@ -30,7 +31,7 @@ struct Coded {
     return {reduce + (int64_t{expert} * blocks() + block) * bytes, atoms, bytes, block ? 0 : atoms};
   }
 
-  // For each thread: a decoded panel, or one token's floats.
+  // The scratch of one thread, which holds either a decoded panel or one token's floats.
   int64_t own_bytes() const { return int64_t{std::max(blocks(), atoms)} * kDecodedBlock; }
   Mixture work(bool a8, int pairs, uintptr_t scratch) const {
     return {{a8 ? Format::int8 : Format::float32, padded(), atoms * kAtom, count}, pairs, scratch};
@@ -41,7 +42,8 @@ inline int64_t coded_scratch_bytes(const Coded& coded, int threads, int active, 
   return coded.work(true, tokens * active, 0).bytes + threads * coded.own_bytes();
 }
 
-// The unnormalized Hadamard rotation of each run of `size` values, in place or else into int8.
+// Applies the unnormalized Hadamard rotation to each run of `size` values. The result is written in
+// place, or as int8 to `quantized` if that is not null.
 inline void rotate_runs(float* row, int width, int size, Int8Chunk* quantized) {
   for (int distance = kGroup; distance < size; distance *= 2) {
     for (int first = 0; first < width; first += 2 * distance) {
@@ -71,7 +73,7 @@ inline void rotate_runs(float* row, int width, int size, Int8Chunk* quantized) {
   }
 }
 
-// One atom's activations for some rows, scaled for its last matrix.
+// Computes one atom's activations for `rows` rows, times the scales of its down projection.
 inline void activate_atom(float* to, int64_t stride, const float (*products)[kBlockRows][kAtom],
                           int rows, const Coded& coded, int64_t atom, Activation activation) {
   const int last = coded.matrices - 1;

@@ -1,8 +1,8 @@
-// Some rows times 32 outputs of a trellis-coded matrix.
+// Multiplies rows of activations by one panel (32 outputs) of a trellis-coded matrix.
 //
-// One or two rows decode the weights in registers as they multiply. More rows share one decoding,
-// into a buffer of this panel alone. Both see the same levels in the same order, so a row's bits
-// don't depend on the rows around it.
+// For one or two rows, the weights are decoded in registers during the product. For more rows, the
+// panel is decoded once into a buffer. Both paths see the same levels in the same order, so a row's
+// result doesn't depend on the other rows.
 #pragma once
 
 #include "panel.h"
@@ -13,12 +13,12 @@ namespace TAILRACE_SET {
 constexpr int kFusedRows = 2;
 constexpr int kDecodedBlock = kAtom * kAtom;
 
-// Blocks that lie end to end, one for each group of inputs.
+// A panel's blocks of code, which are contiguous. There is one for each group of inputs.
 struct CodedPanel {
   const uint8_t* blocks;
   int count;
-  int64_t back;     // Bytes from a block to the one before it in its streams.
-  int first_ahead;  // The first block that has one.
+  int64_t back;     // Bytes back from a block to its predecessor in the streams.
+  int first_ahead;  // The first block that has a predecessor.
 };
 
 template <int Bits>
@@ -41,7 +41,8 @@ struct FromBuffer {
   ALWAYS_INLINE i32v quad(int q) const { return load<i32v>(at + q * kStreams); }
 };
 
-// Each tile gives two vectors of outputs, from `output` on. Here levels are offset by 128.
+// Each tile computes two vectors of outputs, starting at `output`. On the a8 path, the decoded
+// levels are offset by 128.
 template <int R, int Lines, class Source>
 __attribute__((noinline)) void a8_tile(Outputs out, const Int8Chunk* x, Source source, int blocks,
                                        int output, Lookahead ahead) {
@@ -104,7 +105,7 @@ __attribute__((noinline)) void a16_tile(Outputs out, const float* x, int64_t str
   }
 }
 
-// Runs tiles of up to `Most` rows, which share the fetching of what follows the panel.
+// Runs tiles of up to `Most` rows. Each tile prefetches a part of the memory after the panel.
 template <int Bits, int Most, bool A8, class Source>
 void coded_tiles(Outputs out, Inputs x, int rows, CodedPanel panel, Source source) {
   constexpr int kBytes = Bits * kStreams, kAcross = kAtom / (2 * kLanes);
@@ -135,7 +136,7 @@ void multiply_coded(Outputs out, Inputs x, int rows, CodedPanel panel, const Tab
     if (x.quantized) return coded_tiles<Bits, kFusedRows, true>(out, x, rows, panel, code);
     return coded_tiles<Bits, kFusedRows, false>(out, x, rows, panel, code);
   }
-  const Tables held = tables;  // Or each store would reload them.
+  const Tables held = tables;  // Without a local copy, every store would reload the tables.
   for (int g = 0; g < panel.count; ++g) {
     for (int output = 0; output < kAtom; output += kLanes) {
       Decoder<Bits> decoder = FromCode<Bits>{held, panel}.open(g, output);

@@ -1,8 +1,9 @@
-// A mixture of experts.
+// The mixture-of-experts MLP. `expand` is the gate and up projections, and `reduce` is the down
+// projection.
 //
-// Each of a token's choices becomes a row, and the rows are sorted by expert, so an expert's
-// weights are read once for all of its tokens. A row's products don't depend on the rows around it,
-// and a token's are summed only at the end, in order of choice.
+// Each pair of a token and a chosen expert becomes a row. Rows are sorted by expert, so an expert's
+// weights are read once for all of its tokens. A row's products don't depend on the other rows, and
+// a token's rows are summed only at the end, in order of choice.
 #pragma once
 
 #include <utility>
@@ -17,7 +18,7 @@ struct Run {
   int expert, first, rows;
 };
 
-// The parts of the scratch. An expert's rows start at a multiple of kInt8Rows.
+// The layout of the scratch memory. An expert's rows start at a multiple of kInt8Rows.
 struct Mixture {
   static constexpr int kNoExpert = -1;
 
@@ -47,7 +48,7 @@ struct Mixture {
     else quantized = nullptr;
   }
 
-  // An odd number of cache lines, or a tile's rows would all fall into one set of the cache.
+  // An odd number of cache lines. Otherwise a tile's rows would all map to one cache set.
   static int stride(int width) { return (ceil_div(width, 16) | 1) * 16; }
 
   // A pair whose `expert_of` is kNoExpert gets no row.
@@ -59,7 +60,7 @@ struct Mixture {
     for (int expert = 0, first = 0; expert < experts; ++expert) {
       const int count = std::exchange(next_rows[expert], first);
       if (!count) continue;
-      // Equal runs, since a short one would wait for its weights.
+      // Runs have equal lengths, because a short run would stall on loading its weights.
       const int length = round_up(ceil_div(count, ceil_div(count, kBlockRows)), kInt8Rows);
       for (int done = 0; done < count; done += length)
         runs[run_count++] = {expert, first + done, std::min(length, count - done)};
@@ -69,7 +70,8 @@ struct Mixture {
       if (rows[pair] != kNoExpert) rows[pair] = next_rows[rows[pair]]++;
   }
 
-  // Gives each of a token's rows its `k` inputs: from `x`, or if they are quantized from the first.
+  // Copies a token's `k` inputs to each of its rows, which `own` lists. Floats are copied from `x`.
+  // Quantized inputs are copied from the token's first row.
   void spread(const float* x, int k, const int32_t* own, int active) const {
     for (int i = quantized ? 1 : 0; i < active; ++i) {
       if (!quantized) {
@@ -106,8 +108,8 @@ inline int64_t mix_scratch_bytes(const Matrix& reduce, int pairs) {
   return Mixture(reduce, pairs, 0).bytes;
 }
 
-// Each panel of `expand` holds gates in its first half and what they multiply in its second, so
-// only the activations are ever written to the scratch.
+// Each panel of `expand` holds gate columns in its first half and the matching up columns in its
+// second, so only the activations are ever written to the scratch.
 inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, Matrix reduce,
                         const int32_t* choices, const float* weights, int tokens, int active,
                         bool add, float linear, float cubic, uintptr_t scratch) {

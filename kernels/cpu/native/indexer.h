@@ -1,7 +1,7 @@
-// The positions that each token of sparse latent attention will see.
+// The indexer of sparse latent attention, which selects the positions that each token attends to.
 //
-// A few tokens at a time, so that the scratch doesn't grow with the step: all threads score their
-// keys, in stretches, and then each token's best are found by the sampler's bisection.
+// Tokens are processed a few at a time, so that the scratch doesn't grow with the step. All threads
+// score the keys, kStretch keys to a task. The sampler's bisection then finds each token's top-k.
 #pragma once
 
 #include <numeric>
@@ -14,7 +14,7 @@ namespace TAILRACE_SET {
 constexpr int kMaxIndexDim = 256;
 constexpr int kStretch = 1536;
 
-// scores[key] for the keys from `begin` to `end`.
+// Fills scores[key] for the keys in [begin, end).
 inline void score_stretch(float* scores, int begin, int end, const float* queries,
                           const float* gains, int heads, int dim, const f16* cache,
                           const int32_t* blocks) {
@@ -43,9 +43,10 @@ inline void score_stretch(float* scores, int begin, int end, const float* querie
   }
 }
 
-// Lists the best `most` of more scores than that, which have room for a vector after them.
+// Lists the positions of the `most` highest scores. `count` must exceed `most`, and `scores` must
+// have room for one more vector after its end.
 inline void list_best(int32_t* out, int most, float* scores, int count) {
-  for (int i = 0; i < count; i += kLanes)  // No NaN is left.
+  for (int i = 0; i < count; i += kLanes)  // Replaces any NaN.
     store(scores + i, max(load(scores + i), splat(Logits::kLowest)));
   store(scores + count, splat(-kInfinity));
   const float floor =

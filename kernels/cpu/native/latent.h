@@ -1,8 +1,8 @@
-// Attention over a cache that all heads share.
+// Multi-head latent attention (MLA), in which all heads share one cache.
 //
-// Lanes are heads: a token's queries are transposed into panels, and the cache's vectors, wherever
-// they lie, are the rows of the float tile. A task is one panel of one token, so nothing depends on
-// the batch, and softmax never crosses lanes.
+// Each SIMD lane is a head: a token's queries are transposed into panels, and the cached vectors,
+// gathered from their slots, are the rows of the float tile. A task is one panel of one token, so
+// nothing depends on the batch, and softmax never crosses lanes.
 #pragma once
 
 #include "slots.h"

@@ -7,7 +7,7 @@
 
 namespace TAILRACE_SET {
 
-// `scratch` is the sampler's.
+// Shares the sampler's `scratch`.
 inline void rank(Pool& pool, float* all_out, int out_stride, const float* all_logits, int count,
                  int stride, int vocab, const int32_t* targets, const int32_t* tops,
                  float* scratch) {
@@ -24,7 +24,7 @@ inline void rank(Pool& pool, float* all_out, int out_stride, const float* all_lo
     float* out = all_out + int64_t{i} * out_stride;
     *out++ = target - top - log_total;
     *out++ = 1 + sum_lanes(to_float(above));
-    // What is left standing if too few logits are finite.
+    // These defaults remain if too few logits are finite.
     for (int place = 0; place < tops[i]; ++place)
       out[2 * place] = 0, out[2 * place + 1] = -kInfinity;
     if (!tops[i] || !std::isfinite(top)) return;

@@ -29,18 +29,20 @@ inline float as_float(f16 x) {
 constexpr int kInt8Panel = 2 * kLanes;
 constexpr float kLargestScale = 32767;
 
-// One group of every column in an int8 panel. A group's scale is an integer multiple of its
-// column's unit, so AVX2 applies it in the instruction that widens the 16-bit sums.
+// One group of every column in an int8 panel. Each column has a float `unit`, and a group's scale
+// is an integer multiple of it. AVX2 can then apply the scale in the instruction that widens the
+// 16-bit sums.
 struct Int8Block {
   uint32_t quads[kQuads][kInt8Panel];  // codes + 128
   uint16_t scales[kInt8Panel];
 };
 
-// An [n, k] matrix in memory that the caller owns and has zeroed: its panels, then for each padded
-// column a bias, then likewise a unit. With `damping`, an int8 matrix multiplies input i by
-// damping[i] before it is quantized, and stores that input's weights divided by the same.
+// An [n, k] matrix in memory that the caller owns and has zeroed. The memory holds the panels, then
+// a bias for each padded column, then a unit for each. With `damping`, an int8 matrix multiplies
+// input i by damping[i] before quantizing it, and stores that input's weights divided by
+// damping[i].
 //
-// It may be the first of a stack of `count` matrices of one shape, which lie end to end.
+// A Matrix may be the first of a stack of `count` contiguous matrices of one shape.
 struct Matrix {
   Format format;
   int n, k, count;
@@ -96,7 +98,7 @@ inline void pack_int8_column(const Matrix& matrix, int column, const float* weig
   }
 }
 
-// Fills `matrix` from row-major weights, which are of its own format unless that is int8.
+// Fills `matrix` from row-major weights. They must have the matrix's format, unless that is int8.
 inline void pack(Pool& pool, Matrix matrix, const void* source, Format source_format,
                  const float* bias) {
   if (bias) std::copy_n(bias, matrix.n, matrix.bias());

@@ -1,4 +1,6 @@
-// The Python face of one kernel set, and the tape that replays its launches.
+// The Python bindings of one kernel set, and the tape: a list of kernel launches that is recorded
+// once and replayed, as a CUDA graph is. A kernel set is these sources, built for one instruction
+// set.
 //
 // Each set is an extension module of its own, so the linker can never hand one set a function that
 // was compiled for another. Buffers arrive as addresses: kernels/cpu/device.py checks them and
@@ -27,9 +29,10 @@ struct Tape {
   std::vector<std::function<void(Pool&)>> launches;
 };
 
+// The timing of one kernel launch, while profiling.
 struct Lap {
   const char* kernel;
-  int outputs = 0, inputs = 0;  // Of its matrix, if it has one.
+  int outputs = 0, inputs = 0;  // The shape of the kernel's matrix, if it has one.
   double seconds = 0;
 
   void note(const Matrix& matrix) { outputs = matrix.n, inputs = matrix.k; }
@@ -62,7 +65,7 @@ T from_argument(Argument<T> argument) {
   else return argument;
 }
 
-// A method that runs the op, or adds it to the tape being recorded.
+// Returns a method that runs the op, or adds it to the tape being recorded.
 template <class... Args>
 auto launcher(const char* name, void (*op)(Pool&, Args...)) {
   return [name, op](Device& device, Argument<Args>... args) {

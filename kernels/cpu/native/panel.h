@@ -1,4 +1,5 @@
-// Some rows times one panel of a packed matrix: the unit of work of every matrix product.
+// Multiplies rows of activations by one panel (a strip of output columns) of a packed matrix. This
+// is the unit of work of every matrix product.
 #pragma once
 
 #include "matrix.h"
@@ -6,17 +7,18 @@
 
 namespace TAILRACE_SET {
 
-constexpr int kBlockRows = 132;  // A multiple of every tile height; its inputs stay near the core.
+// A multiple of every tile height, and few enough rows that their inputs stay in the CPU's cache.
+constexpr int kBlockRows = 132;
 
-// How far ahead of itself a single pass requests its weights. On Zen 3, 4 KB costs an eighth of the
-// bandwidth.
+// The prefetch distance in bytes, when the weights are read in a single pass. On Zen 3, a distance
+// of 4 KB loses an eighth of the bandwidth.
 #if defined(__x86_64__)
 inline const int kStreamAhead = (__builtin_cpu_init(), __builtin_cpu_is("amd")) ? 1024 : 4096;
 #else
 constexpr int kStreamAhead = 4096;
 #endif
 
-// kLanes groups of one row of activations. They are laid out [row tile][chunk][row in the tile].
+// kLanes groups of one row of activations. Chunks are laid out [row tile][chunk][row in the tile].
 struct Int8Chunk {
   int32_t quads[kQuads][kLanes];
   int32_t biases[kLanes];
@@ -34,7 +36,7 @@ inline Int8Chunk* chunks_of_row(void* scratch, int row, int k) {
   return static_cast<Int8Chunk*>(scratch) + int64_t{row - within} * chunk_count(k) + within;
 }
 
-// The groups have been rotated.
+// `groups` must already be rotated.
 ALWAYS_INLINE void quantize_groups(Int8Chunk& to, const Groups& groups) {
   const f32v scale = groups.scale<true>(), inverse = 1.f / scale;
   i32v sums[2] = {};
@@ -58,7 +60,7 @@ inline void quantize_row(Int8Chunk* to, const float* x, const Matrix& matrix) {
   }
 }
 
-// A product's rows, in the form that its matrix takes.
+// The input rows of a product: floats, or quantized if the matrix is int8.
 struct Inputs {
   const float* floats;
   int64_t stride;
@@ -70,7 +72,7 @@ struct Inputs {
   }
 };
 
-// Where a panel's columns go. Those from `columns` on are padding.
+// The destination of a panel's results. Columns from `columns` on are padding, and are not stored.
 struct Outputs {
   float* data;
   int64_t stride;
@@ -128,12 +130,12 @@ void int8_tile(Outputs out, const Int8Chunk* x, const Matrix& matrix, int panel,
   }
 }
 
-// Runs tile<R>(row, ahead) over `rows`. Each steps its Lookahead `steps` times.
+// Runs tile<R>(row, ahead) over `rows`. Each tile must step its Lookahead `steps` times.
 template <int TileRows, class Tile>
 ALWAYS_INLINE void for_each_pass(const Matrix& matrix, int panel, int rows, int steps,
                                  const Tile& tile) {
-  // One pass streams the weights. Several share the fetching of the next panel between them, so
-  // that memory stays busy while they multiply from the cache.
+  // A single pass streams the weights. With several passes, each prefetches a part of the next
+  // panel, so that memory stays busy while they multiply from the cache.
   const int passes = ceil_div(rows, TileRows), bytes = static_cast<int>(matrix.panel_bytes());
   const char* next = matrix.panel<char>(panel) + (passes == 1 ? kStreamAhead : bytes);
   const int stride = ceil_div(bytes / steps, passes);

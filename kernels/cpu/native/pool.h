@@ -1,9 +1,9 @@
-// The threads that run an op's tiles.
+// The work-stealing thread pool that runs an op's tiles.
 //
-// An op is done when its tiles are, whoever ran them: the event loop shares these cores, and a
-// barrier would wait for a thread that has lost its own. Each thread starts on a contiguous range
-// of tiles, which keeps its weight stream sequential, and then takes from the far end of the
-// others.
+// An op is done when all its tiles are, whichever threads ran them. There is no barrier, because
+// the event loop shares these cores and a barrier would wait for a descheduled thread. Each thread
+// starts on a contiguous range of tiles, which keeps its reads of weights sequential, and then
+// steals from the far end of the other threads' ranges.
 #pragma once
 
 #include <atomic>
@@ -30,7 +30,8 @@ class Pool {
 
   int threads() const { return static_cast<int>(ranges_.size()); }
 
-  // Runs body(tile, thread) for every tile. One caller at a time, which is thread 0.
+  // Runs body(tile, thread) for every tile. Only one thread may call at a time; it acts as thread
+  // 0.
   template <class Body>
   void run(int tiles, const Body& body) {
     if (tiles == 1 || threads() == 1) {
@@ -60,7 +61,7 @@ class Pool {
   }
 
  private:
-  // Long enough to cover the host's work between two steps.
+  // How long an idle thread spins before it sleeps: enough to cover the host's work between steps.
   static constexpr std::chrono::microseconds kSpin{1000};
 
   struct alignas(64) Range {

@@ -33,7 +33,8 @@ ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum) {
 
 ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
   sum = (i32v)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)weights, (__m512i)x));
-  asm("" : "+v"(sum));  // Or the compiler regroups the sums into a tree and spills every product.
+  // Without this barrier, the compiler regroups the sums into a tree and spills every product.
+  asm("" : "+v"(sum));
   return sum;
 }
 ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {

@@ -1,13 +1,14 @@
-// The int8 code, the same for weights and activations. kernels/reference/int8.py restates it.
+// The int8 format of both weights and activations. kernels/reference/int8.py is its reference.
 //
 // A row of K values has G = ceil(K / 32) groups, and group g holds values g, g + G, g + 2G...
 // Neighbouring groups then sit in neighbouring lanes, and nothing here crosses lanes.
 //
 // Each group is rotated by a Hadamard matrix, which spreads its outliers and leaves products
 // unchanged. Its scale then keeps the sums of AVX2's byte multiply within 16 bits:
-// - Each half of the group (bytes 0-1 of every quad, or bytes 2-3) has a length of at most 181
+// - Each half of the group (bytes 0-1 of every quad, or bytes 2-3) has an L2 norm of at most 181
 //   after rounding, so by Cauchy-Schwarz a half's dot product is at most 181^2 = 32,761.
-// - Two neighbouring activations sum to at most 128 in size, so their product with two unsigned
+// - Two neighbouring activations sum to at most 128 in magnitude, so their product with two
+// unsigned
 //   weights, at most 255 * 128, never saturates.
 #pragma once
 
@@ -26,7 +27,7 @@ constexpr int group_count(int k) { return ceil_div(k, kGroup); }
 struct Groups {
   f32v values[kGroup];
 
-  // The groups of `row` from `first` on. Lanes past the last group hold values that nothing reads.
+  // Loads the groups of `row` from `first` on. Lanes past the last group hold unused values.
   ALWAYS_INLINE void gather(const float* row, int k, int first) {
     const int groups = group_count(k);
     for (int i = 0, at = first; i < kGroup; ++i, at += groups)

@@ -1,4 +1,4 @@
-// Each token's choice of experts. kernels/reference/routing.py defines it by sorting.
+// The MoE router, which picks each token's experts. kernels/reference/routing.py is its reference.
 #pragma once
 
 #include "sampler.h"
@@ -7,8 +7,8 @@ namespace TAILRACE_SET {
 
 constexpr int kMaxExperts = 2048;
 
-// The first of the largest values. It becomes NaN, which no other value may be, and so is never
-// taken again.
+// Returns the index of the first largest value, and overwrites that value with NaN so that it is
+// never taken again. No other value may be NaN.
 inline int take_best(float* values, int count) {
   const Logits left{values, count};
   const int best = left.first_at_least(max_lanes(left.lane_maxima(0, count)));
@@ -54,7 +54,7 @@ inline void route(Pool& pool, int32_t* all_choices, float* all_weights, const fl
     score_experts(scores, {logits + int64_t{t} * experts, experts}, sigmoid);
     for (int i = 0; i < experts; i += kLanes) {
       const f32v shift = bias ? load_some(bias + i, experts - i) : f32v{};
-      store(ranked + i, max(load(scores + i) + shift, splat(-kInfinity)));  // No NaN is left.
+      store(ranked + i, max(load(scores + i) + shift, splat(-kInfinity)));  // Replaces any NaN.
     }
     if (kept_groups < groups) drop_groups(ranked, experts / groups, groups, kept_groups);
 

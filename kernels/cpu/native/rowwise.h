@@ -11,7 +11,7 @@ constexpr int kBlockSize = 32;
 constexpr int kPaddingRow = 0;
 constexpr int kRowsPerTile = 4;
 
-// Where a position of the sequence that owns `blocks` is cached.
+// The KV cache slot of `position`, in a sequence whose block table is `blocks`.
 ALWAYS_INLINE int64_t slot_of(const int32_t* blocks, unsigned position) {
   return int64_t{blocks[position / kBlockSize]} * kBlockSize + position % kBlockSize;
 }

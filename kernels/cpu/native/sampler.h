@@ -20,7 +20,8 @@ ALWAYS_INLINE T mix(T x) {
   return x ^ x >> 16;
 }
 
-// A function of (stream, position, token) alone. kernels/reference/sampler.py restates it.
+// Gumbel noise that depends only on (stream, position, token). kernels/reference/sampler.py is its
+// reference.
 struct Noise {
   uint32_t first, second;
 
@@ -31,7 +32,7 @@ struct Noise {
   ALWAYS_INLINE f32v gumbel(i32v tokens) const {
     const u32v bits = mix(mix((u32v)tokens ^ first) + second);
     const f32v u = min((to_float((i32v)(bits >> 1)) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
-    // Small u makes the winners, so -log(1 - u) must not round it away.
+    // The winning tokens have small u, so -log(1 - u) must not round it away.
     return -log(u < 0.25f ? twice_atanh(u / (2.f - u)) : -log(1.f - u));
   }
 };
@@ -93,8 +94,8 @@ struct Logits {
     return count;
   }
 
-  // The maxima of disjoint stretches are distinct logits, so the k-th largest of them is a floor
-  // that leaves little more than k candidates.
+  // Returns the k-th largest logit. The maxima of disjoint stretches are distinct logits, so the
+  // k-th largest maximum is a lower bound that leaves little more than k candidates to search.
   float top_k_floor(int k, float top, float* values) const {
     const int stretch = std::max(1, size / 8 / k) * kLanes;
     int count = 0;
@@ -104,7 +105,7 @@ struct Logits {
     return cutoff(values, nullptr, collect(values, rough), rough, top, static_cast<float>(k));
   }
 
-  // The nucleus of the logits at or above `floor`.
+  // Returns the top-p cutoff among the logits at or above `floor`.
   float top_p_floor(float p, float floor, float top, float temperature, float* values,
                     float* weights) const {
     const auto weight = [&](f32v logits) { return exp2((logits - top) / temperature * kLog2E); };
@@ -114,7 +115,7 @@ struct Logits {
       if (lanes_at_least(logits, splat(floor))) sum += logits >= floor ? weight(logits) : f32v{};
     }
     const float total = sum_lanes(sum);
-    // All the tokens below this together weigh less than what the nucleus leaves out.
+    // The tokens below this logit together weigh less than the mass that top-p discards.
     const float negligible =
         top + temperature * std::log((1 - p) * total / 2 / static_cast<float>(size));
     floor = std::max(floor, negligible);
@@ -142,7 +143,7 @@ struct Logits {
 // One row's penalties, biases and mask. Each is null where it does not apply.
 struct Adjustments {
   const int32_t* counts;
-  std::span<const int32_t> drafts;  // They count as part of the reply.
+  std::span<const int32_t> drafts;  // Draft tokens are penalized as part of the reply.
   const float* penalties;
   const float* biases;
   const uint32_t* mask;
@@ -171,7 +172,7 @@ struct Adjustments {
 
 inline int sampler_scratch_floats(int vocab) { return 3 * (round_up(vocab, kLanes) + kLanes); }
 
-// Makes a sample part of its row's reply.
+// Commits a sample: updates its row's last token and its counts for penalties.
 inline void keep(int token, int64_t row, int32_t* last_tokens, const int32_t* adjustments,
                  int32_t* counts, int vocab) {
   token = std::max(token, 0);

@@ -1,6 +1,6 @@
-// The vector primitives: with quad.h, all that differs between kernel sets. Everything else is
-// written once, with the compiler's vector extensions, and built with contraction off, so that a
-// multiply and an add fuse only where `fma` says so.
+// The vector primitives. This file and quad.h hold all that differs between kernel sets. Everything
+// else is written once, with the compiler's vector extensions, and built with contraction off, so
+// that a multiply and an add fuse only where `fma` says so.
 #pragma once
 
 #include <algorithm>
@@ -68,7 +68,7 @@ ALWAYS_INLINE i32v lane_indices() {
   return v;
 }
 
-// Reads up to `count` floats and fills the other lanes, so a row's tail needs no scalar twin.
+// Reads up to `count` floats and fills the other lanes, so a row's tail needs no scalar loop.
 ALWAYS_INLINE f32v load_some(const float* from, int count, float fill = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);

@@ -5,12 +5,13 @@
 
 namespace TAILRACE_SET {
 
-// A cache holds finite values only: a stale one is later multiplied by a weight of zero.
+// Clamps to finite values, because a stale value is later multiplied by a weight of zero.
 ALWAYS_INLINE halves to_cache(f32v v) {
   return narrow(min(max(v, splat(-kLargestF16)), splat(kLargestF16)));
 }
 
-// Requests the row at `later` on the way, since a cache's rows lie scattered.
+// Converts a row to float32. Also prefetches the row at `later`, since a cache's rows are
+// scattered.
 ALWAYS_INLINE void widen_row(float* to, const f16* from, int width, const f16* later) {
   int i = 0;
   for (; i + kLanes <= width; i += kLanes) {

@@ -33,7 +33,7 @@ constexpr int panel_slot(int column) {
   return column / (2 * kLanes) * (2 * kLanes) + column % kLanes * 2 + column / kLanes % 2;
 }
 
-// Requests memory that a later tile will read, a little with each step of this one.
+// Prefetches memory that a later tile will read, a little at each step of the current tile.
 struct Lookahead {
   const char* next;
   int stride;
@@ -57,11 +57,12 @@ struct NoLookahead {
 template <int Step = 1, int R, int V, class W, class Ahead>
 ALWAYS_INLINE void accumulate(f32v (&sums)[R][V], const float* x, int64_t x_stride, const W* panel,
                               int depth, Ahead ahead) {
-  // Two steps to a turn are about 6% faster on a busy Zen 3 host. Four gain no more.
+  // Unrolling twice is about 6% faster on a busy Zen 3 host. Unrolling four times gains no more.
 #pragma GCC unroll 2
   for (int k = 0; k < depth; ++k, panel += kPanel) {
     ahead.template step<kPanel * sizeof(W) / kCacheLine>();
-    // The shorter side stays in registers. With the longer, a sum would have to live in memory.
+    // The operands of the tile's shorter side stay in registers. Keeping those of the longer side
+    // would spill a sum to memory.
     UNROLLED_FOR (int i = 0; i < R * V; ++i) {
       const int r = R < V ? i % R : i / V, v = R < V ? i / R : i % V;
       sums[r][v] = fma(splat(x[r * x_stride + k * Step]), widen_at(panel, v), sums[r][v]);

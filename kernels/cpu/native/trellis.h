@@ -1,4 +1,4 @@
-// Decodes the trellis code, which kernels/trellis.py restates.
+// Decodes the trellis code. kernels/trellis.py is the reference, and defines the terms.
 //
 // Each byte lane follows a stream of its own, so a stream's earlier symbols are earlier vectors and
 // nothing crosses lanes. A step yields a quad of weights for each of a vector's outputs.
@@ -15,7 +15,8 @@ constexpr int kLargestLevel = 45;
 
 typedef uint8_t u8v __attribute__((vector_size(4 * kLanes)));
 
-// Each byte picks by its low four bits, and is below 128. The table repeats every 16 bytes.
+// Looks up each index, which must be below 128, by its low four bits. The table repeats every 16
+// bytes.
 ALWAYS_INLINE u8v look_up(u8v table, u8v indices) {
 #if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
   return (u8v)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
@@ -32,17 +33,17 @@ ALWAYS_INLINE u8v look_up(u8v table, u8v indices) {
 struct Tables {
   u8v coarse, fine;
 
-  // `both` is the coarse table and then the fine one. Every level gains `offset`.
+  // `both` is the coarse table and then the fine one. `offset` is added to every level.
   Tables(const int8_t* both, int offset) : coarse{}, fine{} {
     for (int i = 0; i < 4 * kLanes; ++i)
       coarse[i] = static_cast<uint8_t>(both[i % 16] + offset), fine[i] = both[16 + i % 16];
   }
 };
 
-// What the first block of a matrix has for a predecessor.
+// Stands in for the predecessor of a matrix's first block.
 alignas(64) constexpr uint8_t kNoBlock[4 * kStreams] = {};
 
-// One vector's worth of a block's outputs. The block is [Bits][kStreams] bytes.
+// Decodes the weights of kLanes of a block's outputs. The block is [Bits][kStreams] bytes.
 template <int Bits>
 class Decoder {
  public:

@@ -18,8 +18,8 @@ class Viterbi {
   Viterbi(const int8_t* levels, int steps)
       : levels_(levels), steps_(steps), costs_(2 * kStates), winners_(steps * kStates / 8) {}
 
-  // `values` is [steps][kStreams] in units of a level, and becomes the levels that were found.
-  // `codes` is [steps * Bits / 8][kStreams], and zeroed. Both are offset to the first lane.
+  // `values` is [steps][kStreams] in units of a level, and is overwritten with the chosen levels.
+  // `codes` is [steps * Bits / 8][kStreams], and must be zeroed. Both point at the first lane.
   void encode(uint8_t* codes, float* values) {
     Costs *before = costs_.data(), *after = before + kStates;
     for (int state = 0; state < kStates; ++state)
@@ -86,7 +86,7 @@ class Viterbi {
   std::vector<Costs> costs_, winners_;
 };
 
-// `values` is [matrices][steps][kStreams], and `levels` those of every window.
+// `values` is [matrices][steps][kStreams]. `levels` holds the level of every window.
 inline void encode(Pool& pool, uint8_t* codes, float* values, int matrices, int steps,
                    const int8_t* levels, int bits) {
   constexpr int kParts = kStreams / kLanes;
