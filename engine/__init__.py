@@ -1,1 +1,1 @@
-"""Batching, caching and running a model. Speaks token ids only."""
+"""The engine batches requests, caches their KV state and runs the model, on token ids only."""

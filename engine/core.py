@@ -16,10 +16,10 @@ from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Pending, Scheduler
 
 _log = logging.getLogger(__name__)
-_EMPTY_STEP = StepPlan(-1, [], [], [Entry(0, [0], samples=True)], "greedy")  # On padding's row.
+_EMPTY_STEP = StepPlan(-1, [], [], [Entry(0, [0], samples=True)], "greedy")  # Uses the padding row.
 
 IdleTask = Callable[[], bool]
-"""A moment's work for an idle engine. Returns False if there was none."""
+"""Does one short piece of work while the engine is idle. Returns False if there was none to do."""
 
 
 def no_idle_task() -> bool:
@@ -27,22 +27,27 @@ def no_idle_task() -> bool:
 
 
 class StepRunner(Protocol):
+    """Launches step plans on the device, with up to `steps_in_flight` unfinished at a time."""
+
     steps_in_flight: int
 
     def launch(self, plan: StepPlan) -> Pending: ...
 
 
 class Listener(Protocol):
-    """Called on the engine thread, so it should only hand over."""
+    """Receives the engine's outputs.
+
+    Its methods run on the engine thread, so they should only pass the data on.
+    """
 
     def on_step(self, outputs: list[Output | Failure]) -> None: ...
 
     def on_exit(self, error: EngineError) -> None:
-        """The thread has ended, and requests that are still open will never finish."""
+        """Reports that the engine thread has ended, so open requests will never finish."""
 
 
 class EngineCore:
-    """Its methods may be called from any thread."""
+    """Runs the engine loop on its own thread. Public methods may be called from any thread."""
 
     def __init__(
         self,
@@ -51,20 +56,20 @@ class EngineCore:
         listener: Listener,
         idle_task: IdleTask = no_idle_task,
     ) -> None:
-        self.working_seconds = 0.0  # With a step to finish, on the device or off it.
+        self.working_seconds = 0.0  # Time with a step unfinished, on the host or the device.
         self._scheduler = scheduler
         self._runner = runner
         self._listener = listener
         self._idle_task = idle_task
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._in_flight: deque[Pending] = deque()
-        self._turn_began: float | None = None  # None while there is nothing to do.
+        self._step_began: float | None = None  # None while there is nothing to do.
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
 
     @property
     def stalled_seconds(self) -> float:
-        """How long it has had work without finishing a step."""
-        began = self._turn_began
+        """How long the engine has had work without finishing a step."""
+        began = self._step_began
         return 0 if began is None else time.monotonic() - began
 
     def start(self) -> None:
@@ -99,7 +104,7 @@ class EngineCore:
     def _run(self) -> None:
         try:
             self._loop()
-        except RankError as error:  # It has been logged.
+        except RankError as error:  # Already logged.
             self._listener.on_exit(error)
         except Exception as error:
             _log.exception("the engine failed")
@@ -107,13 +112,13 @@ class EngineCore:
         else:
             self._listener.on_exit(EngineError("the engine is closed"))
         self._in_flight.clear()
-        # The listener and this refer to each other, and would keep the weights and the cache.
+        # The listener and the core form a cycle, which would keep the weights and cache alive.
         del self._runner, self._idle_task
 
     def _loop(self) -> None:
         idle = True
         while self._read_inbox(wait=idle):
-            self._turn_began = self._turn_began or time.monotonic()
+            self._step_began = self._step_began or time.monotonic()
             plan = self._scheduler.plan()
             idle = not (plan or self._in_flight)
             try:
@@ -122,12 +127,12 @@ class EngineCore:
                 self._recover(error)
                 continue
             if result:
-                began, self._turn_began = self._turn_began, time.monotonic()
-                self.working_seconds += self._turn_began - began
+                began, self._step_began = self._step_began, time.monotonic()
+                self.working_seconds += self._step_began - began
                 if outputs := self._scheduler.commit(result):
                     self._listener.on_step(outputs)
             elif idle and not self._scheduler.owes_a_step:
-                self._turn_began = None
+                self._step_began = None
 
     def _advance(self, plan: StepPlan | None) -> StepResult | None:
         """Launches the plan, and waits for the oldest step unless another can be planned first."""
@@ -152,7 +157,7 @@ class EngineCore:
             pass
         while wait or not self._inbox.empty():
             wait = False
-            if (order := self._inbox.get()) is None:
+            if (call := self._inbox.get()) is None:
                 return False
-            order()
+            call()
         return True

@@ -1,4 +1,4 @@
-"""The processor that a model runs on: which one, with what kernels, and in how much memory."""
+"""Chooses the CPU or GPU that a model runs on, with its kernels and its memory budget."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,17 +18,19 @@ from tailrace.kernels.interface import Kernels, UnusableGpuError
 
 @dataclass(frozen=True, slots=True)
 class ComputeDevice:
+    """The chosen CPU or GPU, with the settings that were resolved in choosing it."""
+
     description: str
-    kernels: Callable[[torch.dtype], Kernels[Any, Any]]  # For a checkpoint's precision.
+    kernels: Callable[[torch.dtype], Kernels[Any, Any]]  # Given a checkpoint's dtype.
     available_memory: Callable[[], int]
     resolved: dict[str, Resolved]
-    threads: int | None = None  # On a CPU.
+    threads: int | None = None  # None on a GPU.
     gpu: Device | None = None
 
 
 @contextlib.contextmanager
 def torch_pool_idle() -> Iterator[None]:
-    """torch's threads spin after each op, against ours."""
+    """Limits torch to one thread, since its pool spins after each op and competes with ours."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -38,7 +40,7 @@ def torch_pool_idle() -> Iterator[None]:
 
 
 def usable_sets(settings: EngineSettings) -> list[str]:
-    """The best comes first."""
+    """The CPU kernel sets that the processor and the settings allow, best first."""
     sets, asked = runnable_sets(), settings.cpu_kernels
     if asked not in ("auto", *sets):
         raise StartupError(
@@ -50,7 +52,10 @@ def usable_sets(settings: EngineSettings) -> list[str]:
 def cpu_device(
     settings: EngineSettings, kernels: Kernels[Any, Any] | None = None, ranks: int = 1
 ) -> ComputeDevice:
-    """`kernels` overrides the best set for this machine, which `ranks` share evenly."""
+    """Divides this host's cores and memory evenly among `ranks`.
+
+    `kernels` overrides the best kernel set for this machine.
+    """
     threads, resolved = settings.threads or max(1, host.usable_cores() // ranks), {}
     if settings.threads is None:
         shared = f", over {ranks} ranks" if ranks > 1 else ""
@@ -83,7 +88,7 @@ def _open_gpu() -> Device:
 
 
 def choose_device(settings: EngineSettings, ranks: int = 1) -> ComputeDevice:
-    """For one of the `ranks` on this host."""
+    """Chooses the device for one of the `ranks` on this host."""
     if settings.device == "cpu":
         return cpu_device(settings, ranks=ranks)
     try:

@@ -1,4 +1,4 @@
-"""Where speculation plugs into the scheduler."""
+"""The hooks through which speculative decoding plugs into the scheduler."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from tailrace.engine.step import Step
 
 
 class DraftStrategy:
-    """Plain decoding, which adds nothing to a step."""
+    """The scheduler's speculation hooks. This base class is plain decoding, and does nothing."""
 
     drafts = False
 
@@ -17,13 +17,13 @@ class DraftStrategy:
         return False
 
     def extend(self, step: Step) -> None:
-        """Before the step is launched."""
+        """Adds drafts to a planned step, before it is launched."""
 
     def launched(self, step: Step) -> None:
-        """Before its result is waited for."""
+        """Called after a step is launched, before its result is awaited."""
 
     def learn(self, step: Step, result: StepResult, seconds: float) -> None:
-        """Before the sequences take the result. `seconds` are the step's, with its drafting."""
+        """Called before the sequences take the result. `seconds` includes the step's drafting."""
 
     def ended(self, sequence: Sequence) -> None:
-        """However it ended."""
+        """Called when a sequence ends, whether it finished, failed or was cancelled."""

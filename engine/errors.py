@@ -1,4 +1,4 @@
-"""The ways that Tailrace says no."""
+"""The errors that Tailrace raises, and functions that make text safe to quote in them."""
 
 from tailrace.telemetry.records import Attributes
 
@@ -8,7 +8,7 @@ class StartupError(Exception):
 
 
 class PackageError(StartupError):
-    """A package is not what its seal says."""
+    """A package is malformed, or does not match its manifest."""
 
     def __init__(self, file: object, cause: str) -> None:
         super().__init__(printable(f"{file}: {cause}"))
@@ -29,7 +29,10 @@ class EngineError(RuntimeError):
 
 
 class RankError(EngineError):
-    """The ranks' group has ended. `facts` are those of the message, for a span and the log."""
+    """The group of ranks has ended.
+
+    `facts` holds the message's details as attributes, for a span and the log.
+    """
 
     def __init__(self, message: str, facts: Attributes | None = None) -> None:
         super().__init__(message)
@@ -41,10 +44,10 @@ class BusyError(EngineError):
 
 
 def printable(text: str) -> str:
-    """For names from a file, which must not write to the terminal or forge a log line."""
+    """Escapes a name from a file, so that it can't control the terminal or forge a log line."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit to be quoted in ours."""
+    """Another library's error message on one line, for quoting in ours."""
     return " ".join(str(error).split()) or type(error).__name__

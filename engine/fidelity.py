@@ -1,4 +1,4 @@
-"""How far one model's next-token distributions lie from another's, through the serving path."""
+"""Compares two models' next-token distributions, computed through the serving path."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,10 @@ from tailrace.engine.startup import LoadedEngine
 
 
 def log_probabilities(engine: LoadedEngine, tokens: Sequence[int], skip: int) -> Iterator[Tensor]:
-    """After each token from index `skip` on, a slice at a time. [positions, vocab] float64"""
+    """Yields the next-token log-probabilities after each token from index `skip` on.
+
+    They come in slices of [positions, vocab] float64.
+    """
     engine.scheduler.add(Request("fidelity", tuple(tokens), 1, Sampling()))
     engine.runner.keeps_states, done = True, 0
     for plan in iter(engine.scheduler.plan, None):
@@ -26,16 +29,17 @@ def log_probabilities(engine: LoadedEngine, tokens: Sequence[int], skip: int) ->
 
 @dataclass(slots=True)
 class Comparison:
-    """Each list has a tensor for each slice of positions."""
+    """Accumulates statistics of a candidate against a reference, one tensor per slice."""
 
     divergences: list[Tensor] = field(default_factory=list)  # KL(reference || candidate), in nats.
     agreements: list[Tensor] = field(default_factory=list)
-    surprises: list[Tensor] = field(default_factory=list)  # [2, positions]: at the next token.
+    # [2, positions]: each model's negative log-likelihood of the next token.
+    losses: list[Tensor] = field(default_factory=list)
 
     def add(
         self, reference: LoadedEngine, candidate: LoadedEngine, chunk: Sequence[int], skip: int
     ) -> None:
-        """The two must have the same limits, so that their slices match."""
+        """Scores one chunk. Both engines must have the same limits, so that their slices match."""
         following = torch.tensor(chunk[skip + 1 :])[:, None]
         sides = (log_probabilities(engine, chunk[:-1], skip) for engine in (reference, candidate))
         for p, q in zip(*sides, strict=True):
@@ -45,10 +49,10 @@ class Comparison:
             own, following = following[: len(p)], following[len(p) :]
             self.divergences.append((p.exp() * (p - q)).sum(1))
             self.agreements.append(p.argmax(1) == q.argmax(1))
-            self.surprises.append(-torch.stack([p.gather(1, own), q.gather(1, own)])[..., 0])
+            self.losses.append(-torch.stack([p.gather(1, own), q.gather(1, own)])[..., 0])
 
     def figures(self) -> dict[str, float]:
-        kl, perplexities = torch.cat(self.divergences), torch.cat(self.surprises, 1).mean(1).exp()
+        kl, perplexities = torch.cat(self.divergences), torch.cat(self.losses, 1).mean(1).exp()
         return {
             "positions": len(kl),
             "mean_kl": float(kl.mean()),

@@ -1,4 +1,4 @@
-"""The processors and memory that this process may really use."""
+"""Finds how many cores and how much memory this process may use, within its cgroups' limits."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ import psutil
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's groups, version 1 or 2, and their ancestors. Any of them may set a limit."""
+    """This process's cgroups, version 1 or 2, and their ancestors. Any of them may set a limit."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
@@ -49,8 +49,11 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what loading's temporaries leave between the allocations that last."""
-    with contextlib.suppress(AttributeError):  # Other C libraries lack it.
+    """Returns freed heap memory to the system.
+
+    Otherwise glibc keeps the holes that loading's temporaries leave between lasting allocations.
+    """
+    with contextlib.suppress(AttributeError):  # Only glibc has malloc_trim.
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -8,35 +8,43 @@ from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
 
-_HEADROOM = 256 << 20  # For the server and requests in flight, or on a GPU the self-check.
+_HEADROOM = 256 << 20  # For the server and requests in flight, or for a GPU's self-check.
 _DEFAULT_CACHE_BYTES = 4 << 30
-_VERIFIED_TOKENS = 64  # Beyond it, a step's tokens cost too much for drafts to pay.
+_VERIFIED_TOKENS = 64  # The largest verify step. In larger ones, drafts cost more than they save.
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The sizes that buffers, graphs and the scheduler are built for.
+
+    A row is one running request's place in the device's state, so `rows` is the largest batch.
+    """
+
     context: int
     rows: int
     step_tokens: int
     blocks: int
     logprobs: int = 20
-    drafts: int = 0  # For one request in one step.
+    drafts: int = 0  # The most draft tokens for one request in one step.
 
     @property
     def picks(self) -> int:
-        """The most tokens that a step samples after, or that a draft model reads in a pass."""
+        """The most picks in a step, and the most tokens in a draft model's pass.
+
+        A pick is an input token whose successor is sampled.
+        """
         return max(self.rows, min(_VERIFIED_TOKENS, self.step_tokens) if self.drafts else 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """In bytes."""
+    """The memory that is available and the memory that a model needs, in bytes."""
 
     available: int
     weights: int
     block: int
-    measured: int = 0  # On a GPU, all but the cache: weights, buffers, libraries and graphs.
-    packed: bool = False  # The weights are a package's.
+    measured: int = 0  # GPU use apart from the KV cache: weights, buffers, libraries, graphs.
+    packed: bool = False  # The weights come from a package.
 
 
 def size_text(count: float) -> str:
@@ -51,9 +59,9 @@ def fit_limits(
     vocab: int,
     draft: ModelSpec | None = None,
 ) -> tuple[Limits, dict[str, Resolved]]:
-    """An explicit setting is kept or refused, never adjusted. Also explains the other ones.
+    """Returns the limits, and the value and reason for each setting that was left to default.
 
-    `threads` is None on a GPU.
+    An explicit setting is kept or refused, never adjusted. `threads` is None on a GPU.
     """
     why: dict[str, Resolved] = {}
 
@@ -99,7 +107,8 @@ def fit_limits(
     buffers += 4 * (picks + 2 * rows) * spec.vocab
     if draft:
         buffers += 4 * picks * (sum(Activations.widths(draft).values()) + draft.vocab)
-    if settings.ranks > 1:  # Messages to and from each rank, and the choices that come to this one.
+    # Buffers for the collectives, and for the tokens routed to this rank's experts.
+    if settings.ranks > 1:
         choices = spec.mixture.shape.active if spec.mixture and settings.expert_parallel > 1 else 0
         buffers += 8 * (tokens * spec.hidden * (2 + 2 * choices) + picks * spec.vocab)
     buffers = max(buffers, memory.measured - memory.weights)

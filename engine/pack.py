@@ -38,13 +38,13 @@ from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tailrace.kernels.trellis import CodedWeights
 
 Progress = Callable[[float], None]
-"""Takes the share of the work that is done."""
+"""Receives the fraction of the work that is done."""
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class _Recorder:
-    """Stands between the checkpoint and the loader, and keeps what is read in its stored form."""
+    """Wraps a checkpoint's tensors, and keeps what the loader reads in the package's format."""
 
     def __init__(self, files: TensorFiles, spec: ModelSpec, bits: int, threads: int) -> None:
         self.dtype = files.dtype
@@ -62,7 +62,7 @@ class _Recorder:
         return name in self._files
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        """Outside the MLPs, a loader for one rank asks for whole tensors."""
+        """Outside the MLPs `part` is always the whole tensor, since packing uses a single rank."""
         tensor = self._files.read(name, *shape, part=part)
         if self._coding:
             return tensor
@@ -74,9 +74,11 @@ class _Recorder:
 
     def coded(self, source: MlpSource) -> CodedWeights:
         count = source.shape.count
-        shares = (done / count for done in range(count))
+        fractions = (done / count for done in range(count))
         self._coding = True
-        weights = encode_mlp(source, self._bits, self._kernels, lambda: self.progress(next(shares)))
+        weights = encode_mlp(
+            source, self._bits, self._kernels, lambda: self.progress(next(fractions))
+        )
         self._coding = False
         stored = layout.store_mlp(weights)
         self.tensors |= {f"{source.name}.{part}": tensor.clone() for part, tensor in stored.items()}
@@ -85,7 +87,7 @@ class _Recorder:
         return weights
 
     def drop_tied_head(self, spec: ModelSpec) -> None:
-        """Some checkpoints store it beside the embedding."""
+        """Drops a tied output head that the checkpoint stores as a copy of the embedding."""
         head, table = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
         twin = next((name for name in self.tensors if name.endswith(table)), None)
         if spec.tied_head and twin and head in self.tensors:
@@ -94,7 +96,7 @@ class _Recorder:
                 del self.tensors[head], self.tensors[head + layout.INT8_SCALES]
 
     def write(self, writer: PackageWriter, file: str) -> Contents:
-        """Also forgets them."""
+        """Writes the recorded tensors to `file`, and clears them for the next part."""
         tensors, mlps, self.tensors, self.mlps = self.tensors, self.mlps, {}, {}
         entries = {
             name: TensorEntry(
@@ -106,7 +108,7 @@ class _Recorder:
 
 
 def pack(checkpoint: Checkpoint, folder: Path, bits: int, threads: int, progress: Progress) -> str:
-    """Goes on from what an earlier call left in `folder`. Returns the package's digest."""
+    """Writes a package to `folder`, resuming any unfinished one there. Returns its digest."""
     if checkpoint.package:
         raise StartupError(f"{checkpoint.location} is already a package; pack the original model")
     if (extra := checkpoint.folder / "additional_chat_templates").is_dir():
@@ -129,8 +131,8 @@ def _pack(
 ) -> str:
     spec, files = checkpoint.spec, checkpoint.files()
     paths = (checkpoint.folder / name for name in METADATA_FILES)
-    documents = {path.name: path.read_bytes() for path in paths if path.exists()}
-    job = SCHEMA, asdict(CODES[bits]), sha256(documents["config.json"])
+    metadata = {path.name: path.read_bytes() for path in paths if path.exists()}
+    job = SCHEMA, asdict(CODES[bits]), sha256(metadata["config.json"])
     recorder, contents = _Recorder(files, spec, bits, threads), Contents({}, {}, {})
     parts = dry_run_loader(recorder, spec, recorder.coded).parts()
     writer.begin(json.dumps([*job, *(file_entry(path).sha256 for path in files.paths)]))
@@ -143,17 +145,17 @@ def _pack(
             writer.note(part, written := recorder.write(writer, f"packed-{part}.safetensors"))
         contents.add(written)
         recorder.progress(1)
-    contents.files.update({name: writer.write(name, text) for name, text in documents.items()})
+    contents.files.update({name: writer.write(name, text) for name, text in metadata.items()})
     dtype = _DTYPE_NAMES[files.dtype]
     return writer.seal(Manifest(SCHEMA, checkpoint.family, dtype, CODES[bits], contents))
 
 
-def _within_part(progress: Progress, index: int, parts: int, share: float) -> None:
-    progress((index + share) / parts)
+def _within_part(progress: Progress, index: int, parts: int, fraction: float) -> None:
+    progress((index + fraction) / parts)
 
 
 def verify_folder(folder: Path, pinned: str | None) -> str:
-    """Returns the digest."""
+    """Verifies the package in `folder`, and returns its digest."""
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder")
     if not looks_sealed(folder):
@@ -173,4 +175,5 @@ def verify(package: Package, spec: ModelSpec) -> None:
         read()
     package.check_all_used(predictors=1 << 20)
     for name in package.sealed.manifest.contents.mlps:
-        package.tensor(f"{name}.atoms")  # Loading goes by the atoms' own hashes.
+        # Loading checks each atom's hash, but not the whole tensor's.
+        package.tensor(f"{name}.atoms")

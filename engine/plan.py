@@ -1,4 +1,8 @@
-"""One step, as plain data: all that a runner in any process needs in order to run it."""
+"""One step, as plain data: all that a runner in any process needs in order to run it.
+
+A row is one running request's index in the device's per-request state. An entry is one request's
+part of a step.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,18 +14,18 @@ from tailrace.telemetry.records import DispatchRecord
 
 @dataclass(frozen=True, slots=True)
 class Admission:
-    """A request takes over a row."""
+    """Initializes a row for a newly admitted request."""
 
     row: int
-    length: int  # Tokens that are already in its blocks.
+    length: int  # Tokens that are already in the request's KV blocks.
     sampling: Sampling
-    prompt: tuple[int, ...] = ()  # This and the reply so far are only for penalties.
+    prompt: tuple[int, ...] = ()  # `prompt` and `reply` are sent only if penalties apply.
     reply: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    """Blocks for a row's table, from index `first` on."""
+    """New KV blocks for a row's block table, from index `first` on."""
 
     row: int
     first: int
@@ -30,13 +34,13 @@ class Grant:
 
 @dataclass(frozen=True, slots=True)
 class Mask:
-    """Limits a row's samples, while it has at most `until` tokens."""
+    """Restricts the tokens that a row may sample, while the row has at most `until` tokens."""
 
     row: int
     until: int
-    allowed: bytes | None  # A bit for each id. None allows all, after any number of drafts.
-    banned: frozenset[int]  # Unless nothing else is allowed.
-    depth: int = 0  # It is for the sample that follows this many drafts.
+    allowed: bytes | None  # A bit for each token id. None allows every id, at every draft depth.
+    banned: frozenset[int]  # Ignored if no other token is allowed.
+    depth: int = 0  # The mask applies to the sample that follows this many drafts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +54,7 @@ class Targets:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """A token's place under the raw logits, and the likeliest tokens there."""
+    """A token's logprob and rank under the raw logits, and the top tokens at its position."""
 
     logprob: float
     rank: int
@@ -60,14 +64,14 @@ class Score:
 
 @dataclass(slots=True)
 class Entry:
-    """One request's share of a step."""
+    """One request's part of a step: a chunk of its prompt, or one decode token and any drafts."""
 
     row: int
     tokens: list[int] | None  # None is the row's latest sample, which stays on the device.
     samples: bool
     top: int | None = None  # Asks for the sample's score, with this many alternatives.
     targets: Targets | None = None
-    drafts: Sequence[int] = ()  # They follow its one token, and each is sampled after too.
+    drafts: Sequence[int] = ()  # Drafts follow the entry's one token. The step samples after each.
 
     @property
     def length(self) -> int:
@@ -76,6 +80,8 @@ class Entry:
 
 @dataclass(slots=True)
 class StepPlan:
+    """One step's entries, and the updates to the rows' state that must come before them."""
+
     number: int
     admissions: list[Admission]
     grants: list[Grant]
@@ -109,21 +115,24 @@ class DraftPlan:
     """A draft model's passes before a step."""
 
     step: StepPlan
-    backlog: list[list[Feed]]  # A pass each, which only fills the cache.
+    backlog: list[list[Feed]]  # Catch-up passes, which only fill the draft model's cache.
     feeds: list[Feed]  # The pass that gives each row's first draft.
-    depths: list[int]  # Drafts for each feed, the most first.
+    depths: list[int]  # How many tokens to draft for each feed, in descending order.
 
 
 @dataclass(frozen=True, slots=True)
 class Drafts:
+    """The tokens that a drafter proposes for one step, and the passes that it ran for them."""
+
     tokens: list[list[int]]  # For each sequence; perhaps fewer than were asked for.
-    passes: list[tuple[str, int]] = field(default_factory=list)  # A graph's name, and its tokens.
-    caught_up: int = 0  # Tokens of backlog, in passes of their own.
+    # Each pass's graph name and token count.
+    passes: list[tuple[str, int]] = field(default_factory=list)
+    caught_up: int = 0  # Tokens that were computed in catch-up passes.
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """Between steps, blocks go into a parcel on rank 0, or come out of one."""
+    """Copies KV blocks between steps, into a transfer buffer on rank 0 or (`inward`) out of one."""
 
     blocks: list[int]
     inward: bool
@@ -131,25 +140,31 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class Cost:
+    """What a step took to run, for metrics, spans and the speculation cost model."""
+
     seconds: float = 0  # On the device.
     graph: str | None = None
     padding: int = 0
-    laps: list[tuple[str, float]] = field(default_factory=list)  # Each kernel's, if profiled.
+    laps: list[tuple[str, float]] = field(default_factory=list)  # Kernel timings, if profiled.
     dispatch: DispatchRecord | None = None  # If other ranks took part.
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
+    """The tokens and scores that one step produced."""
+
     number: int
-    # One for each entry that samples and for each accepted draft. Negative if its logits were not
-    # finite.
+    # One token for each entry that samples and for each accepted draft. A token is negative if its
+    # logits were not finite.
     tokens: list[int]
-    scores: list[Score] = field(default_factory=list)  # By entry: its targets', then its samples'.
-    cost: Cost = field(default_factory=Cost, compare=False)  # It differs between equal runs.
-    accepted: list[int] = field(default_factory=list)  # Drafts by entry, if the step had any.
+    # For each entry, the scores of its targets and then of its samples.
+    scores: list[Score] = field(default_factory=list)
+    cost: Cost = field(default_factory=Cost, compare=False)  # Timing varies between equal runs.
+    # Accepted drafts for each entry, if the step had any drafts.
+    accepted: list[int] = field(default_factory=list)
 
     def verified(self, plan: StepPlan) -> "StepResult":
-        """From a sample and a score after every draft, to those that the device has kept."""
+        """Drops the samples and scores that follow a rejected draft, as the device did."""
         kept = StepResult(self.number, [], cost=self.cost)
         sample = score = 0
         for entry in plan.entries:

@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""The requests that the engine takes, and the outputs that it gives."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,8 +13,10 @@ FinishReason = Literal["stop", "length"]
 
 
 class Grammar(Protocol):
-    error: str | None  # Why it allows nothing, if it can't go on.
-    seconds: float  # Spent on masks.
+    """Constrains one reply, by saying which tokens may come next."""
+
+    error: str | None  # Why the grammar allows no token, if it can't continue.
+    seconds: float  # Time spent computing masks.
 
     @property
     def ready(self) -> bool:
@@ -27,14 +29,19 @@ class Grammar(Protocol):
     def advance(self, token: int) -> None: ...
 
     def foresee(self, drafts: Sequence[int]) -> list[bytes]:
-        """What it would allow after each, without advancing. It ends before a draft that it would
-        not allow, or sooner rather than keep the engine waiting.
+        """Returns the mask after each draft, without advancing.
+
+        The list stops before the first draft that the grammar forbids, or sooner if computing more
+        would keep the engine waiting.
         """
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Already validated: its ids exist, and all but its last token fit the context."""
+    """One sequence to generate.
+
+    It is already validated: its token ids exist, and all but its last token fit the context.
+    """
 
     id: str
     prompt: tuple[int, ...]
@@ -42,16 +49,17 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] = frozenset()
     timeline: Timeline = field(default_factory=Timeline)
-    min_tokens: int = 0  # Before an end token may come.
+    min_tokens: int = 0  # Tokens to generate before an end token is allowed.
     grammar: Grammar | None = None
     logprobs: int | None = None  # Alternatives to list with each token's score; None asks for none.
     prompt_logprobs: int | None = None
-    reply: tuple[int, ...] = ()  # As far as another worker had come. Its grammar has seen it.
+    # Tokens that another worker already generated. `grammar` has advanced past them.
+    reply: tuple[int, ...] = ()
     source: RemotePrefill | None = None
     lease: Lease | None = None
 
     def finish_reason(self, token: int, count: int) -> FinishReason | None:
-        """After the reply's token number `count`."""
+        """Why the reply ends at `token`, its `count`th token, or None if it continues."""
         if token in self.end_tokens:
             return "stop"
         return "length" if count == self.max_tokens else None
@@ -59,14 +67,17 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """One generated token of a request."""
+
     request_id: str
     token: int
     finish_reason: FinishReason | None
     score: Score | None = None
-    prompt_scores: list[Score] | None = None  # With the first output, from the second token on.
-    # Like a step's cost, these differ between equal runs.
-    drafted: bool = field(default=False, compare=False)  # It is an accepted draft.
-    rejected: int = field(default=0, compare=False)  # Drafts that it put an end to.
+    # Sent with the first output. The prompt's first token has no score.
+    prompt_scores: list[Score] | None = None
+    # These two depend on timing, so they are left out of comparisons.
+    drafted: bool = field(default=False, compare=False)  # The token is an accepted draft.
+    rejected: int = field(default=0, compare=False)  # Drafts rejected at this token.
 
     @property
     def last(self) -> bool:
@@ -75,6 +86,8 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """Ends a request with an error, in place of its next output."""
+
     request_id: str
     message: str
     by_grammar: bool = False  # The request is at fault.

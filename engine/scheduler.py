@@ -1,12 +1,13 @@
 """Decides which tokens each step computes.
 
 A step is a budget of tokens, spent on requests in order of arrival. Planning never needs the result
-of a step in flight, so the caller may plan ahead of what it has committed. When blocks run out, the
-youngest request gives its own up and is computed again later. The pool holds at least one whole
-context, so the oldest request always advances.
+of a step in flight, so the caller may plan ahead of what it has committed. When KV blocks run out,
+the youngest request is preempted: it frees its blocks and is recomputed later. The pool holds at
+least one whole context, so the oldest request always advances.
 
-A request whose prompt another worker computes gets its row and blocks like any other, and joins no
-step until the transfer has ended.
+Each running request has a row, its index in the device's per-request state. A request whose prompt
+another worker computes gets its row and blocks like any other, and joins no step until the KV
+transfer has ended.
 """
 
 import itertools
@@ -23,13 +24,15 @@ from tailrace.engine.sequence import Sequence
 from tailrace.engine.step import Step
 from tailrace.engine.step_stats import StepStats
 
-_OVERTAKEN = 256  # Waiting requests that can be passed over while they are not ready for a row.
+_ADMISSION_LOOKAHEAD = 256  # How far into the queue admission looks for a request that is ready.
 
 Pending = Callable[[], StepResult]
 """Waits for a step that has been launched."""
 
 
 class Scheduler:
+    """Admits and preempts requests, plans steps and commits their results."""
+
     def __init__(
         self, blocks: BlockPool, rows: int, step_tokens: int, strategy: DraftStrategy | None = None
     ) -> None:
@@ -39,7 +42,7 @@ class Scheduler:
         self.stats = StepStats(blocks, self.strategy.drafts)
         self.preemptions = 0
         self._step_tokens = step_tokens
-        self._free_rows = list(range(rows, 0, -1))  # Row 0 is padding's.
+        self._free_rows = list(range(rows, 0, -1))  # Row 0 is reserved for padding.
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # Oldest first.
         self._paused: dict[str, Sequence] = {}
@@ -61,7 +64,10 @@ class Scheduler:
 
     @property
     def owes_a_step(self) -> bool:
-        """Not while it may be waiting for a transfer, which has a deadline of its own."""
+        """Whether a step is due, for stall detection.
+
+        False while requests may be waiting for a KV transfer, which has its own deadline.
+        """
         running = self._running.values()
         return bool(running or self._waiting) and not (
             self._leases or any(sequence.transfer for sequence in running)
@@ -71,7 +77,10 @@ class Scheduler:
         self._waiting[request.id] = Sequence(request, [*request.prompt, *request.reply])
 
     def cancel(self, request_id: str) -> None:
-        """If the request has ended, it only ends its lease. `pause` and `resume` do nothing."""
+        """Cancels a request.
+
+        For one that has ended, this only releases its lease, and `pause` and `resume` do nothing.
+        """
         if lease := self._leases.pop(request_id, None):
             self.blocks.release(lease.table)
         self._waiting.pop(request_id, None)
@@ -80,28 +89,28 @@ class Scheduler:
             self._end(sequence)
 
     def pause(self, request_id: str) -> None:
-        """The request gives up its row and blocks, and waits apart until it is resumed."""
+        """Frees the request's row and blocks, and keeps it out of the queue until it is resumed."""
         if sequence := self._waiting.pop(request_id, None):
-            self._set_aside(sequence)
+            self._move_to_paused(sequence)
         elif sequence := self._running.get(request_id):
             sequence.paused = True
             self._release_row_if_due(sequence)
 
     def resume(self, request_id: str) -> None:
         if sequence := self._paused.pop(request_id, None):
-            self._wait_first(sequence)
+            self._requeue_at_front(sequence)
         if sequence := sequence or self._running.get(request_id):
             sequence.paused = False
 
     def finish_transfer(self, transfer: PendingTransfer, result: TransferResult | None) -> None:
-        """A transfer has ended. Without a delivery, nothing that it wrote is used."""
+        """Ends a KV transfer. Without a `result` it failed, and nothing that it wrote is used."""
         if transfer.closed:
             return
         (sequence := self._running[transfer.request_id]).finish_transfer(result)
         if result:
             self.blocks.adopt_drafts(sequence.table, result.drafted)
             self.blocks.publish(sequence.table, sequence.tokens, sequence.planned)
-        else:  # As the youngest, or its prompt would take the budget of those that are decoding.
+        else:  # Make it the youngest, or its prefill would take the decoding requests' budget.
             self._running[transfer.request_id] = self._running.pop(transfer.request_id)
 
     def plan(self) -> StepPlan | None:
@@ -121,7 +130,7 @@ class Scheduler:
         return plan
 
     def launch(self, start: Callable[[StepPlan], Pending]) -> Pending:
-        """The step that was just planned, with any drafts. If this raises, call `abort`."""
+        """Adds drafts to the step just planned, and launches it. If this raises, call `abort`."""
         self.strategy.extend(step := self._in_flight[-1])
         pending = start(step.plan)
         self.strategy.launched(step)
@@ -140,7 +149,7 @@ class Scheduler:
             step.plan.entries, step.sequences, step.lengths, counts, strict=False
         ):
             outputs += (own := sequence.take(entry, accepted, samples, scores))
-            if not sequence.ended:  # What the step cached of rejected drafts lies beyond.
+            if not sequence.ended:  # Rejected drafts' KV lies beyond `verified`.
                 verified = min(length + accepted, len(sequence.tokens))
                 self.blocks.publish(sequence.table, sequence.tokens, verified)
             if own and own[-1].last:
@@ -151,7 +160,7 @@ class Scheduler:
         return outputs
 
     def abort(self, message: str) -> list[Output | Failure]:
-        """The steps in flight will give no result. Their requests fail, and nothing is cached."""
+        """Abandons the steps in flight. Their requests fail, and nothing of them is cached."""
         failures: list[Output | Failure] = []
         while self._in_flight:
             for sequence in self._in_flight.popleft().sequences:
@@ -179,13 +188,13 @@ class Scheduler:
     def _admit_waiting(self, step: Step) -> bool:
         """Returns False if rows or blocks ran out."""
         while self._waiting and self._free_rows and step.budget:
-            # It looks only so far, so that a step costs the same however many wait.
-            foremost = itertools.islice(self._waiting.values(), _OVERTAKEN)
-            if not (sequence := next((s for s in foremost if s.admissible), None)):
+            # The search is bounded, so that a step costs the same however many requests wait.
+            candidates = itertools.islice(self._waiting.values(), _ADMISSION_LOOKAHEAD)
+            if not (sequence := next((s for s in candidates if s.admissible), None)):
                 break
             table = self.blocks.open(sequence.tokens, sequence.reusable)
             if table is None:
-                return False  # No one overtakes it, or a long prompt could wait for ever.
+                return False  # Admit no later request, or a long prompt could starve.
             self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
             size = self.blocks.block_size
             self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
@@ -197,13 +206,13 @@ class Scheduler:
     def _preempt_youngest(self) -> Sequence:
         _, victim = self._running.popitem()
         self._release_row(victim)
-        self._wait_first(victim)
+        self._requeue_at_front(victim)
         self.preemptions += 1
         victim.request.timeline.preemptions += 1
         victim.request.timeline.enter("preempted")
         return victim
 
-    def _wait_first(self, sequence: Sequence) -> None:
+    def _requeue_at_front(self, sequence: Sequence) -> None:
         self._waiting[sequence.request.id] = sequence
         self._waiting.move_to_end(sequence.request.id, last=False)
 
@@ -220,13 +229,13 @@ class Scheduler:
         self._release_row_if_due(sequence)
 
     def _release_row_if_due(self, sequence: Sequence) -> None:
-        """A step in flight may still write to the row and blocks of one that has stopped."""
+        """Frees an ended or paused sequence's row and blocks once no step in flight writes them."""
         if (sequence.ended or sequence.paused) and not sequence.steps_in_flight:
             self._release_row(sequence)
             if not sequence.ended:
-                self._set_aside(self._running.pop(sequence.request.id))
+                self._move_to_paused(self._running.pop(sequence.request.id))
 
-    def _set_aside(self, sequence: Sequence) -> None:
+    def _move_to_paused(self, sequence: Sequence) -> None:
         self._paused[sequence.request.id] = sequence
         sequence.request.timeline.enter("paused")
 

@@ -1,4 +1,4 @@
-"""One request's progress, and what it brings to a step and takes from it."""
+"""Tracks one request's progress, builds its entry in each step and takes the results."""
 
 import itertools
 import math
@@ -13,18 +13,20 @@ from tailrace.engine.request import Failure, Output, Request
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
+    """The scheduler's state for one request."""
+
     request: Request
     tokens: list[int]  # The prompt, then the committed samples.
     prompt_scores: list[Score] = field(default_factory=list)
     paused: bool = False
     ended: bool = False
     admitted_before: bool = False
-    # The rest holds only while it has a row.
+    # The remaining fields are valid only while the sequence has a row.
     row: int = 0
     table: BlockTable = field(default_factory=BlockTable)
-    prefill: int = 0  # Tokens that it had on admission; the later ones come from the device.
+    prefill: int = 0  # Its length on admission. Later tokens are fed back on the device.
     planned: int = 0  # Tokens that are in the cache, or in a step in flight.
-    granted: int = 0  # Blocks that the device knows of.
+    granted: int = 0  # Blocks already in the device's block table.
     steps_in_flight: int = 0
     transfer: PendingTransfer | None = None  # While another worker computes its tokens.
 
@@ -38,7 +40,7 @@ class Sequence:
 
     @property
     def prefilling(self) -> bool:
-        """It has committed no sample since it got its row."""
+        """Whether the sequence has committed no sample since it was last admitted."""
         return len(self.tokens) == self.prefill
 
     @property
@@ -69,7 +71,10 @@ class Sequence:
         return self.request.prompt_logprobs is not None and not self.generated
 
     def assign_row(self, row: int, table: BlockTable, block_size: int) -> None:
-        """If it lacks a block's worth of tokens or more, it turns to its source for them."""
+        """Admits the sequence.
+
+        If more than a block of its tokens is uncached, it asks any `source` for a remote prefill.
+        """
         self.row, self.table, self.prefill = row, table, len(self.tokens)
         self.planned, self.granted = table.known * block_size, 0
         request, timeline = self.request, self.request.timeline
@@ -81,12 +86,17 @@ class Sequence:
                 request.id, tuple(self.tokens), top, table.known, blocks[table.known :], timeline
             )
             self.transfer = transfer if request.source.fetch(transfer) else None
-        # After a sample of its own, it computes again what it lost in the stage that lost it.
+        # Once it has generated a token here, recomputation counts in the stage that lost its blocks
+        # (preempted or paused).
         if not self.transfer and self.generated == len(request.reply):
             timeline.enter("prefill")
 
     def finish_transfer(self, result: TransferResult | None) -> None:
-        """It still computes its last token, for the logits. Without a delivery, it computes all."""
+        """Resumes after a KV transfer.
+
+        The last token is still computed here, for its logits. Without a `result`, the whole prefill
+        runs here.
+        """
         self.close_transfer()
         timeline, fresh = self.request.timeline, self.generated == len(self.request.reply)
         timeline.enter("prefill" if fresh else "preempted")
@@ -108,7 +118,7 @@ class Sequence:
         return Admission(self.row, self.planned, request.sampling, request.prompt, reply)
 
     def grants(self) -> list[Grant]:
-        """The blocks that it has gained since the last call, if any."""
+        """Returns the blocks that the sequence has gained since the last call, if any."""
         first, self.granted = self.granted, len(self.table.blocks)
         return [Grant(self.row, first, self.table.blocks[first:])] if first < self.granted else []
 
@@ -127,7 +137,7 @@ class Sequence:
         return entry
 
     def mask(self) -> Mask | None:
-        """For the entry that was just planned. That of `min_tokens` is sent once and runs out."""
+        """The mask for the entry just planned. A `min_tokens` mask is sent once and expires."""
         request = self.request
         if self.planned < self.prefill or not (request.grammar or request.min_tokens):
             return None
@@ -138,7 +148,10 @@ class Sequence:
         return Mask(self.row, until, None, banned) if self.planned == self.prefill else None
 
     def add_drafts(self, entry: Entry, drafts: list[int]) -> list[Mask]:
-        """Gives the entry those that the reply could go on from, and returns their masks."""
+        """Adds drafts to the entry, up to the first that ends the reply or breaks its grammar.
+
+        Returns the grammar's masks for them.
+        """
         grammar, ends = self.request.grammar, self.request.end_tokens
         entry.drafts = list(itertools.takewhile(lambda t: t >= 0 and t not in ends, drafts))
         if not (grammar and entry.drafts):
@@ -157,7 +170,7 @@ class Sequence:
     def take(
         self, entry: Entry, accepted: int, samples: Iterator[int], scores: Iterator[Score]
     ) -> list[Output | Failure]:
-        """Takes the entry's share of a step's result. Returns what its reader should get."""
+        """Consumes the entry's samples and scores from a step's result, and returns its outputs."""
         self.steps_in_flight -= 1
         if entry.targets:
             self.prompt_scores += [next(scores) for _ in entry.targets.tokens]

@@ -1,4 +1,4 @@
-"""The engine's share of the settings. `None` and "auto" are resolved once, at start."""
+"""The settings that the engine reads. `None` and "auto" are resolved once, at start."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    """The engine's options, named as on the command line."""
+
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpu_kernels: Literal["auto", "avx512", "avx512bw", "avx2", "portable"] = "auto"
     threads: int | None = None
@@ -37,5 +39,7 @@ class EngineSettings:
 
 @dataclass(frozen=True, slots=True)
 class Resolved:
+    """The value chosen for a setting that was left automatic, and the reason."""
+
     value: object
     reason: str

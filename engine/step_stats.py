@@ -7,12 +7,14 @@ from collections.abc import Callable
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.plan import StepResult
 from tailrace.engine.step import Step
-from tailrace.telemetry.records import Member, StepRecord
+from tailrace.telemetry.records import StepEntry, StepRecord
 from tailrace.telemetry.steps import StepSample
 from tailrace.telemetry.timeline import PromptClock
 
 
 class StepStats:
+    """Counts each committed step's tokens, attributes its time, and records it for tracing."""
+
     def __init__(self, blocks: BlockPool, speculates: bool) -> None:
         self.clock = PromptClock()
         self.tokens = Counter(prompt=0, cached=0, generated=0)
@@ -27,9 +29,9 @@ class StepStats:
         self._record, self._sample = record, None if every_step else StepSample()
 
     def step(self, step: Step, result: StepResult, waiting: int) -> float:
-        """Call it before the sequences take the result, so that it counts in their old stage.
+        """Measures a step, and returns its seconds apart from any overlap with the step before.
 
-        Returns the seconds that the step added to the one before it.
+        Call it before the sequences take the result, so that the time counts in their old stage.
         """
         start, end = max(step.planned_at, self._last_end), time.time_ns()
         self._last_end = end
@@ -57,7 +59,7 @@ class StepStats:
     ) -> StepRecord:
         plan, cost, use = step.plan, result.cost, self._blocks.use
         members = [
-            Member(sequence.request.timeline.trace, entry.length, bool(entry.tokens))
+            StepEntry(sequence.request.timeline.trace, entry.length, bool(entry.tokens))
             for entry, sequence in zip(plan.entries, step.sequences, strict=True)
         ]
         return StepRecord(

@@ -1,4 +1,7 @@
-"""Exporters, as the standard OTEL_* variables ask. Each reads its endpoint and headers itself."""
+"""Builds the exporters that the standard OTEL_* variables ask for.
+
+Each exporter reads its own endpoint and headers from the environment.
+"""
 
 import importlib
 import os
@@ -19,7 +22,7 @@ from opentelemetry.sdk.trace.export import (
 )
 
 _PACKAGES = {"grpc": "grpc", "http/protobuf": "http"}
-_LINKS_AT_A_TIME = 20_000  # A gRPC collector takes 4 MiB.
+_LINKS_AT_A_TIME = 20_000  # Links in one export. A gRPC collector accepts at most 4 MiB.
 _CLASSES = {
     "TRACES": (ConsoleSpanExporter, "trace_exporter", "OTLPSpanExporter"),
     "METRICS": (ConsoleMetricExporter, "metric_exporter", "OTLPMetricExporter"),
@@ -42,7 +45,7 @@ def resource() -> Resource:
 
 
 def exporters(signal: Literal["TRACES", "METRICS"]) -> list[Any]:
-    """Raises ValueError for a variable that asks for what can't be done."""
+    """Builds one signal's exporters. Raises ValueError if a variable has an unsupported value."""
 
     def otlp(name: str) -> str:
         return setting(f"OTEL_EXPORTER_OTLP_{signal}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
@@ -60,7 +63,8 @@ def exporters(signal: Literal["TRACES", "METRICS"]) -> list[Any]:
                 raise ValueError(f"the OTLP protocol is {protocol!r}; use http/protobuf or grpc")
             path = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"
             options = {}
-            if protocol == "grpc" and otlp("COMPRESSION").lower() == "none":  # Which it refuses.
+            # The gRPC exporter refuses the value "none", so it is passed as an option.
+            if protocol == "grpc" and otlp("COMPRESSION").lower() == "none":
                 options["compression"] = importlib.import_module("grpc").Compression.NoCompression
             made.append(getattr(importlib.import_module(path), kind)(**options))
         elif name != "none" and (signal, name) != ("METRICS", "prometheus"):
@@ -69,6 +73,8 @@ def exporters(signal: Literal["TRACES", "METRICS"]) -> list[Any]:
 
 
 class _Tally(SpanExporter):
+    """Wraps an exporter to count its spans, and to split batches that have too many links."""
+
     def __init__(self, exporter: SpanExporter) -> None:
         self.exported = self.dropped = self.queued = 0
         self.lock = threading.Lock()
@@ -93,7 +99,7 @@ class _Tally(SpanExporter):
 
 
 class CountingProcessor(BatchSpanProcessor):
-    """The SDK's own drops spans from a full queue without counting them."""
+    """A batch processor that counts the spans dropped from a full queue, as the SDK's does not."""
 
     def __init__(self, exporter: SpanExporter) -> None:
         self.tally = _Tally(exporter)

@@ -1,4 +1,4 @@
-"""Metrics, for OTLP and for Prometheus. The engine's are read from its counters when collected."""
+"""Publishes metrics over OTLP and to Prometheus, reading the engine's counters at collection."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -35,8 +35,10 @@ def _observations(label: str, value: Mapping[str, int] | float) -> Iterator[Obse
 
 
 class Metrics:
+    """Records request latencies and observes the engine, through one meter provider."""
+
     def __init__(self, model: str, span_counts: Callable[[], Mapping[str, int]]) -> None:
-        self.engine_counts: Callable[[], EngineCounts] | None = None  # Once there is an engine.
+        self.engine_counts: Callable[[], EngineCounts] | None = None  # Set once the engine starts.
         self.model, self._registry, self._scraping = model, CollectorRegistry(), threading.Lock()
         readers = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry),
@@ -78,7 +80,7 @@ class Metrics:
         first_token: int | None,
         tokens: int,
     ) -> None:
-        """`tokens` are those of the choice that the record's intervals describe."""
+        """Records a request. `tokens` counts the choice that the record's intervals describe."""
         labels = {"gen_ai.operation.name": operation, "gen_ai.request.model": self.model}
         self._duration.record((record.ended - arrived) / 1e9, labels | {"outcome": record.outcome})
         for cause, seconds in record.seconds.items():
@@ -92,7 +94,7 @@ class Metrics:
             self._per_token.record(seconds / (tokens - 1), labels)
 
     def prometheus_text(self) -> bytes:
-        with self._scraping:  # Two at once would each get a part of the other's.
+        with self._scraping:  # Concurrent scrapes would each get part of the other's data.
             return generate_latest(self._registry)
 
     def shutdown(self) -> None:

@@ -15,6 +15,8 @@ Lap = tuple[str, float]  # A kernel's name, and the seconds of one launch.
 
 
 class Phase(NamedTuple):
+    """A named, timed piece of work, which becomes a child span."""
+
     name: str
     start: int
     end: int
@@ -39,6 +41,8 @@ class Phases:
 
 @dataclass(frozen=True, slots=True)
 class StartupRecord:
+    """The data for the `startup` span."""
+
     start: int
     end: int
     phases: Sequence[Phase]
@@ -48,6 +52,8 @@ class StartupRecord:
 
 @dataclass(frozen=True, slots=True)
 class RequestRecord:
+    """The data for an ended request's spans and metrics."""
+
     trace: object
     ended: int
     outcome: Outcome
@@ -59,7 +65,7 @@ class RequestRecord:
 
 
 class SpanIds(NamedTuple):
-    """Chosen before the span is made, so that other processes can name it as a parent."""
+    """Ids chosen before their span is made, so that other processes can name it as a parent."""
 
     trace: int
     span: int
@@ -79,19 +85,21 @@ class Execution:
     start: int
     end: int
     phases: Sequence[Phase]
-    failure: tuple[str, Attributes] | None = None  # The error, and its facts.
+    failure: tuple[str, Attributes] | None = None  # The error's message and attributes.
 
 
 @dataclass(frozen=True, slots=True)
 class DispatchRecord:
-    """Rank 0 hands a step to all ranks, itself included."""
+    """Rank 0's dispatch of a step to all ranks, with its own execution of that step."""
 
     start: int
     ranks: int
     own: Execution
 
 
-class Member(NamedTuple):
+class StepEntry(NamedTuple):
+    """One entry of a step: its request's trace, its token count, and whether it is a prefill."""
+
     trace: object
     tokens: int
     is_prompt: bool
@@ -99,11 +107,13 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StepRecord:
+    """The data for an `engine.step` span."""
+
     number: int
     start: int
     end: int
-    kept: str  # Why it has a span.
-    members: Sequence[Member]
+    kept: str  # Why this step was sampled for a span.
+    members: Sequence[StepEntry]
     graph: str | None
     sampling: str
     padding: int
@@ -113,13 +123,13 @@ class StepRecord:
     active_blocks: int
     total_blocks: int
     draft: Phase | None = None
-    accepted: Sequence[int] | None = None  # Drafts by member, if the engine speculates.
+    accepted: Sequence[int] | None = None  # Accepted drafts by member, under speculation.
     dispatch: DispatchRecord | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class EngineCounts:
-    """What the metrics observe."""
+    """A snapshot of the engine's counters, which the metrics read."""
 
     requests: dict[str, int]  # By state.
     blocks: dict[str, int]  # By state.

@@ -35,10 +35,10 @@ _MOST_LINKS_BACK = 4096
 
 @dataclass(slots=True, eq=False)
 class RequestTrace:
-    """A request's span, which is open, and the latest steps to link back to, with their ends."""
+    """A request's open span, and the end times and contexts of recent steps to link back to."""
 
     span: Span
-    onward: Context | None = None  # What another process should take as its parent.
+    propagated: Context | None = None  # The parent context to propagate to another process.
     steps: deque[tuple[int, SpanContext]] = field(
         default_factory=lambda: deque(maxlen=_MOST_LINKS_BACK)
     )
@@ -50,7 +50,7 @@ class RequestTrace:
 
 
 class ChosenIds(RandomIdGenerator):
-    """Random, but for the next id of a kind where one has been set."""
+    """Generates random ids, except that a `trace` or `span` id that is set is used next, once."""
 
     trace = span = 0
 
@@ -102,11 +102,11 @@ def emit_request(tracer: Tracer, record: RequestRecord) -> None:
     _fail(span, record.error)
     for phase in record.phases:
         _child(tracer, span, phase)
-    for stage, start, end, held, _, noted in record.intervals:
+    for stage, start, end, others, _, noted in record.intervals:
         links = []
         while steps and steps[0][0] <= end:
             links.append(Link(steps.popleft()[1]))
-        attributes = noted | {"others_prefill_seconds": held / 1e9 or None}
+        attributes = noted | {"others_prefill_seconds": others / 1e9 or None}
         _child(tracer, span, Phase(stage, start, end, attributes), links)
     span.end(record.ended)
 
@@ -114,14 +114,14 @@ def emit_request(tracer: Tracer, record: RequestRecord) -> None:
 def emit_dispatch(
     tracer: Tracer, ids: ChosenIds, record: DispatchRecord, step: Span | None = None
 ) -> None:
-    """Without a `step`, as when it has failed, this span is the root of its trace."""
+    """Emits rank 0's dispatch span. Without a `step` span, as after a failure, it is a root."""
     own, context = record.own, set_span_in_context(step) if step else Context()
     ids.trace, ids.span = 0 if step else own.parent.trace, own.parent.span
     attributes = known({"tailrace.ranks": record.ranks, "tailrace.step.number": own.step})
     span = tracer.start_span(
         "worker.dispatch", context, attributes=attributes, start_time=record.start
     )
-    _explain(span, own)
+    _record_failure(span, own)
     emit_execution(tracer, own)
     span.end(own.end)
 
@@ -137,18 +137,18 @@ def emit_execution(tracer: Tracer, record: Execution) -> None:
     )
     for phase in record.phases:
         _child(tracer, span, phase)
-    _explain(span, record)
+    _record_failure(span, record)
     span.end(record.end)
 
 
-def _explain(span: Span, record: Execution) -> None:
+def _record_failure(span: Span, record: Execution) -> None:
     if record.failure:
         _fail(span, record.failure[0])
         span.set_attributes(known(record.failure[1], "tailrace.wait."))
 
 
 def emit_step(tracer: Tracer, ids: ChosenIds, record: StepRecord) -> None:
-    """A trace of its own, since it belongs to all of its requests alike."""
+    """Emits a step's span in a trace of its own, since it belongs to all of its requests alike."""
     prompt = sum(member.tokens for member in record.members if member.is_prompt)
     attributes: Attributes = {
         "number": record.number,
@@ -166,7 +166,7 @@ def emit_step(tracer: Tracer, ids: ChosenIds, record: StepRecord) -> None:
     }
     shares: defaultdict[RequestTrace, Counter[str]] = defaultdict(Counter)
     for trace, tokens, is_prompt in record.members:
-        if isinstance(trace, RequestTrace):  # A request's choices share one.
+        if isinstance(trace, RequestTrace):  # A request's choices share one trace.
             shares[trace][f"tailrace.step.{'prompt' if is_prompt else 'decode'}_tokens"] += tokens
     attributes["tokens_by_link"] = [share.total() for share in shares.values()]
     ids.trace = record.dispatch.own.parent.trace if record.dispatch else 0
@@ -199,7 +199,7 @@ def _speculation_phases(record: StepRecord) -> Iterable[Phase]:
 
 
 def _kernel_phases(record: StepRecord) -> Iterable[Phase]:
-    """One for all the launches of each kernel, laid end to end."""
+    """Yields one phase for each kernel, summing its launches. The phases are laid end to end."""
     launches = defaultdict(list)
     for name, seconds in record.laps:
         launches[name].append(seconds)

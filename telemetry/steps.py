@@ -1,14 +1,19 @@
-"""Which steps get a span. This runs on the engine thread, once for each step."""
+"""Chooses which steps get a span, on the engine thread, once for each step."""
 
-_SLOW = 4  # Times the recent mean.
+_SLOW = 4  # A step is slow if it takes more than this many times the recent mean.
 _SMOOTHING = 0.02
 _SAMPLE_NANOSECONDS = 10**9
-# A span costs a link for each request in the step, so that is what is rationed.
+# A step's span has a link for each of its requests, so the rate limit counts links.
 _LINKS_PER_SECOND = 200
 _MOST_LINKS = 2000
 
 
 class StepSample:
+    """Keeps slow steps, steps with a first token, and otherwise one step a second.
+
+    A token bucket of links limits all three.
+    """
+
     def __init__(self) -> None:
         self._mean = 0.0
         self._allowance = float(_MOST_LINKS)

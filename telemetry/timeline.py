@@ -1,4 +1,4 @@
-"""Where one request's time went. Times are nanoseconds since the epoch."""
+"""Tracks where one request's time went. Times are nanoseconds since the epoch."""
 
 import itertools
 import time
@@ -13,7 +13,7 @@ Cause = Literal[
     "preparing", "queued", "prefill", "transfer", "decode", "others_prefill", "preempted", "client"
 ]
 Attributes = dict[str, str | int | float | Sequence[str] | Sequence[int] | None]
-"""For a span. None is left out, and `error` marks the span as failed."""
+"""A span's attributes. None values are left out, and an `error` key marks the span as failed."""
 
 _CAUSES: dict[Stage, Cause] = {
     "queue": "queued",
@@ -29,13 +29,15 @@ _CAUSES: dict[Stage, Cause] = {
 
 @dataclass(slots=True)
 class PromptClock:
-    """Runs while the engine computes prompts: by each step's time, times their share of its tokens.
+    """Accumulates prefill time: each step's duration, times its fraction of prompt tokens.
 
-    A request reads it only when it changes stage, so a step costs the same however many wait.
+    A request reads the clock only when it changes stage, so a step costs the same however many
+    requests wait.
     """
 
     running: float = 0
-    waiting: float = 0  # Only in steps that had a row to spare: else the queue is to blame.
+    # Counts only steps that had a free row. In the others, the wait is attributed to the queue.
+    waiting: float = 0
 
     def run(self, nanoseconds: float, had_room: bool) -> None:
         self.running += nanoseconds
@@ -43,11 +45,13 @@ class PromptClock:
 
 
 class Interval(NamedTuple):
+    """A stretch of time that a request spent in one stage."""
+
     stage: Stage
     start: int
     end: int
-    held: int  # The part of it that went to other requests' prompts.
-    own: int  # And to the prompts of this request's choices.
+    others: int  # Nanoseconds that went to other requests' prefills.
+    own: int  # Nanoseconds that went to the prefills of this request's own choices.
     attributes: Attributes
 
 
@@ -59,7 +63,7 @@ class _Mark(NamedTuple):
     attributes: Attributes
 
     def since(self, earlier: "_Mark") -> tuple[float, float]:
-        """The time of all prompts and of its own, as they held up the earlier mark's stage."""
+        """Returns the prefill time that delayed the `earlier` mark's stage: (all, its own)."""
         if earlier.stage == "queue":
             return (
                 self.clock.waiting - earlier.clock.waiting,
@@ -70,20 +74,24 @@ class _Mark(NamedTuple):
                 self.clock.running - earlier.clock.running,
                 self.own.running - earlier.own.running,
             )
-        reported = earlier.attributes.get("others_prefill_seconds")  # By a prefill worker.
+        # A prefill worker reports its own figure.
+        reported = earlier.attributes.get("others_prefill_seconds")
         return 1e9 * reported if isinstance(reported, float) else 0, 0
 
 
 @dataclass(slots=True)
 class Timeline:
-    """It is only ever appended to, so another thread may read it at any time."""
+    """The stages that a request passes through.
+
+    Marks are only appended, so another thread may read them at any time.
+    """
 
     cached_tokens: int = 0
     preemptions: int = 0
     stage: Stage | None = None
     own: PromptClock = field(default_factory=PromptClock)  # Shared by a request's choices.
     clock: PromptClock = field(default_factory=PromptClock)
-    trace: object = None  # Set if the steps that it is in should link to it.
+    trace: object = None  # Set if the spans of this request's steps should link to its span.
     _marks: list[_Mark] = field(default_factory=list)
 
     @property
@@ -91,22 +99,29 @@ class Timeline:
         return next((mark.at for mark in self._marks if mark.stage == "decode"), None)
 
     def enter(self, stage: Stage, attributes: Attributes | None = None) -> None:
-        """With `attributes`, which may yet be added to, the stage begins anew."""
+        """Begins a stage.
+
+        With `attributes`, it begins anew even if it is the current stage. The caller may add to the
+        attributes later.
+        """
         if stage != self.stage or attributes:
             self.stage = stage
             self._marks.append(self._mark(stage, time.time_ns(), attributes))
 
     def intervals(self, ended: int) -> list[Interval]:
-        """The engine may go on with a cancelled request for a step after its end."""
+        """The stages up to `ended`.
+
+        Later marks are dropped, since the engine may run a cancelled request for one more step.
+        """
         marks = [*(mark for mark in self._marks if mark.at <= ended), self._mark("send", ended)]
         intervals = []
         for mark, after in itertools.pairwise(marks):
             prompts, own = after.since(mark)
             # The clock moves by whole steps, and a request may arrive in the middle of one.
-            held = int(min(max(0, prompts - own), after.at - mark.at))
-            own = int(min(own, after.at - mark.at - held))
+            others = int(min(max(0, prompts - own), after.at - mark.at))
+            own = int(min(own, after.at - mark.at - others))
             intervals.append(
-                Interval(mark.stage, mark.at, after.at, held, own, dict(mark.attributes))
+                Interval(mark.stage, mark.at, after.at, others, own, dict(mark.attributes))
             )
         return intervals
 
@@ -115,13 +130,13 @@ class Timeline:
 
 
 def split(total: int, upload: int, intervals: Iterable[Interval]) -> dict[Cause, float]:
-    """Seconds by cause. They sum to `total`, of which the body's arrival took `upload`."""
+    """Divides `total` nanoseconds into seconds by cause. `upload` is the request body's time."""
     parts: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
     parts["client"] = upload
-    for stage, start, end, held, own, _ in intervals:
-        parts[_CAUSES[stage]] += end - start - held - own
+    for stage, start, end, others, own, _ in intervals:
+        parts[_CAUSES[stage]] += end - start - others - own
         parts["prefill"] += own
-        parts["others_prefill"] += held
+        parts["others_prefill"] += others
     parts["preparing"] = total - sum(parts.values())  # All else before the queue.
     return {cause: max(0, part) / 1e9 for cause, part in parts.items()}  # A clock may be set back.
 

@@ -28,19 +28,23 @@ _BACKLOG = 8192
 
 
 class Tracing:
-    """With no exporter it records nothing, and only gives requests their trace ids."""
+    """Opens request spans, and turns queued records into spans on a background thread.
+
+    With no exporter it records nothing, and only gives requests their trace ids.
+    """
 
     def __init__(self) -> None:
         self._processors = [CountingProcessor(exporter) for exporter in exporters("TRACES")]
         self.enabled = bool(self._processors)
-        # Importing it reads OTEL_PROPAGATORS, and raises for an unknown one.
+        # This import reads OTEL_PROPAGATORS, and raises for an unknown propagator.
         self._propagate = importlib.import_module("opentelemetry.propagate")
         wanted = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").lower()
         self.captures_content = wanted in ("true", "span_only", "span_and_event")
         links = None if setting("OTEL_SPAN_LINK_COUNT_LIMIT") else spans.MOST_LINKS
-        # Not the global provider, which belongs to a program that embeds the engine. The sampler
-        # picks requests, and a step is wanted whenever one of its requests is.
-        self._ids = spans.ChosenIds()  # Only for the thread below.
+        # The global provider is left to any program that embeds the engine. The configured sampler
+        # chooses requests. A second provider samples everything, since a step is wanted whenever
+        # one of its requests is.
+        self._ids = spans.ChosenIds()  # Used only on the tracing thread.
         kinds = (
             (None if self.enabled else sampling.ALWAYS_OFF, None),
             (sampling.ALWAYS_ON, self._ids),
@@ -52,7 +56,7 @@ class Tracing:
         for provider in providers:
             for processor in self._processors:
                 provider.add_span_processor(processor)
-        self._tracer, self._sure_tracer = (p.get_tracer("tailrace") for p in providers)
+        self._tracer, self._always_on_tracer = (p.get_tracer("tailrace") for p in providers)
         self._records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._lost = 0
         self._thread = threading.Thread(target=self._run, name="tailrace-tracing", daemon=True)
@@ -60,7 +64,7 @@ class Tracing:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of spans. A record that never became any counts as one."""
+        """Counts exported and dropped spans. A lost record counts as one dropped span."""
         tallies = [processor.tally for processor in self._processors]
         dropped = self._lost + sum(tally.dropped for tally in tallies)
         return {"exported": sum(tally.exported for tally in tallies), "dropped": dropped}
@@ -68,12 +72,16 @@ class Tracing:
     def open(
         self, name: str, start: int, attributes: Attributes, headers: Mapping[str, str] | None
     ) -> spans.RequestTrace:
-        """Its parent is in the HTTP headers, or without them the caller's current span."""
+        """Opens a request's span.
+
+        Its parent is in the HTTP `headers`, or if those are None it is the caller's current span.
+        """
         kind, parent = SpanKind.INTERNAL, None
         if headers is not None:
             kind, parent = SpanKind.SERVER, self._propagate.extract(headers, Context())
         span = self._tracer.start_span(name, parent, kind, spans.known(attributes), None, start)
-        # A span that no one exports would tell the next process not to sample.
+        # With tracing off, propagate the parent: an unsampled span would tell the next process not
+        # to sample.
         return spans.RequestTrace(
             span, set_span_in_context(span, parent) if self.enabled else parent
         )
@@ -81,11 +89,14 @@ class Tracing:
     def carrier(self, trace: spans.RequestTrace) -> dict[str, str]:
         """The headers with which another process joins the trace."""
         headers: dict[str, str] = {}
-        self._propagate.inject(headers, trace.onward)
+        self._propagate.inject(headers, trace.propagated)
         return headers
 
     def record(self, record: Record) -> None:
-        """Never blocks. Steps give way first, so that requests keep their traces."""
+        """Queues a record without blocking.
+
+        Under load, step records are dropped first, so that requests keep their traces.
+        """
         if self._records.qsize() < (_BACKLOG // 2 if isinstance(record, StepRecord) else _BACKLOG):
             self._records.put(record)
         else:
@@ -103,15 +114,17 @@ class Tracing:
             try:
                 match record:
                     case StepRecord():
-                        spans.emit_step(self._sure_tracer, self._ids, record)
+                        spans.emit_step(self._always_on_tracer, self._ids, record)
                     case DispatchRecord():
-                        spans.emit_dispatch(self._sure_tracer, self._ids, record)
+                        spans.emit_dispatch(self._always_on_tracer, self._ids, record)
                     case Execution():
-                        spans.emit_execution(self._sure_tracer, record)
+                        spans.emit_execution(self._always_on_tracer, record)
                     case RequestRecord():
                         spans.emit_request(self._tracer, record)
                     case StartupRecord() if "always_off" not in setting("OTEL_TRACES_SAMPLER"):
-                        spans.emit_startup(self._sure_tracer, record)  # A ratio would lose it.
+                        # Bypasses the sampler, since ratio sampling could drop the only start-up
+                        # span.
+                        spans.emit_startup(self._always_on_tracer, record)
             except Exception:
                 self._lost += 1
                 _log.exception("a span could not be made")

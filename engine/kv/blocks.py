@@ -1,12 +1,12 @@
-"""Who holds which KV block, and which blocks hold a known prefix."""
+"""Allocates KV blocks, counts their references, and keeps the prefix cache."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# A full block is known by the serial number of the prefix before it and by its own tokens. Serials
-# are never reused and the tokens are compared whole, so a hit can't be a collision.
+# A full block's key is the serial number of the prefix before it, and its own tokens. Serials are
+# never reused and the tokens are compared in full, so a hit can't be a hash collision.
 _Key = tuple[int, tuple[int, ...]]
 _EMPTY_PREFIX = 0
 
@@ -19,32 +19,37 @@ class _Cached:
 
 @dataclass(slots=True)
 class BlockTable:
-    """One sequence's hold on its blocks."""
+    """The KV blocks of one sequence, in order. A slot is one token's place in them."""
 
     blocks: list[int] = field(default_factory=list)
-    known: int = 0  # Leading blocks whose tokens the prefix cache knows.
-    serial: int = _EMPTY_PREFIX  # Of the prefix that those blocks hold.
-    drafted: int = 0  # Leading slots that a draft model has filled too.
+    known: int = 0  # The number of leading blocks whose tokens are in the prefix cache.
+    serial: int = _EMPTY_PREFIX  # Identifies the prefix that those blocks hold.
+    drafted: int = 0  # The number of leading slots that a draft model has also filled.
 
 
 @dataclass(frozen=True, slots=True)
 class BlockUse:
+    """Counts of the pool's blocks, for metrics and spans."""
+
     total: int
     active: int  # Held by a sequence.
     cached: int  # Held only by the prefix cache, and reclaimed on demand.
 
 
 class BlockPool:
-    """Blocks are numbered from 1. Block 0 takes the writes of padding."""
+    """Hands out KV blocks and reuses cached prefixes.
+
+    Blocks are numbered from 1. Padding tokens write to block 0.
+    """
 
     def __init__(self, total: int, block_size: int, prefix_cache: bool) -> None:
         self.total = total
         self.block_size = block_size
-        self.reached = 0  # No block above it has ever been given out.
+        self.reached = 0  # The highest block number ever allocated.
         self._prefix_cache = prefix_cache
         # A stack, so that memory which is already resident is used first.
         self._free = list(range(total, 0, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but unheld, oldest first.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but unreferenced, oldest first.
         self._holders: dict[int, int] = {}
         self._cached: dict[_Key, _Cached] = {}
         self._keys: dict[int, _Key] = {}
@@ -56,7 +61,7 @@ class BlockPool:
         return BlockUse(self.total, len(self._holders), len(self._idle))
 
     def open(self, tokens: Sequence[int], reusable: int | None = None) -> BlockTable | None:
-        """Blocks for all of `tokens`, starting with any cached ones; None if there aren't enough.
+        """Allocates blocks for all of `tokens`, cached ones first; None if too few are free.
 
         At most `reusable` tokens come from the cache. By default that is all but the last, whose
         logits are needed.
@@ -89,10 +94,10 @@ class BlockPool:
         return True
 
     def publish(self, table: BlockTable, tokens: Sequence[int], computed: int) -> None:
-        """Offers the full blocks among the first `computed` tokens to later requests."""
+        """Adds the full blocks among the first `computed` tokens to the prefix cache."""
         while self._prefix_cache and (table.known + 1) * self.block_size <= computed:
             key = self._next_key(table, tokens)
-            if key not in self._cached:  # Otherwise a neighbour computed the same block first.
+            if key not in self._cached:  # Otherwise another request computed this block first.
                 block = table.blocks[table.known]
                 self._cached[key] = _Cached(block, next(self._serials))
                 self._keys[block] = key
@@ -104,12 +109,16 @@ class BlockPool:
         table.drafted = slots
 
     def adopt_drafts(self, table: BlockTable, slots: int) -> None:
-        """Its blocks beyond the known ones came from a worker that had drafted `slots`."""
+        """Records that the prefill worker's draft model had filled `slots` of the table.
+
+        Only the blocks after the prefix hit were transferred, so this applies only if the local
+        draft model has filled the earlier ones.
+        """
         if slots > self.drafted(table) >= table.known * self.block_size:
             self.mark_drafted(table, slots)
 
     def drafted(self, table: BlockTable) -> int:
-        """The table's drafted slots, with those filled for others who share its blocks."""
+        """Counts the table's drafted slots, including those in blocks shared with others."""
         index = table.drafted // self.block_size
         while index < table.known and table.blocks[index] in self._drafted:
             index += 1
@@ -117,7 +126,10 @@ class BlockPool:
         return table.drafted
 
     def release(self, table: BlockTable) -> None:
-        """The only way back for a block. The tail goes first, to be evicted before its prefix."""
+        """Drops the table's references, which is the only way that a block returns to the pool.
+
+        The last block is released first, so that it is evicted before its prefix.
+        """
         while table.blocks:
             block = table.blocks.pop()
             self._holders[block] -= 1

@@ -16,6 +16,7 @@ NO_PREDICTOR = "has no multi-token-prediction layer; try --speculate ngram or dr
 
 @contextlib.contextmanager
 def in_draft_model() -> Iterator[None]:
+    """Attributes any StartupError in the block to `--draft-model`."""
     try:
         yield
     except StartupError as error:
@@ -24,8 +25,10 @@ def in_draft_model() -> Iterator[None]:
 
 @dataclass(frozen=True, slots=True)
 class DraftModel:
+    """The model that drafts: a separate checkpoint, or the target model's MTP layer."""
+
     spec: ModelSpec
-    checkpoint: Checkpoint | None  # None for a layer of the target's own.
+    checkpoint: Checkpoint | None  # None for the target model's own MTP layer.
 
     @classmethod
     def choose(

@@ -1,4 +1,4 @@
-"""Reads a model as the server would, one part at a time, and keeps none of it."""
+"""Reads a model as the server would, one part at a time, and discards the weights."""
 
 from collections.abc import Iterable
 from typing import Any, cast

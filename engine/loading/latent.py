@@ -12,13 +12,13 @@ from tailrace.engine.models.sources import Linear
 from tailrace.engine.models.spec import LayerSpec, ModelSpec
 from tailrace.kernels.interface import Norm
 
-_EPS = 1e-6  # Of the norms within attention, whatever the config has for the others.
+_EPS = 1e-6  # For the norms inside attention, whatever the config sets for the other norms.
 
 
 def latent_attention(
     at: Packer, shard: Shard, layer: LayerSpec, rope: Callable[[int], Tensor], out: object
 ) -> LatentAttention:
-    """`rope` gives the table for heads of a size."""
+    """Loads one layer's multi-head latent attention. `rope` maps a head size to its table."""
     spec = shard.whole
     assert spec.latent
     assert spec.rope
@@ -26,7 +26,7 @@ def latent_attention(
     rank, plain, rotary = latent.rank, latent.plain_dim, latent.rotary_dim
     order = spec.rope.order(rotary, latent.interleaved)
     if not latent.indexer:
-        at.rule_out("self_attn.indexer.wk.weight")
+        at.require_absent("self_attn.indexer.wk.weight")
 
     def norm(name: str, width: int) -> Norm:
         return Norm(at.vector(f"self_attn.{name}.weight", width), _EPS)
@@ -63,7 +63,7 @@ def latent_attention(
 
 
 def _indexer(at: Packer, spec: ModelSpec, rope: Callable[[int], Tensor]) -> Indexer:
-    """Its scores' constant factors are left out, since they change no ranking."""
+    """Loads the indexer. The scores' constant factors are left out, as they change no ranking."""
     assert spec.latent
     assert spec.latent.query_rank
     assert spec.indexer

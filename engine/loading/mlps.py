@@ -15,6 +15,8 @@ from tailrace.kernels.interface import ExpertShape
 
 @dataclass(frozen=True, slots=True)
 class MlpLoader:
+    """Loads this rank's shard of each layer's MLP. With a `coder`, MLPs are trellis-coded."""
+
     shard: Shard
     coder: Coder | None
     paths: ActivationPaths
@@ -26,7 +28,8 @@ class MlpLoader:
         source = self._single(
             at, "mlp", names.mlp_in, names.mlp_out, spec.intermediate, self.shard.channels
         )
-        # The few dense layers of an expert model weigh little, and every token takes them.
+        # An MoE model's dense layers stay uncoded: they are few, and every token passes through
+        # them.
         return self._coded(at, source) if self.coder and not spec.mixture else _plain(at, source)
 
     def _single(
@@ -60,7 +63,7 @@ class MlpLoader:
         name = "mlp.shared_experts"
         gate, up, down = (f"{name}.{part}_proj" for part in ("gate", "up", "down"))
         if not mixture.shared:
-            at.rule_out(f"{down}.weight")
+            at.require_absent(f"{down}.weight")
             return Mixture(router, routing, experts, None)
         source = self._single(
             at, name, (gate, up), down, mixture.shared, self.shard.shared_channels

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's modules, and hands them to a back end."""
+"""Reads a checkpoint's modules and packs them into a kernel back end's layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ ALL = slice(None)
 
 
 def chosen_rows(outputs: Sequence[int], rows: Sequence[slice]) -> slice | Tensor:
-    """Among matrices that are stored end to end."""
+    """Indexes the given `rows` of each of several matrices that are stored concatenated."""
     numbers = torch.split(torch.arange(sum(outputs)), list(outputs))
     chosen = torch.cat([own[part] for own, part in zip(numbers, rows, strict=True)])
     return ALL if len(chosen) == sum(outputs) else chosen
@@ -23,7 +23,7 @@ def chosen_rows(outputs: Sequence[int], rows: Sequence[slice]) -> slice | Tensor
 
 @dataclass(frozen=True, slots=True)
 class Packer:
-    """Names are relative to `at`."""
+    """Reads and packs the tensors under one name prefix, `at`."""
 
     files: Tensors
     kernels: Kernels[Any, Any]
@@ -34,8 +34,8 @@ class Packer:
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         return self.files.read(self.at + name, *shape, part=part)
 
-    def rule_out(self, name: str) -> None:
-        """To skip a tensor that the config has no place for would serve another model."""
+    def require_absent(self, name: str) -> None:
+        """Refuses a tensor that the config has no place for. Ignoring it would change the model."""
         if self.at + name in self.files:
             raise StartupError(f"the checkpoint has {self.at}{name}, but its config has none")
 
@@ -52,9 +52,12 @@ class Packer:
         rows: slice | Tensor = ALL,
         columns: slice = ALL,
     ) -> Linear:
-        """Ranks' products with their `columns` add up, so only the first has the bias."""
+        """Reads the given `rows` and `columns` of a linear layer.
+
+        When ranks split the columns their outputs are summed, so only the first rank gets the bias.
+        """
         if not bias:
-            self.rule_out(f"{name}.bias")
+            self.require_absent(f"{name}.bias")
         if self.transposed:
             weight = self.read(f"{name}.weight", inputs, outputs, part=(columns, rows)).T
         else:
@@ -70,7 +73,7 @@ class Packer:
         bias: bool,
         rows: Sequence[slice],
     ) -> Linear:
-        """Some `rows` of each of several matrices, which have a name each or one for all."""
+        """Concatenates the given `rows` of several matrices, stored separately or already fused."""
         if len(names) < len(outputs):
             return self.linear(names[0], sum(outputs), inputs, bias, chosen_rows(outputs, rows))
         each = zip(names, outputs, rows, strict=True)
@@ -79,5 +82,9 @@ class Packer:
         return Linear(torch.cat([p.weight for p in parts]), torch.cat(biases) if bias else None)
 
     def pack(self, linear: Linear, exact: bool = False) -> object:
-        """`exact` is for small matrices that make choices, where int8 would save nothing."""
+        """Packs a matrix for the kernels.
+
+        `exact` rules out int8, for small matrices such as routers, which make discrete choices and
+        would save nothing.
+        """
         return self.kernels.pack(linear.weight, linear.bias, int8=self.int8 and not exact)

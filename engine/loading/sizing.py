@@ -1,4 +1,4 @@
-"""Whether a model can run on a target with these settings, known before its weights are read."""
+"""Checks that a model can run on a device with these settings, before its weights are read."""
 
 import torch
 
@@ -14,6 +14,8 @@ from tailrace.engine.settings import EngineSettings, Resolved
 
 
 class Sizing:
+    """Works out this rank's shard, memory needs and limits from the model's config."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -32,7 +34,7 @@ class Sizing:
         )
         parallel = settings.tensor_parallel, settings.expert_parallel
         self.shard = Shard.of(checkpoint.spec, rank, *parallel, checkpoint.package is not None)
-        # A draft model is not divided.
+        # A separate draft model is not sharded.
         self._models = [(checkpoint, self.shard, settings.speculate == "mtp")]
         self._models += (
             [(draft_checkpoint, Shard.of(draft_checkpoint.spec), False)] if draft_checkpoint else []
@@ -70,7 +72,7 @@ class Sizing:
             bool(source.package) for source in (self._checkpoint, self._draft_checkpoint) if source
         ]
         if rank and settings.draft_model:
-            return  # Only rank 0 has opened it, and checks these.
+            return  # Only rank 0 opens the draft model, so it makes these checks.
         if settings.package_activations != "auto" and not any(packed):
             raise StartupError(f"--package-activations needs a package, and {location} is not one")
         if settings.weights == "int8" and all(packed):

@@ -1,4 +1,4 @@
-"""Where weights come from: a checkpoint's safetensors files, sharded or not, or chance."""
+"""Reads tensors from a checkpoint's safetensors files, or generates random ones."""
 
 import math
 import zlib
@@ -16,12 +16,12 @@ from tailrace.engine.models.sources import Part
 from tailrace.engine.models.spec import Names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_SCALES = "_scale_inv"  # After the name of an FP8 matrix.
+_SCALES = "_scale_inv"  # The suffix that names an FP8 matrix's scales.
 _BYTES_PER_ENTRY = 1 << 14  # Reading this much takes about as long as parsing a header's entry.
 
 
 class RandomTensors:
-    """For measuring speed. Each tensor depends only on its name, its part and the device."""
+    """Random weights for benchmarks. Each depends only on its name, its part and the device."""
 
     def __init__(self, names: Names, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
@@ -29,7 +29,7 @@ class RandomTensors:
         self._random = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
-        """Whatever is optional is absent."""
+        """Reports every optional tensor as absent."""
         return name == self._embedding
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
@@ -50,9 +50,10 @@ def _open(path: Path) -> Any:
 
 @dataclass(slots=True)
 class _Opened:
-    """While a file is open, the pages that were read stay resident beside their packed copy.
+    """An open safetensors file, which is closed once `bytes_left` more bytes have been read.
 
-    But each opening parses its header, which may list tens of thousands of experts' matrices.
+    While a file is open, the pages that were read stay resident beside their packed copy. But
+    reopening it parses its header again, which may list tens of thousands of expert matrices.
     """
 
     path: Path
@@ -61,6 +62,8 @@ class _Opened:
 
 
 class TensorFiles:
+    """Reads and validates tensors from a checkpoint's safetensors files."""
+
     def __init__(
         self, paths: list[Path], index: dict[str, Path] | None, fp8_block: tuple[int, int] | None
     ) -> None:
@@ -127,7 +130,7 @@ class TensorFiles:
         return tensor
 
     def _widen(self, name: str, codes: Tensor, part: Part, rows: int, columns: int) -> Tensor:
-        """The last blocks along either side may be partial."""
+        """Dequantizes `part` of a block-scaled FP8 matrix. Blocks at the edges may be partial."""
         height, width = codes.shape
         scales = self.read(name + _SCALES, -(-height // rows), -(-width // columns)).float()
         down, across = (*part, slice(None), slice(None))[:2]

@@ -23,6 +23,8 @@ from tailrace.kernels.interface import Heads, Kernels, Norm
 
 
 class WeightLoader:
+    """Reads one rank's weights and packs them into a Decoder."""
+
     def __init__(
         self,
         files: Tensors,
@@ -34,7 +36,10 @@ class WeightLoader:
         paths: ActivationPaths | None = None,
         parallel: Parallelism | None = None,
     ) -> None:
-        """With a `coder`, MLPs are trellis-coded, and run on `paths`. A `parallel` is for ranks."""
+        """With a `coder`, MLPs are trellis-coded and run on the activation `paths`.
+
+        With `parallel`, only this rank's shard is loaded.
+        """
         names = spec.names
         bare = f"{names.embedding}.weight" in files
         self._root = Packer(files, kernels, int8, "" if bare else names.prefix)
@@ -51,7 +56,7 @@ class WeightLoader:
         self._check_depth()
         spec = self._shard.spec
         layers = [self._layer(index, layer) for index, layer in enumerate(spec.layers)]
-        embedding, positions, final_norm, head = self._ends()
+        embedding, positions, final_norm, head = self._outer_weights()
         return Decoder(
             self._kernels,
             spec,
@@ -65,19 +70,20 @@ class WeightLoader:
         )
 
     def load_predictor(self, model: Decoder) -> Decoder:
-        """The first multi-token-prediction layer. It shares the model's embedding and head.
+        """Loads the first multi-token-prediction layer, which shares the embedding and head.
 
-        Its slot i takes token i + 1 and the model's state at position i, after the final norm, and
-        scores token i + 2. transformers numbers that slot i + 1, which rotation can't tell apart.
+        The layer's slot i takes token i + 1 and the model's hidden state at position i, after the
+        final norm, and scores token i + 2. transformers numbers that slot i + 1, which makes no
+        difference because RoPE depends only on relative positions.
         """
         merge, layer, final_norm = self._predictor(len(self._spec.layers))
         spec = model.spec.predictor
         return replace(model, spec=spec, layers=[layer], final_norm=final_norm, merge=merge)
 
     def parts(self) -> dict[str, Callable[[], object]]:
-        """Each reads its share of the checkpoint. Every multi-token-prediction layer has one."""
+        """Returns a function that loads each part: the tables, each layer and each MTP layer."""
         self._check_depth()
-        parts: dict[str, Callable[[], object]] = {"tables": self._ends}
+        parts: dict[str, Callable[[], object]] = {"tables": self._outer_weights}
         for index, layer in enumerate(self._spec.layers):
             parts[f"layer-{index}"] = partial(self._layer, index, layer)
         while self._predicts(index := len(parts) - 1):
@@ -93,7 +99,7 @@ class WeightLoader:
         if beyond in self._files and not self.has_predictor:
             raise StartupError(f"the checkpoint has {beyond}, but its config has {layers} layers")
 
-    def _ends(self) -> tuple[object, object | None, Norm, object]:
+    def _outer_weights(self) -> tuple[object, object | None, Norm, object]:
         spec, names, root = self._spec, self._spec.names, self._root
         positions = None
         if names.positions:
@@ -122,7 +128,11 @@ class WeightLoader:
         return replace(self._root, at=at, transposed=names.transposed)
 
     def _tables(self, final_norm: Norm) -> tuple[object, object]:
-        """As in transformers, a tied pair needs only one tensor, and stays apart if they differ."""
+        """Loads the embedding and the output head.
+
+        As in transformers, a tied pair needs only one tensor, and two that differ are kept
+        separate.
+        """
         spec = self._spec
         names = [f"{self._root.at}{spec.names.embedding}.weight", f"{spec.names.head}.weight"]
         if spec.tied_head:
@@ -162,7 +172,7 @@ class WeightLoader:
         own = [scaled(heads, dim) for heads in (shard.heads, shard.kv_heads, shard.kv_heads)]
         qkv = at.joined(names.qkv, sizes, spec.hidden, spec.qkv_bias, own)
         if not names.query_key_norms:
-            at.rule_out("self_attn.q_norm.weight")
+            at.require_absent("self_attn.q_norm.weight")
         gains = [at.vector(f"{name}.weight", dim) for name in names.query_key_norms or ()]
         if spec.rope and 2 * len(spec.rope.frequencies) < dim:
             order, rows = spec.rope.order(dim), torch.arange(spec.qkv_width).view(-1, dim)
@@ -174,7 +184,10 @@ class WeightLoader:
         return GroupedAttention(at.pack(qkv), heads, out)
 
     def _norm(self, at: Packer, name: str) -> Norm:
-        """The residual is kept divided by `embedding_scale`, which only the epsilon notices."""
+        """Loads a norm.
+
+        The residual is kept divided by `embedding_scale`, so the epsilon is scaled to match.
+        """
         spec, scale = self._spec, self._spec.embedding_scale
         weight = at.vector(f"{name}.weight", spec.hidden)
         bias = at.vector(f"{name}.bias", spec.hidden) if spec.layer_norm else None

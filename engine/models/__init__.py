@@ -1,1 +1,1 @@
-"""Model families, their checkpoints, and the one forward pass that they share."""
+"""Model families, their shapes, and the one forward pass that they share."""

@@ -15,7 +15,7 @@ _TYPES |= dict.fromkeys(("choices", "chosen"), torch.int32)
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    """Those that a model has no use for have no columns."""
+    """The preallocated [tokens, width] buffers of a forward pass. Unused ones have width 0."""
 
     residual: Tensor
     normed: Tensor
@@ -30,7 +30,7 @@ class Activations:
     weights: Tensor
     shared_expanded: Tensor
     shared_activated: Tensor
-    # Latent attention. A raw vector has yet to be normed.
+    # Latent attention. A `raw_` buffer holds a vector before its norm.
     raw_query: Tensor
     query: Tensor
     plain_queries: Tensor
@@ -40,7 +40,7 @@ class Activations:
     latent: Tensor
     rotary_key: Tensor
     latent_values: Tensor
-    # Its indexer.
+    # The sparse-attention indexer.
     index_queries: Tensor
     index_gains: Tensor
     raw_index_key: Tensor

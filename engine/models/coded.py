@@ -1,4 +1,4 @@
-"""A package's trellis-coded MLPs, and which of the two paths their tokens take."""
+"""Runs a package's trellis-coded MLPs, on float (a16) or int8 (a8) activations."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,10 @@ Path = Literal["a16", "a8"]
 
 @dataclass(slots=True)
 class ActivationPaths:
-    """Chooses the paths of a step, and notes those that were really launched or captured."""
+    """Chooses a step's activation paths, and records which were launched or captured.
+
+    In "split" mode, prompt tokens take a16 and all other tokens take a8.
+    """
 
     mode: Path | Literal["split"] = "a16"
     eager: Counter[tuple[str, Path]] = field(default_factory=Counter)  # Passes, by phase.
@@ -24,16 +27,16 @@ class ActivationPaths:
     def split(self) -> bool:
         return self.mode == "split"
 
-    def launch(self, marked: bool) -> tuple[Path, ...]:
+    def launch(self, prompts_marked: bool) -> tuple[Path, ...]:
         if self.mode != "split":
             paths: tuple[Path, ...] = (self.mode,)
         else:
-            paths = ("a16", "a8") if marked else ("a8",)
+            paths = ("a16", "a8") if prompts_marked else ("a8",)
         self._launched.update(paths)
         return paths
 
     def take(self) -> list[Path]:
-        """Those since the last call."""
+        """Returns the paths that were launched since the last call."""
         launched, self._launched = self._launched, set()
         return sorted(launched)
 
@@ -48,7 +51,7 @@ class ActivationPaths:
 
 @dataclass(frozen=True, slots=True)
 class CodedMlp:
-    """A dense MLP is one expert, which every token takes."""
+    """Trellis-coded experts. A dense MLP is a single expert that every token is routed to."""
 
     experts: object
     paths: ActivationPaths

@@ -1,4 +1,4 @@
-"""Sizes in a config that transformers accepts, but that describe no model."""
+"""Finds sizes in a config that transformers accepts, but that describe no valid model."""
 
 from collections.abc import Iterator
 from dataclasses import fields
@@ -7,7 +7,7 @@ from tailrace.engine.models.spec import ModelSpec
 
 
 def faults(spec: ModelSpec) -> Iterator[str]:
-    """Only the first is sure to make sense."""
+    """Yields what is wrong with the spec. Read only the first: later checks assume earlier ones."""
     mixture, latent, indexer = spec.mixture, spec.latent, spec.indexer
     for part in (spec, latent, indexer, *((mixture.shape, mixture.routing) if mixture else ())):
         sizes = {field.name: getattr(part, field.name) for field in fields(part)} if part else {}

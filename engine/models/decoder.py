@@ -22,6 +22,8 @@ def block_bytes(kernels: Kernels[Any, Any], spec: ModelSpec) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """One transformer block: attention and an MLP, each with the norm before it."""
+
     attention_norm: Norm
     attention: Sublayer
     mlp_norm: Norm
@@ -30,7 +32,7 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class MtpMerge:
-    """How a multi-token-prediction layer joins a token to the final state of the one before it."""
+    """The MTP weights that combine a token's embedding with the previous token's final state."""
 
     state_norm: Norm
     from_state: object
@@ -40,6 +42,8 @@ class MtpMerge:
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
+    """A loaded model, or one rank's shard of it: the packed weights and the forward pass."""
+
     kernels: Kernels[Any, Any]
     spec: ModelSpec
     embedding: object
@@ -47,8 +51,8 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     head: object
-    paths: ActivationPaths  # A draft model shares its target's.
-    parallel: Parallelism | None = None  # With other ranks, `spec` has only this one's widths.
+    paths: ActivationPaths  # A draft model shares the target model's.
+    parallel: Parallelism | None = None  # If set, `spec` has the widths of this rank's shard.
     merge: MtpMerge | None = None
 
     def allocate_caches(self, blocks: int) -> list[Any]:
@@ -62,13 +66,15 @@ class Decoder:
     def trunk(
         self, batch: Batch, caches: Sequence[object], buffers: Activations, states: bool = True
     ) -> Iterator[Launch]:
-        """Caches the batch's tokens. With `states`, it leaves their final ones in `buffers.normed`.
+        """Runs the layers over the batch and writes its KV cache.
 
-        The caller launches each attention and collective that it yields. All else depends only on
-        the number of tokens, so it can be captured in pieces for steps of any make-up. With
-        `merge`, the earlier states must be in `buffers.normed` to begin with.
+        With `states`, the final hidden states are left in `buffers.normed`. With `merge`, the
+        previous tokens' states must be in `buffers.normed` at the start.
+
+        Attention launches and collectives are yielded for the caller to run. Everything else
+        depends only on the token count, so it can be captured in pieces for any mix of requests.
         """
-        k, x, unused = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
+        k, x, remaining_caches = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
         if self.parallel and self.parallel.shard.by_tensor:
             yield self.parallel.embed(k, x.residual, self.embedding, batch.tokens)
         else:
@@ -84,19 +90,20 @@ class Decoder:
 
         for layer in self.layers:
             k.norm(x.normed, x.residual, delta, layer.attention_norm)
-            attention = layer.attention.run(k, x, unused, batch)
+            attention = layer.attention.run(k, x, remaining_caches, batch)
             if layer is self.layers[-1] and not states:
                 next(iter(attention))  # The last cache is written, and nothing reads the rest.
                 return
             yield from attention
             k.norm(x.normed, x.residual, delta := x.delta, layer.mlp_norm)
-            yield from layer.mlp.run(k, x, unused, batch)
+            yield from layer.mlp.run(k, x, remaining_caches, batch)
         k.norm(x.normed, x.residual, x.delta, self.final_norm)
 
     def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> list[Collective]:
-        """After the trunk, writes the logits [N, vocab] of the batch's picks.
+        """After `trunk`, writes the logits [N, vocab] of the batch's picks.
 
-        It leaves their states in `buffers.delta`. The caller launches what it returns.
+        The picks' hidden states are left in `buffers.delta`. The caller runs the returned
+        collectives.
         """
         picked = buffers.delta[: len(batch.picks)]
         self.kernels.select(picked, buffers.normed, batch.picks)

@@ -1,8 +1,8 @@
 """The kinds of attention and of MLP. Each reads `normed` and writes `delta`.
 
-Matrices are whatever the back end packed. An attention takes its caches from those of the whole
-model, writes them, and then yields the launches whose grids depend on more than the number of
-tokens.
+A matrix is an opaque object that the back end packed. An attention layer takes its caches from an
+iterator over the whole model's, writes them, and then yields the launches whose grids depend on
+more than the number of tokens.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -31,7 +31,7 @@ Attention = Callable[[Batch], None]
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    """Work that waits for other ranks, so that no graph can hold it."""
+    """Work that waits for other ranks, and so can't be captured in a graph."""
 
     run: Callable[[], None]
 
@@ -43,6 +43,8 @@ Launch = Attention | Collective
 
 
 class Sublayer(Protocol):
+    """A layer's attention or MLP. `run` yields the launches that the caller must make."""
+
     def run(
         self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
     ) -> Iterable[Launch]: ...
@@ -50,6 +52,8 @@ class Sublayer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class GroupedAttention:
+    """Multi-head or grouped-query attention over the paged KV cache."""
+
     qkv: object
     heads: Heads
     out: object
@@ -65,6 +69,8 @@ class GroupedAttention:
 
 @dataclass(frozen=True, slots=True)
 class Indexer:
+    """Selects the top-k cached positions that each query attends to in sparse latent attention."""
+
     queries: object
     gains: object
     key: object
@@ -86,9 +92,12 @@ class Indexer:
 
 @dataclass(frozen=True, slots=True)
 class LatentAttention:
-    """Always the absorbed form: queries go to the latent space, and no key is ever expanded."""
+    """Multi-head latent attention (MLA), always in the absorbed form.
 
-    query: tuple[object, Norm] | None  # The low-rank step on the way to the queries.
+    Queries are projected into the latent space, and no key is ever expanded.
+    """
+
+    query: tuple[object, Norm] | None  # The queries' low-rank down projection and its norm.
     plain_queries: object
     rotary_queries: object
     latent: object
@@ -123,7 +132,7 @@ class LatentAttention:
 
         if self.indexer:
             yield from self.indexer.run(k, x, next(caches), batch)
-        chosen = x.chosen if x.chosen.shape[1] else None  # By the latest layer with an indexer.
+        chosen = x.chosen if x.chosen.shape[1] else None  # Set by the latest indexer.
         queries = x.absorbed, x.rotary_queries
         yield partial(k.attend_latent, x.latent_values, *queries, cache, self.scale, chosen)
         k.linear_heads(x.attended, x.latent_values, self.values)
@@ -132,6 +141,8 @@ class LatentAttention:
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
+    """A dense MLP. `expand` is the up projection, after any gate, and `reduce` the down one."""
+
     expand: object
     activation: Activation
     reduce: object
@@ -150,6 +161,8 @@ class Mlp:
 
 @dataclass(frozen=True, slots=True)
 class Mixture:
+    """A mixture of experts: a router, the routed experts and an optional shared expert."""
+
     router: object
     routing: Routing
     experts: object  # Or a CodedMlp.
@@ -162,7 +175,7 @@ class Mixture:
         return ()
 
     def route(self, k: Kernels[Any, Any], x: Activations, in_prompt: Tensor | None) -> None:
-        """Also runs the shared expert."""
+        """Chooses each token's experts and their weights, and runs the shared expert."""
         k.linear(x.routed, x.normed, self.router)
         k.route(x.choices, x.weights, x.routed, self.routing)
         if isinstance(self.shared, Mlp):

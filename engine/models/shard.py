@@ -10,7 +10,7 @@ from tailrace.kernels.trellis import ATOM
 
 
 def spans(count: int, parts: int) -> list[range]:
-    """As even as can be. None is longer than the first."""
+    """Splits `range(count)` into `parts` ranges as evenly as possible. The first is a longest."""
     return [range(*ends) for ends in pairwise(-(-count * i // parts) for i in range(parts + 1))]
 
 
@@ -20,13 +20,15 @@ def scaled(span: range, size: int = 1) -> slice:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """The ranges of a model that one rank holds under tensor and expert parallelism."""
+
     whole: ModelSpec
     by_tensor: bool
     by_expert: bool
     vocab: range
     heads: range
     kv_heads: range
-    channels: range  # Of a dense MLP.
+    channels: range  # Intermediate channels of a dense MLP.
     experts: range
     expert_channels: range
     shared_channels: range
@@ -35,7 +37,11 @@ class Shard:
     def of(
         cls, spec: ModelSpec, rank: int = 0, tensor: int = 1, expert: int = 1, coded: bool = False
     ) -> Self:
-        """`tensor` and `expert` are each 1 or the number of ranks. `coded` MLPs split by atoms."""
+        """Computes a rank's shard.
+
+        `tensor` and `expert` are each 1 or the number of ranks. `coded` MLPs split only between
+        atoms, the groups of `ATOM` channels that are coded together.
+        """
         mixture, index = spec.mixture, rank % tensor
         count = mixture.shape.count if mixture else 0
         if expert > max(count, 1):
@@ -50,7 +56,7 @@ class Shard:
             return range(own.start * unit, min(own.stop * unit, width))
 
         dense = not all(layer.sparse for layer in spec.layers)
-        within = 1 if expert > 1 else tensor  # An expert is split only if it has no one owner.
+        within = 1 if expert > 1 else tensor  # Expert parallelism keeps each expert whole.
         return cls(
             spec,
             tensor > 1,
@@ -65,7 +71,11 @@ class Shard:
 
     @property
     def spec(self) -> ModelSpec:
-        """With this rank's widths. It still routes among all experts, and samples all ids."""
+        """The spec with this rank's widths.
+
+        The expert count and the vocabulary stay whole, since a rank routes among all experts and
+        samples among all ids.
+        """
         if mixture := self.whole.mixture:
             shape = replace(mixture.shape, intermediate=len(self.expert_channels))
             mixture = replace(mixture, shape=shape, shared=len(self.shared_channels))
@@ -73,7 +83,10 @@ class Shard:
         return replace(self.whole, intermediate=len(self.channels), mixture=mixture, **sizes)  # type: ignore[arg-type]
 
     def parameters(self, predicts: bool) -> tuple[int, int]:
-        """Those that a package would code, and the others. `predicts` adds the MTP layer's."""
+        """Counts this rank's parameters, as (those a package would trellis-code, the rest).
+
+        `predicts` includes the MTP layer.
+        """
         spec, mixture = replace(self.spec, vocab=len(self.vocab)), self.spec.mixture
         total, layers = spec.matrix_parameters, spec.layers
         if predicts:
@@ -93,7 +106,11 @@ def _refuse(tensor: int, what: str) -> None:
 
 
 def _heads(spec: ModelSpec, index: int, parts: int) -> tuple[range, range]:
-    """A rank takes whole KV heads. Where ranks outnumber them, they split each one's queries."""
+    """Returns a rank's query heads and KV heads.
+
+    KV heads are never split. Where ranks outnumber them, several ranks hold the same KV head and
+    divide its query heads.
+    """
     if parts > spec.heads:
         _refuse(parts, f"only {spec.heads} attention heads")
     kv_heads = spec.heads if spec.latent else spec.kv_heads

@@ -11,20 +11,24 @@ from tailrace.kernels.interface import ExpertShape
 from tailrace.kernels.trellis import CodedWeights
 
 Part = tuple[slice | Tensor, ...]
-"""Indexes a tensor's first dimensions. At most one is a tensor of indices."""
+"""Indexes a tensor's first dimensions. At most one element is a tensor of indices."""
 
 
 class Tensors(Protocol):
+    """A source of named weights, such as a checkpoint's files or a package."""
+
     dtype: torch.dtype
 
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        """`shape` is that of the whole."""
+        """Reads `part` of a tensor. `shape` is the expected shape of the whole tensor."""
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
+    """A linear layer's weight and bias before packing. Indexing it selects outputs."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
 
@@ -40,14 +44,19 @@ class MlpSource:
     shape: ExpertShape
     gated: bool
     biased: bool
-    read: Callable[[], Iterator[tuple[Linear, Linear]]]  # Each expert's first and last matrix.
-    # Those that this rank holds, and that `read` gives. `shape` is that of the whole.
+    # Yields each expert's up (with any gate) and down projections.
+    read: Callable[[], Iterator[tuple[Linear, Linear]]]
+    # The experts and channels that this rank holds and `read` yields. `shape` is unsharded.
     experts: range
     channels: range
 
     @property
     def own_shape(self) -> ExpertShape:
-        """A rank with only some of the experts is given each choice as a token of its own."""
+        """The shape of this rank's shard.
+
+        A rank with only some of the experts receives each (token, expert) pair as a token of its
+        own, so one expert is active.
+        """
         active = self.shape.active if len(self.experts) == self.shape.count else 1
         sizes = len(self.experts), active, self.shape.hidden, len(self.channels)
         return ExpertShape(*sizes, self.shape.activation)

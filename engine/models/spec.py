@@ -11,7 +11,7 @@ from tailrace.kernels.interface import Activation, CacheShape, ExpertShape, Rout
 class Names:
     """Module names in the checkpoint. Those from `attention_norm` on are within a layer."""
 
-    prefix: str  # Before all but the head; checkpoints saved from the bare decoder lack it.
+    prefix: str  # Precedes every name but the head's. A bare decoder's checkpoint lacks it.
     embedding: str
     final_norm: str
     layers: str
@@ -19,7 +19,7 @@ class Names:
     qkv: tuple[str, ...]  # Joined along their outputs.
     attention_out: str
     mlp_norm: str
-    mlp_in: tuple[str, ...]  # Likewise: the gate, if there is one, then the rest.
+    mlp_in: tuple[str, ...]  # Also joined: the gate projection, if any, then the up projection.
     mlp_out: str
     query_key_norms: tuple[str, str] | None = None
     positions: str | None = None
@@ -29,7 +29,10 @@ class Names:
 
 @dataclass(frozen=True, slots=True)
 class ExpertNames:
-    """Within a layer. `{}` is an expert's number; without it, one tensor holds them all."""
+    """Module names of a mixture of experts, within a layer.
+
+    `{}` stands for an expert's number. Without it, one tensor holds all the experts.
+    """
 
     router: str = "mlp.gate"
     expand: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj")
@@ -38,23 +41,31 @@ class ExpertNames:
 
 @dataclass(frozen=True, slots=True)
 class MixtureSpec:
+    """The names, sizes and routing of a model's mixture-of-experts layers."""
+
     names: ExpertNames
     shape: ExpertShape
-    routing: Routing  # With a sigmoid, the checkpoint has a bias to add to it.
+    routing: Routing  # With sigmoid scores, the loader fills in the checkpoint's correction bias.
     shared: int = 0  # The intermediate size of the expert that every token takes.
 
 
 @dataclass(frozen=True, slots=True)
 class IndexerSpec:
+    """The sizes of the indexer that selects positions for sparse attention."""
+
     heads: int
     head_dim: int
-    most: int  # Positions that a query attends to.
+    most: int  # The top-k: how many positions a query attends to.
     interleaved: bool
 
 
 @dataclass(frozen=True, slots=True)
 class LatentSpec:
-    """DeepSeek's attention (arXiv 2405.04434). The model's `head_dim` is that of its values."""
+    """DeepSeek's multi-head latent attention (arXiv 2405.04434).
+
+    The model's `head_dim` is that of the values. `plain_dim` is the part of a query or key that
+    RoPE does not rotate.
+    """
 
     rank: int
     query_rank: int | None
@@ -66,14 +77,19 @@ class LatentSpec:
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
+    """The settings that may differ from layer to layer. `scale` multiplies attention scores."""
+
     scale: float
     window: int | None = None
-    sparse: bool = False  # Its MLP is the mixture.
-    indexes: bool = False  # It has an indexer. If only an earlier layer does, it shares that one.
+    sparse: bool = False  # The layer's MLP is a mixture of experts.
+    # The layer has an indexer. Otherwise it reuses an earlier layer's, if any.
+    indexes: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
+    """A model's architecture, in terms that are the same for every family."""
+
     names: Names
     vocab: int
     context: int
@@ -94,10 +110,10 @@ class ModelSpec:
     mixture: MixtureSpec | None = None
     latent: LatentSpec | None = None
     embedding_scale: float = 1.0
-    delta_scale: float = 1.0  # Of what each attention and MLP adds to the residual.
+    delta_scale: float = 1.0  # Scales what each attention and MLP adds to the residual.
     logit_scale: float = 1.0
     predicts: bool = False  # A multi-token-prediction layer may follow the last one.
-    transceiver: Literal["nixl"] | None = None  # What it prefers for moving KV blocks.
+    transceiver: Literal["nixl"] | None = None  # The family's preferred way to transfer KV blocks.
 
     @property
     def predictor(self) -> Self:
@@ -126,7 +142,7 @@ class ModelSpec:
 
     @property
     def latent_widths(self) -> list[int]:
-        """Of the vectors that latent attention caches for a token, layer after layer."""
+        """The width of each vector that latent attention caches for a token, in layer order."""
         widths = []
         for layer in self.layers if self.latent else ():
             assert self.latent

@@ -1,1 +1,1 @@
-"""Sealed, trellis-coded models. docs/packages.md specifies their format."""
+"""Reads and writes packages: hash-verified, trellis-coded models (see docs/packages.md)."""

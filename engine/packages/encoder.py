@@ -1,4 +1,4 @@
-"""From an MLP's weights to their trellis code: scale, rotate, search, and scale again."""
+"""Encodes an MLP's weights as a trellis code: scale, rotate, search, and scale again."""
 
 import zlib
 from collections.abc import Callable
@@ -39,7 +39,10 @@ _TINY = 1e-18
 def encode_mlp(
     source: MlpSource, bits: int, kernels: CpuKernels, advance: Callable[[], None] = lambda: None
 ) -> CodedWeights:
-    """Reads the experts twice, one at a time. `advance` follows each one's search."""
+    """Encodes an MLP or a layer's experts.
+
+    The experts are read twice, one at a time. `advance` is called after each expert is encoded.
+    """
     random = torch.Generator().manual_seed(zlib.crc32(source.name.encode()))
     input_scales, output_scales = _hidden_scales(source, DEVIATIONS[bits], random)
     divisors = torch.stack([input_scales] * (1 + source.gated) + [output_scales])[:, None]
@@ -75,11 +78,11 @@ def _signs(*shape: int, random: torch.Generator) -> Tensor:
 
 
 def _hidden_scales(source: MlpSource, deviation: float, random: torch.Generator) -> Tensor:
-    """Random signs, times the root of the size of the weights at each input and each output.
+    """Returns a scale for each hidden input and output: a random sign times sqrt(weights' RMS).
 
-    The root minimizes the expected error where nothing is known of the activations. The outputs'
-    also take the weights' overall size, which leaves what the last matrix reads near its usual
-    size, and so within float16.
+    The square root minimizes the expected error when nothing is known of the activations. The
+    output scales also absorb the weights' overall magnitude, which keeps the down projection's
+    input near its usual size, and so within float16.
     """
     squares = torch.zeros(2, source.shape.hidden)
     for expand, reduce in source.read():
@@ -95,7 +98,7 @@ def _hidden_scales(source: MlpSource, deviation: float, random: torch.Generator)
 def _encode_atoms(
     rows: Tensor, bits: int, kernels: CpuKernels, random: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """`rows` is as from `_by_channel`. Returns the codes and the scales."""
+    """Returns the codes and the scales for `rows`, which has the layout of `_by_channel`."""
 
     def normalized(x: Tensor, *dims: int) -> Tensor:
         return x / x.square().mean(dims, keepdim=True).sqrt().clamp_min(_TINY)

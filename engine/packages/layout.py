@@ -1,4 +1,7 @@
-"""How weights lie in a package's tensors: coded MLPs as atoms, and other matrices as int8."""
+"""Converts weights to and from a package's tensors: MLPs as atoms, other matrices as int8.
+
+An atom is `ATOM` intermediate channels of one expert, which are coded and hashed together.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,8 +15,8 @@ from tailrace.engine.packages.manifest import Descriptor
 from tailrace.kernels.trellis import ATOM, STREAMS, Code, CodedWeights
 
 INT8_GROUP = 32
-INT8_SCALES = ".scales"  # After the name of an int8 matrix.
-_SLICE = 1 << 22  # Weights at a time, which bounds the temporaries.
+INT8_SCALES = ".scales"  # The suffix that names an int8 matrix's scales.
+_SLICE = 1 << 22  # Weights converted at a time, which bounds the temporaries.
 
 
 def describe(source: MlpSource) -> Descriptor:
@@ -22,7 +25,7 @@ def describe(source: MlpSource) -> Descriptor:
 
 
 def _fields(mlp: Descriptor, bits: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """An atom's codes, its scales and its biases."""
+    """The shapes and dtypes of an atom's codes, scales and biases."""
     matrices, blocks = 2 + mlp.gated, -(-mlp.hidden // ATOM)
     fields: list[tuple[tuple[int, ...], torch.dtype]]
     fields = [((matrices, blocks, bits, STREAMS), torch.uint8), ((matrices, ATOM), torch.float32)]
@@ -34,7 +37,7 @@ def _sizes(mlp: Descriptor, bits: int) -> list[int]:
 
 
 def mlp_tensors(mlp: Descriptor, bits: int) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """The type and shape of each, by what follows the MLP's name."""
+    """The dtype and shape of each of a coded MLP's tensors, by the suffix of its name."""
     atoms = mlp.experts, -(-mlp.intermediate // ATOM), sum(_sizes(mlp, bits))
     vectors = ["input_scales", "output_scales"] + ["output_bias"] * mlp.biased
     vector = "F32", (mlp.hidden + -mlp.hidden % ATOM,)
@@ -66,7 +69,7 @@ def _slices(rows: int, columns: int) -> list[slice]:
 
 
 def store_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Its codes, and a bfloat16 scale for each group along a row."""
+    """Quantizes a matrix to int8 codes, with a bfloat16 scale for each group along a row."""
     rows, columns = matrix.shape
     codes = torch.empty(rows, columns, dtype=torch.int8)
     scales = torch.empty(rows, -(-columns // INT8_GROUP), dtype=torch.bfloat16)
@@ -82,6 +85,6 @@ def store_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def restore_int8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     matrix = torch.empty(codes.shape, dtype=dtype)
     for part in _slices(*codes.shape):
-        spread = scales[part].float().repeat_interleave(INT8_GROUP, 1)
-        matrix[part] = codes[part] * spread[:, : codes.shape[1]]
+        expanded = scales[part].float().repeat_interleave(INT8_GROUP, 1)
+        matrix[part] = codes[part] * expanded[:, : codes.shape[1]]
     return matrix

@@ -1,4 +1,4 @@
-"""What a package says that it holds."""
+"""Parses and validates a package's manifest, whose JSON keys are the field names here."""
 
 import dataclasses
 import hashlib
@@ -15,7 +15,7 @@ from tailrace.kernels.trellis import LARGEST_LEVEL, TAPS, Code
 
 SCHEMA = "tailrace-package/1"
 MANIFEST, MARKER = "tailrace-manifest.json", "tailrace-complete"
-IGNORED = (".cache", ".gitattributes")  # What a download from a hub leaves.
+IGNORED = (".cache", ".gitattributes")  # Left behind by a download from a hub.
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 DTYPES = FLOATS | {"I8": torch.int8, "U8": torch.uint8}
 
@@ -26,12 +26,16 @@ def sha256(content: Any) -> str:
 
 @dataclass(frozen=True, slots=True)
 class FileEntry:
+    """One file's size in bytes, and its hash."""
+
     size: int
     sha256: str
 
 
 @dataclass(frozen=True, slots=True)
 class TensorEntry:
+    """One tensor's file, type, shape and hash."""
+
     file: str
     dtype: str
     shape: tuple[int, ...]
@@ -44,7 +48,7 @@ class TensorEntry:
 
 @dataclass(frozen=True, slots=True)
 class Descriptor:
-    """Of a layer's experts, or of one MLP."""
+    """The shape of a layer's experts, or of one MLP."""
 
     experts: int
     hidden: int
@@ -55,12 +59,16 @@ class Descriptor:
 
 @dataclass(frozen=True, slots=True)
 class MlpEntry:
+    """One coded MLP's shape, and the hashes of its atoms."""
+
     descriptor: Descriptor
-    atoms: tuple[str, ...]  # The SHA-256 of each, expert after expert.
+    atoms: tuple[str, ...]  # Each atom's SHA-256, expert after expert.
 
 
 @dataclass(frozen=True, slots=True)
 class Contents:
+    """The files, tensors and coded MLPs of a package or of one part of it, by name."""
+
     files: dict[str, FileEntry]
     tensors: dict[str, TensorEntry]
     mlps: dict[str, MlpEntry]
@@ -73,9 +81,11 @@ class Contents:
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
+    """Describes a package and hashes all that it holds. The manifest's SHA-256 is the digest."""
+
     schema: str
     family: str
-    dtype: str  # Of the model that was packed.
+    dtype: str  # The dtype of the model that was packed.
     code: Code
     contents: Contents
 
@@ -127,19 +137,19 @@ def _check_name(name: str) -> None:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Other readers might keep the other one."""
+    """Refuses a repeated key, since JSON parsers disagree on which value to keep."""
     if len(members := dict(pairs)) < len(pairs):
         raise ValueError("an object in it repeats a key")
     return members
 
 
 def dump(value: Any) -> bytes:
-    """Of a dataclass. Equal values give equal bytes."""
+    """Serializes a dataclass as JSON. Equal values give equal bytes."""
     return json.dumps(dataclasses.asdict(value), sort_keys=True, indent=1).encode() + b"\n"
 
 
 def build(kind: Any, raw: object, where: str) -> Any:
-    """JSON's values as the dataclass `kind`, with no member missing, unknown or of another type."""
+    """Converts parsed JSON to the type `kind`, refusing missing, unknown or mistyped members."""
     if dataclasses.is_dataclass(kind) and isinstance(raw, dict):
         types = {field.name: field.type for field in dataclasses.fields(kind)}
         for name in sorted(types.keys() ^ raw.keys()):

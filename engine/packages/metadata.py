@@ -14,7 +14,10 @@ _TOKENIZER_ARGUMENTS = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 class MetadataFiles:
-    """Their folder is private, so that no one else can change them. It goes with this object."""
+    """Copies a package's config and tokenizer files into a temporary folder.
+
+    The folder is private, so that no one else can change them, and is deleted with this object.
+    """
 
     def __init__(self, sealed: SealedFolder, names: Collection[str]) -> None:
         try:
@@ -32,7 +35,7 @@ class MetadataFiles:
 
 
 def _without_paths(content: bytes) -> bytes:
-    """These members could have transformers open a file that the seal does not cover."""
+    """Drops the members that could make transformers open a file that is not in the manifest."""
     try:
         members = json.loads(content).items()
     except (ValueError, AttributeError, RecursionError):

@@ -19,7 +19,10 @@ from tailrace.kernels.trellis import ATOM, CodedWeights
 
 
 class Package:
-    """`Tensors`, and a `Coder`. Opening one checks that its descriptors agree with its tensors."""
+    """Serves a package's weights to the loader: it implements `Tensors`, and `coded` is a `Coder`.
+
+    Opening one checks that its descriptors agree with its tensors.
+    """
 
     def __init__(self, sealed: SealedFolder, family: str, spec: ModelSpec) -> None:
         manifest = sealed.manifest
@@ -39,12 +42,12 @@ class Package:
 
     @property
     def stored_bytes(self) -> int:
-        """Of the files that hold its weights."""
+        """The total size of the files that hold the weights."""
         files = self.sealed.manifest.contents.files
         return sum(files[name].size for name in {tensor.file for tensor in self._tensors.values()})
 
     def resident_bytes(self, int8_bytes: float, predicts: bool, shard: Shard) -> int:
-        """Of a rank's share. `predicts` adds the first multi-token-prediction layer."""
+        """The memory that a rank's shard takes once loaded. `predicts` adds the first MTP layer."""
         both = shard.parameters(predicts), Shard.of(shard.whole).parameters(predicts)
         coded, other = (own / max(whole, 1) for own, whole in zip(*both, strict=True))
         factors = {"U8": coded, "I8": other * int8_bytes}
@@ -57,7 +60,7 @@ class Package:
         return name in self._tensors
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        """A tensor has one hash, so it is read whole."""
+        """Reads the whole tensor before taking `part`, since one hash covers all of it."""
         entry = self._tensors.get(name)
         if entry and entry.dtype == "I8" and len(shape) == 2:
             self._expect(name, "I8", shape, "config.json")
@@ -80,7 +83,7 @@ class Package:
         stored = {part: self.tensor(f"{name}.{part}") for part in parts if part != "atoms"}
         first, end = source.channels.start, source.channels.stop
         stored["atoms"] = self.atoms(name, source.experts, range(first // ATOM, -(-end // ATOM)))
-        if first:  # Ranks' results add up.
+        if first:  # The ranks' outputs are summed, so only the first adds the bias.
             stored.pop("output_bias", None)
         weights = layout.restore_mlp(stored, wanted, self.code)
         for floats in (weights.scales, weights.biases):
@@ -88,7 +91,7 @@ class Package:
         return weights
 
     def atoms(self, mlp: str, experts: range, atoms: range) -> Tensor:
-        """Reads and verifies these alone. [experts, atoms, bytes]"""
+        """Reads and verifies only the given atoms. Returns [experts, atoms, bytes]."""
         self._used.add(name := f"{mlp}.atoms")
         _, each, size = self._tensors[name].shape
         taken = torch.empty(len(experts), len(atoms), size, dtype=torch.uint8)
@@ -106,13 +109,13 @@ class Package:
         return tensor
 
     def check_all_used(self, predictors: int) -> None:
-        """After loading. To skip a tensor would serve another model than was sealed."""
+        """Checks that loading read every tensor. Skipping one would serve a different model."""
         for name in self._within(predictors):
             if name not in self._used:
                 raise self._disagrees("config.json", f"it has {name}, but the model has none")
 
     def _within(self, predictors: int) -> Iterator[str]:
-        """All tensors but those of the later multi-token-prediction layers."""
+        """Yields every tensor's name, except in the MTP layers after the first `predictors`."""
         spec = self._spec
         for name in self._tensors:
             layer = re.match(rf"(?:.*\.)?{spec.names.layers}\.([0-9]{{1,6}})\.", name)

@@ -1,4 +1,4 @@
-"""Opens a package's files beneath its root, and gives out only bytes that match the manifest."""
+"""Reads a package's files without leaving its folder, and verifies them against the manifest."""
 
 import hashlib
 import json
@@ -22,25 +22,30 @@ from tailrace.engine.packages.manifest import (
     sha256,
 )
 
-LARGEST_DOCUMENT = 256 << 20  # The manifest, a tensor file's header, or a file that has no tensors.
+# The most bytes in the manifest, in a tensor file's header, or in a file without tensors.
+LARGEST_DOCUMENT = 256 << 20
 _PIECE = 8 << 20
 _CHANGED = "it has changed: its SHA-256 differs from the manifest's"
 
 
 def looks_sealed(folder: Path) -> bool:
-    """A package that is unfinished or has lost its seal counts, so that it is refused as one."""
+    """Whether the folder holds a package.
+
+    An unfinished one, or one without its manifest and marker, counts too, so that it is refused as
+    a package.
+    """
     if any(os.path.lexists(folder / name) for name in (MANIFEST, MARKER)):
         return True
     return any(folder.glob("packed-*.safetensors")) and not any(folder.glob("model.safetensors*"))
 
 
 def marker_for(digest: str) -> bytes:
-    """As sha256sum would print it."""
+    """The completion marker's content, which is the line that sha256sum prints for the manifest."""
     return f"{digest}  {MANIFEST}\n".encode()
 
 
 class _Root:
-    """Every name is one component, and is resolved against the folder as it was first opened."""
+    """An open folder. Names are single path components, resolved against its file descriptor."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -68,7 +73,7 @@ class _Root:
         return found.st_size
 
     def read_into(self, buffer: Any, name: str, offset: int) -> None:
-        """A copy, never a mapping: a mapped page would follow later changes to its file."""
+        """Copies instead of mapping, since a mapped page would follow later changes to its file."""
         rest = memoryview(buffer).cast("B")
         try:
             # Without O_NONBLOCK, a pipe that was swapped in would hang here.
@@ -110,12 +115,15 @@ def _read_manifest(root: _Root, pinned: str | None) -> tuple[str, Manifest]:
 
 
 def listed_files(folder: Path, pinned: str | None) -> list[str]:
-    """For a download that has only the marker and the manifest so far."""
+    """Lists a package's files, for a download that so far has only the marker and the manifest."""
     return list(_read_manifest(_Root(folder), pinned)[1].contents.files)
 
 
 class SealedFolder:
-    """Opening one checks the marker, the manifest and every file's name and size."""
+    """Verified access to a package's files and tensors.
+
+    Opening one checks the marker, the manifest and every file's name and size.
+    """
 
     def __init__(self, folder: Path, pinned: str | None = None) -> None:
         self.folder, self._root = folder, _Root(folder)
@@ -137,7 +145,7 @@ class SealedFolder:
         return content
 
     def check_files(self) -> None:
-        """Hashes each one whole, and compares the tensors that it holds with the manifest."""
+        """Hashes every file in full, and compares the tensors that it holds with the manifest."""
         piece = memoryview(bytearray(_PIECE))
         for name, entry in self._files.items():
             hashed = hashlib.sha256()
@@ -155,7 +163,7 @@ class SealedFolder:
                 self._locate_tensors(name)
 
     def tensor(self, name: str) -> Tensor:
-        """Once they are located. What is hashed here is the very memory that is returned."""
+        """Reads a tensor, after `locate_tensors`. The memory that is hashed is the one returned."""
         entry = self.manifest.contents.tensors[name]
         raw = self.unchecked(name, 0, entry.size)
         if sha256(raw.numpy()) != entry.sha256:
@@ -163,7 +171,7 @@ class SealedFolder:
         return raw.view(DTYPES[entry.dtype]).view(entry.shape)
 
     def unchecked(self, name: str, start: int, size: int) -> Tensor:
-        """Bytes of a tensor, for a caller that has their own hash."""
+        """Reads bytes of a tensor unverified, for a caller that checks their hash itself."""
         raw, file = torch.empty(size, dtype=torch.uint8), self.manifest.contents.tensors[name].file
         self._root.read_into(raw.numpy(), file, self._offsets[name] + start)
         return raw
@@ -173,9 +181,9 @@ class SealedFolder:
         return PackageError(file, f"{part} has changed: its SHA-256 differs from the manifest's")
 
     def _locate_tensors(self, file: str) -> None:
-        """safetensors' own reader opens a path and maps it, so the header is read here.
+        """Parses a safetensors header, since that library's reader would open a path and map it.
 
-        It is not trusted: wherever it points, a tensor's bytes must have their hash.
+        The header is not trusted: wherever it points, a tensor's bytes must match their hash.
         """
         path, size = self.folder / file, self._files[file].size
         listed = {n: t for n, t in self.manifest.contents.tensors.items() if t.file == file}

@@ -1,4 +1,4 @@
-"""The folder of a package that is being written: atomic files, a journal, and last the seal."""
+"""Writes a package's folder resumably: atomic files, a journal, and last the completion marker."""
 
 import contextlib
 import fcntl
@@ -38,14 +38,18 @@ def file_entry(path: Path) -> FileEntry:
 
 
 class PackageWriter:
-    """The journal lies under `.cache`, which loading ignores, so it can outlast the marker."""
+    """Writes a package's files, and journals each finished part so that packing can resume.
+
+    The journal is under `.cache`, which loading ignores, so it may remain after the marker is
+    written.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._journal = folder, folder / ".cache" / "tailrace-pack"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Refuses a folder that holds anything but an unfinished package."""
+        """Locks the folder. Refuses one that holds anything but an unfinished package."""
         folder = self._folder
         if folder.exists() and not folder.is_dir():
             raise StartupError(f"{folder} is a file; name a new or empty folder")
@@ -64,7 +68,7 @@ class PackageWriter:
             os.close(lock)
 
     def begin(self, job: str) -> None:
-        """`job` tells this model and code from any other."""
+        """Starts or resumes a journal. `job` identifies the model and the trellis code."""
         self._journal.mkdir(parents=True, exist_ok=True)
         if not (path := self._journal / "job").exists():
             self._put(path, job.encode())
@@ -76,7 +80,7 @@ class PackageWriter:
         (self._folder / MARKER).unlink(missing_ok=True)
 
     def finished(self, part: str) -> Contents | None:
-        """What an earlier run wrote for it, if that is still whole."""
+        """Returns what an earlier run wrote for `part`, if those files are still intact."""
         try:
             noted = json.loads((self._journal / f"{part}.json").read_bytes())
             contents: Contents = build(Contents, noted, "")
@@ -95,7 +99,7 @@ class PackageWriter:
         self._put(self._journal / f"{part}.json", dump(contents))
 
     def seal(self, manifest: Manifest) -> str:
-        """Returns the digest."""
+        """Writes the manifest and the completion marker. Returns the package's digest."""
         known = {*manifest.contents.files, MANIFEST, *IGNORED}
         for name in sorted(set(os.listdir(self._folder)) - known):
             raise StartupError(
@@ -104,12 +108,12 @@ class PackageWriter:
         self.write(MANIFEST, content := dump(manifest))
         self.write(MARKER, marker_for(digest := sha256(content)))
         shutil.rmtree(self._journal)
-        with contextlib.suppress(OSError):  # It may hold a download's files too.
+        with contextlib.suppress(OSError):  # `.cache` may hold a download's files too.
             self._journal.parent.rmdir()
         return digest
 
     def _put(self, path: Path, content: bytes | Callable[[Path], None]) -> None:
-        """Whole or not at all, and on the disk before whatever is written next."""
+        """Writes a file atomically, and syncs it to disk before anything else is written."""
         (partial := self._journal / "partial").unlink(missing_ok=True)
         partial.write_bytes(content if isinstance(content, bytes) else b"")
         if not isinstance(content, bytes):

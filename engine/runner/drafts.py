@@ -1,4 +1,4 @@
-"""Runs a draft model's passes, over the target's rows, blocks and sampling noise."""
+"""Runs a draft model's passes, sharing the target model's rows, blocks and sampling noise."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,8 +16,8 @@ from tailrace.engine.runner.graphs import (
     Captured,
     GraphKey,
     Phase,
-    attending,
     dummy_plans,
+    launch_attentions,
     run,
 )
 from tailrace.engine.runner.inputs import Inputs, Shape
@@ -25,6 +25,8 @@ from tailrace.engine.sampling.params import Variant
 
 
 class DraftRunner:
+    """Owns a draft model's KV cache and buffers, and runs its draft plans."""
+
     def __init__(
         self,
         model: Decoder,
@@ -57,7 +59,7 @@ class DraftRunner:
         return self.logits.nbytes + self._activations.nbytes
 
     def dummy_passes(self) -> Iterator[tuple[GraphKey, Iterator[Collective]]]:
-        """Stages a pass for each graph, and yields its kernels."""
+        """Stages a dummy pass for each draft graph, and yields the region to run or capture."""
         for plan in dummy_plans(1):
             self._inputs.update_rows(plan)
             feeds = [Feed(entry.row, 0, entry.tokens or []) for entry in plan.entries]
@@ -65,7 +67,7 @@ class DraftRunner:
                 yield key, self._compute(key, self._stage(key, feeds))
 
     def run(self, plan: DraftPlan) -> Drafts:
-        """Waits once, when every pass has been launched."""
+        """Launches every pass of the plan, then waits once for all their samples."""
         kernels, variant = self._model.kernels, plan.step.variant
         passes: list[tuple[str, int]] = []
         downloads: list[Callable[[], list[int]]] = []
@@ -74,7 +76,8 @@ class DraftRunner:
             for chunk in plan.backlog:
                 passes.append(self._launch("draft_prompt", chunk, variant))
             for depth in range(max(plan.depths, default=0)):
-                # The deepest come first, so a pass's tokens are a prefix of the last's samples.
+                # Feeds are sorted deepest first, so a pass's inputs are a prefix of the previous
+                # pass's samples.
                 going_on = plan.feeds[: sum(wanted > depth for wanted in plan.depths)]
                 feeds = [Feed(feed.row, 0, [0]) for feed in going_on] if depth else going_on
                 passes.append(
@@ -104,7 +107,7 @@ class DraftRunner:
         return key.name, tokens
 
     def _stage(self, key: GraphKey, feeds: list[Feed]) -> Shape:
-        if key.phase != "draft_next":  # That one goes on from where the last pass ended.
+        if key.phase != "draft_next":  # A draft_next pass continues from the previous pass.
             lengths = [0] * len(self._first.lengths)
             for feed in feeds:
                 lengths[feed.row] = feed.start
@@ -118,11 +121,11 @@ class DraftRunner:
         if later:
             batch = replace(batch, tokens=samples, state=self._later)
         kernels.prepare(batch)
-        queries = self._inputs.one_by_one(batch)
+        queries = self._inputs.entry_per_token(batch)
         if self.states is not None:
             source = (buffers.delta, queries.picks) if later else (self.states, batch.slots)
             kernels.select(buffers.normed[: key.size], *source)
-        yield from attending(model.trunk(batch, self.caches, buffers), queries)
+        yield from launch_attentions(model.trunk(batch, self.caches, buffers), queries)
         if key.sampling:
             yield from model.score(logits := self.logits[: key.size], batch, buffers)
             kernels.sample(samples, logits, self._vocab, batch, key.sampling == "greedy")

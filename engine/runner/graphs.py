@@ -16,7 +16,8 @@ from tailrace.engine.sampling.params import Sampling, Variant
 from tailrace.engine.scheduler import Scheduler
 from tailrace.kernels.interface import BLOCK_SIZE, Batch, Graph, Kernels
 
-# Nothing tells the runner which variant it is capturing. It classifies these like any live request.
+# One dummy for each sampling variant. The runner classifies them like live requests, so it needs no
+# flag for capture.
 _DUMMY_SAMPLING = (Sampling(), Sampling(temperature=0.7, top_k=50, top_p=0.9))
 _MIXED_UNIT = 16
 _LARGEST_MIXED = 2048  # Beyond this, kernels take far longer than launching them.
@@ -25,6 +26,8 @@ Phase = Literal["decode", "mixed", "verify", "draft_prompt", "draft_first", "dra
 
 
 class GraphKey(NamedTuple):
+    """Identifies a captured graph by the kind of step, its padded size and its sampler."""
+
     phase: Phase
     size: int  # Tokens.
     sampling: Variant | None  # None if the graph holds no sampler.
@@ -39,16 +42,19 @@ class GraphKey(NamedTuple):
 
 @dataclass(slots=True)
 class Captured:
-    """One whole graph, or the pieces around collectives and attentions whose grids vary by step."""
+    """A captured step: one whole graph, or pieces with eager launches between them.
+
+    Those launches are collectives, and attentions whose grids vary by step.
+    """
 
     pieces: list[Graph]
     between: list[Launch] = field(default_factory=list)
     replays: int = 0
-    paths: list[Path] = field(default_factory=list)  # Of the coded MLPs that it holds.
+    paths: list[Path] = field(default_factory=list)  # Activation paths of its coded MLPs.
 
     @classmethod
     def of(cls, kernels: Kernels[Any, Any], region: Iterator[Launch]) -> Self:
-        """It is cut wherever `region` yields."""
+        """Captures `region`, starting a new piece wherever it yields a launch."""
         self = cls([])
         while len(self.pieces) == len(self.between):
             self.pieces.append(
@@ -57,7 +63,7 @@ class Captured:
         return self
 
     def replay(self, batch: Batch | None = None) -> None:
-        """Attentions need the `batch`."""
+        """Replays the pieces. `batch` is needed only if attentions lie between them."""
         for piece, launch in zip(self.pieces, self.between, strict=False):
             piece.replay()
             launch(batch)  # type: ignore[arg-type]
@@ -68,8 +74,8 @@ class Captured:
         return sum((Counter(piece.nodes) for piece in self.pieces), Counter())
 
 
-def attending(launches: Iterable[Launch], batch: Batch) -> Iterator[Collective]:
-    """Launches the attentions, and passes on the rest."""
+def launch_attentions(launches: Iterable[Launch], batch: Batch) -> Iterator[Collective]:
+    """Runs the attention launches, and yields the collectives."""
     for launch in launches:
         if isinstance(launch, Collective):
             yield launch
@@ -78,12 +84,12 @@ def attending(launches: Iterable[Launch], batch: Batch) -> Iterator[Collective]:
 
 
 def run(region: Iterable[Collective]) -> None:
-    """Without a graph."""
+    """Runs a region eagerly, without a graph."""
     for collective in region:
         collective()
 
 
-def _ladder(unit: int, largest: int) -> list[int]:
+def _bucket_sizes(unit: int, largest: int) -> list[int]:
     """Each multiple of `unit` up to the eighth, then four sizes per doubling, then `largest`."""
     sizes, count = [], 1
     while count * unit < largest:
@@ -93,7 +99,7 @@ def _ladder(unit: int, largest: int) -> list[int]:
 
 
 def _dummy_plan(requests: int, prompt: int, step_tokens: int, sampling: Sampling) -> StepPlan:
-    """Planned by a scheduler that is then thrown away."""
+    """Plans a step of dummy requests with a throwaway scheduler."""
     pool = BlockPool(requests, BLOCK_SIZE, prefix_cache=False)
     scheduler = Scheduler(pool, requests, step_tokens)
     for index in range(requests):
@@ -113,7 +119,7 @@ def _fit(sizes: list[int], tokens: int) -> int:
 
 
 class Buckets:
-    """The sizes that are captured.
+    """The step sizes that have a graph. A step is padded up to the next such size.
 
     Decode steps go up to `rows`, those with drafts up to `picks`, and others up to `mixed_tokens`.
     """
@@ -121,14 +127,14 @@ class Buckets:
     def __init__(
         self, rows: int, mixed_tokens: int = 0, picks: int = 0, split: bool = False
     ) -> None:
-        """With `split`, prompts have arithmetic of their own, so no decode step holds any."""
-        self._decoded_prompt = 0 if split else 1  # The longest.
-        self.sizes = _ladder(1, rows)
-        self.draft_sizes = _ladder(1, picks)
-        self.mixed_sizes = _ladder(_MIXED_UNIT, min(mixed_tokens, _LARGEST_MIXED))
+        """With `split`, prompts take their own activation path, so no decode step holds one."""
+        self._decoded_prompt = 0 if split else 1  # The longest chunk in a decode step.
+        self.sizes = _bucket_sizes(1, rows)
+        self.draft_sizes = _bucket_sizes(1, picks)
+        self.mixed_sizes = _bucket_sizes(_MIXED_UNIT, min(mixed_tokens, _LARGEST_MIXED))
 
     def phase(self, plan: StepPlan) -> Phase:
-        """In a decode step, every entry brings one token and samples the next."""
+        """Classifies a step. In a decode step, every entry has one token and samples the next."""
         if plan.verifies:
             return "verify"
         decodes = all(
@@ -148,7 +154,10 @@ class Buckets:
         return GraphKey("mixed", self.mixed_sizes[index], None)
 
     def draft_key(self, phase: Phase, tokens: int, variant: Variant) -> GraphKey:
-        """A backlog fills the largest size in all passes but its last, so it has no other."""
+        """Chooses the graph for a draft pass.
+
+        Catch-up passes have only the largest size, since all but the last of them fill it.
+        """
         if phase == "draft_prompt":
             return GraphKey(phase, self.draft_sizes[-1], None)
         return GraphKey(phase, _fit(self.draft_sizes, tokens), variant)
@@ -162,7 +171,7 @@ class Buckets:
                 yield self.draft_key("draft_next", size, variant)
 
     def dummy_steps(self) -> Iterator[tuple[GraphKey, StepPlan]]:
-        """A step for each of the target's graphs. Padding brings it up to its size."""
+        """Yields a dummy step for each of the target model's graphs, to be padded to its size."""
         for size in reversed(self.mixed_sizes):
             yield GraphKey("mixed", size, None), _dummy_plan(1, 2, size, Sampling())
         for size in reversed(self.draft_sizes[1:]):

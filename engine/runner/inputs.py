@@ -23,14 +23,18 @@ from tailrace.kernels.interface import (
 
 @dataclass(slots=True)
 class Shape:
+    """The sizes of a staged step, padding included. Picks are the tokens sampled after."""
+
     entries: int
     tokens: int
     picks: int
-    tentative: bool = False
-    marked: bool = False  # Its prompts' tokens are.
+    tentative: bool = False  # A draft pass or verify step, whose samples may be dropped.
+    prompts_marked: bool = False  # The step's prompt tokens are flagged in `Batch.in_prompt`.
 
 
 class Inputs:
+    """Holds the rows' state on the device, and stages each step into fixed buffers."""
+
     def __init__(
         self,
         kernels: Kernels[Any, Any],
@@ -59,7 +63,7 @@ class Inputs:
             penalties=zeros(count, 3, dtype=torch.float32),
             masked_until=zeros(count),
         )
-        # Never cleared, so that on a CPU they take no memory until a request uses them.
+        # The tables are never zeroed, so on a CPU they take no memory until a request uses them.
         empty = partial(torch.empty, dtype=torch.int32, device=kernels.device)
         self.tables = Tables(
             empty(count, vocab),
@@ -81,7 +85,10 @@ class Inputs:
         self._derived.zero_()
 
     def stage(self, plan: StepPlan, padding: int = 0, sampled: bool = True) -> Shape:
-        """Uploads the plan and `padding` more tokens: an entry each if `sampled`, else just one."""
+        """Uploads the plan and `padding` more tokens.
+
+        If `sampled`, each padding token is an entry of its own. Otherwise they share one entry.
+        """
         self.update_rows(plan)
         if plan.verifies:
             feeds = [
@@ -111,11 +118,12 @@ class Inputs:
     def mark_prompts(self, plan: StepPlan, shape: Shape) -> Shape:
         marks = [int(bool(entry.tokens)) for entry in plan.entries for _ in range(entry.length)]
         self._kernels.upload(self._in_prompt, 0, marks + [0] * (shape.tokens - len(marks)))
-        return replace(shape, marked=True)
+        return replace(shape, prompts_marked=True)
 
     def stage_feeds(self, feeds: list[Feed], size: int, verify: bool = False) -> Shape:
-        """Tentative samples, after each feed or else after every token. Each field has `size`
-        places, so that one graph serves feeds of any lengths.
+        """Stages a draft pass, which samples after each feed, or a verify step, after each token.
+
+        Every field is padded to `size`, so that one graph serves feeds of any lengths.
         """
         rows, starts, depths = [feed.row for feed in feeds], [0], [0] * size
         tokens: list[int] = []
@@ -133,7 +141,7 @@ class Inputs:
         return Shape(size, size, size, tentative=True)
 
     def batch(self, shape: Shape) -> Batch:
-        """Views of the staged step. Those with one value for each token never move."""
+        """Returns views of the staged step. Per-token fields keep their addresses in any shape."""
         sizes = [shape.tokens, shape.entries, shape.entries + 1, shape.picks]
         sizes.append(shape.picks * shape.tentative)
         tokens, entry_rows, starts, picks, depths = torch.split(self._staged[: sum(sizes)], sizes)
@@ -149,11 +157,11 @@ class Inputs:
             self.state,
             self.tables,
             depths if shape.tentative else None,
-            in_prompt=self._in_prompt[: shape.tokens] if shape.marked else None,
+            in_prompt=self._in_prompt[: shape.tokens] if shape.prompts_marked else None,
         )
 
-    def one_by_one(self, batch: Batch) -> Batch:
-        """Each token as an entry of its own, so that attention's grid follows from their number."""
+    def entry_per_token(self, batch: Batch) -> Batch:
+        """Makes each token its own entry, so that attention's grid depends only on their number."""
         starts = self._counting[: len(batch.tokens) + 1]
         return replace(batch, entry_rows=batch.rows, starts=starts, picks=starts[:-1])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Pages:
-    """One rank's caches of every kind, each as a row of words for each block."""
+    """Views each of one rank's cache tensors as int64 words, [blocks, words per block]."""
 
     def __init__(self, memory: Sequence[Tensor], blocks: int) -> None:
         self._pages = [part.view(blocks, -1).view(torch.int64) for part in memory]
@@ -17,8 +17,12 @@ class Pages:
         self.block_bytes, self.device = sum(self.widths), memory[0].device
 
     def copy(self, blocks: Sequence[int], payload: Tensor, inward: bool) -> None:
-        """Returns when it is done. The parcel has each page's share of the blocks in turn."""
-        with self._beside_the_steps():
+        """Copies `blocks` to `payload`, or from it if `inward`, and waits for the copy.
+
+        The payload holds all the blocks of the first cache tensor, then those of the next, and so
+        on.
+        """
+        with self._side_stream():
             index = torch.tensor(blocks, device=self.device)
             parts = torch.split(payload, [len(blocks) * width for width in self.widths])
             for page, part in zip(self._pages, parts, strict=True):
@@ -38,7 +42,7 @@ class Pages:
             torch.cuda.current_stream(self.device).synchronize()
 
     @contextlib.contextmanager
-    def _beside_the_steps(self) -> Iterator[None]:
+    def _side_stream(self) -> Iterator[None]:
         if self.device.type != "cuda":
             yield
             return

@@ -1,6 +1,7 @@
-"""Keeps the next blocks of a CPU's cache resident, so that a prompt waits for no page faults.
+"""Pre-faults the next free blocks of a CPU's KV cache, so that a prefill waits for no faults.
 
-In a virtual machine they can take 3% of its time, until the cache has been filled once.
+In a virtual machine, page faults can take 3% of a prefill's time until the cache has been filled
+once.
 """
 
 from tailrace.engine.kv.blocks import BlockPool
@@ -10,12 +11,14 @@ _BYTES = 64 << 20
 
 
 class Prefaulter:
+    """An idle task that keeps `_BYTES` of cache resident beyond the highest block allocated."""
+
     def __init__(self, pool: BlockPool, pages: Pages) -> None:
         self._pool, self._pages, self._touched = pool, pages, 0
         self._blocks = _BYTES // pages.block_bytes if pages.device.type == "cpu" else 0
 
     def __call__(self) -> bool:
-        """Touches one block, or returns False. Only for the thread that gives blocks out."""
+        """Touches one block, or returns False. Call it only on the thread that allocates blocks."""
         pool = self._pool
         block = max(self._touched, pool.reached) + 1
         if block > min(pool.total, pool.reached + self._blocks):

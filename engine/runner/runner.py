@@ -13,7 +13,7 @@ from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.layers import Collective
 from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.drafts import DraftRunner
-from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, attending, run
+from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, launch_attentions, run
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.pages import Pages
 from tailrace.engine.runner.scores import Scorer
@@ -23,6 +23,8 @@ from tailrace.telemetry.records import Phases
 
 
 class Runner:
+    """Owns one rank's KV cache, buffers and graphs, and launches step plans on them."""
+
     def __init__(
         self, model: Decoder, limits: Limits, vocab: int, draft: Decoder | None = None
     ) -> None:
@@ -33,7 +35,8 @@ class Runner:
         self.captures: Counter[GraphKey] = Counter()
         self.eager_steps = 0
         self.paths = model.paths
-        self.keeps_states = bool(draft and draft.merge)  # Even of steps that sample nothing.
+        # Whether final hidden states are computed even in steps that sample nothing.
+        self.keeps_states = bool(draft and draft.merge)
         self._busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
         self.inputs = Inputs(
@@ -44,8 +47,8 @@ class Runner:
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
         self._activations = Activations.allocate(kernels, spec, limits.step_tokens)
         self._scorer = Scorer(limits, vocab, self.logits, self._samples, self._activations)
-        # Kernels that return only when they are done leave nothing to overlap, and are too long
-        # in a mixed step for its padding to pay.
+        # Synchronous kernels leave nothing to overlap. Their mixed steps run eagerly, because
+        # padding would cost more than a graph saves.
         self.steps_in_flight = 2 if kernels.asynchronous else 1
         mixed_tokens = limits.step_tokens if kernels.asynchronous else 0
         # Every running request holds a block of its own.
@@ -75,12 +78,12 @@ class Runner:
 
     @property
     def buffer_bytes(self) -> int:
-        """The logits and the activations."""
+        """The size of the logits and activation buffers."""
         own = self.logits.nbytes + self._activations.nbytes
         return own + (self.drafts.buffer_bytes if self.drafts else 0)
 
     def warm_up(self) -> None:
-        """Runs every size of step, so that all is compiled. It leaves dummy keys in the cache."""
+        """Runs every size of step to compile its kernels. This leaves dummy keys in the cache."""
         for key, plan in self._buckets.dummy_steps():
             run(self._compute(self._model, shape := self._stage(plan, key), plan.variant))
             self._score(plan, shape, self._model)()
@@ -115,7 +118,7 @@ class Runner:
         return Captured.of(self._kernels, trunk)
 
     def reset(self) -> None:
-        """Forgets every row, and the counts of steps."""
+        """Clears every row's state and the step counters."""
         self._kernels.synchronize()
         self.inputs.clear()
         self.paths.reset()
@@ -127,7 +130,7 @@ class Runner:
         return self._buckets.key(plan) if self.graphs else None
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Waits for nothing. The callable waits for the result."""
+        """Launches a step without waiting. The returned callable waits for its result."""
         key = self.key(plan)
         phase, padding = self._fit(plan, key)
         shape = self._stage(plan, key)
@@ -153,12 +156,12 @@ class Runner:
         return result
 
     def run_eagerly(self, plan: StepPlan, model: Decoder) -> None:
-        """What `launch` does, padding and all, but with no graph and on this model's kernels."""
+        """Runs a step as `launch` does, with the same padding, but eagerly on `model`'s kernels."""
         run(self._compute(model, shape := self._stage(plan, self.key(plan)), plan.variant))
         self._score(plan, shape, model)()
 
     def every_logit(self, plan: StepPlan, first: int) -> Iterator[Tensor]:
-        """After a step with `keeps_states`: its logits from token `first` on, a slice at a time."""
+        """Yields the last step's logits from token `first` on, in slices. Needs `keeps_states`."""
         assert self.keeps_states
         batch = self.inputs.batch(Shape(0, 0, 0))
         return self._scorer.logits(range(first, plan.tokens), batch, self._model)
@@ -167,7 +170,7 @@ class Runner:
         return self._scorer.launch(plan, self.inputs.batch(shape), model) if plan.scored else list
 
     def _fit(self, plan: StepPlan, key: GraphKey | None) -> tuple[Phase, int]:
-        """Its phase, and the tokens of padding that its graph needs."""
+        """Returns the step's phase, and the tokens of padding that its graph needs."""
         return (key.phase, key.size - plan.tokens) if key else (self._buckets.phase(plan), 0)
 
     def _stage(self, plan: StepPlan, key: GraphKey | None) -> Shape:
@@ -195,10 +198,12 @@ class Runner:
     def _compute(
         self, model: Decoder, shape: Shape, variant: Variant, states: bool = True
     ) -> Iterator[Collective]:
-        """From staged inputs to sampled tokens. Only kernels and views, so it can be captured."""
+        """Runs from staged inputs to samples. It uses only kernels and views, for capture."""
         model.kernels.prepare(batch := self.inputs.batch(shape))
-        queries = self.inputs.one_by_one(batch) if shape.tentative else batch
-        yield from attending(model.trunk(batch, self.caches, self._activations, states), queries)
+        queries = self.inputs.entry_per_token(batch) if shape.tentative else batch
+        yield from launch_attentions(
+            model.trunk(batch, self.caches, self._activations, states), queries
+        )
         yield from self._sample(model, batch, variant)
 
     def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> Iterator[Collective]:

@@ -1,4 +1,4 @@
-"""Log-probabilities, after a step's graph and only for the entries that ask for them."""
+"""Computes log-probabilities after a step's graph, only for the entries that ask for them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,12 +15,15 @@ from tailrace.kernels.interface import Batch
 
 
 class Scorer:
+    """Computes the logprobs of sampled tokens and of prompt tokens."""
+
     def __init__(
         self, limits: Limits, vocab: int, logits: Tensor, samples: Tensor, buffers: Activations
     ) -> None:
         """A prompt's logits pass through `logits` a slice at a time, so memory stays bounded."""
         self._vocab, self._logits, self._samples, self._buffers = vocab, logits, samples, buffers
-        self._slice = min(limits.rows, limits.blocks)  # The head's sizes that were warmed up.
+        # The largest size at which the output head was warmed up.
+        self._slice = min(limits.rows, limits.blocks)
         lines, device = limits.picks + limits.step_tokens, logits.device
         self._tops, self._picks, self._targets = torch.zeros(
             3, lines, dtype=torch.int32, device=device
@@ -30,7 +33,7 @@ class Scorer:
         )
 
     def launch(self, plan: StepPlan, batch: Batch, model: Decoder) -> Callable[[], list[Score]]:
-        """The samples come first, while their logits are still there."""
+        """Scores the samples first, since scoring prompt tokens overwrites their logits."""
         tops = [
             -1 if entry.top is None else entry.top
             for entry in plan.entries
@@ -77,7 +80,7 @@ class Scorer:
         return scores
 
     def logits(self, picks: Sequence[int], batch: Batch, model: Decoder) -> Iterator[Tensor]:
-        """Of these tokens of the latest step. Each slice overwrites the last."""
+        """Yields logits for `picks` of the latest step. Each slice overwrites the one before."""
         model.kernels.upload(self._picks, 0, list(picks))
         for first in range(0, len(picks), self._slice):
             part = self._picks[first : min(first + self._slice, len(picks))]

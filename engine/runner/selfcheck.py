@@ -1,4 +1,4 @@
-"""Before a GPU serves: a short mixed batch by replay, then op by op beside the reference."""
+"""Checks a GPU at start: replays a short mixed batch, then compares each op with the reference."""
 
 import random
 from collections.abc import Iterator
@@ -27,13 +27,13 @@ _REQUESTS = (
 )
 _STEP_TOKENS = 48
 _BLOCKS = 8
-_ROWS = 1 + len(_REQUESTS)  # With padding's.
+_ROWS = 1 + len(_REQUESTS)  # Including the padding row.
 # A replay runs the very same kernels, so it should be far closer than this.
 _TOLERANCE = 0.05
 
 
 def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
-    """Raises StartupError, or leaves the runner as it was."""
+    """Raises StartupError on a mismatch. Otherwise leaves the runner as it was."""
     pool = BlockPool(min(limits.blocks, _BLOCKS), BLOCK_SIZE, prefix_cache=False)
     scheduler = Scheduler(pool, limits.rows, min(limits.step_tokens, _STEP_TOKENS))
     for index, (prompt, reply, sampling) in enumerate(_REQUESTS):
@@ -60,7 +60,10 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
 
 
 def _plans(scheduler: Scheduler, limits: Limits) -> Iterator[StepPlan]:
-    """Under speculation, a verify step of each variant follows. A wrong draft harms no reply."""
+    """Yields the check's steps, then under speculation a verify step of each variant.
+
+    The drafts are arbitrary, since a wrong draft changes no reply.
+    """
     yield from iter(scheduler.plan, None)
     for *_, sampling in _REQUESTS[:2] if limits.drafts and limits.context > 3 else ():
         scheduler.add(Request("drafted", (0,), 3, sampling))

@@ -10,12 +10,15 @@ Variant = Literal["greedy", "general"]
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """One request's sampling parameters."""
+
     temperature: float = 0.0  # 0 is greedy.
     top_k: int = 0  # 0 is off.
     top_p: float = 1.0
     min_p: float = 0.0
     stream: int = 0  # The key of the noise: see `noise_stream`.
-    repetition_penalty: float = 1.0  # Over the prompt and the reply; the next two, over the reply.
+    # The repetition penalty counts the prompt and the reply. The other two count only the reply.
+    repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()

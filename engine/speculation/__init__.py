@@ -1,1 +1,1 @@
-"""Drafts tokens for decode steps, which then verify them."""
+"""Speculative decoding: drafts tokens for decode steps, which then verify them."""

@@ -1,4 +1,4 @@
-"""Chooses how many tokens to draft for each request: as many as raise the batch's rate."""
+"""Chooses how many tokens to draft for each request, to maximize the batch's tokens per second."""
 
 import math
 import statistics
@@ -10,24 +10,28 @@ from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.costs import Costs
 from tailrace.engine.step import DraftOffer
 
-_LATER = -1  # The kind of every draft that follows an accepted one.
-_MARGIN = 1.03  # Over the plain rate, since the estimates are rough.
-_PROBE_SHARE = 0.015  # Of the time without drafts, to see whether they have begun to pay.
+_LATER = -1  # The offer kind under which every draft after an accepted one is tallied.
+_MARGIN = 1.03  # Drafting must beat plain decoding by this factor, as estimates are rough.
+# The fraction of draftless time spent on probes: trial drafts that test whether drafting pays.
+_PROBE_FRACTION = 0.015
 _HORIZON = 128  # Steps over which catching up has to pay for itself.
-_OPTIMISM = 1.5  # Standard errors.
-_PRIOR_ROUNDS = 4  # That a prior counts for.
-_OWN_MEMORY, _SHARED_MEMORY = 0.97, 0.995  # What a tally keeps, for each token and for each round.
+_OPTIMISM = 1.5  # Standard errors added to the estimated acceptance rate.
+_PRIOR_ROUNDS = 4  # The weight of a prior, in rounds of drafting.
+# Decay factors: a request's tally decays with each token, and the shared one with each round.
+_OWN_DECAY, _SHARED_DECAY = 0.97, 0.995
 
 
 @dataclass(slots=True)
 class _Tally:
+    """Decayed counts of accepted and tried drafts. `at` is the sequence's length when updated."""
+
     accepted: float = 0
     tried: float = 0
     at: int = 0
 
     def chance(self, prior: float, now: int) -> float:
-        """It starts from the prior, and drifts back to it as its rounds grow old."""
-        kept = _OWN_MEMORY ** (now - self.at)
+        """The acceptance rate, which starts at the prior and decays back to it as rounds age."""
+        kept = _OWN_DECAY ** (now - self.at)
         return (kept * self.accepted + _PRIOR_ROUNDS * prior) / (kept * self.tried + _PRIOR_ROUNDS)
 
     def add(self, accepted: int, tried: int, kept: float, now: int = 0) -> None:
@@ -36,49 +40,56 @@ class _Tally:
 
 
 class Depths:
+    """Tracks acceptance rates, and chooses each request's depth: its number of drafts in a step."""
+
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self._shared: defaultdict[int, _Tally] = defaultdict(_Tally)  # A new request's prior.
         self._own: WeakKeyDictionary[Sequence, defaultdict[int, _Tally]] = WeakKeyDictionary()
-        self._replies = deque([2 * _HORIZON], maxlen=15)  # The latest lengths, after a first guess.
-        # Seconds for probes. A round needs a quarter and takes half, so a costly one brings more.
-        self._credit = 0.0
+        # Recent reply lengths, starting with a guess.
+        self._replies = deque([2 * _HORIZON], maxlen=15)
+        # The time budget for probes, in seconds. A probe may cost at most a quarter of it, and each
+        # round halves it, so a costly probe leaves enough for more.
+        self._probe_budget = 0.0
 
     def choose(
         self, offers: dict[Sequence, DraftOffer], batch: int, room: int
     ) -> dict[Sequence, int]:
-        """For a step of `batch` requests and at most `room` drafts. It changes nothing."""
+        """Chooses depths for a step of `batch` requests and at most `room` drafts in all.
+
+        It has no side effects.
+        """
         if not (offers and self._costs.step(batch)):
             return {}
         return self._best(offers, batch, room) or self._probe(offers)
 
     def saw_plain(self, seconds: float) -> None:
-        """A step had offers, and took none."""
-        self._credit += _PROBE_SHARE * seconds
+        """Adds to the probe budget after a step that could have drafted, but did not."""
+        self._probe_budget += _PROBE_FRACTION * seconds
 
     def saw_backlog(self, tokens: int) -> None:
-        self._credit -= self._costs.backlog(tokens)
+        self._probe_budget -= self._costs.backlog(tokens)
 
     def saw_end(self, sequence: Sequence) -> None:
         self._replies.append(sequence.generated)
 
     def saw_round(self, sequence: Sequence, kind: int, drafted: int, accepted: int) -> None:
-        self._credit, now = self._credit / 2, len(sequence.tokens)
-        tried = min(drafted, accepted + 1)  # Those after a rejected draft were never judged.
-        self._shared[kind].add(accepted > 0, 1, _SHARED_MEMORY)
+        self._probe_budget, now = self._probe_budget / 2, len(sequence.tokens)
+        tried = min(drafted, accepted + 1)  # Drafts after a rejected one were never tested.
+        self._shared[kind].add(accepted > 0, 1, _SHARED_DECAY)
         for key, hits, tries in ((kind, accepted > 0, 1), (_LATER, accepted - 1, tried - 1)):
             if tries:
                 tally = self._tallies(sequence)[key]
-                tally.add(hits, tries, _OWN_MEMORY ** (now - tally.at), now)
+                tally.add(hits, tries, _OWN_DECAY ** (now - tally.at), now)
 
     def _tallies(self, sequence: Sequence) -> defaultdict[int, _Tally]:
         return self._own.setdefault(sequence, defaultdict(_Tally))
 
     def _chances(self, sequence: Sequence, kind: int, batch: int) -> tuple[float, float]:
-        """That the first draft is accepted, and that a later one is if those before it are."""
+        """Returns P(the first draft is accepted), and P(a later one is, given those before it)."""
         tallies, now = self._tallies(sequence), len(sequence.tokens)
-        # Too high on purpose, or a run of bad luck would stop the rounds that correct it. Less so
-        # in a batch, where every request would pay for the same lesson.
+        # The prior is optimistic, or a run of bad luck would stop the rounds that could correct it.
+        # It is less so in a large batch, where every request would pay for the same exploration.
         shared = self._shared[kind]
         prior = shared.chance(0.5, 0)
         error = math.sqrt(prior * (1 - prior) / (shared.tried + _PRIOR_ROUNDS))
@@ -86,7 +97,10 @@ class Depths:
         return first, tallies[_LATER].chance(tallies[kind].chance(prior, now), now)
 
     def _steps_left(self, sequence: Sequence) -> int:
-        """By the replies that went further than this one has, but as many tokens again at least."""
+        """Estimates the steps left in a reply, from recent replies that were longer than it is.
+
+        The reply is assumed to go on for at least as many tokens as it already has.
+        """
         made = sequence.generated
         left = statistics.median_low([n - made for n in self._replies if n > made] or [0])
         return min(_HORIZON, 1 + min(max(left, made), sequence.remaining) // 2)
@@ -96,8 +110,8 @@ class Depths:
     ) -> dict[Sequence, int]:
         costs = self._costs
         seconds = costs.step(batch)
-        token_seconds, each = seconds / batch, costs.slope * (1 + costs.share)
-        drafts = []  # The chance of each that could pay, its depth, and its cost.
+        token_seconds, each = seconds / batch, costs.slope * (1 + costs.cost_ratio)
+        drafts = []  # (chance, depth, cost, sequence) for each draft that could pay.
         for sequence, offer in offers.items():
             chance, later = self._chances(sequence, offer.kind, batch)
             cost = each
@@ -113,7 +127,7 @@ class Depths:
         tokens, passes, best, taken = float(batch), 0, _MARGIN / token_seconds, 0
         for count, (chance, depth, cost, _) in enumerate(drafts[:room], 1):
             tokens += chance
-            seconds += cost + costs.share * costs.base * (depth > passes)
+            seconds += cost + costs.cost_ratio * costs.base * (depth > passes)
             passes = max(passes, depth)
             if tokens / seconds > best:
                 best, taken = tokens / seconds, count
@@ -122,5 +136,5 @@ class Depths:
     def _probe(self, offers: dict[Sequence, DraftOffer]) -> dict[Sequence, int]:
         costs = self._costs
         sequence = min(offers, key=lambda s: (offers[s].backlog, -offers[s].kind))
-        spare = self._credit - costs.backlog(offers[sequence].backlog)
-        return {sequence: 1} if costs.slope + costs.share * costs.step(1) <= spare / 4 else {}
+        spare = self._probe_budget - costs.backlog(offers[sequence].backlog)
+        return {sequence: 1} if costs.slope + costs.cost_ratio * costs.step(1) <= spare / 4 else {}

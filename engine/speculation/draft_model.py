@@ -1,7 +1,7 @@
 """Drafts with a smaller model, or with the checkpoint's multi-token-prediction layer.
 
-Its cache lies in the target's blocks, and is filled only when drafts are wanted. So it costs
-nothing while they aren't, and a prefix hit brings whatever it has already computed.
+The draft model's KV cache uses the target model's block tables, and is filled only when drafts are
+wanted. So it takes no time otherwise, and a prefix hit reuses whatever it has already computed.
 """
 
 from collections.abc import Callable
@@ -14,17 +14,23 @@ from tailrace.engine.step import DraftOffer
 
 
 class ModelDrafter:
+    """A `Drafter` that plans the passes of a draft model or an MTP layer."""
+
     def __init__(
         self,
         run: Callable[[DraftPlan], Drafts],
         blocks: BlockPool,
         limits: Limits,
         context: int,
-        share: float,
+        cost_ratio: float,
         lead: int,
     ) -> None:
-        """Slot i of its cache takes token i + `lead`: 1 if it also takes the target's state i."""
-        self.name, self.share = "mtp" if lead else "draft", share
+        """Slot i of the draft cache takes token i + `lead`.
+
+        `lead` is 1 for an MTP layer, which also takes the target model's hidden state i, and
+        otherwise 0.
+        """
+        self.name, self.cost_ratio = "mtp" if lead else "draft", cost_ratio
         self._run, self._blocks, self._limits = run, blocks, limits
         self._context, self._lead = context, lead
 
@@ -34,7 +40,7 @@ class ModelDrafter:
         return DraftOffer(most, backlog=backlog - 1) if most > 0 else None
 
     def draft(self, step: StepPlan, depths: dict[Sequence, int]) -> Drafts:
-        """It catches up by at most a step's tokens at a time, and drafts once it has."""
+        """Catches up by at most a step's budget of tokens, and drafts only once caught up."""
         deepest = sorted(depths, key=depths.__getitem__, reverse=True)
         feeds = [self._feed(sequence) for sequence in deepest]
         size = self._limits.picks
@@ -60,7 +66,7 @@ class ModelDrafter:
             self._blocks.mark_drafted(sequence.table, end)
 
     def _start(self, sequence: Sequence) -> int:
-        """The last token is always computed, for its logits."""
+        """The first slot to compute. The last token is always computed, for its logits."""
         return min(self._blocks.drafted(sequence.table), len(sequence.tokens) - self._lead - 1)
 
     def _feed(self, sequence: Sequence) -> Feed:

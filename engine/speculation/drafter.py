@@ -1,4 +1,4 @@
-"""What every drafter does. Drafts decide only how fast a reply comes, never what it says."""
+"""The interface of a drafter. Drafts change only how fast a reply comes, never what it says."""
 
 from typing import Protocol
 
@@ -8,14 +8,16 @@ from tailrace.engine.step import DraftOffer
 
 
 class Drafter(Protocol):
+    """Proposes tokens for the target model to verify."""
+
     name: str
-    share: float  # A first guess at a pass's cost, over that of the target's.
+    cost_ratio: float  # An initial guess at a draft pass's cost, relative to a target model's step.
 
     def offer(self, sequence: Sequence) -> DraftOffer | None:
-        """Computes nothing on the device."""
+        """Says what could be drafted for the sequence, without any work on the device."""
 
     def draft(self, step: StepPlan, depths: dict[Sequence, int]) -> Drafts:
         """Guesses each sequence's next tokens, before the step is launched."""
 
     def fill(self, sequence: Sequence) -> None:
-        """Catches up with the prompt's tokens that have been launched, if it has a cache."""
+        """Fills the drafter's cache, if it has one, for the prompt tokens launched so far."""

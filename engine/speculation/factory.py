@@ -22,9 +22,9 @@ def speculator(
 ) -> Speculator:
     drafter: Drafter = NgramDrafter(limits.drafts)
     if draft and runner.drafts:
-        share, lead = _pass_size(draft.spec) / _pass_size(model.spec), int(bool(draft.merge))
+        cost_ratio, lead = _pass_size(draft.spec) / _pass_size(model.spec), int(bool(draft.merge))
         run = leader.draft if leader and draft.parallel else runner.drafts.run
-        drafter = ModelDrafter(run, pool, limits, draft.spec.context, share, lead)
+        drafter = ModelDrafter(run, pool, limits, draft.spec.context, cost_ratio, lead)
     return Speculator(drafter, pool, limits.picks)
 
 

@@ -1,4 +1,4 @@
-"""Drafts what followed the last time that a sequence's latest tokens appeared in it."""
+"""Drafts by prompt lookup: it proposes what followed the last match of a sequence's suffix."""
 
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
@@ -11,12 +11,14 @@ _LENGTHS = (1, 2, 4, 8)
 
 
 class NgramDrafter:
+    """A `Drafter` that needs no model, only the sequence's own tokens."""
+
     name = "ngram"
-    share = 0.0
+    cost_ratio = 0.0
 
     def __init__(self, most: int) -> None:
         self._most = most
-        # A character for each token, so that the search is `str`'s own.
+        # Each token is one character, so that `str.rfind` does the search.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
 
     def offer(self, sequence: Sequence) -> DraftOffer | None:
@@ -27,15 +29,15 @@ class NgramDrafter:
         drafts = []
         for sequence, depth in depths.items():
             _, end = self._match(sequence)
-            # A match close to the end is a loop, which goes round again.
+            # A match near the end means that the text is looping, so the drafts repeat it.
             drafts.append(list(islice(cycle(sequence.tokens[end : end + depth]), depth)))
         return Drafts(drafts)
 
     def fill(self, sequence: Sequence) -> None:
-        """It has no cache."""
+        """Does nothing, since this drafter has no cache."""
 
     def _match(self, sequence: Sequence) -> tuple[int, int]:
-        """The length and the end of the longest match, and of those the latest."""
+        """Returns the length and the end of the suffix's longest match, the latest if several."""
         text = self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))
         matched, end = 0, len(text) - 1

@@ -1,7 +1,7 @@
-"""Adds drafts to the scheduler's decode steps, and learns from how they fare.
+"""Adds drafts to the scheduler's decode steps, and learns from how many are accepted.
 
-A step samples after every draft, with the noise of that position, and keeps a draft only if it is
-the very token that was sampled before it. So the tokens are those of plain decoding.
+A step samples at every draft's position, with that position's noise, and accepts a draft only if it
+equals the token sampled there. So the tokens are those of plain decoding.
 """
 
 import time
@@ -19,17 +19,21 @@ from tailrace.telemetry.records import Attributes, Phase
 
 
 class Speculator(DraftStrategy):
+    """The scheduler's strategy for speculative decoding, with any drafter."""
+
     drafts = True
 
     def __init__(self, drafter: Drafter, blocks: BlockPool, picks: int) -> None:
         """A step with drafts has at most `picks` tokens."""
-        self.drafter, self.costs = drafter, Costs(drafter.share)
+        self.drafter, self.costs = drafter, Costs(drafter.cost_ratio)
         self.depths = Depths(self.costs)
         self._blocks, self._picks = blocks, picks
 
     def needs_commit(self, newest: Step, running: Iterable[Sequence]) -> bool:
-        """A step with drafts is alone in flight: they follow tokens that the host has seen, and
-        the next step depends on how many are accepted.
+        """A step with drafts must be the only one in flight.
+
+        Its drafts follow tokens that the host has seen, and the next step depends on how many are
+        accepted.
         """
         batch = [sequence for sequence in running if not sequence.transfer]
         return newest.plan.verifies or bool(self._choose(self._offers(batch), len(batch)))
@@ -64,23 +68,26 @@ class Speculator(DraftStrategy):
         return DraftRound(offers, Phase("draft", start, end, attributes), drafted, seconds)
 
     def launched(self, step: Step) -> None:
-        """A prompt that is leased takes its draft cache along, so no stream waits for it later."""
+        """Fills the draft cache of prompts that are prefilled for another worker.
+
+        That cache is transferred with their blocks, so no stream waits for a catch-up later.
+        """
         for sequence in step.sequences:
             if sequence.request.lease:
                 self.drafter.fill(sequence)
 
     def learn(self, step: Step, result: StepResult, seconds: float) -> None:
-        plan, turn = step.plan, step.drafting
+        plan, drafting = step.plan, step.drafting
         if any(entry.tokens for entry in plan.entries):
             self.costs.saw_prompt(plan.tokens, seconds)
             return
-        if not turn.phase:
-            self.depths.saw_plain(seconds * bool(turn.offers))
-        self.costs.saw_decode(plan.tokens, max(seconds - turn.seconds, 1e-6))
+        if not drafting.phase:
+            self.depths.saw_plain(seconds * bool(drafting.offers))
+        self.costs.saw_decode(plan.tokens, max(seconds - drafting.seconds, 1e-6))
         accepted = dict(zip(step.sequences, result.accepted, strict=False))
-        for sequence, drafts in turn.drafted.items():
+        for sequence, drafts in drafting.drafted.items():
             if drafts:
-                kind = turn.offers[sequence].kind
+                kind = drafting.offers[sequence].kind
                 self.depths.saw_round(sequence, kind, len(drafts), accepted.get(sequence, 0))
 
     def ended(self, sequence: Sequence) -> None:
@@ -92,7 +99,7 @@ class Speculator(DraftStrategy):
             costs.saw_drafts(passes, seconds)
             return
         drafting = passes[len(passes) - max(map(len, drafts.tokens)) :]
-        seconds -= costs.share * sum(map(costs.step, drafting))
+        seconds -= costs.cost_ratio * sum(map(costs.step, drafting))
         costs.saw_backlog(drafts.caught_up, max(seconds, 0))
 
     def _offers(self, batch: Collection[Sequence]) -> dict[Sequence, DraftOffer]:
@@ -108,7 +115,7 @@ class Speculator(DraftStrategy):
         return self.depths.choose(offers, batch, self._picks - batch)
 
     def _grant(self, plan: StepPlan, sequence: Sequence, depth: int) -> int:
-        """Room for as many of the drafts as can have it. No one is preempted for them."""
+        """Allocates blocks for `depth` drafts without preempting. Returns how many drafts fit."""
         self._blocks.grow(sequence.table, sequence.planned + depth)
         plan.grants.extend(sequence.grants())
         return min(depth, sequence.granted * self._blocks.block_size - sequence.planned)
