@@ -1,4 +1,4 @@
-"""The blocks that a transfer touches, on either side. The scheduler stays their only owner."""
+"""The KV blocks that a transfer reads or writes. The scheduler remains their only owner."""
 
 import contextlib
 import threading
@@ -13,33 +13,33 @@ from tailrace.telemetry.timeline import Timeline
 
 @dataclass(slots=True)
 class Lease:
-    """Once its request has finished, it keeps the blocks until that request is cancelled."""
+    """Keeps a finished prefill's blocks allocated for sending, until its request is cancelled."""
 
     table: BlockTable = field(default_factory=BlockTable)
 
 
 @dataclass(frozen=True, slots=True)
 class TransferResult:
-    """Every block has arrived, and the sender has confirmed it."""
+    """A successful transfer: every block has arrived, and the sender has confirmed its lease."""
 
-    cached: int = 0  # Tokens that the sender had no need to compute.
-    drafted: int = 0  # Slots that its draft model has filled.
-    scores: list[Score] = field(default_factory=list)  # The prompt's, if they were asked for.
+    cached: int = 0  # Tokens that the sender found in its prefix cache.
+    drafted: int = 0  # KV slots that the sender's draft model has filled.
+    scores: list[Score] = field(default_factory=list)  # Prompt logprobs, if they were asked for.
 
 
 class RevokedError(Exception):
-    """The request was cancelled, paused or preempted, and its blocks may be another's by now."""
+    """The request was cancelled, paused or preempted, so another request may own its blocks."""
 
 
 @dataclass(slots=True, eq=False)
 class PendingTransfer:
-    """Blocks that wait for another worker's keys and values. No step touches them meanwhile."""
+    """Blocks that wait for a prefill worker's keys and values. No step touches them until then."""
 
     request_id: str
     tokens: tuple[int, ...]
-    top: int | None  # Asks for the prompt's scores, with this many alternatives.
-    first: int  # The earlier blocks came from the prefix cache.
-    blocks: list[int]  # From `first` on.
+    top: int | None  # If set, asks for prompt logprobs with this many alternatives.
+    first: int  # The index of the first block to fetch. Earlier ones came from the prefix cache.
+    blocks: list[int]  # The blocks to fill, from `first` on.
     timeline: Timeline
     on_close: Callable[[], object] = lambda: None
     closed: bool = False
@@ -47,25 +47,25 @@ class PendingTransfer:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """For any thread. The blocks stay this request's until it leaves."""
+        """Keeps the blocks from being released inside the `with`. Any thread may use it."""
         with self._lock:
             if self.closed:
                 raise RevokedError
             yield
 
     def close(self) -> None:
-        """Waits for a write that is under way, which is at most one parcel."""
+        """Revokes the blocks. It waits for a write under way, which is at most one payload."""
         with self._lock:
             self.closed = True
         self.on_close()
 
 
 class RemotePrefill(Protocol):
-    """Other workers that can compute a prompt. The choices of one prompt share it."""
+    """The prefill workers that can compute one prompt. The prompt's `n` choices share it."""
 
     @property
     def busy(self) -> bool:
-        """While it is, the other choices wait, and then find the blocks in the prefix cache."""
+        """True during a transfer. Other choices wait for it, and then hit the prefix cache."""
 
     def fetch(self, transfer: PendingTransfer) -> bool:
-        """Starts a transfer, which ends in `finish_transfer`. False if no worker is left to ask."""
+        """Starts a transfer, which ends in `finish_transfer`. False if no worker is left to try."""

@@ -1,1 +1,1 @@
-"""One model across ranks, on torch.distributed. docs/parallel.md describes it."""
+"""Tensor and expert parallelism, on torch.distributed. docs/parallel.md describes them."""

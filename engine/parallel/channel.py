@@ -1,7 +1,7 @@
-"""Messages between this rank and each peer, in buffers that are made once.
+"""Messages between this rank and each peer, in buffers that are allocated once.
 
-A message ends in a flag, which the receiver clears beforehand. So when a wait fails, the buffers
-themselves show whose messages were whole.
+A message ends in a flag, which the receiver sets to MISSING beforehand and the message overwrites.
+So when a wait fails, the buffers themselves show whose messages arrived whole.
 """
 
 import functools
@@ -27,14 +27,14 @@ from tailrace.engine.parallel.timeouts import (
 from tailrace.engine.parallel.transport import ClosedError, LateError, Transport
 
 Count = Callable[[Mapping[int, Tensor]], Counters]
-"""From the messages that have arrived, by peer."""
+"""Builds a timeout's counters from the messages that did arrive, keyed by peer."""
 
 _FLAG = 4
 
 
 @dataclass(slots=True)
 class Position:
-    """Where a rank is, for its errors."""
+    """A rank's current step, layer and time limit, which its errors report."""
 
     limit: float = START_SECONDS
     step: int | None = None
@@ -58,12 +58,14 @@ def _slot(buffers: Tensor, side: int, peer: int, shape: Sequence[int], dtype: to
 
 
 class Channel:
+    """Exchanges tensors with peers over one transport. A timeout names the peers that were late."""
+
     def __init__(self, transport: Transport, rendezvous: Rendezvous, position: Position) -> None:
         self.transport, self._rendezvous, self._position = transport, rendezvous, position
         self.capacity = 0
 
     def reserve(self, size: int) -> None:
-        """For messages of up to this many bytes."""
+        """Makes room for messages of up to `size` bytes."""
         if size > self.capacity:
             shape = 2, self._rendezvous.size, size + -size % 16 + 16
             buffers = torch.empty(shape, dtype=torch.uint8, device=self.transport.device)
@@ -79,9 +81,10 @@ class Channel:
         count: Count | None = None,
         grace: float = 0,
     ) -> dict[int, Tensor]:
-        """Sends to some peers, and waits for tensors of these shapes from some.
+        """Sends `sent` and receives tensors of `shapes`, both keyed by peer.
 
-        What it returns lasts until the next exchange. `grace` is added to the limit.
+        The returned tensors are valid until the next exchange. `grace` seconds are added to the
+        time limit.
         """
         outgoing = {}
         for peer, tensor in sent.items():
@@ -106,7 +109,10 @@ class Channel:
         return {peer: slot.payload for peer, slot in slots.items()}
 
     def _read(self, slots: Mapping[int, _Slot], count: Count | None) -> Counters:
-        """Each flag is read once, and a payload stands still once its flag is set."""
+        """Counts what has arrived.
+
+        Each flag is read once, and a payload no longer changes once its flag is set.
+        """
         peek = self.transport.peek
         arrived = {p: peek(slot.payload) for p, slot in slots.items() if peek(slot.flag) != MISSING}
         if count:

@@ -1,4 +1,4 @@
-"""What rank 0 tells the others to do, and what they tell it meanwhile."""
+"""The commands that rank 0 broadcasts to its followers, and the status that each sends back."""
 
 import io
 import pickle
@@ -14,7 +14,7 @@ from tailrace.engine.plan import DraftPlan, Move, StepPlan
 from tailrace.engine.sampling.params import Sampling
 from tailrace.telemetry.records import SpanIds
 
-_FIRST, _PIECE = 2048, 1 << 20  # Bytes in an order's first message, and in each later one.
+_FIRST, _PIECE = 2048, 1 << 20  # Bytes in a command's first message, and in each later one.
 _LENGTH = 8
 
 Work = StepPlan | DraftPlan | Move
@@ -22,19 +22,21 @@ Work = StepPlan | DraftPlan | Move
 
 @dataclass(frozen=True, slots=True)
 class Command:
-    """Without work, it only shows that rank 0 is there."""
+    """Rank 0's next instruction. A command without work is a heartbeat, unless `stop` is set."""
 
     number: int
     work: Work | None = None
-    graph: str | None = None  # That rank 0 replays for the step.
-    parent: SpanIds | None = None  # Of the work's spans.
-    kept: int | None = None  # The latest step that gets spans.
+    graph: str | None = None  # The graph that rank 0 replays for the step.
+    parent: SpanIds | None = None  # The parent of the spans for this work.
+    kept: int | None = None  # The latest step that rank 0 has chosen to trace.
     stop: bool = False
 
 
 class Status(NamedTuple):
-    expects: int  # The order's number.
-    sampled: int  # A checksum of the latest step's tokens.
+    """What a follower sends to rank 0 in exchange for each command."""
+
+    next_command: int  # The number of the command that the follower expects.
+    token_checksum: int  # A checksum of the latest step's tokens.
     wants_to_stop: int
 
 
@@ -53,7 +55,7 @@ _KNOWN = {(k.__module__, k.__name__): k for k in (*_KINDS, plan.Admission, plan.
 
 
 class _PlainData(pickle.Unpickler):
-    """The ranks' ports take no key, so an order must not be able to name any other code."""
+    """Unpickles only known types, since the ranks' ports are not authenticated."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _KNOWN:
@@ -67,11 +69,13 @@ def decode(content: bytes) -> Command:
 
 
 class CommandChannel:
+    """Carries pickled commands from rank 0 to the followers, and their statuses back."""
+
     def __init__(self, group: Group) -> None:
         self._channel, self._peers = group.commands, group.peers
         self._channel.reserve(_PIECE)
 
-    def give(self, command: Command) -> dict[int, Status]:
+    def broadcast(self, command: Command) -> dict[int, Status]:
         content = pickle.dumps(command, pickle.HIGHEST_PROTOCOL)
         framed = (len(content).to_bytes(_LENGTH, "little") + content).ljust(_FIRST, b"\0")
         whole = torch.frombuffer(bytearray(framed), dtype=torch.uint8)
@@ -82,7 +86,7 @@ class CommandChannel:
             self._channel.exchange("step", torch.uint8, self._to_all(whole[start:][:_PIECE]), {})
         return statuses
 
-    def take(self, status: Status, grace: float) -> Command:
+    def receive(self, status: Status, grace: float) -> Command:
         sent = {0: torch.tensor(status).view(torch.uint8)}
         first = self._channel.exchange("step", torch.uint8, sent, {0: (_FIRST,)}, grace=grace)[0]
         framed = bytearray(first.numpy())

@@ -1,4 +1,4 @@
-"""Takes each of a token's choices to the rank that owns the expert, and brings the result back."""
+"""Expert parallelism: dispatches tokens to their experts' ranks, and brings the results back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from tailrace.kernels.interface import ExpertShape
 
 
 class ReceivedTokens(NamedTuple):
-    """A row for each choice that has come to this rank, as `Kernels.mix` takes them."""
+    """The arguments of `Kernels.mix`: a row for each (token, expert) pair sent to this rank."""
 
     out: Tensor  # [rows, hidden]
     x: Tensor  # [rows, hidden]
@@ -25,7 +25,10 @@ class ReceivedTokens(NamedTuple):
 
 
 def announcements(own: Sequence[int], peers: Sequence[int], got: Mapping[int, Tensor]) -> Counters:
-    """No expert's count is known until every peer has announced its own."""
+    """Counters for a timeout while the ranks announce how many tokens they will send.
+
+    No expert's total is known until every peer has announced its counts.
+    """
     totals = {peer: int(got[peer].sum()) if peer in got else MISSING for peer in peers}
     if len(got) < len(peers):
         return Counters(MISSING, totals, [MISSING] * len(own))
@@ -34,7 +37,11 @@ def announcements(own: Sequence[int], peers: Sequence[int], got: Mapping[int, Te
 
 
 def deliveries(rank: int, table: Sequence[Sequence[int]], got: Mapping[int, Tensor]) -> Counters:
-    """`table` is what each rank announced. An expert is missing while any of its tokens are."""
+    """Counters for a timeout while the announced tokens are being sent.
+
+    `table` holds the announced counts, by rank and then by local expert. An expert is missing while
+    any of its tokens are.
+    """
     peers = {peer: sum(counts) for peer, counts in enumerate(table) if peer != rank}
     late = {peer: count for peer, count in peers.items() if peer not in got}
     experts = [
@@ -46,12 +53,13 @@ def deliveries(rank: int, table: Sequence[Sequence[int]], got: Mapping[int, Tens
 
 
 class Dispatcher:
-    """For all the layers of a model."""
+    """Runs the dispatch and combine of expert parallelism. All of a model's layers share one."""
 
     def __init__(self, group: Group, shape: ExpertShape) -> None:
         self._group, self._shape = group, shape
         self._owned = spans(shape.count, group.size)
-        self.fan_out = min(shape.active, len(self._owned[0]))  # One token's most rows on a rank.
+        # The most rows that one token can send to one rank.
+        self.fan_out = min(shape.active, len(self._owned[0]))
         group.position.local_experts = len(self._owned[group.rank])
 
     def reserve(self, tokens: int, like: Tensor) -> None:
@@ -78,58 +86,66 @@ class Dispatcher:
         in_prompt: Tensor | None,
         mix: Callable[[ReceivedTokens], None],
     ) -> Tensor:
-        """For this rank's tokens, each chosen expert's result. [tokens, active, hidden]"""
+        """Returns each chosen expert's output for this rank's tokens. [tokens, active, hidden]"""
         group, (_, active), hidden = self._group, choices.shape, self._shape.hidden
         with group.phases("expert.dispatch", layer=group.position.layer, tokens=len(x)) as noted:
-            command = choices.flatten().argsort(stable=True)
+            order = choices.flatten().argsort(stable=True)
             sizes, table = self._announce(choices)
             noted["tokens_per_expert"] = [sum(counts) for counts in zip(*table, strict=True)]
-            coming = [sum(counts) for counts in table]
-            here = self.received_tokens(sum(coming), in_prompt is not None)
-            tokens, count = command // active, partial(deliveries, group.rank, table)
-            torch.cat(self._trade("dispatch", x[tokens], sizes, coming, count), out=here.x)
-            if in_prompt is not None and here.in_prompt is not None:
-                marks = self._trade("dispatch", in_prompt[tokens], sizes, coming, count)
-                torch.cat(marks, out=here.in_prompt)
-        if len(here.x):
+            recv_counts = [sum(counts) for counts in table]
+            received = self.received_tokens(sum(recv_counts), in_prompt is not None)
+            tokens, count = order // active, partial(deliveries, group.rank, table)
+            torch.cat(
+                self._all_to_all("dispatch", x[tokens], sizes, recv_counts, count), out=received.x
+            )
+            if in_prompt is not None and received.in_prompt is not None:
+                marks = self._all_to_all("dispatch", in_prompt[tokens], sizes, recv_counts, count)
+                torch.cat(marks, out=received.in_prompt)
+        if len(received.x):
             experts = [
                 e for counts in table for e, count in enumerate(counts) for _ in range(count)
             ]
-            here.choices.copy_(torch.tensor(experts, dtype=torch.int32)[:, None])
-            mix(here)
+            received.choices.copy_(torch.tensor(experts, dtype=torch.int32)[:, None])
+            mix(received)
         with group.phases("expert.combine", layer=group.position.layer):
-            results = x.new_empty(len(command), hidden)
-            results[command] = torch.cat(self._trade("combine", here.out, coming, sizes))
+            results = x.new_empty(len(order), hidden)
+            results[order] = torch.cat(
+                self._all_to_all("combine", received.out, recv_counts, sizes)
+            )
         return results.view(len(x), active, hidden)
 
     def _announce(self, choices: Tensor) -> tuple[list[int], list[list[int]]]:
-        """The rows that go to each rank, and those that each has for each local expert."""
+        """Exchanges token counts with the peers.
+
+        Returns how many rows this rank sends to each rank, and how many each rank sends to each of
+        this rank's experts.
+        """
         group, owned = self._group, self._owned
         counts = torch.bincount(choices.flatten(), minlength=self._shape.count).int()
         listed = counts.tolist()
         by_rank = [listed[scaled(span)] for span in owned]
         own = by_rank[group.rank]
         sent = {peer: counts[scaled(owned[peer])] for peer in group.peers}
-        shapes, count = (
-            dict.fromkeys(group.peers, (len(own),)),
-            partial(announcements, own, group.peers),
-        )
-        heard = group.data.exchange("dispatch", torch.int32, sent, shapes, count)
-        table = [heard[rank].tolist() if rank in heard else own for rank in range(group.size)]
+        shapes = dict.fromkeys(group.peers, (len(own),))
+        count = partial(announcements, own, group.peers)
+        announced = group.data.exchange("dispatch", torch.int32, sent, shapes, count)
+        table = [
+            announced[rank].tolist() if rank in announced else own for rank in range(group.size)
+        ]
         return [sum(counts) for counts in by_rank], table
 
-    def _trade(
+    def _all_to_all(
         self,
         operation: Operation,
         rows: Tensor,
-        going: list[int],
-        coming: list[int],
+        send_counts: list[int],
+        recv_counts: list[int],
         count: Count | None = None,
     ) -> list[Tensor]:
-        """Gives each rank its number of `rows`, and returns those from each."""
-        group, parts = self._group, torch.split(rows, going)
+        """Splits `rows` among the ranks, and returns the rows received from each rank."""
+        group, parts = self._group, torch.split(rows, send_counts)
         sent = {peer: parts[peer] for peer in group.peers}
-        shapes = {peer: (coming[peer], *rows.shape[1:]) for peer in group.peers}
+        shapes = {peer: (recv_counts[peer], *rows.shape[1:]) for peer in group.peers}
         got = group.data.exchange(operation, rows.dtype, sent, shapes, count)
         got[group.rank] = parts[group.rank]
         return [got[rank] for rank in range(group.size)]

@@ -1,7 +1,8 @@
 """The ranks that run one model, and the collectives between them.
 
-Each is made of messages between pairs, so that a rank can say whose is missing. Sums go in order of
-rank, so every rank gets the same bits, whatever the size of the batch.
+Each collective is built from point-to-point messages, so that a timeout can name the rank whose
+message is missing. Sums are taken in rank order, so every rank gets the same bits, whatever the
+size of the batch.
 """
 
 from collections.abc import Sequence
@@ -18,15 +19,18 @@ from tailrace.engine.parallel.transport import GlooTransport, NcclTransport, Tra
 from tailrace.telemetry.records import Phases
 
 _CONNECT_SECONDS = 120
-_ONE_ROUND_BYTES = 1 << 16  # Up to here, a second round would cost more than the bytes it saves.
+# Up to this size, an all-reduce's second round would cost more than the bytes it saves.
+_ONE_ROUND_BYTES = 1 << 16
 
 
 class Group:
+    """This rank's process group: a channel for commands, one for tensors, and the collectives."""
+
     def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
         self.rendezvous, self.rank, self.size = rendezvous, rendezvous.rank, rendezvous.size
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
         self.position = Position()
-        self.phases = Phases()  # Of the current step.
+        self.phases = Phases()  # The timed phases of the current step.
         ours = self.rank, self.size
         host_store, device_store = (dist.PrefixStore(name, rendezvous.store) for name in "hd")
         host = GlooTransport(host_store, *ours, rendezvous.address, _CONNECT_SECONDS)
@@ -36,24 +40,27 @@ class Group:
         self.data = Channel(transport, rendezvous, self.position)
 
     def close(self) -> None:
-        """Peers that wait on the host for this rank fail at once."""
+        """Closes the connections. Peers that wait on the host for this rank then fail at once."""
         for transport in {self.commands.transport, self.data.transport}:
             transport.close()
 
     def reserve(self, rows: int, row_bytes: int) -> None:
-        """For sums and gatherings of up to this size."""
-        share = rows if self.size == 2 else -(-rows // self.size)
-        self.data.reserve(max(share * row_bytes, _ONE_ROUND_BYTES))
+        """Makes room for all-reduces and all-gathers of up to this size."""
+        message_rows = rows if self.size == 2 else -(-rows // self.size)
+        self.data.reserve(max(message_rows * row_bytes, _ONE_ROUND_BYTES))
 
     def all_reduce(self, x: Tensor) -> None:
-        """Sums x [T, width] in place. With many ranks and bytes, each sums a share of the rows."""
+        """Sums x [T, width] over the ranks, in place.
+
+        With more than two ranks and a large x, it is a reduce-scatter and then an all-gather.
+        """
         if self.size == 2 or x.nbytes <= _ONE_ROUND_BYTES:
             return self._sum([x] * self.size)
         self._sum(parts := x.split([len(span) for span in spans(len(x), self.size)]))  # type: ignore[no-untyped-call]
         return self.gather("all-reduce", parts[self.rank], parts)
 
     def gather(self, operation: Operation, own: Tensor, parts: Sequence[Tensor]) -> None:
-        """Fills each rank's part with that rank's `own`, which may overlap any of them."""
+        """All-gather: fills `parts[r]` with rank r's `own`, which may overlap any of the parts."""
         sent, shapes = dict.fromkeys(self.peers, own), {p: parts[p].shape for p in self.peers}
         received = self.data.exchange(operation, own.dtype, sent, shapes)
         if own is not parts[self.rank]:
@@ -62,7 +69,7 @@ class Group:
             parts[peer].copy_(part)
 
     def _sum(self, parts: Sequence[Tensor]) -> None:
-        """This rank's part becomes the sum of all ranks' parts for it."""
+        """Reduce-scatter: `parts[self.rank]` becomes the sum of that part over all ranks."""
         own = parts[self.rank]
         sent, shapes = {p: parts[p] for p in self.peers}, dict.fromkeys(self.peers, own.shape)
         terms = self.data.exchange("all-reduce", own.dtype, sent, shapes) | {self.rank: own}

@@ -1,4 +1,4 @@
-"""Before any weights are read: the ranks check that they would run the same model alike."""
+"""Checks, before any weights are read, that all ranks would run the same model in the same way."""
 
 import os
 import socket
@@ -40,9 +40,12 @@ def join(
     vocab: int | None,
     device: ComputeDevice | None = None,
 ) -> tuple[Group, ComputeDevice, int]:
-    """Only rank 0 has a tokenizer, and so a `vocab`. It is returned to all."""
+    """Compares this rank's configuration with the others', and connects to them.
+
+    Only rank 0 has a tokenizer, so only it passes a `vocab`. Every rank gets that value back.
+    """
     given, device = device, device or choose_device(settings, rendezvous.local)
-    device.available_memory()  # Before a neighbour takes its share.
+    device.available_memory()  # Measured now, before another rank on this host allocates.
     sets = usable_sets(settings)
     own = {"common": _common(checkpoint, settings, device), "sets": sets, "vocab": vocab}
     first, *others = ranks = rendezvous.all_gather("start", own)
@@ -50,7 +53,7 @@ def join(
         for name, value in first["common"].items():
             if (theirs := other["common"].get(name)) != value:
                 raise StartupError(f"rank 0 has the {name} {value}, but rank {rank} has {theirs}")
-    # What every rank computes for itself must come out in the same bits.
+    # Replicated computations must give the same bits, so all ranks use one CPU kernel set.
     best = next(name for name in first["sets"] if all(name in rank["sets"] for rank in ranks))
     if not (given or device.gpu) and best != sets[0]:
         kernels = CpuKernels(best, device.threads or 1)
@@ -58,7 +61,7 @@ def join(
         device = replace(device, kernels=lambda _: kernels, resolved=device.resolved | chosen)
     try:
         place = device.gpu.place if device.gpu else torch.device("cpu")
-        group = rendezvous.meanwhile(lambda: Group(rendezvous, place))
+        group = rendezvous.run_watching_peers(lambda: Group(rendezvous, place))
     except (RuntimeError, ValueError) as error:
         raise StartupError(
             f"rank {rendezvous.rank} could not connect to the others: {one_line(error)}; "

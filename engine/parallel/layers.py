@@ -1,4 +1,7 @@
-"""A model's parts where they span ranks. Each yields what a graph can't hold."""
+"""Wraps a model's sharded layers with their collectives.
+
+A captured graph can't hold a collective, so each is yielded for the runner to run eagerly.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -18,7 +21,7 @@ from tailrace.kernels.interface import Batch, Kernels
 
 
 class RankParallelism:
-    """What the decoder of one rank needs of the others."""
+    """Implements `Parallelism`: the collectives that one rank's shard of the decoder needs."""
 
     def __init__(self, group: Group, shard: Shard) -> None:
         self.group, self.shard, mixture = group, shard, shard.whole.mixture
@@ -46,7 +49,7 @@ class RankParallelism:
         return tokens * self.dispatcher.fan_out
 
     def warm_up(self, k: Kernels[Any, Any], x: Activations, split: bool) -> None:
-        """Steps alone would not compile all that the routing of real tokens may call for."""
+        """Compiles the kernel variants that real routing may need and dummy steps would miss."""
         for layer in self._dispatched[:1]:
             layer.warm_up(k, x, split)
 
@@ -58,7 +61,7 @@ class RankParallelism:
         return Collective(run)
 
     def embed(self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor) -> Collective:
-        """A token's owner looks it up, and the other ranks add zeros."""
+        """The rank whose vocabulary shard holds a token looks it up, and the others add zeros."""
         own = self.shard.vocab
 
         def work() -> None:
@@ -79,7 +82,7 @@ class RankParallelism:
 
 @dataclass(frozen=True, slots=True)
 class Summed:
-    """Each rank has some of its heads or channels, and their results add up."""
+    """A tensor-parallel sublayer: each rank runs its heads or channels, then all-reduces."""
 
     own: Sublayer
     parallel: RankParallelism
@@ -94,7 +97,7 @@ class Summed:
 
 @dataclass(frozen=True, slots=True)
 class Dispatched:
-    """Each rank routes some of the tokens, and has some of the experts."""
+    """An expert-parallel MoE layer: each rank routes some tokens and owns some experts."""
 
     own: Mixture
     parallel: RankParallelism
@@ -105,13 +108,13 @@ class Dispatched:
         self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
     ) -> Iterator[Launch]:
         group = self.parallel.group
-        shares = [scaled(s) for s in spans(len(x.delta), group.size)]
-        parts, mine = [x.delta[shard] for shard in shares], shares[group.rank]
+        slices = [scaled(s) for s in spans(len(x.delta), group.size)]
+        parts, mine = [x.delta[rows] for rows in slices], slices[group.rank]
         ours = replace(x.first(len(parts[group.rank])), normed=x.normed[mine])
         marks = None if batch.in_prompt is None else batch.in_prompt[mine]
 
         def work() -> None:
-            """All of it is launched eagerly, since its sizes follow from the routing."""
+            """Runs eagerly, routing and experts included, since the sizes depend on the routing."""
             if len(ours.normed):
                 # A copy, since a GPU's kernels are compiled for the alignment of their buffers.
                 self.own.route(k, ours, None if marks is None else marks.clone())
@@ -130,12 +133,20 @@ class Dispatched:
             for size in (1 << doubling, (1 << doubling) + 1)
         ]
         for size, marked in itertools.product(sizes, {False, split}):
-            here = self.dispatcher.received_tokens(size, marked)
-            self._mix(k, here)
+            received = self.dispatcher.received_tokens(size, marked)
+            self._mix(k, received)
             ours = x.first(size)
             self.own.route(
                 k, ours, self.dispatcher.received_tokens(len(ours.delta), marked).in_prompt
             )
 
-    def _mix(self, k: Kernels[Any, Any], here: ReceivedTokens) -> None:
-        self.own.mix(k, here.out, here.x, here.choices, here.weights, False, here.in_prompt)
+    def _mix(self, k: Kernels[Any, Any], received: ReceivedTokens) -> None:
+        self.own.mix(
+            k,
+            received.out,
+            received.x,
+            received.choices,
+            received.weights,
+            False,
+            received.in_prompt,
+        )

@@ -1,4 +1,4 @@
-"""All ranks run one numbered plan: rank 0 leads, and the others follow.
+"""Keeps the ranks in step: rank 0 broadcasts numbered commands, and every rank executes them.
 
 Any failure ends the group, since the other ranks are then halfway through a step.
 """
@@ -30,11 +30,14 @@ Record = Callable[[StepRecord | DispatchRecord | Execution], None]
 
 
 class _Rank:
+    """What the leader and the followers share: running a plan, and ending the group."""
+
     def __init__(self, runner: Runner, group: Group, limit: float) -> None:
         self._runner, self._group, self._commands = runner, group, CommandChannel(group)
         self._limit = limit
-        self._pulse = min(1, limit / 4)  # An idle group's seconds between orders.
-        self._number = self._sampled = 0
+        # The longest gap between an idle group's commands.
+        self._heartbeat_seconds = min(1, limit / 4)
+        self._number = self._token_checksum = 0
         self._on_failure: Callable[[RankError], None] = lambda _: None
         self._parent, self._began = SpanIds.new(), time.time_ns()
 
@@ -49,7 +52,7 @@ class _Rank:
 
     def _step(self, plan: StepPlan) -> StepResult:
         result = self._runner.launch(plan)()
-        self._sampled = zlib.crc32(array("q", result.tokens))
+        self._token_checksum = zlib.crc32(array("q", result.tokens))
         self._group.position.layer = None
         return result
 
@@ -70,7 +73,7 @@ class _Rank:
         group = self._group
         error = cause if isinstance(cause, RankError) else None
         error = error or RankError(f"rank {group.rank} failed: {one_line(cause)}")
-        self._on_failure(error)  # First, so that /health never trails the log.
+        self._on_failure(error)  # Before logging, so that /health fails once the log shows it.
         traceback = None if error is cause else cause
         _log.error("%s", error, exc_info=traceback, extra={"fields": error.facts})
         if error.facts.get("verdict") != "closed":
@@ -80,16 +83,16 @@ class _Rank:
 
 
 class Leader(_Rank):
-    """Rank 0's `StepRunner`."""
+    """Rank 0's `StepRunner`. It broadcasts each plan to the followers, and then runs it too."""
 
     steps_in_flight = 1
 
     def __init__(self, runner: Runner, group: Group, limit: float) -> None:
         super().__init__(runner, group, limit)
-        self.asked_to_stop = False  # By a rank that got a signal.
+        self.asked_to_stop = False  # True once a follower has got a signal.
         self._kept: int | None = None
-        self._turn, self._stopped = threading.Lock(), threading.Event()
-        self._next_turn = threading.Lock()
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._turnstile = threading.Lock()
         self._ended: RankError | None = None
         self._last_command = 0.0
         self._record: Record = lambda _: None
@@ -97,7 +100,9 @@ class Leader(_Rank):
     def start(self, record: Record, on_failure: Callable[[RankError], None]) -> None:
         self._record, self._on_failure = record, on_failure
         self._group.position.limit = self._limit
-        threading.Thread(target=self._beat, name="tailrace-pulse", daemon=True).start()
+        threading.Thread(
+            target=self._send_heartbeats, name="tailrace-heartbeat", daemon=True
+        ).start()
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         start = time.time_ns()
@@ -111,27 +116,30 @@ class Leader(_Rank):
             return self._draft(plan)
 
     def copy(self, sizes: list[int], blocks: Sequence[int], payload: Tensor, inward: bool) -> None:
-        """`Pages.copy` for all ranks, whose blocks have these sizes. For any thread."""
+        """`Pages.copy` across all ranks. Any thread may call it.
+
+        `sizes` holds the bytes of one block on each rank.
+        """
         own, *others = torch.split(payload, [size * len(blocks) for size in sizes])
-        shares, data = dict(enumerate(others, 1)), self._group.data
-        shapes = {rank: (len(share),) for rank, share in shares.items()}
+        shards, data = dict(enumerate(others, 1)), self._group.data
+        shapes = {rank: (len(shard),) for rank, shard in shards.items()}
         with self._leading(Move(list(blocks), inward)):
             self._runner.pages.copy(blocks, own, inward)
             data.reserve(max(map(len, others)))
-            messages = (shares, {}) if inward else ({}, shapes)
-            for rank, share in data.exchange("step", torch.uint8, *messages).items():
-                shares[rank].copy_(share)
+            messages = (shards, {}) if inward else ({}, shapes)
+            for rank, shard in data.exchange("step", torch.uint8, *messages).items():
+                shards[rank].copy_(shard)
             self._runner.pages.wait_for_device()
 
     def keep(self, step: StepRecord) -> None:
-        """The latest step gets spans, here and on the other ranks."""
+        """Traces the latest step, on this rank and on the followers."""
         self._kept = step.number
         self._record(step)
 
     def stop(self, seconds: float) -> None:
-        """Asks the others to stop, if they can be asked within about this long."""
+        """Asks the followers to stop, unless that would take more than about `seconds`."""
         self._stopped.set()
-        if not self._turn.acquire(timeout=seconds):
+        if not self._lock.acquire(timeout=seconds):
             self._ended = RankError(_STOPPED)
             _log.warning(
                 "a step did not end within %g s, so the ranks can't be asked to stop", seconds
@@ -142,23 +150,26 @@ class Leader(_Rank):
                 self._ended = RankError(_STOPPED)
                 self._group.position.limit = min(self._limit, seconds)
                 with contextlib.suppress(RankError):
-                    # Only the second answer shows that the first order was read.
+                    # Only the second status proves that the first command was read.
                     for _ in range(2):
-                        self._commands.give(Command(self._number, kept=self._kept, stop=True))
+                        self._commands.broadcast(Command(self._number, kept=self._kept, stop=True))
         finally:
-            self._turn.release()
+            self._lock.release()
 
     @contextlib.contextmanager
     def _leading(self, work: Work | None, graph: str | None = None) -> Iterator[None]:
-        with contextlib.ExitStack() as turn:
-            with self._next_turn:  # Or the engine thread would take every turn while it is busy.
-                turn.enter_context(self._turn)
+        """Takes the lock and broadcasts `work`. A failure inside the block ends the group."""
+        with contextlib.ExitStack() as stack:
+            # Without the turnstile, a busy engine thread would retake the lock every time and
+            # starve the other threads.
+            with self._turnstile:
+                stack.enter_context(self._lock)
             if self._ended or self._stopped.is_set():
                 raise self._ended or RankError(_STOPPED)
             self._begin(work, SpanIds.new())
             start = self._began
             try:
-                self._give(Command(self._number, work, graph, self._parent, self._kept))
+                self._broadcast(Command(self._number, work, graph, self._parent, self._kept))
                 self._began = time.time_ns()
                 yield
             except Exception as cause:
@@ -169,54 +180,61 @@ class Leader(_Rank):
                 raise error from None
             self._last_command = time.monotonic()
 
-    def _give(self, command: Command) -> None:
+    def _broadcast(self, command: Command) -> None:
         step = self._group.position.step
-        for peer, status in self._commands.give(command).items():
-            if status.expects != command.number:
+        for peer, status in self._commands.broadcast(command).items():
+            if status.next_command != command.number:
                 raise mismatch(
-                    0, step, f"rank {peer} expected order {status.expects}, not {command.number}"
+                    0,
+                    step,
+                    f"rank {peer} expected order {status.next_command}, not {command.number}",
                 )
-            if status.sampled != self._sampled:
+            if status.token_checksum != self._token_checksum:
                 raise mismatch(0, step, f"rank {peer} had sampled other tokens than rank 0")
             self.asked_to_stop |= bool(status.wants_to_stop)
         self._number += 1
 
-    def _beat(self) -> None:
-        """So that the others can wait with a deadline, and one that has gone is soon missed."""
+    def _send_heartbeats(self) -> None:
+        """Sends empty commands while the group is idle.
+
+        Followers can thus always wait with a deadline, and a dead rank is soon noticed.
+        """
         with contextlib.suppress(RankError):
-            while not self._stopped.wait(self._pulse / 2):
+            while not self._stopped.wait(self._heartbeat_seconds / 2):
                 if (
-                    not self._turn.locked()
-                    and time.monotonic() - self._last_command > self._pulse / 2
+                    not self._lock.locked()
+                    and time.monotonic() - self._last_command > self._heartbeat_seconds / 2
                 ):
                     with self._leading(None):
                         pass
 
 
 class Follower(_Rank):
+    """A rank other than 0. It executes rank 0's commands on its own shard."""
+
     def follow(self, record: Record, wants_to_stop: Callable[[], bool] = bool) -> None:
-        """Until it is told to stop. Raises RankError if the group fails first."""
+        """Executes commands until told to stop. Raises RankError if the group fails first."""
         self._group.position.limit, latest = self._limit, None
         try:
             while True:
                 self._begin(None, self._parent)
-                status = Status(self._number, self._sampled, wants_to_stop())
-                command = self._commands.take(status, self._pulse)
-                # Whether a step gets spans is decided only once it has ended.
+                status = Status(self._number, self._token_checksum, wants_to_stop())
+                command = self._commands.receive(status, self._heartbeat_seconds)
+                # Rank 0 decides whether to trace a step only after the step has ended.
                 if latest and latest.step == command.kept:
                     record(latest)
                     latest = None
                 if command.stop:
                     with contextlib.suppress(RankError):
-                        self._commands.take(status, 0)
+                        self._commands.receive(status, 0)
                     return
-                latest = self._obey(command) or latest
+                latest = self._execute(command) or latest
         except Exception as cause:
             error = self._end_group(cause)
             record(self._execution(error))
             raise error from None
 
-    def _obey(self, command: Command) -> Execution | None:
+    def _execute(self, command: Command) -> Execution | None:
         work, group = command.work, self._group
         self._begin(work, command.parent or self._parent)
         place = group.rank, group.position.step
@@ -238,9 +256,9 @@ class Follower(_Rank):
         pages, data = self._runner.pages, self._group.data
         data.reserve(size := len(move.blocks) * pages.block_bytes)
         if move.inward:
-            share = data.exchange("step", torch.uint8, {}, {0: (size,)})[0]
-            pages.copy(move.blocks, share, inward=True)
+            shard = data.exchange("step", torch.uint8, {}, {0: (size,)})[0]
+            pages.copy(move.blocks, shard, inward=True)
         else:
-            share = torch.empty(size, dtype=torch.uint8, device=pages.device)
-            pages.copy(move.blocks, share, inward=False)
-            data.exchange("step", torch.uint8, {0: share}, {})
+            shard = torch.empty(size, dtype=torch.uint8, device=pages.device)
+            pages.copy(move.blocks, shard, inward=False)
+            data.exchange("step", torch.uint8, {0: shard}, {})

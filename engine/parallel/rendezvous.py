@@ -1,4 +1,4 @@
-"""How ranks find each other, compare notes while they start, and leave word of a failure."""
+"""How ranks find each other, exchange values while they start, and report failures."""
 
 import contextlib
 import json
@@ -16,38 +16,44 @@ import torch.distributed as dist
 from tailrace.engine.errors import StartupError, one_line, printable
 
 START_SECONDS = 1800
-"""For one rank to catch up with another, since they download, load and compile apart."""
+"""How long a rank waits for another at startup. Each downloads, loads and compiles by itself."""
 LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.02
-_WORD_SECONDS = 0.5
+_REPORT_SECONDS = 0.5
 
 T = TypeVar("T")
 
 
-def briefly(work: Callable[[], None]) -> None:
-    """For work that may need the very link that has failed."""
+def best_effort(work: Callable[[], None]) -> None:
+    """Runs `work` on a thread, ignores its RuntimeError, and waits only briefly for it.
+
+    This is for work that may need the very connection that has failed.
+    """
 
     def quietly() -> None:
         with contextlib.suppress(RuntimeError):
             work()
 
     (thread := threading.Thread(target=quietly, daemon=True)).start()
-    thread.join(2 * _WORD_SECONDS)
+    thread.join(2 * _REPORT_SECONDS)
 
 
 class Rendezvous:
+    """A key-value store that all ranks share, used at startup and for failure reports."""
+
     def __init__(
         self, store: Any, rank: int, size: int, local: int, address: str | None = LOOPBACK
     ) -> None:
-        """`local` ranks share this host, and this one listens on `address`."""
+        """`local` counts the ranks on this host. This rank listens on `address`."""
         self.store, self.rank, self.size, self.local = store, rank, size, local
         self.address = address
-        self.endings: Callable[[], list[str]] = list  # Of this rank's own workers.
+        # Describes each of this rank's child processes that has exited.
+        self.exits: Callable[[], list[str]] = list
         self._rounds = 0
 
     @classmethod
     def on_this_host(cls, path: str, rank: int, size: int) -> Self:
-        """Through a file, since torch's TCP store would listen on every address."""
+        """Uses a file store, since torch's TCP store would listen on every address."""
         return cls(dist.FileStore(path), rank, size, size)
 
     @classmethod
@@ -56,7 +62,7 @@ class Rendezvous:
         try:
             timeout = timedelta(seconds=START_SECONDS)
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-            address = None if os.environ.get("GLOO_SOCKET_IFNAME") else _facing(host)
+            address = None if os.environ.get("GLOO_SOCKET_IFNAME") else _address_towards(host)
         except (RuntimeError, ValueError, OSError) as error:
             raise StartupError(f"no ranks met at {host} port {port}: {one_line(error)}") from None
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -64,7 +70,10 @@ class Rendezvous:
         return cls(dist.PrefixStore(f"tailrace/{attempt}", store), rank, size, local, address)
 
     def all_gather(self, what: str, own: Any) -> list[Any]:
-        """Every rank's value, once each has one. `what` they are doing is for the error."""
+        """Waits for every rank's value, and returns them all.
+
+        `what` names the awaited stage in the timeout's message.
+        """
         self._rounds += 1
         keys = [f"round {self._rounds} {rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(own))
@@ -80,8 +89,12 @@ class Rendezvous:
             time.sleep(_POLL_SECONDS)
         return [json.loads(self.store.get(key)) for key in keys]
 
-    def meanwhile(self, work: Callable[[], T]) -> T:
-        """For work that blocks on the others, with a deadline of its own but deaf to all else."""
+    def run_watching_peers(self, work: Callable[[], T]) -> T:
+        """Runs `work` on a thread, and raises StartupError as soon as another rank fails.
+
+        This is for work that blocks on the other ranks, and that would notice nothing before its
+        own deadline.
+        """
         result: Future[T] = Future()
 
         def run() -> None:
@@ -98,7 +111,7 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """A rank that can't start tells the others why, unless it has it from them."""
+        """Reports a failure to start to the other ranks, unless it came from one of them."""
         try:
             yield
         except StartupError as error:
@@ -109,14 +122,19 @@ class Rendezvous:
             raise
 
     def report(self, failure: str) -> None:
+        """Publishes this rank's failure, unless it only repeats another rank's."""
+
         def post() -> None:
             if not any(failure.endswith(other) for other in self._failures()):
                 self.store.set(f"failure {self.rank}", failure.encode(errors="replace"))
 
-        briefly(post)
+        best_effort(post)
 
-    def reported(self, patience: float = _WORD_SECONDS) -> list[str]:
-        """The others' failures. A process's connections may close before its word is seen."""
+    def reported(self, patience: float = _REPORT_SECONDS) -> list[str]:
+        """Returns the other ranks' failures, waiting up to `patience` seconds for one.
+
+        A process's connections may close before its report is visible.
+        """
         found: list[str] = []
 
         def look() -> None:
@@ -126,12 +144,12 @@ class Rendezvous:
                 time.sleep(_POLL_SECONDS)
                 found.extend(self._failures())
 
-        briefly(look)
+        best_effort(look)
         return found
 
     def _check_others(self) -> None:
-        endings = self.endings()  # First, since a rank reports before it ends.
-        for failure in self._failures() + [f"{text} before it was ready" for text in endings]:
+        exits = self.exits()  # Read first, since a rank reports its failure before it exits.
+        for failure in self._failures() + [f"{text} before it was ready" for text in exits]:
             raise StartupError(failure)
 
     def _failures(self) -> list[str]:
@@ -143,9 +161,12 @@ class Rendezvous:
         ]
 
 
-def _facing(host: str) -> str:
-    """This host's address on the way to another. gloo's default, its name, is often loopback."""
+def _address_towards(host: str) -> str:
+    """This host's address on the route to `host`.
+
+    gloo's default is the address of the host's own name, which is often loopback.
+    """
     family, kind, _, _, place = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
-        probe.connect(place)  # It sends nothing.
+        probe.connect(place)  # Connecting a UDP socket sends nothing.
         return str(probe.getsockname()[0])

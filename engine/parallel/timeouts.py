@@ -1,4 +1,4 @@
-"""What a rank says when a wait on its peers fails. The text alone must tell the story."""
+"""The errors for a failed wait on other ranks. Each message must be enough for a diagnosis."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,12 +19,13 @@ VERDICTS = {
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """One reading of what has arrived: each is a number of rows, or MISSING."""
+    """A snapshot of what has arrived. Each counter is a number of rows, or MISSING."""
 
     total: int
     peers: Mapping[int, int]
-    experts: Sequence[int] = ()  # This rank's own, in a dispatch.
-    announced: Mapping[int, int] = field(default_factory=dict)  # By peers that are still missing.
+    experts: Sequence[int] = ()  # In a dispatch, the rows for each local expert.
+    # The rows that each missing peer had announced.
+    announced: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:
@@ -34,6 +35,8 @@ class Counters:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
+    """Describes a failed wait on peers: the operation, the source line, the time and the step."""
+
     operation: Operation
     source: str
     seconds: float
@@ -83,7 +86,7 @@ def timed_out(wait: Wait, counters: Counters, sending_to: int | None = None) -> 
 
 
 def connection_closed(wait: Wait, peer: int | None, reported: Sequence[str]) -> RankError:
-    """`reported` are the other ranks' own errors, as far as they are known."""
+    """`reported` holds the other ranks' own errors, as far as they are known."""
     whose = "a connection" if peer is None else f"the connection to rank {peer}"
     cause = f"Reported by {reported[0]}" if reported else "Look for the first error in their logs."
     return RankError(

@@ -12,46 +12,55 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
-from tailrace.engine.parallel.rendezvous import LOOPBACK, START_SECONDS, Rendezvous, briefly
+from tailrace.engine.parallel.rendezvous import LOOPBACK, START_SECONDS, Rendezvous, best_effort
 
 _UNUSED_TAG = 1
-_NEVER = timedelta(days=2)  # Beyond any limit of ours.
+_NEVER = timedelta(days=2)  # Longer than any of Tailrace's own time limits.
 _SPIN_SECONDS, _POLL_SECONDS = 0.01, 0.001
 
 
 class LateError(Exception):
+    """A transfer timed out. `sending_to` is the peer, if it was a send that did not finish."""
+
     def __init__(self, sending_to: int | None = None) -> None:
         self.sending_to = sending_to
 
 
 class ClosedError(Exception):
+    """A connection closed during a transfer. `peer` is its other end, if that is known."""
+
     def __init__(self, peer: int | None = None) -> None:
         self.peer = peer
 
 
 class Transport(Protocol):
+    """Sends and receives tensors between ranks, for a `Channel`."""
+
     device: torch.device
 
     def transfer(
         self, sent: Mapping[int, Tensor], received: Mapping[int, Tensor], limit: float
     ) -> None:
-        """Both are by peer. Returns when all is done, or raises LateError or ClosedError."""
+        """Sends and receives these buffers, keyed by peer, within `limit` seconds.
+
+        Returns when all are done, or raises LateError or ClosedError.
+        """
 
     def peek(self, buffer: Tensor) -> Tensor:
-        """A copy on the host, even while a transfer hangs."""
+        """Copies `buffer` to the host, even while a transfer hangs."""
 
     def close(self) -> None:
-        """Also fails a transfer that another thread waits for."""
+        """Closes the connections, which also fails a transfer that another thread waits for."""
 
 
 @contextlib.contextmanager
-def _threads_that_wait_their_turn() -> Iterator[None]:
-    """gloo's thread spins while a sender holds its lock, so it must not take that sender's core.
+def _batch_scheduled_threads() -> Iterator[None]:
+    """Threads started in this block inherit SCHED_BATCH, so they don't preempt on waking.
 
-    Threads inherit the policy of the one that starts them.
+    gloo's thread spins while a sender holds its lock, so it must not take that sender's core.
     """
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(AttributeError, OSError):  # It is only a request.
+        with contextlib.suppress(AttributeError, OSError):  # The policy is optional.
             before = os.sched_getscheduler(0), os.sched_getparam(0)
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             stack.callback(os.sched_setscheduler, 0, *before)
@@ -59,17 +68,17 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
 
 
 class GlooTransport:
-    """Not torch's global group, which belongs to a program that embeds the engine."""
+    """A private gloo group. torch's global one belongs to any program that embeds the engine."""
 
     device = torch.device("cpu")
 
     def __init__(self, store: Any, rank: int, size: int, address: str | None, limit: float) -> None:
-        """Without an `address` to listen on, it takes that of GLOO_SOCKET_IFNAME."""
+        """Listens on `address`, or without one on the interface in GLOO_SOCKET_IFNAME."""
         gloo: Any = dist.ProcessGroupGloo
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         place = {"hostname": address} if address else {"interface": interface}
         options = gloo._Options()
-        with _threads_that_wait_their_turn():
+        with _batch_scheduled_threads():
             options._devices, options._threads = [gloo.create_device(**place)], 1
         options._timeout = timedelta(seconds=limit)
         self._group = gloo(store, rank, size, options)
@@ -101,27 +110,29 @@ class GlooTransport:
                 self._group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(seconds=0.002))
 
 
-def watch(passed: Callable[[], bool], limit: float, given_up: Callable[[], object]) -> None:
-    """A GPU that waits for a peer would wait for ever, so the host keeps the time.
+def watch(done: Callable[[], bool], limit: float, peer_failed: Callable[[], object]) -> None:
+    """Polls `done` for up to `limit` seconds, since a GPU would wait for a peer for ever.
 
-    NCCL tells nothing of a peer that has ended, so `given_up` is asked each second.
+    NCCL does not report a peer that has exited, so `peer_failed` is checked once a second.
     """
     start, asked = time.monotonic(), 0
-    while not passed():
+    while not done():
         if (waited := time.monotonic() - start) > limit:
             raise LateError
         if int(waited) > asked:
             asked = int(waited)
-            if given_up():
+            if peer_failed():
                 raise ClosedError
         time.sleep(_POLL_SECONDS if waited > _SPIN_SECONDS else 0)
 
 
 class NcclTransport:
+    """Moves tensors between GPUs, on torch's default process group."""
+
     def __init__(self, store: Any, rendezvous: Rendezvous, device: torch.device) -> None:
         if dist.is_initialized():
             raise StartupError("ranks on GPUs need torch's default process group, which is in use")
-        # torch's own watchdog would abort the process, with no word of what was missing.
+        # torch's own watchdog would abort the process without saying what was missing.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         if rendezvous.address == LOOPBACK:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -132,7 +143,7 @@ class NcclTransport:
         }
         dist.init_process_group("nccl", store=store, timeout=_NEVER, **ours)
         self.device, self._rendezvous, self._closed = device, rendezvous, False
-        self._aside = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._peek_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._done = torch.cuda.Event()  # type: ignore[no-untyped-call]
         # A pair's first message blocks the host while NCCL connects them.
         peers = [peer for peer in range(rendezvous.size) if peer != rendezvous.rank]
@@ -146,7 +157,7 @@ class NcclTransport:
         messages += [dist.P2POp(dist.isend, buffer, peer) for peer, buffer in sent.items()]
         try:
             for work in dist.batch_isend_irecv(messages):
-                work.wait()  # Only the stream does.
+                work.wait()  # This blocks the CUDA stream, not the host.
         except RuntimeError:
             raise ClosedError from None
         self._done.record()
@@ -155,11 +166,11 @@ class NcclTransport:
             raise ClosedError
 
     def peek(self, buffer: Tensor) -> Tensor:
-        with torch.cuda.stream(self._aside):
+        with torch.cuda.stream(self._peek_stream):
             return buffer.cpu()
 
     def close(self) -> None:
-        """A kernel that still waited for a peer would keep the process from exiting."""
+        """Aborts the group, since a kernel still waiting for a peer would block the exit."""
 
         def abort() -> None:
             if group := dist.group.WORLD:
@@ -168,4 +179,4 @@ class NcclTransport:
 
         if not self._closed:
             self._closed = True
-            briefly(abort)
+            best_effort(abort)

@@ -1,7 +1,7 @@
-"""Copies blocks between the caches and parcels: flat bytes, which a transceiver can move.
+"""Copies blocks between the KV cache and transfer buffers: flat bytes that a transceiver moves.
 
-It runs beside the steps, on another thread. A transceiver never touches a cache itself, so a peer
-that is late can't write to blocks that have gone to another request.
+The copies run on another thread, alongside the steps. A transceiver never touches a cache itself,
+so a late peer can't write to blocks that have gone to another request.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +14,15 @@ _BUFFER_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
 
 
 class TransferBuffers:
-    """All ranks' shares of some blocks, in order of rank."""
+    """Packs KV blocks into payloads that each fit a transfer buffer, and unpacks them.
+
+    A payload holds every rank's shard of its blocks, in rank order.
+    """
 
     def __init__(
         self, pages: Pages, block_bytes: int, copy: Callable[[Sequence[int], Tensor, bool], None]
     ) -> None:
-        """`block_bytes` and `copy` span the ranks."""
+        """`block_bytes` is summed over the ranks, and `copy` copies on all of them."""
         self.device, self.block_bytes, self._copy = pages.device, block_bytes, copy
         self._blocks = max(1, _BUFFER_BYTES[pages.device.type] // block_bytes)
         self.largest = self._blocks * block_bytes

@@ -1,4 +1,4 @@
-"""What a decode worker says when a transfer fails, in the form of a rank's timeouts."""
+"""A decode worker's error message for a failed transfer, in the format of a rank's timeout."""
 
 import traceback
 from dataclasses import dataclass
@@ -10,17 +10,20 @@ from tailrace.telemetry.records import Attributes
 
 @dataclass(slots=True)
 class Progress:
-    """Blocks are numbered by their place in the prompt, and arrive in order."""
+    """Tracks how much of one transfer has arrived.
+
+    Blocks are numbered by their place in the prompt, and arrive in order.
+    """
 
     request: str
     peer: str
     wanted: range
     limit: float
     arrived: int = 0
-    transceiver: str | None = None  # Once the two have paired.
+    transceiver: str | None = None  # Set once the two workers have paired.
 
-    def fault(self, error: Exception, seconds: float) -> tuple[str, Attributes]:
-        """The message and its facts. `seconds` have passed since the peer was last heard."""
+    def describe_failure(self, error: Exception, seconds: float) -> tuple[str, Attributes]:
+        """Returns the message and its log fields. The peer has been silent for `seconds`."""
         missing, late = self.wanted[self.arrived :], isinstance(error, TimeoutError)
         blocks = [f"blocks {missing[0]} to {missing[-1]}"] if len(missing) > 1 else []
         blocks = blocks or [f"block {index}" for index in missing]

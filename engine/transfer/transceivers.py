@@ -1,4 +1,4 @@
-"""What carries a parcel between two workers, and how the two choose it."""
+"""Transceivers, which carry KV blocks between two workers, and how a pair chooses one."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -11,65 +11,76 @@ from torch import Tensor
 from tailrace.engine.errors import StartupError
 from tailrace.engine.settings import Resolved
 
-Ticket = bytes | memoryview
+Descriptor = bytes | memoryview  # What a receiver needs in order to get one payload.
 
 
 class Transceiver(Protocol):
-    """The sender fills a buffer and sends a ticket over HTTP, which the receiver redeems."""
+    """Moves payloads of packed KV blocks from a prefill worker to a decode worker.
+
+    The sender fills a buffer and sends its descriptor over HTTP. The receiver passes that
+    descriptor to `receive`.
+    """
 
     name: str
-    card: bytes  # What a receiver must know of this sender.
+    metadata: bytes  # What a receiver needs in order to connect to this sender.
 
-    def lend(self) -> AbstractAsyncContextManager[Tensor]:
-        """A buffer for one parcel at a time, which a receiver can reach."""
+    def send_buffer(self) -> AbstractAsyncContextManager[Tensor]:
+        """Reserves a buffer that a receiver can reach. It holds one payload at a time."""
 
-    def ticket(self, payload: Tensor) -> Ticket: ...
+    def describe(self, payload: Tensor) -> Descriptor:
+        """Returns the descriptor of a payload that lies in a send buffer."""
 
-    def meet(self, card: bytes) -> str:
-        """The sender's name, for `redeem`."""
+    def connect(self, metadata: bytes) -> str:
+        """Connects to a sender, and returns its name for `receive` and `disconnect`."""
 
-    def forget(self, sender: str) -> None: ...
+    def disconnect(self, sender: str) -> None: ...
 
-    def redeem(self, sender: str, ticket: Ticket, size: int) -> AbstractAsyncContextManager[Tensor]:
-        """The parcel. It has no deadline of its own, and raises ConnectionError."""
+    def receive(
+        self, sender: str, descriptor: Descriptor, size: int
+    ) -> AbstractAsyncContextManager[Tensor]:
+        """Yields the payload, or raises ConnectionError. The caller must set the deadline."""
 
 
 class Http:
-    """The ticket is the parcel."""
+    """A `Transceiver` whose descriptor is the payload itself, sent in the HTTP response."""
 
-    name, card = "http", b""
+    name, metadata = "http", b""
 
     def __init__(self, largest: int) -> None:
         self._largest = largest
 
     @contextlib.asynccontextmanager
-    async def lend(self) -> AsyncIterator[Tensor]:
+    async def send_buffer(self) -> AsyncIterator[Tensor]:
         yield torch.empty(self._largest, dtype=torch.uint8)
 
-    def ticket(self, payload: Tensor) -> Ticket:
+    def describe(self, payload: Tensor) -> Descriptor:
         return payload.numpy().data
 
-    def meet(self, card: bytes) -> str:
+    def connect(self, metadata: bytes) -> str:
         return ""
 
-    def forget(self, sender: str) -> None:
-        """It keeps nothing."""
+    def disconnect(self, sender: str) -> None:
+        """There is no connection to close."""
 
     @contextlib.asynccontextmanager
-    async def redeem(self, sender: str, ticket: Ticket, size: int) -> AsyncIterator[Tensor]:
-        if len(ticket) != size:
-            raise ConnectionError(f"a parcel has {len(ticket)} bytes, not {size}")
-        yield torch.frombuffer(bytearray(ticket), dtype=torch.uint8)
+    async def receive(
+        self, sender: str, descriptor: Descriptor, size: int
+    ) -> AsyncIterator[Tensor]:
+        if len(descriptor) != size:
+            raise ConnectionError(f"a payload has {len(descriptor)} bytes, not {size}")
+        yield torch.frombuffer(bytearray(descriptor), dtype=torch.uint8)
 
 
 class Side(NamedTuple):
+    """One worker's input to the choice of a transceiver."""
+
     role: str
-    setting: str  # Its --kv-transceiver.
-    obstacle: str | None = None  # Why it can't use NIXL.
+    setting: str  # The worker's --kv-transceiver.
+    obstacle: str | None = None  # Why the worker can't use NIXL, if it can't.
 
 
 def choose(family: str, preferred: str | None, *sides: Side) -> Resolved:
-    """Raises StartupError if an explicit value can't work."""
+    """Picks the workers' transceiver. Raises StartupError if an explicit setting can't work."""
     explicit = {side.setting: side.role for side in sides if side.setting != "auto"}
     obstacle = next((f"on the {s.role} worker, {s.obstacle}" for s in sides if s.obstacle), None)
     if len(explicit) > 1:

@@ -10,14 +10,16 @@ from typing import Self
 
 import msgspec
 
-_PIECE_BYTES = 128  # About a block.
+_PIECE_BYTES = 128  # Prompts are hashed in pieces of this size, about one KV block of text.
 _MOST_PIECES = 2048
 _REMEMBERED = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
 class Prefixes:
-    hashes: list[int]  # Of the prompt's first whole piece, its first two, and so on.
+    """The hashes of a prompt's prefixes, and the prompt's length in pieces."""
+
+    hashes: list[int]  # The hash of the first whole piece, of the first two, and so on.
     pieces: int
 
     @classmethod
@@ -31,16 +33,18 @@ class Prefixes:
 
 
 class PrefixMemory:
+    """An LRU set of the prefix hashes that the router has sent to one worker."""
+
     def __init__(self) -> None:
         self._hashes: OrderedDict[int, None] = OrderedDict()  # Oldest first.
 
     def missing(self, prefixes: Prefixes) -> int:
-        """In pieces."""
+        """Counts the prompt's pieces that the worker has probably not cached."""
         known = itertools.takewhile(self._hashes.__contains__, prefixes.hashes)
         return prefixes.pieces - sum(1 for _ in known)
 
     def add(self, prefixes: Prefixes) -> None:
-        for prefix in reversed(prefixes.hashes):  # A tail is forgotten before its prefix.
+        for prefix in reversed(prefixes.hashes):  # So a prefix outlives its extensions.
             self._hashes[prefix] = None
             self._hashes.move_to_end(prefix)
         while len(self._hashes) > _REMEMBERED:

@@ -1,4 +1,4 @@
-"""A decode worker answers a routed request, from its start or from where another worker left it."""
+"""Serves a routed request on a decode worker, from its start or from where another worker left."""
 
 import asyncio
 from collections.abc import Callable
@@ -26,18 +26,17 @@ T = TypeVar("T")
 
 
 async def generate(state: ServerState, receiver: KvReceiver, call: Generate, emit: Emit) -> None:
-    receiver.pairings.hear(Probe(call.prefill))  # One that has just come back is in no probe yet.
+    """Handles a `Generate` call, and emits the reply as frames."""
+    # A prefill worker that has just come back may not have been in a probe yet.
+    receiver.pairings.update_peers(Probe(call.prefill))
     model, endpoint = await state.loaded(), ENDPOINTS[call.path]
     with model.request_log.track(endpoint, {}, call.trace, call.id) as ctx:
         state.check_ready()
         ctx.created, body = call.created, await decode_body(call.body, endpoint.parse)
         bounded = not call.admitted
         prepared = await model.prepare(endpoint, body, ctx, default_seed=call.seed, bounded=bounded)
-        trace, choices, n = (
-            model.request_log.tracing.carrier(ctx.trace),
-            prepared.choices,
-            prepared.n,
-        )
+        trace = model.request_log.tracing.carrier(ctx.trace)
+        choices, n = prepared.choices, prepared.n
         for first in range(0, len(choices), n):
             source = PrefillPeers(receiver, call.prefill, trace)
             for choice in choices[first : first + n]:
@@ -49,7 +48,10 @@ async def generate(state: ServerState, receiver: KvReceiver, call: Generate, emi
 
 
 def _replay(choice: Choice, tokens: list[int]) -> None:
-    """The client has had these. They rebuild the text's state here, and penalties in the engine."""
+    """Replays the tokens that the client already has from another worker.
+
+    They rebuild the state of the text and the grammar here, and of the penalties in the engine.
+    """
     request = choice.request
     for count, token in enumerate(tokens, 1):
         choice.take(Output(request.id, token, request.finish_reason(token, count)))
@@ -60,7 +62,10 @@ def _replay(choice: Choice, tokens: list[int]) -> None:
 
 
 class _Relay(ReplyResponse):
-    """Each event goes out in one frame with its token, so the router has both or neither."""
+    """Sends a reply to the router.
+
+    Each event shares a frame with its token, so the router gets both or neither.
+    """
 
     def __init__(
         self,
@@ -84,19 +89,22 @@ class _Relay(ReplyResponse):
     async def _encode(self, encode: Callable[[Delta], T], delta: Delta) -> T:
         encoded = await super()._encode(encode, delta)
         first, self._token = not self._token, (delta.choice.index, delta.output.token)
-        if first and not self._streamed:  # The router learns that the prefill is over.
+        if first and not self._streamed:  # Tells the router that the prefill is over.
             await self._emit(Chunk(token=self._token))
         return encoded
 
     async def _frame(self, message: Message) -> None:
         reply, summary = self._reply, None
-        if reply.error and self._engine_client.error:  # The worker has failed, and not the request.
+        if reply.error and self._engine_client.error:  # The worker has failed, not the request.
             raise reply.error
         if message["type"] == "http.response.start":
             return await self._emit(Start(message["status"], message["headers"]))
         if not message.get("more_body"):
-            ours, error = isinstance(reply.error, EngineError), str(reply.error or "") or None
+            server_fault, error = (
+                isinstance(reply.error, EngineError),
+                str(reply.error or "") or None,
+            )
             counts = reply.prompt_tokens, reply.completion_tokens
-            summary = Summary(self._latency(), error, ours, *counts)
+            summary = Summary(self._latency(), error, server_fault, *counts)
         token, self._token = self._token, None
         return await self._emit(Chunk(message["body"], token, summary))

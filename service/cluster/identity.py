@@ -22,7 +22,7 @@ def _file_hash(path: Path) -> str:
 
 
 def _weights_hash(source: Checkpoint, settings: EngineSettings) -> str:
-    """Of every byte, since a fine-tune has the config and the shapes of its base."""
+    """Hashes every byte, since a fine-tune has the same config and shapes as its base model."""
     if source.package:
         return source.package.digest[:_DIGITS]
     if settings.load_format == "random":
@@ -32,6 +32,7 @@ def _weights_hash(source: Checkpoint, settings: EngineSettings) -> str:
 
 
 def model_of(source: Checkpoint, settings: EngineSettings, engine: LoadedEngine) -> dict[str, str]:
+    """Identifies the weights, and the format in which they are run."""
     weights = engine.resolved.get("weights")
     return {
         "config.json hash": source.config_hash,
@@ -44,6 +45,7 @@ def model_of(source: Checkpoint, settings: EngineSettings, engine: LoadedEngine)
 def layout_of(
     draft: Checkpoint | None, settings: EngineSettings, engine: LoadedEngine
 ) -> dict[str, str]:
+    """Identifies all else that decides the layout and content of a KV block."""
     pages, drafter = engine.runner.pages, "mtp" if engine.runner.drafts else "none"
     block_bytes = engine.transfer_buffers.block_bytes
     if draft:

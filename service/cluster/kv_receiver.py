@@ -1,4 +1,4 @@
-"""A decode worker's side: it pulls a prompt's blocks from the first prefill worker that can."""
+"""The decode worker's side of a KV transfer: pulls a prompt's blocks from a prefill worker."""
 
 import asyncio
 import logging
@@ -13,9 +13,9 @@ from tailrace.engine.kv.transfers import PendingTransfer, RevokedError, Transfer
 from tailrace.engine.transfer.progress import Progress
 from tailrace.service.cluster.messages import (
     Computed,
-    Facts,
     Peer,
     Prefill,
+    TraceContext,
 )
 from tailrace.service.cluster.pairing import Pairings
 from tailrace.service.cluster.role import Role
@@ -27,12 +27,14 @@ _log = logging.getLogger(__name__)
 
 
 class KvReceiver:
+    """Runs a decode worker's transfers, and reports each result to the engine."""
+
     def __init__(self, role: Role, engine_client: EngineClient, rpc: RpcClient, port: int) -> None:
         self.pairings = Pairings(role, rpc, port)
         self._role, self._engine_client, self._rpc = role, engine_client, rpc
 
-    async def pull(self, transfer: PendingTransfer, peers: list[Peer], trace: Facts) -> None:
-        """From the first of `peers` that delivers. Those that fail are taken off the list."""
+    async def pull(self, transfer: PendingTransfer, peers: list[Peer], trace: TraceContext) -> None:
+        """Tries `peers` in order until one delivers. Peers that fail are removed from the list."""
         result = None
         try:
             while peers and not (result := await self._try(transfer, peers[0], trace)):
@@ -45,58 +47,56 @@ class KvReceiver:
             self._engine_client.finish_transfer(transfer, result)
 
     async def _try(
-        self, transfer: PendingTransfer, peer: Peer, trace: Facts
+        self, transfer: PendingTransfer, peer: Peer, trace: TraceContext
     ) -> TransferResult | None:
-        role, transfer_buffers, first = self._role, self._role.transfer_buffers, transfer.first
+        role, buffers, first = self._role, self._role.buffers, transfer.first
         wanted = range(first, first + len(transfer.blocks))
         progress = Progress(transfer.request_id, peer.url, wanted, role.limit)
         noted: Attributes = {"kv.peer": peer.url}
-        answer, began = None, time.monotonic()
+        response, began = None, time.monotonic()
 
         def write(blocks: Sequence[int], payload: Tensor) -> None:
             with transfer.held():
-                transfer_buffers.unpack(blocks, payload)
+                buffers.unpack(blocks, payload)
             progress.arrived += len(blocks)
             noted["kv.blocks"] = progress.arrived
-            noted["kv.bytes"] = progress.arrived * transfer_buffers.block_bytes
+            noted["kv.bytes"] = progress.arrived * buffers.block_bytes
 
         with transfer.held():
             transfer.timeline.enter("prefill.remote", noted)
         try:
-            with role.counted():
-                link = await self.pairings.to(peer)
+            with role.counting_transfer():
+                link = await self.pairings.link_to(peer)
                 name = progress.transceiver = link.transceiver.name
                 tokens, top = list(transfer.tokens), transfer.top
                 call = Prefill(
                     link.peer.instance, name, transfer.request_id, tokens, first, top, trace
                 )
-                async with self._rpc.call(peer.url, call, role.limit) as answer:
-                    computed = await answer.next(Computed)
+                async with self._rpc.call(peer.url, call, role.limit) as response:
+                    computed = await response.next(Computed)
                     noted["others_prefill_seconds"] = computed.waited_seconds
                     noted = {"kv.peer": peer.url, "kv.transceiver": name, "kv.first_block": first}
                     with transfer.held():
                         transfer.timeline.enter("kv.transfer", noted)
-                    parts = transfer_buffers.divide(transfer.blocks)
-                    sinks = (
-                        (len(p) * transfer_buffers.block_bytes, partial(write, p)) for p in parts
-                    )
-                    await link.receive(answer, sinks, role.limit)
+                    parts = buffers.divide(transfer.blocks)
+                    sinks = ((len(p) * buffers.block_bytes, partial(write, p)) for p in parts)
+                    await link.receive(response, sinks, role.limit)
         except OSError as error:
-            silence = time.monotonic() - (answer.heard if answer else began)
-            message, facts = progress.fault(error, silence)
+            silence = time.monotonic() - (response.last_frame_at if response else began)
+            message, facts = progress.describe_failure(error, silence)
             noted |= {"error": message, **{f"wait.{name}": fact for name, fact in facts.items()}}
             _log.warning("%s", message, extra={"fields": facts})
-            if "kv.transceiver" in noted:  # Its connection may be broken for good.
-                self.pairings.doubt(peer)
+            if "kv.transceiver" in noted:  # The transceiver's connection may be broken for good.
+                self.pairings.invalidate(peer)
             return None
-        role.transfers.update(blocks=len(wanted), bytes=len(wanted) * transfer_buffers.block_bytes)
+        role.transfers.update(blocks=len(wanted), bytes=len(wanted) * buffers.block_bytes)
         return TransferResult(computed.cached, computed.drafted, computed.scores)
 
 
 class PrefillPeers:
-    """The engine's `RemotePrefill` for one prompt. Make it on the event loop."""
+    """The engine's `RemotePrefill` for one prompt. Create it on the event loop."""
 
-    def __init__(self, receiver: KvReceiver, peers: Sequence[Peer], trace: Facts) -> None:
+    def __init__(self, receiver: KvReceiver, peers: Sequence[Peer], trace: TraceContext) -> None:
         self._receiver, self._peers, self._trace = receiver, list(peers), trace
         self._loop = asyncio.get_running_loop()
         self._transfer: PendingTransfer | None = None

@@ -1,7 +1,7 @@
-"""What the router and the workers say to each other. It is not a public interface.
+"""The messages between the router and the workers. They are not a public interface.
 
-A call is one POST of MessagePack, and its answer a stream of frames, each after its length. The
-connection is the call's life: whoever closes it cancels the work.
+A call is one POST of MessagePack. Its response is a stream of length-prefixed frames. If either
+side closes the connection, the call's work is cancelled.
 """
 
 from collections.abc import Mapping
@@ -16,10 +16,14 @@ from tailrace.telemetry.timeline import Cause
 LENGTH_BYTES = 4
 
 Index = Annotated[int, Meta(ge=0)]
-Facts = dict[str, str]
+Identity = dict[str, str]
+"""Named values that two workers must agree on, such as the hash of their weights."""
+TraceContext = dict[str, str]
+"""The headers that carry a trace from one process to the next."""
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str], other: str) -> str | None:
+    """Describes the first value in which two identities differ. `other` names the second."""
     differing = (name for name in ours if ours[name] != theirs.get(name))
     return next((f"its {n} is {ours[n]}, but {other} has {theirs.get(n)}" for n in differing), None)
 
@@ -29,12 +33,14 @@ class _Message(Struct, tag=True):
 
 
 class Peer(Struct, frozen=True):
+    """One run of a worker process."""
+
     url: str
-    instance: str  # It changes when the worker restarts.
+    instance: str  # A random id, which changes when the worker restarts.
 
 
 class Pair(Struct, frozen=True):
-    """Without a transceiver the two are not paired, and `reason` says why."""
+    """The outcome of pairing with `peer`. No transceiver means a refusal, and `reason` says why."""
 
     peer: Peer
     transceiver: str | None
@@ -42,27 +48,29 @@ class Pair(Struct, frozen=True):
 
 
 class Probe(_Message):
-    """A decode worker starts to pair with these. The answer is a `WorkerStatus`."""
+    """A health check, answered by a `WorkerStatus`. A decode worker also pairs with `prefill`."""
 
     prefill: list[Peer] = []
-    dropped: list[str] = []  # The URLs of prefill workers that are not worth waiting for.
+    dropped: list[str] = []  # The URLs of prefill workers that are silent or have failed.
 
 
 class WorkerStatus(_Message):
+    """A worker's answer to a `Probe`."""
+
     role: str
     instance: str
     state: Literal["loading", "ready", "draining", "failed"]
     reason: str | None = None
-    transceiver: str = "auto"  # As it was set.
+    transceiver: str = "auto"  # The worker's --kv-transceiver, which may be "auto".
     name: str = ""
     kernels: str = ""
-    model: Facts = {}  # All that decides a reply's tokens and text.
+    model: Identity = {}  # Everything that decides a reply's tokens and text.
     pairs: list[Pair] = []
     counts: EngineCounts | None = None
 
 
 class Query(_Message):
-    """One of the routes that generate nothing. The answer is a `Chunk`."""
+    """Forwards a route that generates nothing, such as /tokenize. The answer is a `Chunk`."""
 
     path: str
     arguments: list[str]
@@ -76,98 +84,119 @@ class Generate(_Message):
     body: bytes
     id: str
     created: int
-    seed: int  # For a body that has none.
+    seed: int  # Used if the body has no seed.
     keepalive: float
     prefill: list[Peer] = []  # In order of preference.
-    trace: Facts = {}
-    admitted: bool = False  # By another worker, so no queue is too long for it.
-    opened: bool = False  # The client has had the stream's opening.
-    emitted: list[list[int]] = []  # By choice: the tokens that the client has had.
-    lost_seconds: float = 0  # On other workers.
+    trace: TraceContext = {}
+    # Another worker had admitted the request, so the queue limit does not apply.
+    admitted: bool = False
+    opened: bool = False  # The client already has the stream's opening.
+    emitted: list[list[int]] = []  # For each choice, the tokens that the client already has.
+    lost_seconds: float = 0  # Time already spent on other workers.
 
 
 class Admitted(_Message):
+    """The decode worker has accepted the request."""
+
     trace_id: str | None
 
 
 class Start(_Message):
+    """The status and headers of the client's response."""
+
     status: int
     headers: list[tuple[bytes, bytes]]
 
 
 class Summary(Struct):
+    """How a reply ended, for the router's log and metrics."""
+
     seconds: dict[Cause, float]
     error: str | None
-    ours: bool  # The error is the server's fault.
+    server_fault: bool  # The server caused the error, not the request.
     prompt_tokens: int
     completion_tokens: int
 
 
 class Chunk(_Message, omit_defaults=True):
+    """A part of the body of the client's response."""
+
     data: bytes = b""
-    token: tuple[int, int] | None = None  # The choice and the id that it is for.
-    summary: Summary | None = None  # With the last.
+    token: tuple[int, int] | None = None  # The choice index and token id that this chunk is for.
+    summary: Summary | None = None  # Set on the last chunk.
 
 
 class PairingOffer(_Message):
-    """From a decode worker. The answer is a `PairingTerms`, and then a trial's parcel."""
+    """A decode worker's request to pair. It is answered by `PairingTerms` and a trial transfer."""
 
-    peer: Peer  # The sender, by its own name for itself.
-    facts: Facts
+    peer: Peer  # The decode worker, under the name that it gives itself.
+    identity: Identity
     transceiver: str
     obstacle: str | None
 
 
 class PairingTerms(_Message):
+    """The transceiver that the prefill worker chose, or None if it refuses to pair."""
+
     transceiver: str | None
     reason: str
-    card: bytes = b""
-    trial: bytes = b""  # What the parcel should hold.
+    metadata: bytes = b""
+    trial: bytes = b""  # The bytes that the trial transfer should deliver.
 
 
 class Prefill(_Message):
-    """Answered by a `Computed`, `BlockPayload`s from block `first` on, and a `Confirmation`."""
+    """Asks a prefill worker for a prompt's KV blocks.
+
+    The answer is a `Computed`, `BlockPayload`s from block `first` on, and a `Confirmation`.
+    """
 
     operation: ClassVar = "prefill"
     id_prefix: ClassVar = "prefill"
 
-    instance: str  # That the caller has paired with.
+    instance: str  # The prefill worker's instance that the caller has paired with.
     transceiver: str
     request_id: str
     tokens: Annotated[list[Index], Meta(min_length=1)]
     first: Index
     top: Index | None
-    trace: Facts
+    trace: TraceContext
 
 
 class Heartbeat(_Message):
-    """The call is still waiting for its prompt or for a buffer."""
+    """The prefill worker is alive, but still waits for the prompt or for a transfer buffer.
+
+    It also answers an `Ack`.
+    """
 
 
 class Computed(_Message):
+    """The prefill has finished, and its blocks follow."""
+
     cached: int
     drafted: int
     scores: list[Score]
-    waited_seconds: float  # For other requests.
+    waited_seconds: float  # Time spent waiting for other requests.
 
 
 class BlockPayload(_Message):
-    """The next one comes after a `Ack`."""
+    """Describes one payload of blocks. The next is sent only after an `Ack`."""
 
     lease: str
-    ticket: memoryview
+    descriptor: memoryview
 
 
 class Ack(_Message):
+    """The decode worker has unpacked the latest payload, so the sender may reuse its buffer."""
+
     lease: str
 
 
 class Confirmation(_Message):
-    """The lease lasted until every parcel had its receipt."""
+    """The lease lasted until every payload was acknowledged, so the blocks are valid."""
 
 
 class Refusal(_Message):
-    """A call that had begun to answer can't go on."""
+    """An error in a call whose response has already begun."""
 
     message: str
 

@@ -1,4 +1,4 @@
-"""A decode worker's links to prefill workers: how it pairs with one, and takes its parcels."""
+"""Pairs a decode worker with prefill workers, and receives payloads over the resulting links."""
 
 import asyncio
 import contextlib
@@ -28,16 +28,18 @@ from tailrace.service.cluster.role import Role
 from tailrace.service.cluster.rpc import RpcClient, RpcResponse
 
 _log = logging.getLogger(__name__)
-_TRIAL_SECONDS = 5  # Within the time that a router waits at its start.
-_RETRIAL_SECONDS = 10  # It doubles after each failure.
+_TRIAL_SECONDS = 5  # Less than the time that a router waits at startup.
+_RETRIAL_SECONDS = 10  # The wait before a failed trial is repeated. It doubles each time.
 
 
 class _TrialError(ConnectionError):
-    """The two can talk, but their transceiver moves nothing."""
+    """The two workers can talk over HTTP, but a trial transfer over their transceiver failed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """A working connection to one prefill worker, over the transceiver that the pair chose."""
+
     peer: Peer
     rpc: RpcClient
     transceiver: Transceiver
@@ -45,50 +47,61 @@ class Link:
 
     async def receive(
         self,
-        answer: RpcResponse,
+        response: RpcResponse,
         sinks: Iterable[tuple[int, Callable[[Tensor], None]]],
         limit: float,
     ) -> None:
-        """Each sink takes a parcel of its size, on a thread."""
+        """Receives a payload for each (size, sink), and calls the sink with it on a thread."""
         for size, sink in sinks:
-            sent = await answer.next(BlockPayload)
+            sent = await response.next(BlockPayload)
             async with contextlib.AsyncExitStack() as stack:
                 async with asyncio.timeout(limit):
-                    redeeming = self.transceiver.redeem(self.sender, sent.ticket, size)
-                    payload = await stack.enter_async_context(redeeming)
+                    receiving = self.transceiver.receive(self.sender, sent.descriptor, size)
+                    payload = await stack.enter_async_context(receiving)
                 await asyncio.to_thread(sink, payload)
             await self.rpc.ask(self.peer.url, Ack(sent.lease), Heartbeat, limit)
-        await answer.next(Confirmation)
+        await response.next(Confirmation)
 
 
 @dataclass(slots=True)
 class _Pairing:
+    """The state of pairing with one prefill worker."""
+
     peer: Peer
     attempt: asyncio.Task[None] | None = None
     link: Link | None = None
-    settled: bool = False  # With a link or without.
-    due: float = 0  # When to pair anew.
+    settled: bool = False  # An attempt has ended, with or without a link.
+    due: float = 0  # The monotonic time at which to pair again.
     backoff: float = field(default_factory=lambda: _RETRIAL_SECONDS)
 
 
 class Pairings:
+    """A decode worker's links to prefill workers.
+
+    It pairs in the background, as it learns of them.
+    """
+
     def __init__(self, role: Role, rpc: RpcClient, port: int) -> None:
         self._role, self._rpc = role, rpc
         self._self = Peer(f"{socket.gethostname()}:{port}", role.instance)
         self._pairings: dict[str, _Pairing] = {}
         self._dropped: set[str] = set()
 
-    def hear(self, probe: Probe) -> None:
-        """A probe's news is later than that of a request which has waited in the queue."""
+    def update_peers(self, probe: Probe) -> None:
+        """Starts to pair with the probe's prefill workers, and notes those that were dropped.
+
+        A probe is more recent than the list of peers in a request that has waited in the queue.
+        """
         self._dropped = (self._dropped | {*probe.dropped}) - {peer.url for peer in probe.prefill}
         for peer in probe.prefill:
             if (old := self._pairings.get(peer.url)) and old.peer != peer:
                 del self._pairings[peer.url]
                 if old.link:
-                    old.link.transceiver.forget(old.link.sender)
+                    old.link.transceiver.disconnect(old.link.sender)
             self._begin(peer)
 
-    async def to(self, peer: Peer) -> Link:
+    async def link_to(self, peer: Peer) -> Link:
+        """Waits for the pairing with `peer`. Raises ConnectionError if there is no link."""
         if peer.url in self._dropped:
             raise ConnectionError("the router has dropped it")
         if not (pairing := self._begin(peer)).settled and pairing.attempt:
@@ -97,8 +110,8 @@ class Pairings:
             raise ConnectionError(self._role.pairs[peer.url].reason)
         return pairing.link
 
-    def doubt(self, peer: Peer) -> None:
-        """The two pair anew before their next transfer."""
+    def invalidate(self, peer: Peer) -> None:
+        """Makes the two workers pair again before their next transfer."""
         if pairing := self._pairings.get(peer.url):
             pairing.settled, pairing.due = False, 0
 
@@ -113,11 +126,13 @@ class Pairings:
         role, url, due = self._role, pairing.peer.url, float("inf")
         status = await self._rpc.ask(url, Probe(), WorkerStatus, role.limit)
         peer = Peer(url, status.instance)
-        side = await asyncio.to_thread(role.side, Side("prefill", status.transceiver))
+        config = await asyncio.to_thread(
+            role.transceiver_config, Side("prefill", status.transceiver)
+        )
         try:
-            terms, link = await self._offer(peer, side)
+            terms, link = await self._offer(peer, config)
         except _TrialError as error:
-            terms, link = await self._offer(peer, side._replace(obstacle=str(error)))
+            terms, link = await self._offer(peer, config._replace(obstacle=str(error)))
             due, pairing.backoff = time.monotonic() + pairing.backoff, 2 * pairing.backoff
         if (pair := Pair(peer, terms.transceiver, terms.reason)) != role.pairs.get(url):
             fields = {"peer": url, "transceiver": terms.transceiver, "reason": terms.reason}
@@ -126,17 +141,17 @@ class Pairings:
         role.pairs[url] = pair
         pairing.peer, pairing.link, pairing.settled, pairing.due = peer, link, True, due
 
-    async def _offer(self, peer: Peer, side: Side) -> tuple[PairingTerms, Link | None]:
+    async def _offer(self, peer: Peer, config: Side) -> tuple[PairingTerms, Link | None]:
         role, received = self._role, bytearray()
-        offer = PairingOffer(self._self, role.blocks, side.setting, side.obstacle)
-        async with self._rpc.call(peer.url, offer, role.limit) as answer:
-            if not (terms := await answer.next(PairingTerms)).transceiver:
+        offer = PairingOffer(self._self, role.kv_identity, config.setting, config.obstacle)
+        async with self._rpc.call(peer.url, offer, role.limit) as response:
+            if not (terms := await response.next(PairingTerms)).transceiver:
                 return terms, None
             transceiver = role.transceivers[terms.transceiver]
             try:
-                link = Link(peer, self._rpc, transceiver, transceiver.meet(terms.card))
+                link = Link(peer, self._rpc, transceiver, transceiver.connect(terms.metadata))
                 sink = len(terms.trial), lambda payload: received.extend(payload.tolist())
-                await link.receive(answer, [sink], min(role.limit, _TRIAL_SECONDS))
+                await link.receive(response, [sink], min(role.limit, _TRIAL_SECONDS))
                 if received != terms.trial:
                     raise ConnectionError("other bytes arrived")
             except OSError as error:

@@ -1,6 +1,7 @@
-"""A prefill worker's side: it pairs, computes a prompt, and lends its blocks parcel by parcel.
+"""The prefill worker's side of a KV transfer: pairs, computes a prompt and sends its blocks.
 
-The blocks are leased to the call that asked for them, so no message names another request's.
+The blocks are leased to the call that asked for them, so no message can name another request's
+blocks. Closing the connection cancels the prefill and frees its blocks.
 """
 
 import asyncio
@@ -44,6 +45,8 @@ _HEARTBEAT_SECONDS = 0.25
 
 
 class PrefillWorker:
+    """Handles the calls that decode workers make: `PairingOffer`, `Prefill` and `Ack`."""
+
     def __init__(self, state: ServerState, model: ServedModel, role: Role) -> None:
         self._state, self._model, self._role = state, model, role
         self._acks: dict[str, asyncio.Event] = {}  # By lease.
@@ -51,17 +54,19 @@ class PrefillWorker:
     async def pair(self, offer: PairingOffer, emit: Emit) -> None:
         role, theirs = self._role, Side("decode", offer.transceiver, offer.obstacle)
         try:
-            if differs := difference(role.blocks, offer.facts, "the decode worker"):
+            if differs := difference(role.kv_identity, offer.identity, "the decode worker"):
                 raise StartupError(f"the prefill worker differs: {differs}")
-            chosen = role.choose(await asyncio.to_thread(role.side, theirs), theirs)
+            chosen = role.choose(await asyncio.to_thread(role.transceiver_config, theirs), theirs)
         except StartupError as error:
             role.pairs[offer.peer.url] = Pair(offer.peer, None, str(error))
             return await emit(PairingTerms(None, str(error)))
         transceiver, trial = role.transceivers[str(chosen.value)], secrets.token_bytes(64)
         role.pairs[offer.peer.url] = Pair(offer.peer, transceiver.name, chosen.reason)
-        await emit(PairingTerms(transceiver.name, chosen.reason, transceiver.card, trial))
+        await emit(PairingTerms(transceiver.name, chosen.reason, transceiver.metadata, trial))
         content = torch.frombuffer(bytearray(trial), dtype=torch.uint8)
-        return await self._lend(transceiver, [lambda to: to[: len(trial)].copy_(content)], emit)
+        return await self._send_payloads(
+            transceiver, [lambda to: to[: len(trial)].copy_(content)], emit
+        )
 
     async def prefill(self, call: Prefill, emit: Emit) -> None:
         model, role = self._model, self._role
@@ -70,20 +75,12 @@ class PrefillWorker:
             name, lease = secrets.token_hex(16), Lease()
             request = Request(name, tuple(call.tokens), 1, prompt_logprobs=call.top, lease=lease)
             try:
-                with role.counted():
+                with role.counting_transfer():
                     await emit(await self._compute(request, ctx, emit))
-                    blocks, transfer_buffers = (
-                        lease.table.blocks[call.first :],
-                        role.transfer_buffers,
-                    )
-                    packs = (
-                        partial(transfer_buffers.pack, part)
-                        for part in transfer_buffers.divide(blocks)
-                    )
-                    await self._lend(role.transceivers[call.transceiver], packs, emit)
-                role.transfers.update(
-                    blocks=len(blocks), bytes=len(blocks) * transfer_buffers.block_bytes
-                )
+                    blocks, buffers = lease.table.blocks[call.first :], role.buffers
+                    packs = (partial(buffers.pack, part) for part in buffers.divide(blocks))
+                    await self._send_payloads(role.transceivers[call.transceiver], packs, emit)
+                role.transfers.update(blocks=len(blocks), bytes=len(blocks) * buffers.block_bytes)
             except EngineError as error:
                 if ctx.reply:
                     ctx.reply.error = error
@@ -121,7 +118,7 @@ class PrefillWorker:
 
     @contextlib.asynccontextmanager
     async def _sending_heartbeats(self, emit: Emit) -> AsyncIterator[None]:
-        """The pulses stop if the engine stalls, so that the caller's own limit ends the wait."""
+        """Heartbeats stop if the engine stalls, so that the caller's timeout ends the wait."""
 
         async def beat() -> None:
             while True:
@@ -136,32 +133,35 @@ class PrefillWorker:
         finally:
             heartbeats.cancel()
 
-    async def _lend(
+    async def _send_payloads(
         self, transceiver: Transceiver, packs: Iterable[Callable[[Tensor], Tensor]], emit: Emit
     ) -> None:
+        """Each of `packs` fills the send buffer with one payload, which must be acknowledged."""
         lease, limit = secrets.token_hex(16), self._role.limit
         ack = self._acks[lease] = asyncio.Event()
         try:
             async with contextlib.AsyncExitStack() as stack:
-                async with self._sending_heartbeats(emit):  # Other leases end within their limit.
-                    buffer = await stack.enter_async_context(transceiver.lend())
+                # This wait is bounded, since the leases that hold the buffers expire.
+                async with self._sending_heartbeats(emit):
+                    buffer = await stack.enter_async_context(transceiver.send_buffer())
                 for pack in packs:
-                    payload = await _to_the_end(partial(pack, buffer))
+                    payload = await _run_to_completion(partial(pack, buffer))
                     ack.clear()
                     async with asyncio.timeout(limit):
-                        await emit(BlockPayload(lease, memoryview(transceiver.ticket(payload))))
+                        await emit(BlockPayload(lease, memoryview(transceiver.describe(payload))))
                         await ack.wait()
         except TimeoutError:
-            raise EngineError(
-                f"the lease expired: a parcel had no receipt for {limit:g} s"
-            ) from None
+            raise EngineError(f"the lease expired: a payload had no ack for {limit:g} s") from None
         finally:
             del self._acks[lease]
         await emit(Confirmation())
 
 
-async def _to_the_end(work: Callable[[], Tensor]) -> Tensor:
-    """On a thread. A cancellation waits for it, since its blocks and buffer are released next."""
+async def _run_to_completion(work: Callable[[], Tensor]) -> Tensor:
+    """Runs `work` on a thread, and waits for it even if cancelled.
+
+    The caller releases the blocks and the buffer next, so `work` must have finished with them.
+    """
     working = asyncio.get_running_loop().run_in_executor(None, work)
     try:
         return await asyncio.shield(working)

@@ -1,4 +1,4 @@
-"""What a worker knows of itself: what it can pair with, and over which transceivers."""
+"""A server's role as a prefill or decode worker: what it can pair with, and over what."""
 
 import contextlib
 import functools
@@ -42,17 +42,19 @@ class Role:
     def after_load(self, model: ServedModel) -> None:
         settings, engine, preprocessor = model.settings, model.engine, model.preprocessor
         checkpoint, draft = model.checkpoint, model.draft
-        self.transfer_buffers = engine.transfer_buffers
-        self.transceivers: dict[str, Transceiver] = {"http": Http(self.transfer_buffers.largest)}
+        self.buffers = engine.transfer_buffers
+        self.transceivers: dict[str, Transceiver] = {"http": Http(self.buffers.largest)}
 
         weights = identity.model_of(checkpoint, settings, engine)
-        self.blocks = weights | identity.layout_of(draft, settings, engine)  # For a pair.
+        # A prefill worker and a decode worker must agree on these in order to pair.
+        self.kv_identity = weights | identity.layout_of(draft, settings, engine)
         text = (
             preprocessor.tokenizer.backend.to_str(),
             preprocessor.template.source,
             sorted(preprocessor.end_tokens),
         )
-        self.replies = weights | {  # For decode workers that take over from each other.
+        # Decode workers must agree on these to resume each other's requests.
+        self.reply_identity = weights | {
             "model name": settings.name,
             "--max-model-len": str(engine.limits.context),
             "--max-logprobs": str(engine.limits.logprobs),
@@ -60,12 +62,15 @@ class Role:
         }
 
         self.choose = functools.partial(choose, checkpoint.family, checkpoint.spec.transceiver)
-        self._alone = self.choose(self.side())
+        self._alone = self.choose(self.transceiver_config())
 
-    def side(self, *others: Side) -> Side:
-        """It opens NIXL only if that would be the choice, which may take a second."""
+    def transceiver_config(self, *others: Side) -> Side:
+        """This worker's input to `choose`.
+
+        Opening NIXL may take a second, so that is done only if NIXL would be chosen.
+        """
         own = Side(self.name, self.setting)
-        with contextlib.suppress(StartupError):  # The caller's own choice will say why.
+        with contextlib.suppress(StartupError):  # The caller's `choose` raises it again.
             if self.choose(own, *others).value == "nixl":
                 self._open_nixl()
         return own._replace(obstacle=self._obstacle)
@@ -74,21 +79,16 @@ class Role:
         with self._opening:
             try:
                 if not (self._obstacle or "nixl" in self.transceivers):
-                    agent, transfer_buffers = (
-                        self._agent or nixl.open_agent(),
-                        self.transfer_buffers,
-                    )
+                    agent, buffers = self._agent or nixl.open_agent(), self.buffers
                     sends = self.name == "prefill"
-                    opened = nixl.Nixl(
-                        agent, transfer_buffers.largest, transfer_buffers.device, sends
-                    )
+                    opened = nixl.Nixl(agent, buffers.largest, buffers.device, sends)
                     self.transceivers["nixl"] = opened
             except StartupError as error:
                 self._obstacle = str(error)
 
     @property
     def transceiver(self) -> Resolved:
-        """That of its pairs if they agree, and else the one that it would choose alone."""
+        """The transceiver that all its pairs use, or else the one that it would choose alone."""
         chosen = {(p.transceiver, p.reason) for p in list(self.pairs.values()) if p.transceiver}
         return Resolved(*chosen.pop()) if len(chosen) == 1 else self._alone
 
@@ -100,7 +100,8 @@ class Role:
         return {"role": self.name, "pairs": pairs, "transfers": self.transfers}
 
     @contextlib.contextmanager
-    def counted(self) -> Iterator[None]:
+    def counting_transfer(self) -> Iterator[None]:
+        """Counts one transfer as open, and then by its outcome."""
         self.transfers["open"] += 1
         outcome = "cancelled"
         try:

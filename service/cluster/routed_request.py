@@ -1,4 +1,4 @@
-"""One routed request, from worker to worker until the client has all of its reply."""
+"""Relays one request to a decode worker, and fails over to others until the reply is complete."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,15 @@ from starlette.types import Message, Send
 
 from tailrace.engine.errors import BusyError, EngineError, RequestError, one_line
 from tailrace.service.cluster.affinity import Prefixes
-from tailrace.service.cluster.messages import Admitted, Chunk, Facts, Generate, Peer, Start, Summary
+from tailrace.service.cluster.messages import (
+    Admitted,
+    Chunk,
+    Generate,
+    Identity,
+    Peer,
+    Start,
+    Summary,
+)
 from tailrace.service.cluster.rpc import RefusedError, RpcResponse
 from tailrace.service.cluster.worker_pool import NO_WORKER, Worker, WorkerPool
 from tailrace.service.generation.request_log import RequestContext, RequestLog
@@ -19,15 +27,17 @@ from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.state import LOADING_SECONDS
 
 _log = logging.getLogger(__name__)
-_SPARE_FAILURES = 2  # Beyond a few for each worker. The request itself may be what ends them.
+# Attempts allowed beyond three for each worker. There is a cap because the request itself may be
+# what kills the workers.
+_SPARE_FAILURES = 2
 
 
-class _UnreadError(Exception):
-    pass
+class _SlowClientError(Exception):
+    """The client has stopped reading its response."""
 
 
-def raised_by(refusal: RefusedError) -> Exception:
-    """The error that gives the client the worker's own answer."""
+def client_error(refusal: RefusedError) -> Exception:
+    """Converts a worker's refusal into the error that gives the client the same answer."""
     detail = refusal.body.error
     if refusal.status in (400, 404):
         return RequestError(detail.message, detail.param, detail.code)
@@ -35,6 +45,8 @@ def raised_by(refusal: RefusedError) -> Exception:
 
 
 class RoutedRequest:
+    """A request on the router. It records what the client has received, so a stream can resume."""
+
     def __init__(
         self,
         pool: WorkerPool,
@@ -48,21 +60,21 @@ class RoutedRequest:
         self.error: Exception | None = None
         self.call, self.began = call, time.time_ns()
         self._pool, self._ctx, self._prefixes, self._streamed = pool, ctx, prefixes, streamed
-        self._model: Facts | None = None  # Once a worker has admitted it.
-        self._refusals: dict[Peer, Exception] = {}  # Since it was last admitted.
+        self._model: Identity | None = None  # The model of the worker that admitted the request.
+        self._refusals: dict[Peer, Exception] = {}  # Cleared whenever a worker admits the request.
         self._responded = False
 
     async def run(self, send: Send) -> None:
         self._client = send
         try:
-            await self._travel()
-        except _UnreadError:
+            await self._try_workers()
+        except _SlowClientError:
             self.error = TimeoutError(f"the client read nothing for {asgi.READER_SECONDS} s")
         except (EngineError, RequestError) as error:
             await self.fail(error)
 
     async def fail(self, error: Exception) -> None:
-        """Raises it, unless the client has had its status."""
+        """Raises `error`, or ends the stream with an error event if the response has begun."""
         self.error = error
         if not self._responded:
             raise error
@@ -71,25 +83,25 @@ class RoutedRequest:
         last = endpoint.error_event(endpoint.error_body(500, str(error), None, None))
         await self._send({"type": "http.response.body", "body": last})
 
-    async def _travel(self) -> None:
+    async def _try_workers(self) -> None:
         for _ in range(3 * len(self._pool.decode) + _SPARE_FAILURES):
             worker = await self._choose()
             peer = worker.peer
             with self._ctx.phases("route", worker=worker.url) as noted:
                 noted["resumed_tokens"] = sum(map(len, self.call.emitted)) or None
                 try:
-                    return await self._ask(worker)
+                    return await self._forward(worker)
                 except OSError as raised:
                     error = raised
                 if isinstance(error, RefusedError) and error.status in (400, 404):
-                    raise raised_by(error)
+                    raise client_error(error)
                 noted["error"] = cause = one_line(error)
             if isinstance(error, RefusedError):
-                self._refusals[peer] = raised_by(error)
+                self._refusals[peer] = client_error(error)
             elif worker.state == "ready" and worker.peer == peer:
-                worker.enter("unreachable", cause)
+                worker.set_state("unreachable", cause)
             if not isinstance(self._refusals.get(peer), BusyError):
-                worker.doubted.set()
+                worker.probe_now.set()
                 sent = sum(map(len, self.call.emitted))
                 fields = {"id": self.call.id, "url": worker.url, "tokens": sent, "reason": cause}
                 _log.warning("a request lost its worker", extra={"fields": fields})
@@ -112,25 +124,29 @@ class RoutedRequest:
             await asyncio.sleep(0.05)
         return worker
 
-    async def _ask(self, worker: Worker) -> None:
+    async def _forward(self, worker: Worker) -> None:
         call, prefixes = self.call, self._prefixes
-        prefillers = self._pool.for_prefill(prefixes, worker)
-        call.prefill = [prefiller.peer for prefiller in prefillers]
+        prefill_workers = self._pool.for_prefill(prefixes, worker)
+        call.prefill = [prefill_worker.peer for prefill_worker in prefill_workers]
         call.lost_seconds = (time.time_ns() - self.began) / 1e9 if call.admitted else 0
-        with worker.taking(prefixes), contextlib.ExitStack() as prefilling:
-            for prefiller in prefillers[:1]:
-                prefilling.enter_context(prefiller.taking(prefixes))
-            async with worker.watched(), self._pool.rpc.call(worker.url, call, None) as answer:
-                self._ctx.trace_id = (await answer.next(Admitted)).trace_id
+        with worker.assigned(prefixes), contextlib.ExitStack() as prefilling:
+            for prefill_worker in prefill_workers[:1]:
+                prefilling.enter_context(prefill_worker.assigned(prefixes))
+            async with worker.abortable(), self._pool.rpc.call(worker.url, call, None) as response:
+                self._ctx.trace_id = (await response.next(Admitted)).trace_id
                 call.admitted, self._model = True, worker.status.model
                 self._refusals.clear()
-                await self._relay(answer, prefilling)
+                await self._relay(response, prefilling)
 
-    async def _relay(self, answer: RpcResponse, prefilling: contextlib.ExitStack) -> None:
-        """A whole reply is sent only once it is all here, so another worker can start it anew."""
+    async def _relay(self, response: RpcResponse, prefilling: contextlib.ExitStack) -> None:
+        """Forwards the worker's frames to the client.
+
+        A reply that is not streamed is sent only once it is complete, so that another worker can
+        start it again.
+        """
         call, start = self.call, None
         while not self.summary:
-            frame: Start | Chunk = await answer.next(Start | Chunk)  # type: ignore[arg-type]
+            frame: Start | Chunk = await response.next(Start | Chunk)  # type: ignore[arg-type]
             if isinstance(frame, Start):
                 start = frame
                 if self._streamed:
@@ -157,18 +173,18 @@ class RoutedRequest:
             self._responded = True
 
     async def _send(self, message: Message) -> None:
-        """uvicorn waits before it writes, so a cancellation leaves the message unsent."""
+        """uvicorn waits for room before it writes, so a cancelled message is not sent at all."""
         try:
             async with asyncio.timeout(asgi.READER_SECONDS):
                 await self._client(message)
         except TimeoutError:
-            raise _UnreadError from None
+            raise _SlowClientError from None
 
 
 def new_call(
     path: str, data: bytes, ctx: RequestContext, request_log: RequestLog, keepalive: float
 ) -> Generate:
-    """All that must stay the same from one worker to the next is fixed here."""
+    """Fixes all that must survive a failover: the id, creation time, seed and trace."""
     trace = request_log.tracing.carrier(ctx.trace)
     seed = secrets.randbits(63)
     return Generate(path, data, ctx.id, ctx.created, seed, keepalive, trace=trace)

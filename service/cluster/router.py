@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Scope, Send
 from tailrace.engine.errors import EngineError, StartupError, one_line
 from tailrace.service.cluster.affinity import Prefixes
 from tailrace.service.cluster.messages import Chunk, Query
-from tailrace.service.cluster.routed_request import RoutedRequest, new_call, raised_by
+from tailrace.service.cluster.routed_request import RoutedRequest, client_error, new_call
 from tailrace.service.cluster.router_log import RouterLog
 from tailrace.service.cluster.rpc import RefusedError
 from tailrace.service.cluster.worker_pool import NO_WORKER, WorkerPool, ready
@@ -43,6 +43,8 @@ _QUERIES = {
 
 @dataclass(slots=True)
 class Router:
+    """The router's HTTP application and its state."""
+
     settings: RouterSettings
     request_log: RouterLog
     pool: WorkerPool
@@ -51,7 +53,7 @@ class Router:
     _loop: asyncio.AbstractEventLoop | None = None
 
     def check_live(self) -> None:
-        """Restarting it would mend no worker."""
+        """Always passes, since restarting the router would not fix a worker."""
 
     def check_ready(self) -> None:
         if self.draining or not ready(self.pool.decode):
@@ -68,8 +70,8 @@ class Router:
         ]
         return with_middleware(self, routes, self.pool.watching)
 
-    def cut_off(self) -> None:
-        """For any thread. Open requests end with an error."""
+    def abort_requests(self) -> None:
+        """Ends every open request with an error. Any thread may call it."""
 
         def end() -> None:
             while self._deadlines:
@@ -103,17 +105,17 @@ class Router:
         query, cause = Query(path, [*request.path_params.values(), *guarded], body), NO_WORKER
         for worker in sorted(ready(self.pool.decode), key=lambda worker: worker.load):
             try:
-                async with worker.watched():
+                async with worker.abortable():
                     answer = await self.pool.rpc.ask(worker.url, query, Chunk, None)
                 return Response(answer.data, media_type="application/json")
             except OSError as error:
                 if isinstance(error, RefusedError) and error.status in (400, 404):
-                    raise raised_by(error) from None
+                    raise client_error(error) from None
                 cause = f"no decode worker answered: {one_line(error)}"
         raise EngineError(cause)
 
     async def _runtime(self, _: Request) -> Response:
-        """The counts are the ready workers' sums, as of their latest probes."""
+        """The counts are summed over the ready workers, as of their latest probes."""
         pool = self.pool
         statuses = [worker.status for worker in ready(pool.workers)]
 
@@ -168,13 +170,17 @@ class Router:
 
 
 def run(settings: RouterSettings, listener: socket.socket) -> None:
-    """Routes until a signal. Workers may come and go, but one that is set up wrongly is told of."""
+    """Routes requests until a signal arrives.
+
+    Workers may come and go, but startup fails if they are misconfigured so that no prompt could be
+    transferred.
+    """
     with process_lifetime(settings), contextlib.closing(RouterLog()) as request_log:
         router = Router(settings, request_log, pool := WorkerPool(settings, request_log.rename))
         with listening(router, router.app(), listener) as web:
             deadline = time.monotonic() + settings.worker_timeout
             wait(lambda: pool.settled or time.monotonic() > deadline)
-            if pool.hopeless:
-                raise StartupError(pool.hopeless)
+            if pool.fatal_error:
+                raise StartupError(pool.fatal_error)
             web.serve(router.summary(web.url))
-            router.cut_off()
+            router.abort_requests()

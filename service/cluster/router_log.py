@@ -1,4 +1,4 @@
-"""The router's account of a request. The split of its time comes from the last decode worker."""
+"""The router's request log. A request's latency breakdown comes from its last decode worker."""
 
 from typing import get_args
 
@@ -9,6 +9,8 @@ from tailrace.telemetry.timeline import Cause
 
 
 class RouterLog(RequestLog):
+    """A `RequestLog` that takes each request's outcome from its `RoutedRequest`."""
+
     def __init__(self) -> None:
         super().__init__("")
         self.routed_requests: dict[RequestContext, RoutedRequest] = {}
@@ -22,9 +24,9 @@ class RouterLog(RequestLog):
         if summary := routed.summary:
             seconds |= summary.seconds
             ending.finished, ending.fault = True, summary.error
-            ending.fault_kind = "EngineError" if summary.ours else None
+            ending.fault_kind = "EngineError" if summary.server_fault else None
             ending.tokens = summary.prompt_tokens, summary.completion_tokens
-        else:  # Only the worker's own span has more.
+        else:  # No summary came, so only the worker's own span has a finer breakdown.
             first = routed.first_token or now
             seconds["prefill"], seconds["decode"] = (
                 (first - routed.began) / 1e9,

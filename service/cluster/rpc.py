@@ -1,4 +1,4 @@
-"""Calls a worker. An address comes only from the router's own settings."""
+"""The client for calls to a worker. Addresses come only from the router's own settings."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ _BUFFER_BYTES = 1 << 18
 
 
 class RefusedError(ConnectionError):
-    """The worker is there, and has said no."""
+    """The worker was reached, and answered with an error."""
 
     def __init__(self, status: int, body: ErrorBody) -> None:
         super().__init__(printable(body.error.message))
@@ -30,17 +30,22 @@ class RefusedError(ConnectionError):
 
 
 class RpcResponse:
+    """The stream of frames that answers one call."""
+
     def __init__(self, content: aiohttp.StreamReader, limit: float | None) -> None:
-        self.heard = time.monotonic()
+        self.last_frame_at = time.monotonic()
         self._content, self._limit = content, limit
 
     async def next(self, kind: type[T]) -> T:
-        """Raises TimeoutError after a silence of the call's limit."""
+        """Returns the next frame, which must be a `kind`, skipping heartbeats.
+
+        Raises TimeoutError if no frame arrives within the call's limit.
+        """
         while True:
             async with asyncio.timeout(self._limit):
                 size = int.from_bytes(await self._content.readexactly(LENGTH_BYTES), "little")
                 frame = _FRAMES.decode(await self._content.readexactly(size))
-            self.heard = time.monotonic()
+            self.last_frame_at = time.monotonic()
             if isinstance(frame, kind):
                 return frame
             if isinstance(frame, Refusal):
@@ -50,7 +55,10 @@ class RpcResponse:
 
 
 class RpcClient:
-    """Make it on the event loop. Its calls fail with OSError, which TimeoutError is a kind of."""
+    """Calls workers' internal routes.
+
+    Create it on the event loop. Calls fail with OSError, which includes TimeoutError.
+    """
 
     def __init__(self, secret: str) -> None:
         self._session = aiohttp.ClientSession(

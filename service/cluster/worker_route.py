@@ -38,17 +38,19 @@ _HEADERS = [(b"content-type", b"application/octet-stream"), (b"x-accel-buffering
 
 
 class WorkerRoute:
+    """The ASGI endpoint that decodes each cluster call and passes it to its handler."""
+
     def __init__(self, state: ServerState, role: Role) -> None:
         self._role = role
         self.route = Route(INTERNAL, self, methods=["POST"])
         self._state, self._secret = state, state.settings.cluster_secret or ""
         self._key = ApiKey(self._secret)
-        self._side: PrefillWorker | KvReceiver | None = None  # Once the model is loaded.
+        self._handler: PrefillWorker | KvReceiver | None = None  # Set once the model is loaded.
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
         async with contextlib.aclosing(RpcClient(self._secret)) as self._rpc:
-            with torch_pool_idle():  # Parcels are copied by torch.
+            with torch_pool_idle():  # Blocks are copied to and from transfer buffers by torch ops.
                 yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,13 +85,13 @@ class WorkerRoute:
 
     async def _answer(self, call: Call, emit: Emit, port: int) -> None:
         state = self._state
-        if (model := state.model) and not self._side:
-            self._side = (
+        if (model := state.model) and not self._handler:
+            self._handler = (
                 PrefillWorker(state, model, self._role)
                 if self._role.name == "prefill"
                 else KvReceiver(self._role, model.engine_client, self._rpc, port)
             )
-        match call, self._side:
+        match call, self._handler:
             case Probe(), _:
                 await emit(self._status(call))
             case _, None:
@@ -98,12 +100,12 @@ class WorkerRoute:
                 await emit(Chunk(msgspec.json.encode(await self._query(call))))
             case messages.Generate(), KvReceiver() as receiver:
                 await generate(state, receiver, call, emit)
-            case messages.PairingOffer(), PrefillWorker() as prefiller:
-                await prefiller.pair(call, emit)
-            case messages.Prefill(), PrefillWorker() as prefiller:
-                await prefiller.prefill(call, emit)
-            case messages.Ack(), PrefillWorker() as prefiller:
-                await prefiller.ack(call, emit)
+            case messages.PairingOffer(), PrefillWorker() as prefill_worker:
+                await prefill_worker.pair(call, emit)
+            case messages.Prefill(), PrefillWorker() as prefill_worker:
+                await prefill_worker.prefill(call, emit)
+            case messages.Ack(), PrefillWorker() as prefill_worker:
+                await prefill_worker.ack(call, emit)
             case _:
                 raise EngineError(f"it is a {state.settings.role} worker")
 
@@ -115,13 +117,13 @@ class WorkerRoute:
         status = WorkerStatus(role.name, role.instance, "draining" if state.draining else "ready")
         status.transceiver, status.pairs = role.setting, list(role.pairs.values())
         status.name, status.kernels = model.name, model.engine.kernels
-        status.model, status.counts = role.replies, model.engine.counts()
+        status.model, status.counts = role.reply_identity, model.engine.counts()
         try:
             state.check_live()
         except EngineError as error:
             status.state, status.reason = "failed", str(error)
-        if isinstance(self._side, KvReceiver):
-            self._side.pairings.hear(probe)
+        if isinstance(self._handler, KvReceiver):
+            self._handler.pairings.update_peers(probe)
         return status
 
     async def _query(self, query: Query) -> object:

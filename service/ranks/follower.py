@@ -1,4 +1,4 @@
-"""A rank other than 0. It has no tokenizer and no HTTP, and does what rank 0 orders."""
+"""The process of a rank other than 0. It has no tokenizer or HTTP, and runs rank 0's commands."""
 
 import contextlib
 import gc
@@ -20,7 +20,8 @@ from tailrace.service.settings import Settings
 if TYPE_CHECKING:
     from tailrace.engine.parallel.rendezvous import Rendezvous
 
-_log = logging.getLogger("tailrace.service.ranks.follower")  # As a program, its name is __main__.
+# Run as a program, this module's __name__ is __main__.
+_log = logging.getLogger("tailrace.service.ranks.follower")
 
 
 def _follow(settings: Settings, rendezvous: "Rendezvous") -> None:
@@ -45,25 +46,27 @@ def _follow(settings: Settings, rendezvous: "Rendezvous") -> None:
             on_signals(lambda number, _: signals.append(number))
         gc.freeze()
         try:
-            # A signal asks rank 0 to drain, since the requests that are open still need this rank.
+            # A signal only asks rank 0 to drain, since open requests still need this rank.
             follower = Follower(engine.runner, group, settings.rank_timeout)
             follower.follow(tracing.record, lambda: bool(signals))
         finally:
             on_signals(signal.SIG_DFL)
 
 
-def _run(settings: Settings, meet: Callable[[], "Rendezvous"], quietly: bool) -> NoReturn:
-    """`quietly` leaves a failure to start to rank 0, which shares this log and will tell of it."""
+def _run(
+    settings: Settings, make_rendezvous: Callable[[], "Rendezvous"], quietly: bool
+) -> NoReturn:
+    """`quietly` logs a startup failure at debug level: rank 0 shares this log and reports it."""
     status = 1
     with logging_to_stderr(settings.log_format, settings.log_level):
         try:
-            _follow(settings, meet())
+            _follow(settings, make_rendezvous())
             status = 0
         except StartupError as error:
             _log.log(logging.DEBUG if quietly else logging.ERROR, "%s", error)
         except RankError:
             pass  # It has been logged.
-        except SystemExit:  # A signal while loading.
+        except SystemExit:  # A signal arrived while loading.
             status = 0
     sys.stdout.flush()
     os._exit(status)  # A failed transport's threads may never end.
@@ -86,7 +89,7 @@ def _exit_with_parent(store: str) -> None:
 
 
 def main() -> NoReturn:
-    """For `FollowerProcesses`. It watches its parent before the slow imports."""
+    """The entry point for `FollowerProcesses`. It watches its parent before the slow imports."""
     rank, store = int(sys.argv[1]), sys.argv[2]
     settings = Settings(**json.loads(sys.stdin.readline()))
     threading.Thread(target=_exit_with_parent, args=[store], daemon=True).start()

@@ -1,4 +1,4 @@
-"""Rank 0's side of a group's life: meeting the others, loading with them, and stopping them."""
+"""Rank 0's side of a group: starts the followers, loads the model with them, and stops them."""
 
 import contextlib
 from typing import Self
@@ -16,18 +16,21 @@ _ASK_SECONDS = 2
 
 
 class RankGroup:
-    """As a context manager, it spans the start, and closes only if that fails."""
+    """The followers, as rank 0 manages them.
+
+    As a context manager it covers startup, and closes the group only if startup fails.
+    """
 
     def __init__(self, settings: Settings, launched: bool) -> None:
-        """If torchrun has `launched` the others, it starts no workers."""
-        self._stages, self._workers = contextlib.ExitStack(), None
+        """Starts the followers' processes, unless torchrun has `launched` them."""
+        self._stages, self._followers = contextlib.ExitStack(), None
         if launched:
             self._rendezvous = Rendezvous.under_torchrun()
             return
-        self._workers = workers = FollowerProcesses(settings)
-        self._stages.callback(workers.close)
-        self._rendezvous = Rendezvous.on_this_host(workers.store, 0, settings.ranks)
-        self._rendezvous.endings = workers.endings
+        self._followers = followers = FollowerProcesses(settings)
+        self._stages.callback(followers.close)
+        self._rendezvous = Rendezvous.on_this_host(followers.store, 0, settings.ranks)
+        self._rendezvous.exits = followers.exits
 
     def __enter__(self) -> Self:
         return self
@@ -38,8 +41,8 @@ class RankGroup:
                 str(error) if isinstance(error, StartupError) else "it was stopped"
             )
             self.close()
-        elif self._workers:
-            self._workers.ready = True
+        elif self._followers:
+            self._followers.ready = True
 
     def load(
         self, checkpoint: Checkpoint, settings: Settings, vocab: int, draft: Checkpoint | None
@@ -54,5 +57,5 @@ class RankGroup:
         return engine
 
     def close(self) -> None:
-        """Asks them to stop, closes the connections, and then sees our own workers out."""
+        """Asks the followers to stop, closes the connections, then ends any child processes."""
         self._stages.close()

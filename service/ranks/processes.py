@@ -1,4 +1,4 @@
-"""The processes of the other ranks: our own children on one host, or torchrun's."""
+"""The followers' processes, which are rank 0's children on one host or are started by torchrun."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ _FLUSH_SECONDS, _TERM_SECONDS, _KILL_SECONDS = 5, 1, 2
 
 
 def on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
-    """Those that ask any rank to stop."""
+    """Installs `handler` for the signals that ask a rank to stop."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, handler)
 
@@ -39,20 +39,26 @@ def launched_rank(settings: Settings) -> int | None:
 
 
 def own_gpu_first(local_rank: int, local_ranks: int) -> Mapping[str, str]:
-    """A rank uses its first GPU. Its neighbours' stay visible, so that NCCL can reach them."""
+    """Rotates the visible GPUs so that this rank's comes first, which is the one that it uses.
+
+    The other ranks' GPUs stay visible, so that NCCL can reach them.
+    """
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(local_ranks))))
     gpus = listed.split(",")
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[local_rank:] + gpus[:local_rank])}
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
 class FollowerProcesses:
-    """Each holds the end of a pipe from this process, and exits when that closes."""
+    """Rank 0's child processes, one for each follower.
+
+    Each reads a pipe from this process, and exits when that pipe closes.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
@@ -69,30 +75,34 @@ class FollowerProcesses:
     def _start(self, settings: Settings, rank: int) -> None:
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *sys.path]))
         self._processes[rank] = process = subprocess.Popen(
-            # It finds modules where this process does, and so not in the working folder.
+            # The child uses this process's module path, not the working folder.
             [sys.executable, "-P", "-m", "tailrace.service.ranks.follower", str(rank), self.store],
             stdin=subprocess.PIPE,
             bufsize=0,
             env={**os.environ, **own_gpu_first(rank, settings.ranks), "PYTHONPATH": path},
-            process_group=0,  # A terminal's Ctrl-C is for the server, which stops them in turn.
+            process_group=0,  # Ctrl-C reaches only the server, which then stops the followers.
         )
         assert process.stdin
         given = {name: getattr(settings, name) for name in TYPES if name not in SECRETS}
         process.stdin.write(json.dumps(given).encode() + b"\n")
 
-    def endings(self) -> list[str]:
+    def exits(self) -> list[str]:
         statuses = {rank: process.poll() for rank, process in self._processes.items()}
-        return [f"rank {rank} {_ending(s)}" for rank, s in statuses.items() if s is not None]
+        return [f"rank {rank} {_describe_exit(s)}" for rank, s in statuses.items() if s is not None]
 
     def close(self) -> None:
-        """If they were `ready`, they have been asked to stop or have seen the group end."""
+        """Ends the processes.
+
+        If they were `ready`, they have been asked to stop or have seen the group end, so they first
+        get time to exit by themselves.
+        """
         if self.ready:
             self._wait(_FLUSH_SECONDS)
             self._signal(signal.SIGTERM, _TERM_SECONDS)
         self._signal(signal.SIGKILL, _KILL_SECONDS)
         for rank, process in self._processes.items():
             if self.ready and process.returncode:
-                _log.warning("rank %d %s", rank, _ending(process.returncode))
+                _log.warning("rank %d %s", rank, _describe_exit(process.returncode))
             assert process.stdin
             process.stdin.close()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -101,7 +111,7 @@ class FollowerProcesses:
         for rank, process in self._processes.items():
             if self.ready and process.poll() is None:
                 _log.warning("rank %d has not exited, and gets %s", rank, number.name)
-            process.send_signal(number)  # Never to one that was reaped, whose id may be another's.
+            process.send_signal(number)  # Popen skips a reaped process, whose id may be reused.
         self._wait(seconds)
 
     def _wait(self, seconds: float) -> None:
