@@ -1,4 +1,7 @@
-"""Reads clients' JSON. The decoder holds the GIL, so a document is measured before it is built."""
+"""Decodes JSON from clients, within limits on size and nesting.
+
+The decoder holds the GIL, so a document is measured before it is decoded.
+"""
 
 import codecs
 from typing import Any
@@ -18,8 +21,9 @@ _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def load_json(data: bytes, param: str | None = None) -> Any:
-    """`param` is the field that holds it, or None for a request's body."""
+    """Raises RequestError. `param` names the field that holds `data`, or is None for a body."""
     name = f"`{param}`" if param else "the body"
+    # Drop escapes, keep only quotes and punctuation, then drop whatever lies between quotes.
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = numpy.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), numpy.uint8)
     structure = marks[~numpy.logical_xor.accumulate(marks == ord('"'))].tobytes()

@@ -48,7 +48,8 @@ class Engine:
         with contextlib.ExitStack() as stack:
             request_log = stack.enter_context(contextlib.closing(RequestLog(built.name)))
             served = stack.enter_context(contextlib.closing(ServedModel(built, request_log)))
-            # Also at exit, where a thread that is still inside a kernel would abort the process.
+            # The finalizer also runs at interpreter exit, where a thread that is still inside a
+            # kernel would abort the process.
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._model: ServedModel | None = served
         self._process = os.getpid()

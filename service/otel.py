@@ -14,14 +14,15 @@ _FLUSH_SECONDS = 3
 
 @contextlib.contextmanager
 def checked_variables() -> Iterator[None]:
+    """Turns an error from setting up exporters into a StartupError about the OTEL_* variables."""
     try:
         yield
-    except Exception as error:  # Each exporter has kinds of its own.
+    except Exception as error:  # Each exporter raises its own exception types.
         raise StartupError(f"an OTEL_* variable is not valid: {one_line(error)}") from None
 
 
 def flush(**shutdowns: Callable[[], None]) -> None:
-    """It doesn't wait long for a collector."""
+    """Runs the shutdowns in parallel, and gives up on a slow collector after `_FLUSH_SECONDS`."""
     threads = {what: threading.Thread(target=work, daemon=True) for what, work in shutdowns.items()}
     for thread in threads.values():
         thread.start()

@@ -16,7 +16,7 @@ from tailrace.engine.settings import EngineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
-    """Those of both a server and a router."""
+    """Settings that both a server and a router have."""
 
     host: str = "127.0.0.1"
     port: int = 8000
@@ -35,6 +35,8 @@ class HttpSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(HttpSettings):
+    """The settings of `tailrace route`."""
+
     prefill: str | list[str] | None = None
     decode: str | list[str] | None = None
     worker_timeout: float = 10
@@ -46,7 +48,7 @@ class RouterSettings(HttpSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(HttpSettings):
-    """Those that mean nothing to an embedded engine."""
+    """Settings of `tailrace serve` that an embedded engine does not have."""
 
     stall_timeout: float = 120
     role: Literal["prefill", "decode"] | None = None
@@ -56,6 +58,8 @@ class ServerSettings(HttpSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ServerSettings, EngineSettings):
+    """All the settings of `tailrace serve`: the server's, the engine's and the model's."""
+
     model: str
     served_model_name: str | None = None
     chat_template: str | None = None
@@ -71,8 +75,9 @@ TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if f.name != "
 ROUTER_TYPES: dict[str, Any] = {f.name: f.type for f in fields(RouterSettings)}
 SECRETS = ("api_key", "cluster_secret")
 
-# An empty variable for one is refused, since ignoring it would leave the server unguarded.
-_GUARDS = ("api_key", "package_digest")
+# An empty environment variable is an error for these settings, since ignoring it would leave the
+# server unprotected.
+_NEVER_EMPTY = ("api_key", "package_digest")
 _WORKER_URL = r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:(?P<port>\d{1,5}))?(/[\w./~-]*)?"
 _RANGES: dict[str, tuple[float, float]] = {
     "port": (0, 65535),
@@ -112,10 +117,12 @@ _CHOICES = {
 
 @dataclass(frozen=True, slots=True)
 class Given:
+    """A setting's value before validation, and where it came from."""
+
     value: object
     origin: str  # Such as "--port" or "TAILRACE_PORT".
-    typed: str | None = None  # A path as it was written, before it was resolved.
-    rank: int = 0  # Above 0 for a variable, and higher still for a flag.
+    as_written: str | None = None  # A path as it was written, before it was resolved.
+    precedence: int = 0  # 0 for the config file, 1 for a variable, 2 for a flag.
 
 
 def _listed(given: str | list[str] | None) -> list[str]:
@@ -133,7 +140,10 @@ def read_text(path: Path, most: int = -1) -> str:
 
 
 def from_file(path: Path) -> dict[str, Given]:
-    """Keys are the flags' names, with hyphens or underscores. Paths start at the file's folder."""
+    """Reads a TOML file whose keys are the flags' names, with hyphens or underscores.
+
+    Relative paths are resolved against the file's folder.
+    """
     try:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -147,7 +157,7 @@ def from_file(path: Path) -> dict[str, Given]:
         if isinstance(value, str) and value and name in ("model", "draft_model", "chat_template"):
             beside = path.parent / os.path.expanduser(value)
             if name == "chat_template" or beside.is_dir():
-                given[name] = Given(str(beside), f"{key} in {path}", typed=value)
+                given[name] = Given(str(beside), f"{key} in {path}", as_written=value)
     return given
 
 
@@ -156,11 +166,12 @@ def from_environment(
 ) -> dict[str, Given]:
     variables = {name: f"TAILRACE_{name.upper()}" for name in types}
     if environment.get(variables["port"], "").startswith("tcp://"):
-        del variables["port"]  # Kubernetes sets it for a Service that is named tailrace.
+        del variables["port"]  # Kubernetes sets TAILRACE_PORT if a Service is named tailrace.
     return {
-        name: Given(environment[variable].strip(), variable, rank=1)
+        name: Given(environment[variable].strip(), variable, precedence=1)
         for name, variable in variables.items()
-        if environment.get(variable, "").strip() or (name in _GUARDS and variable in environment)
+        if environment.get(variable, "").strip()
+        or (name in _NEVER_EMPTY and variable in environment)
     }
 
 
@@ -168,7 +179,7 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
     values = {name: _check(name, setting, TYPES) for name, setting in given.items()}
     if not values.get("model"):
         raise StartupError("no model was given; name a folder or a model on the hub")
-    values.setdefault("served_model_name", given["model"].typed)
+    values.setdefault("served_model_name", given["model"].as_written)
     settings = Settings(**values, origins={name: value.origin for name, value in given.items()})
     if settings.speculate == "draft" and not settings.draft_model:
         raise StartupError(f"{given['speculate'].origin} is 'draft', which needs --draft-model")
@@ -177,7 +188,8 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
             raise StartupError(f"{given[name].origin} does nothing without --speculate")
     if settings.draft_model and settings.speculate in ("ngram", "mtp"):
         drafter, model = given["speculate"], given["draft_model"]
-        if drafter.rank <= model.rank:  # Else it overrides a whole stored choice.
+        # A --speculate from a source of higher precedence overrides the draft model too.
+        if drafter.precedence <= model.precedence:
             raise StartupError(f"{model.origin} does nothing unless {drafter.origin} is 'draft'")
     if 1 < min(settings.tensor_parallel, settings.expert_parallel) < settings.ranks:
         raise StartupError(
@@ -206,6 +218,7 @@ def build_router_settings(given: Mapping[str, Given]) -> RouterSettings:
 
 
 def _check_http(settings: HttpSettings, given: Mapping[str, Given], member: str | None) -> None:
+    """`member` names a cluster's worker or router in errors. It is None outside a cluster."""
     if member and not settings.cluster_secret:
         raise StartupError(
             f"{member} needs TAILRACE_CLUSTER_SECRET; give the router and every worker the same "
@@ -236,7 +249,7 @@ def check_digest(given: Given) -> str:
 def _check(name: str, given: Given, types: Mapping[str, Any]) -> Any:
     if name not in types:
         raise StartupError(f"{given.origin} is not a setting; these are: {', '.join(types)}")
-    if name in SECRETS:  # Its error must not quote it.
+    if name in SECRETS:  # The error message must not quote a secret.
         if isinstance(given.value, str) and re.fullmatch("[!-~]+", given.value.strip()):
             return given.value.strip()
         raise StartupError(f"{given.origin} must be ASCII text without spaces, and not empty")

@@ -13,24 +13,29 @@ from urllib.parse import urlsplit
 
 import click
 
-_SILENCE_SECONDS = 600
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # They could drive the terminal.
+_TIMEOUT_SECONDS = 600
+# Control characters are stripped from the server's text, since they could drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ChatError(click.ClickException):
+    """An error to show the user. It may quote the server, so control characters are removed."""
+
     def __init__(self, message: str) -> None:
         super().__init__(_CONTROLS.sub("", message))
 
 
 @dataclass
 class TerminalChat:
+    """A chat client on stdin and stdout. `fields` are added to the body of every request."""
+
     url: str
     api_key: str | None
     fields: dict[str, object]
     messages: list[dict[str, str]] = field(default_factory=list)
 
     def run(self) -> None:
-        """Each line is a turn. At a terminal, an error or Ctrl-C ends only the reply."""
+        """Sends each input line as a turn. At a terminal, an error or Ctrl-C ends only a reply."""
         with self._request("GET", "/v1/models") as response:
             name = json.load(response)["data"][0]["id"]
         if interactive := sys.stdin.isatty():
@@ -95,21 +100,21 @@ class TerminalChat:
             kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
             if parts.scheme not in kinds or not parts.hostname:
                 raise ChatError(f"{self.url} is not an http or https address")
-            connection = kinds[parts.scheme](parts.netloc, timeout=_SILENCE_SECONDS)
+            connection = kinds[parts.scheme](parts.netloc, timeout=_TIMEOUT_SECONDS)
             with contextlib.closing(connection):
                 root = parts.path.rstrip("/").removesuffix("/v1")
                 connection.request(method, root + path, json.dumps(body) if body else None, headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
                         raise ChatError(
-                            f"{self.url} answered {response.status}: {_cause(response)}"
+                            f"{self.url} answered {response.status}: {_error_message(response)}"
                         )
                     yield response
         except (OSError, ValueError, LookupError, http.client.HTTPException) as error:
             raise ChatError(f"can't chat with {self.url}: {error}") from None
 
 
-def _cause(response: http.client.HTTPResponse) -> str:
+def _error_message(response: http.client.HTTPResponse) -> str:
     try:
         return str(json.load(response)["error"]["message"])
     except (ValueError, LookupError, TypeError):

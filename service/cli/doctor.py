@@ -1,6 +1,7 @@
-"""`tailrace doctor`: what a launch needs, checked in turn. Each failure says how to mend it.
+"""`tailrace doctor`: checks what a launch needs, and says how to fix each failure.
 
-The engine is imported only once its libraries have been validated, and may then fail to import.
+The engine is imported inside the checks: its libraries must be validated first, and the import
+itself may fail.
 """
 
 import contextlib
@@ -17,10 +18,12 @@ if TYPE_CHECKING:
     from tailrace.engine.devices import ComputeDevice
     from tailrace.engine.loading.checkpoint import Checkpoint
 
-_KERNELS = "tailrace.kernels.cpu._"
+_KERNELS_PREFIX = "tailrace.kernels.cpu._"
 
 
 class Finding(NamedTuple):
+    """The result of one check, printed as one line."""
+
     verdict: Literal["ok", "FAIL", "skip"]
     check: str
     text: str
@@ -29,10 +32,10 @@ class Finding(NamedTuple):
 class _Skip(Exception):
     def __init__(self, reason: str, harmless: bool = False) -> None:
         super().__init__(reason)
-        self.harmless = harmless  # To the checks that need this one.
+        self.harmless = harmless  # If true, the checks that depend on this one still run.
 
 
-def _verified(source: "Checkpoint") -> str:
+def _verify_package(source: "Checkpoint") -> str:
     from tailrace.engine.pack import verify
 
     assert source.package
@@ -40,8 +43,12 @@ def _verified(source: "Checkpoint") -> str:
     return f"{source.package.digest} is intact"
 
 
-def _read_through(source: "Checkpoint", settings: Settings) -> None:
-    """A package has been read already, and weights that are not here are left for the launch."""
+def _dry_run_weights(source: "Checkpoint", settings: Settings) -> None:
+    """Dry-runs the loading of the weights, to find faults that a launch would hit.
+
+    A package's tensors are skipped, since verification has read them. Weights that are not
+    downloaded yet are left for the launch.
+    """
     from tailrace.engine.loading.draft import NO_PREDICTOR
     from tailrace.engine.loading.dry_run import dry_run_loader
 
@@ -63,11 +70,14 @@ def _advice(error: Exception) -> str:
 
 
 class Doctor:
-    _target: "ComputeDevice"
+    """Runs the checks in order, and skips those that depend on one that failed."""
+
+    _compute_device: "ComputeDevice"
     _checkpoint: "Checkpoint"
     _draft: "Checkpoint | None"
     _vocab: int
-    _unopened: StartupError | None = None  # For a cause other than a seal.
+    # Why the model could not be opened, unless its package was at fault. `_model` reports this.
+    _open_error: StartupError | None = None
 
     def __init__(self, settings: Settings, has_model: bool) -> None:
         self._settings, self._has_model = settings, has_model
@@ -85,7 +95,7 @@ class Doctor:
         ]
         if self._settings.role:
             checks.append(("transfer", self._transfer, ("model",)))
-        unmet: dict[str, str] = {}  # Why the checks that need one can't run.
+        unmet: dict[str, str] = {}  # By check: why the checks that depend on it can't run.
         for name, check, needs in checks:
             try:
                 for need in unmet.keys() & needs:
@@ -101,11 +111,12 @@ class Doctor:
     def _libraries(self) -> str:
         libraries.check_search_paths()
         paths = {name: libraries.load(name)[1].parent for name in libraries.NATIVE}
-        return f"{len(libraries.mapped())} loaded from safe paths; torch is in {paths['torch']}"
+        loaded = libraries.validate_loaded()
+        return f"{len(loaded)} loaded from safe paths; torch is in {paths['torch']}"
 
     def _kernels(self) -> str:
-        sets = libraries.load(_KERNELS + "portable")[0].runnable_sets()
-        paths = {name: libraries.load(_KERNELS + name)[1] for name in sets}
+        sets = libraries.load(_KERNELS_PREFIX + "portable")[0].runnable_sets()
+        paths = {name: libraries.load(_KERNELS_PREFIX + name)[1] for name in sets}
         from tailrace.engine.devices import usable_sets
         from tailrace.kernels.cpu.trial import disagreement
 
@@ -122,17 +133,17 @@ class Doctor:
         from tailrace.engine.devices import choose_device
 
         try:
-            self._target = target = choose_device(self._settings, self._settings.ranks)
+            self._compute_device = target = choose_device(self._settings, self._settings.ranks)
         except StartupError as error:
             way = "drop the flag" if "--cpu-kernels" in str(error) else "use --device cpu"
             raise StartupError(f"{error}; mend that, or {way}") from None
-        libraries.mapped()  # The driver's are there by now.
+        libraries.validate_loaded()  # The GPU driver's libraries are loaded by now.
         choice = target.resolved.get("device")
         reason = f" ({choice.reason})" if choice and not target.gpu else ""
         return f"{'cuda' if target.gpu else 'cpu'}{reason}, {target.description}"
 
     def _package(self) -> str:
-        """It opens the model, since a package's seal comes before its config."""
+        """Also opens the model, since the seal is checked before the config is read."""
         if not self._has_model:
             raise _Skip("no MODEL was given")
         from tailrace.engine.loading.checkpoint import Checkpoint
@@ -143,27 +154,29 @@ class Doctor:
         except PackageError:
             raise
         except StartupError as error:
-            self._unopened = error
-        if self._unopened or not self._checkpoint.package:
+            self._open_error = error
+        if self._open_error or not self._checkpoint.package:
             raise _Skip("the model is not known to be one", harmless=True)
-        return _verified(self._checkpoint) + (", and pinned" if settings.package_digest else "")
+        return _verify_package(self._checkpoint) + (
+            ", and pinned" if settings.package_digest else ""
+        )
 
     def _model(self) -> str:
         from tailrace.service.generation.model import open_draft
         from tailrace.service.text.chat_template import ChatTemplate
         from tailrace.service.text.tokenizer import Tokenizer
 
-        if self._unopened:
-            raise self._unopened
+        if self._open_error:
+            raise self._open_error
         with self._checkpoint as checkpoint:
             tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
             ChatTemplate(tokenizer, checkpoint.folder, self._settings.chat_template)
             checkpoint.end_tokens()
         self._draft = open_draft(self._settings, tokenizer, checkpoint.phases)
         self._vocab = tokenizer.size
-        _read_through(checkpoint, self._settings)
+        _dry_run_weights(checkpoint, self._settings)
         if draft := self._draft:
-            _verified(draft) if draft.package else _read_through(draft, self._settings)
+            _verify_package(draft) if draft.package else _dry_run_weights(draft, self._settings)
         later = "" if checkpoint.fetched else "; its weights are fetched at launch, if need be"
         return f"{checkpoint.family}, in {checkpoint.location}{later}"
 
@@ -173,7 +186,7 @@ class Doctor:
         from tailrace.kernels.interface import BLOCK_SIZE
 
         checkpoint = self._checkpoint
-        sizing = Sizing(checkpoint, self._settings, self._vocab, self._target, self._draft)
+        sizing = Sizing(checkpoint, self._settings, self._vocab, self._compute_device, self._draft)
         stored = checkpoint.fetched and not checkpoint.package
         stored &= self._settings.load_format != "random"
         memory = sizing.memory(checkpoint.files().dtype if stored else checkpoint.dtype)
@@ -213,14 +226,19 @@ class Doctor:
         with contextlib.ExitStack() as stack:
             for exporter in made + others:
                 stack.callback(exporter.shutdown)
-            # An exporter tells only its log why it failed.
-            log, heard = logging.getLogger("opentelemetry"), logging.handlers.BufferingHandler(999)
-            log.addHandler(heard)
-            stack.callback(log.removeHandler, heard)
+            # An exporter reports the cause of a failure only through logging.
+            log, captured = (
+                logging.getLogger("opentelemetry"),
+                logging.handlers.BufferingHandler(999),
+            )
+            log.addHandler(captured)
+            stack.callback(log.removeHandler, captured)
             if not (remote := [one for one in made if not isinstance(one, ConsoleSpanExporter)]):
                 raise _Skip("none is set; OTEL_EXPORTER_OTLP_ENDPOINT would name one")
             if any(exporter.export([]) is not SpanExportResult.SUCCESS for exporter in remote):
-                cause = " ".join(heard.buffer[0].getMessage().split()) if heard.buffer else "?"
+                cause = (
+                    " ".join(captured.buffer[0].getMessage().split()) if captured.buffer else "?"
+                )
                 raise StartupError(
                     f"it took no spans ({cause}); start it, or mend OTEL_EXPORTER_OTLP_ENDPOINT, "
                     "_PROTOCOL and _HEADERS (grpc is usually on port 4317, and http on 4318)"

@@ -1,4 +1,4 @@
-"""`tailrace fidelity`: from two models and a text to a report that says how it was made."""
+"""`tailrace fidelity`: compares two models' predictions on a text, and reports the setup too."""
 
 import contextlib
 import hashlib
@@ -17,9 +17,9 @@ from tailrace.engine.startup import LoadedEngine, load
 from tailrace.service.settings import read_text
 from tailrace.service.text.tokenizer import Tokenizer
 
-MOST_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 1_000_000
 _LIBRARIES = ("tailrace", "torch", "triton", "transformers", "tokenizers", "safetensors")
-_SLICE = 32  # Positions whose logits are held at a time.
+_LOGIT_POSITIONS = 32  # Positions whose logits are held at a time.
 
 
 def _open(model: str) -> tuple[Checkpoint, Tokenizer]:
@@ -28,7 +28,10 @@ def _open(model: str) -> tuple[Checkpoint, Tokenizer]:
 
 
 def _chunks(tokenizer: Tokenizer, text: str, context: int, skip: int) -> list[list[int]]:
-    """Each begins as a prompt would. Tokens that fill no chunk make a shorter last one."""
+    """Cuts the text into chunks of `context` tokens, each with a BOS token if prompts get one.
+
+    Leftover tokens make a shorter last chunk, which is dropped if it has no position to score.
+    """
     tokens = tokenizer.encode(text, "--text", add_special_tokens=False, most=8 * len(text))
     start = [t for t in tokenizer.encode("", "--text") if t == tokenizer.pretrained.bos_token_id][
         :1
@@ -38,7 +41,7 @@ def _chunks(tokenizer: Tokenizer, text: str, context: int, skip: int) -> list[li
     return [chunk for chunk in chunks if len(chunk) > skip + 1]
 
 
-def _described(
+def _describe_model(
     name: str, checkpoint: Checkpoint, engine: LoadedEngine, weights: str
 ) -> dict[str, Any]:
     package, chosen = checkpoint.package, engine.resolved.get("weights")
@@ -56,7 +59,7 @@ def _described(
 def _versions() -> dict[str, str]:
     found = {}
     for name in _LIBRARIES:
-        with contextlib.suppress(PackageNotFoundError):  # Triton is for Linux alone.
+        with contextlib.suppress(PackageNotFoundError):  # Triton is installed only on Linux.
             found[name] = version(name)
     return found
 
@@ -69,11 +72,15 @@ def measure(
     settings: EngineSettings,
     progress: Callable[[float], None],
 ) -> dict[str, Any]:
-    """`names` are the reference's and the candidate's. The choice of weights is the latter's."""
+    """Scores both models on the text at `path`, and returns the report.
+
+    `names` is (reference, candidate). The settings for weights and package activations apply only
+    to the candidate.
+    """
     if skip > context - 2:
         raise StartupError(f"--skip {skip} leaves no position to score in a --context of {context}")
-    if len(text := read_text(path, MOST_CHARACTERS + 1)) > MOST_CHARACTERS:
-        raise StartupError(f"{path} has over {MOST_CHARACTERS:,} characters; take a part of it")
+    if len(text := read_text(path, MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
+        raise StartupError(f"{path} has over {MAX_CHARACTERS:,} characters; take a part of it")
     (reference, tokenizer), (candidate, other) = map(_open, names)
     if tokenizer.backend.get_vocab() != other.backend.get_vocab():
         raise StartupError(f"{names[1]} has another tokenizer than {names[0]}")
@@ -85,8 +92,10 @@ def measure(
     if (highest := max(map(max, chunks))) >= vocab:
         raise StartupError(f"{path} has token {highest}, but the models have only {vocab} ids")
 
-    settings = replace(settings, graphs="off", prefix_cache=False, max_num_seqs=_SLICE)
-    settings = replace(settings, max_model_len=context, kv_cache_tokens=max(context, 32 * _SLICE))
+    settings = replace(settings, graphs="off", prefix_cache=False, max_num_seqs=_LOGIT_POSITIONS)
+    settings = replace(
+        settings, max_model_len=context, kv_cache_tokens=max(context, 32 * _LOGIT_POSITIONS)
+    )
     second = load(candidate, settings, vocab)
     first = load(reference, replace(settings, weights="auto", package_activations="auto"), vocab)
     comparison = Comparison()
@@ -95,8 +104,8 @@ def measure(
             comparison.add(first, second, chunk, skip)
             progress(done / len(chunks))
     return comparison.figures() | {
-        "reference": _described(names[0], reference, first, "auto"),
-        "candidate": _described(names[1], candidate, second, settings.weights),
+        "reference": _describe_model(names[0], reference, first, "auto"),
+        "candidate": _describe_model(names[1], candidate, second, settings.weights),
         "text_sha256": hashlib.sha256(text.encode()).hexdigest(),
         "context": context,
         "skip": skip,
@@ -108,6 +117,7 @@ def measure(
 
 
 def render(report: dict[str, Any]) -> str:
+    """Formats the report from `measure` as text."""
     lines = {
         "mean KL": "{mean_kl:.5f} nats (median {median_kl:.5f}, 99th percentile {p99_kl:.4f})",
         "top token": "the same at {top_token_agreement:.2%} of positions",

@@ -1,4 +1,4 @@
-"""The flags of `serve`, `doctor` and `route`, and the socket that they name."""
+"""The flags of `serve`, `doctor` and `route`, and the listening socket for --host and --port."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ from tailrace.service.settings import TYPES, Given, HttpSettings, from_environme
 _HTTP_FLAGS = [
     click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]"),
     click.option("--port", metavar="N", help="Port to listen on; 0 picks one.  [default: 8000]"),
-    click.option("--api-key", metavar="KEY", help="Demand it on all but the health routes."),
+    click.option("--api-key", metavar="KEY", help="Required on all but the health routes."),
     click.option("--cluster-secret", metavar="TEXT", help="Shared by a router and its workers."),
     click.option(
         "--cors-origins", metavar="A,B", help="Web origins that may call.  [default: none]"
@@ -23,12 +23,16 @@ _HTTP_FLAGS = [
     click.option(
         "--sse-keepalive",
         metavar="SECONDS",
-        help="Comment in a silent stream; 0 never.  [default: 15]",
+        help="Silence before a stream gets a keep-alive; 0 sends none.  [default: 15]",
     ),
     click.option(
-        "--drain-timeout", metavar="SECONDS", help="For open requests on SIGTERM.  [default: 25]"
+        "--drain-timeout",
+        metavar="SECONDS",
+        help="Time for open requests to finish on SIGTERM.  [default: 25]",
     ),
-    click.option("--log-format", metavar="text|json", help="One line for each event in either."),
+    click.option(
+        "--log-format", metavar="text|json", help="Both formats write one line per event."
+    ),
     click.option("--log-level", metavar="info|warning", help="info has a line for each request."),
     click.option(
         "--config", metavar="FILE", envvar="TAILRACE_CONFIG", help="TOML file of settings."
@@ -36,11 +40,15 @@ _HTTP_FLAGS = [
 ]
 _ROUTER_FLAGS = [
     click.option(
-        "--prefill", metavar="URL...", multiple=True, help="Workers that compute prompts."
+        "--prefill", metavar="URL...", multiple=True, help="Prefill workers, which compute prompts."
     ),
-    click.option("--decode", metavar="URL...", multiple=True, help="Workers that write replies."),
     click.option(
-        "--worker-timeout", metavar="SECONDS", help="Of silence, and one is dropped.  [default: 10]"
+        "--decode", metavar="URL...", multiple=True, help="Decode workers, which generate replies."
+    ),
+    click.option(
+        "--worker-timeout",
+        metavar="SECONDS",
+        help="Drop a worker that answers no probe for this long.  [default: 10]",
     ),
 ]
 _SERVER_FLAGS = [
@@ -49,11 +57,13 @@ _SERVER_FLAGS = [
     click.option("--cpu-kernels", metavar="auto|SET", help="avx512, avx512bw, avx2 or portable."),
     click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]"),
     click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision."),
-    click.option("--package-digest", metavar="SHA256", help="Serve only the package that has it."),
+    click.option(
+        "--package-digest", metavar="SHA256", help="Serve only a package with this digest."
+    ),
     click.option(
         "--package-activations",
         metavar="auto|a16|a8|split",
-        help="For a package's MLPs. split is a16 for prompts and a8 after.",
+        help="Activations in a package's MLPs. split is a16 for prompts and a8 after.",
     ),
     click.option("--max-model-len", metavar="N", help="Most tokens in a prompt and its reply."),
     click.option("--max-num-seqs", metavar="N", help="Most requests running at once."),
@@ -73,7 +83,7 @@ _SERVER_FLAGS = [
     click.option(
         "--gpu-memory-utilization",
         metavar="SHARE",
-        help="Of the GPU's free memory.  [default: 0.9]",
+        help="Fraction of the GPU's free memory to use.  [default: 0.9]",
     ),
     click.option(
         "--load-format", metavar="auto|random", help="random makes up weights, for timing."
@@ -81,51 +91,59 @@ _SERVER_FLAGS = [
     click.option(
         "--speculate",
         metavar="off|ngram|draft|mtp",
-        help="Where drafts come from. Replies stay the same.",
+        help="Speculative decoding method. Replies stay the same.",
     ),
     click.option("--draft-model", metavar="MODEL", help="A smaller model, for --speculate draft."),
     click.option(
-        "--draft-tokens", metavar="N", help="Most drafts for a request's step.  [default: 7]"
+        "--draft-tokens", metavar="N", help="Most draft tokens per request in a step.  [default: 7]"
     ),
     click.option("--tensor-parallel", metavar="N", help="Ranks that divide every matrix."),
     click.option("--expert-parallel", metavar="N", help="Ranks that divide the experts."),
-    click.option("--rank-timeout", metavar="SECONDS", help="For a wait on a rank.  [default: 60]"),
-    click.option("--role", metavar="prefill|decode", help="As a worker behind `tailrace route`."),
     click.option(
-        "--kv-transceiver", metavar="auto|nixl|http", help="What moves a worker's blocks."
+        "--rank-timeout", metavar="SECONDS", help="Longest wait for another rank.  [default: 60]"
     ),
     click.option(
-        "--kv-transfer-timeout", metavar="SECONDS", help="Of a peer's silence.  [default: 30]"
+        "--role", metavar="prefill|decode", help="Run as a worker behind `tailrace route`."
+    ),
+    click.option(
+        "--kv-transceiver", metavar="auto|nixl|http", help="How KV blocks move between workers."
+    ),
+    click.option(
+        "--kv-transfer-timeout",
+        metavar="SECONDS",
+        help="End a KV transfer whose peer is silent for this long.  [default: 30]",
     ),
     click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]"),
     click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats."),
     click.option(
-        "--max-logprobs", metavar="N", help="Most alternatives for a token.  [default: 20]"
+        "--max-logprobs", metavar="N", help="Most top logprobs for a token.  [default: 20]"
     ),
     click.option("--max-queue", metavar="N", help="Most requests waiting.  [default: 4096]"),
     click.option(
-        "--stall-timeout", metavar="SECONDS", help="Without a step, /health fails.  [default: 120]"
+        "--stall-timeout",
+        metavar="SECONDS",
+        help="Fail /health if a busy engine finishes no step for this long.  [default: 120]",
     ),
     click.option(
         "--trace-detail",
         metavar="request|step|kernel",
-        help="Spans for some steps, all, or kernels too.",
+        help="Record spans for some steps, for every step, or for kernels too.",
     ),
 ]
 
 
-def _with(flags: list[Any], command: Callable[..., None]) -> Callable[..., None]:
+def _add_flags(flags: list[Any], command: Callable[..., None]) -> Callable[..., None]:
     for flag in reversed(flags + _HTTP_FLAGS):
         command = flag(command)
     return command
 
 
-launch_flags = partial(_with, _SERVER_FLAGS)
-router_flags = partial(_with, _ROUTER_FLAGS)
+launch_flags = partial(_add_flags, _SERVER_FLAGS)
+router_flags = partial(_add_flags, _ROUTER_FLAGS)
 
 
-class ListsCommand(click.Command):
-    """An option that may be repeated may also be followed by several values."""
+class MultiValueCommand(click.Command):
+    """A command whose repeatable options also take several values, as in `--decode A B`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         lists = {name for option in self.params if option.multiple for name in option.opts}
@@ -142,15 +160,18 @@ class ListsCommand(click.Command):
 
 def from_flags(flags: Mapping[str, object]) -> dict[str, Given]:
     return {
-        name: Given(value, "MODEL" if name == "model" else "--" + name.replace("_", "-"), rank=2)
+        name: Given(
+            value, "MODEL" if name == "model" else "--" + name.replace("_", "-"), precedence=2
+        )
         for name, value in flags.items()
         if value not in (None, ())
     }
 
 
-def gather(
+def gather_settings(
     config: str | None, flags: Mapping[str, object], types: Mapping[str, Any] = TYPES
 ) -> dict[str, Given]:
+    """Merges the given settings. Flags override variables, which override the config file."""
     stored = from_file(Path(os.path.expanduser(config))) if config else {}
     return stored | from_environment(os.environ, types) | from_flags(flags)
 
@@ -159,7 +180,7 @@ def listen(settings: HttpSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:  # TypeError is for a name that is not valid IDNA.
+    except (OSError, TypeError) as error:  # TypeError means that the host is not valid IDNA.
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(
             f"can't listen on {settings.host} port {settings.port}: {cause}; "

@@ -1,4 +1,4 @@
-"""Where native code comes from. What a package holds is checked before any of it is loaded."""
+"""Checks that native libraries come from safe paths, before a Python package loads them."""
 
 import importlib
 import importlib.util
@@ -14,7 +14,10 @@ _REINSTALL = "reinstall it with `pip install --force-reinstall --no-deps {}`"
 
 
 def validate(path: str) -> Path:
-    """Whoever can replace a library runs code as the server."""
+    """Returns the library's real path, unless the path is relative or any user can replace it.
+
+    Whoever can replace a library can run code as the server.
+    """
     if not os.path.isabs(path):
         raise StartupError(f"{path} is a relative path; take its folder out of the search path")
     if not (real := Path(path).resolve()).is_file():
@@ -26,23 +29,23 @@ def validate(path: str) -> Path:
 
 
 def load(name: str) -> tuple[ModuleType, Path]:
-    """Imports a module, once the file that it would come from has proved good."""
-    mend = _REINSTALL.format(name.partition(".")[0])
+    """Validates a module's file and the shared libraries in its package, then imports it."""
+    remedy = _REINSTALL.format(name.partition(".")[0])
     try:
         spec = importlib.util.find_spec(name)
         if spec is None or spec.origin is None:
-            raise StartupError(f"{name} is not installed; {mend}")
+            raise StartupError(f"{name} is not installed; {remedy}")
         path = validate(spec.origin)
         for folder in spec.submodule_search_locations or ():
             for library in Path(folder).rglob("*.so*"):
                 validate(str(library))
         return importlib.import_module(name), path
     except (ImportError, OSError) as error:
-        raise StartupError(f"{name} can't be loaded: {one_line(error)}; {mend}") from None
+        raise StartupError(f"{name} can't be loaded: {one_line(error)}; {remedy}") from None
 
 
 def check_search_paths() -> None:
-    """The loader takes an empty entry for the working folder."""
+    """Refuses relative LD_LIBRARY_PATH entries. The loader treats an empty one as `.`."""
     if folders := os.environ.get("LD_LIBRARY_PATH"):
         for folder in folders.replace(";", ":").split(":"):
             if not os.path.isabs(folder) and not folder.startswith("$"):
@@ -52,8 +55,8 @@ def check_search_paths() -> None:
                 )
 
 
-def mapped() -> list[Path]:
-    """Validates every library that this process has loaded, with those that others brought in."""
+def validate_loaded() -> list[Path]:
+    """Validates and returns every shared library in this process, indirect dependencies too."""
     maps = Path("/proc/self/maps")
     lines = maps.read_text(errors="surrogateescape").splitlines() if maps.exists() else []
     regions = (line.split(maxsplit=5) for line in lines)

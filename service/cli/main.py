@@ -1,4 +1,4 @@
-"""The `tailrace` command. It imports little until the settings and the port have proved good."""
+"""The `tailrace` command. Slow imports wait until the settings are valid and the port is bound."""
 
 import contextlib
 import io
@@ -13,9 +13,9 @@ import click
 
 from tailrace.engine.errors import EngineError, StartupError, printable
 from tailrace.service.cli.flags import (
-    ListsCommand,
+    MultiValueCommand,
     from_flags,
-    gather,
+    gather_settings,
     launch_flags,
     listen,
     router_flags,
@@ -48,7 +48,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="tailrace")
 def main() -> None:
     """Serve language models over the OpenAI API."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Names and replies may be beyond the locale.
+    # The locale's encoding may lack characters that occur in names and replies.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -63,8 +64,8 @@ def serve(config: str | None, **flags: object) -> None:
     Flags win over TAILRACE_* variables (such as TAILRACE_PORT), and those over --config.
     Sizes default to what fits the machine.
     """
-    on_signals(lambda *_: sys.exit(0))  # Until the model is loaded.
-    settings = build_settings(gather(config, flags))
+    on_signals(lambda *_: sys.exit(0))  # A signal exits at once until the model is loaded.
+    settings = build_settings(gather_settings(config, flags))
     if settings.log_format == "json":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if launched_rank(settings):
@@ -77,15 +78,15 @@ def serve(config: str | None, **flags: object) -> None:
         run(settings, listener)
 
 
-@main.command(cls=ListsCommand)
+@main.command(cls=MultiValueCommand)
 @router_flags
 def route(config: str | None, **flags: object) -> None:
     """Serve the same API in front of workers that `serve --role` has started.
 
     The router and all workers need the same TAILRACE_CLUSTER_SECRET.
     """
-    on_signals(lambda *_: sys.exit(0))  # Until it is ready.
-    settings = build_router_settings(gather(config, flags, ROUTER_TYPES))
+    on_signals(lambda *_: sys.exit(0))  # A signal exits at once until the router is ready.
+    settings = build_router_settings(gather_settings(config, flags, ROUTER_TYPES))
     with listen(settings) as listener:
         from tailrace.service.cluster.router import run
 
@@ -98,7 +99,7 @@ def doctor(config: str | None, **flags: object) -> None:
     """Check that `serve` could launch with the same settings."""
     from tailrace.service.cli.doctor import Doctor
 
-    given, failed = gather(config, flags), False
+    given, failed = gather_settings(config, flags), False
     settings = build_settings({"model": Given("(none)", "MODEL")} | given)
     for verdict, check, text in Doctor(settings, "model" in given).findings():
         click.echo(f"{verdict:6}{check:11}{printable(text)}")
@@ -108,10 +109,12 @@ def doctor(config: str | None, **flags: object) -> None:
 
 @main.command()
 @click.option("--url", default="http://127.0.0.1:8000", show_default=True, help="The server.")
-@click.option("--api-key", metavar="KEY", envvar="TAILRACE_API_KEY", help="If it demands one.")
+@click.option(
+    "--api-key", metavar="KEY", envvar="TAILRACE_API_KEY", help="If the server requires one."
+)
 @click.option("--system", metavar="TEXT", help="A system message.")
 @click.option("--temperature", type=float, help="0 is greedy.  [default: 1]")
-@click.option("--max-tokens", type=int, help="In each reply.")
+@click.option("--max-tokens", type=int, help="Most tokens in each reply.")
 def chat(url: str, api_key: str | None, system: str | None, **fields: object) -> None:
     """Talk to a running server."""
     from tailrace.service.cli.chat import TerminalChat
@@ -124,7 +127,7 @@ def chat(url: str, api_key: str | None, system: str | None, **fields: object) ->
 @click.argument("model")
 @click.argument("out")
 @click.option("--bits", type=click.Choice(["4", "3"]), default="4", show_default=True)
-@click.option("--threads", metavar="N", help="For the search.  [default: the usable cores]")
+@click.option("--threads", metavar="N", help="Threads for quantizing.  [default: the usable cores]")
 def pack(out: str, bits: str, **flags: object) -> None:
     """Write MODEL as a sealed package in the folder OUT, and print its digest.
 
@@ -140,7 +143,8 @@ def pack(out: str, bits: str, **flags: object) -> None:
     from tailrace.service.text.tokenizer import Tokenizer
 
     checkpoint, threads = Checkpoint(settings.model), settings.threads or host.usable_cores()
-    with checkpoint:  # A sealed package can't be mended.
+    # Check the tokenizer, template and end tokens first: a sealed package can't be edited.
+    with checkpoint:
         ChatTemplate(Tokenizer(checkpoint.folder, checkpoint.config), checkpoint.folder, None)
         checkpoint.end_tokens()
     with _progress("Packing") as progress:
@@ -150,7 +154,9 @@ def pack(out: str, bits: str, **flags: object) -> None:
 
 @main.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--package-digest", metavar="SHA256", help="Demand it. Also TAILRACE_PACKAGE_DIGEST.")
+@click.option(
+    "--package-digest", metavar="SHA256", help="Require this digest. Also TAILRACE_PACKAGE_DIGEST."
+)
 def verify(folder: str, package_digest: str | None) -> None:
     """Check every byte of the package in DIR, and print its digest."""
     given = from_environment(os.environ) | from_flags({"package_digest": package_digest})
@@ -173,9 +179,13 @@ def verify(folder: str, package_digest: str | None) -> None:
     "--skip", type=click.IntRange(0), default=0, help="Unscored positions at each chunk's start."
 )
 @click.option(
-    "--package-activations", type=click.Choice(["auto", "a16", "a8"]), help="CANDIDATE's."
+    "--package-activations",
+    type=click.Choice(["auto", "a16", "a8"]),
+    help="Activations for CANDIDATE, if it is a package.",
 )
-@click.option("--weights", metavar="auto|int8", help="CANDIDATE's, if it is not a package.")
+@click.option(
+    "--weights", metavar="auto|int8", help="Weights for CANDIDATE, unless it is a package."
+)
 @click.option("--device", metavar="auto|cpu|cuda", help="Where the models run.")
 @click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -194,7 +204,7 @@ def fidelity(
 
 @contextlib.contextmanager
 def _progress(label: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function of the share that is done. A bar appears with its first call."""
+    """Yields a callback that takes the fraction done. The bar appears at its first call."""
     from tqdm import tqdm
 
     bars: list[Any] = []
@@ -202,7 +212,7 @@ def _progress(label: str) -> Iterator[Callable[[float], None]]:
     def advance(share: float) -> None:
         if not bars:
             layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} to go"
-            every = 0.2 if sys.stderr.isatty() else 30  # A log keeps each redrawing.
+            every = 0.2 if sys.stderr.isatty() else 30  # Every redraw would stay in a log file.
             bars.append(tqdm(desc=label, total=_BAR_STEPS, bar_format=layout, mininterval=every))
         bars[0].update(int(share * _BAR_STEPS) - bars[0].n)
 

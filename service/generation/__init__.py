@@ -1,1 +1,1 @@
-"""A request's life from admission to its last token, independent of any wire dialect."""
+"""Handles a request from admission to its last token, independent of any API dialect."""

@@ -1,6 +1,7 @@
-"""What a wire dialect provides: for each route, a translation of the request and of the reply.
+"""The interface that an API dialect, such as OpenAI's, implements for each of its routes.
 
-Generation knows dialects only through these types. `service/openai/endpoints.py` is an example.
+A dialect translates the request and encodes the reply. `generation/` knows dialects only through
+these types. `service/openai/endpoints.py` is an example.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class ReplySource:
     created: int  # Seconds since the epoch.
     model: str
     tokenizer: "Tokenizer"
-    reply: Reply  # Its choices, and its token counts so far.
+    reply: Reply  # Holds the choices, and the token counts so far.
     latency: Callable[[], dict[Cause, float]]  # The request's seconds so far, by cause.
 
 
@@ -67,14 +68,15 @@ class Endpoint(Generic[Body]):
     """One POST route that generates text."""
 
     path: str
-    summary: str  # This and the two schemas go into the OpenAPI document.
+    summary: str  # The summary and the two schemas go into the OpenAPI document.
     request_schema: type[Body]
     response_schema: type
     operation: str  # OpenTelemetry's `gen_ai.operation.name`.
     id_prefix: str
-    parse: Callable[[object], Body]  # From decoded JSON. Raises RequestError.
-    translate: Callable[[Body, int], GenerationRequest]  # The number is --max-logprobs.
+    parse: Callable[[object], Body]  # Validates decoded JSON. Raises RequestError.
+    translate: Callable[[Body, int], GenerationRequest]  # The int is --max-logprobs.
     prompt_fields: Callable[[Body], object]  # The router hashes these to guess at cache hits.
     encoder: Callable[[Body, ReplySource], Encoder]
-    error_body: Callable[[int, str, str | None, str | None], object]  # Status, text, param, code.
+    # Takes the HTTP status, the message, the param and the code.
+    error_body: Callable[[int, str, str | None, str | None], object]
     error_event: Callable[[object], bytes]  # Ends a stream with an error body.

@@ -1,4 +1,4 @@
-"""The asyncio side of the engine thread: it admits, cancels and streams requests."""
+"""The asyncio client of the engine thread, which admits, cancels and streams requests."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,15 @@ from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
 
-MOST_UNREAD = 2048  # Outputs; beyond it, a stream's requests are paused.
+MOST_UNREAD = 2048  # When a stream has this many unread outputs, its requests are paused.
 
 
 class TokenStream:
-    """The outputs of requests that share a reader. The engine never waits for that reader."""
+    """Queues the outputs of one or more engine requests for a single reader.
+
+    The engine never blocks on the reader. If the reader falls behind, its requests are paused until
+    it has nearly caught up.
+    """
 
     def __init__(self, core: EngineCore, request_ids: Sequence[str]) -> None:
         self.loop = asyncio.get_running_loop()
@@ -36,7 +40,7 @@ class TokenStream:
             for request_id in reversed(self._request_ids):
                 self._core.resume(request_id)
         if not self.outputs.empty():
-            await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
+            await asyncio.sleep(0)  # A reader with a backlog must not starve the event loop.
         output = await self.outputs.get()
         if isinstance(output, Failure):
             if output.by_grammar:
@@ -51,7 +55,7 @@ def _deliver(batch: list[tuple[TokenStream, Output | Failure]]) -> None:
 
 
 class EngineClient:
-    """Requests may come from any number of event loops."""
+    """Starts the engine thread and submits requests to it, from any number of event loops."""
 
     def __init__(
         self,
@@ -63,8 +67,10 @@ class EngineClient:
         self.error: EngineError | None = None  # Set once no more requests will be served.
         self.speculates = scheduler.strategy.drafts
         self._scheduler, self._max_queue = scheduler, max_queue
-        self._streams: dict[str, TokenStream] = {}  # For the requests that the engine has.
-        self._admitting = threading.RLock()  # The garbage collector may close an engine.
+        # By request id, for requests still in the engine.
+        self._streams: dict[str, TokenStream] = {}
+        # Reentrant, since the garbage collector may close the engine while this lock is held.
+        self._admitting = threading.RLock()
         self._core = EngineCore(scheduler, runner, self, idle_task)
         self.wake, self.finish_transfer, self.end_lease = (
             self._core.wake,
@@ -81,17 +87,22 @@ class EngineClient:
     def working_seconds(self) -> float:
         return self._core.working_seconds
 
-    def check_room(self, elsewhere: int = 0, bounded: bool = True) -> None:
-        """The scheduler's own count lags by a step, which a burst would slip through."""
+    def check_room(self, also_waiting: int = 0, bounded: bool = True) -> None:
+        """Raises EngineError if the engine has stopped, or BusyError if the queue is full.
+
+        `also_waiting` counts requests that wait outside the engine, such as for a grammar to
+        compile. If `bounded` is false, the queue's limit is ignored.
+        """
         scheduler = self._scheduler
+        # The scheduler's count lags by a step and would miss a burst, so open streams count too.
         queued = max(scheduler.waiting, len(self._streams) - scheduler.paused - scheduler.rows)
         if self.error:
             raise EngineError(str(self.error))
-        if (queued := queued + elsewhere) >= self._max_queue and bounded:
+        if (queued := queued + also_waiting) >= self._max_queue and bounded:
             raise BusyError(f"{queued} requests are waiting, and --max-queue is {self._max_queue}")
 
     def admit(self, *requests: Request, bounded: bool = True) -> TokenStream:
-        """Every admitted request must be released, however it ends."""
+        """Submits requests that share one stream. The caller must release each, however it ends."""
         stream = TokenStream(self._core, [request.id for request in requests])
         with self._admitting:
             self.check_room(bounded=bounded)
@@ -114,16 +125,18 @@ class EngineClient:
         self._core.stop()
 
     def on_step(self, outputs: Iterable[Output | Failure]) -> None:
+        """Hands a step's outputs to their streams, with one call into each event loop."""
         batches = defaultdict(list)
         for output in outputs:
             find = self._streams.pop if output.last else self._streams.get
             if stream := find(output.request_id, None):
                 batches[stream.loop].append((stream, output))
         for loop, batch in batches.items():
-            with contextlib.suppress(RuntimeError):  # The loop has closed, and its readers with it.
+            with contextlib.suppress(RuntimeError):  # A closed loop has no readers left.
                 loop.call_soon_threadsafe(_deliver, batch)
 
     def on_exit(self, error: EngineError) -> None:
+        """Fails all open requests and refuses new ones. Only the first error is kept."""
         with self._admitting:
             self.error = self.error or error
         self.on_step(Failure(request_id, str(self.error)) for request_id in list(self._streams))

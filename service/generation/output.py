@@ -1,4 +1,4 @@
-"""An admitted request, read as a stream of deltas to its choices."""
+"""Turns the engine's tokens for an admitted request into a stream of deltas to its choices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,22 +14,23 @@ from tailrace.service.text.output_parser import OutputParser
 
 @dataclass(slots=True, eq=False)
 class Choice:
-    """One request to the engine, and how its tokens become text."""
+    """One of a reply's choices: its engine request, and the state that turns tokens into text."""
 
     index: int
     request: Request
     detokenizer: Detokenizer
     stops: StopFilter
     parser: OutputParser | None = None
-    prompt_text: str | None = None  # If it came as text.
-    scores_only: bool = False  # The engine's one token was not asked for.
+    prompt_text: str | None = None  # None if the prompt came as token ids.
+    # The client wants only prompt scores, so the sampled token is dropped.
+    scores_only: bool = False
     tokens: int = 0
     characters: int = 0
     finish_reason: FinishReason | None = None
-    texts: list[str] = field(default_factory=list)  # As the model wrote them.
+    texts: list[str] = field(default_factory=list)  # The raw output, before parsing.
 
     def take(self, output: Output) -> list[Event]:
-        """The events that one more token adds. The choice's last event is an `End`."""
+        """Consumes one token and returns its events. A choice's last event is an `End`."""
         if self.scores_only:
             self.finish_reason = "length"
             return [End("length")]
@@ -90,16 +91,20 @@ class Delta:
 
 
 class Reply:
-    """Admits its choices, `n` for each prompt. Its reader must call `close`, however it ends."""
+    """An async iterator over the deltas of an admitted request.
+
+    Creating it submits the choices, `n` for each prompt, to the engine. The reader must call
+    `close` however the reply ends.
+    """
 
     def __init__(
         self, engine_client: EngineClient, choices: Sequence[Choice], n: int, bounded: bool
     ) -> None:
-        """Unless `bounded`, it is admitted however long the queue is."""
+        """If `bounded` is false, the request is admitted even when the queue is full."""
         self.choices = choices
         self.completion_tokens = sum(choice.tokens for choice in choices)
         self.speculative = engine_client.speculates
-        self.accepted = self.rejected = 0  # Drafts.
+        self.accepted = self.rejected = 0  # Counts of draft tokens.
         self.error: Exception | None = None
         self._prompts = [choice.request for choice in choices[::n]]
         self.prompt_tokens = sum(len(request.prompt) for request in self._prompts)
@@ -133,7 +138,8 @@ class Reply:
             except (EngineError, RequestError) as error:
                 self.error = error
                 raise
-            if choice := self._open.get(output.request_id):  # Not if its text has stopped it.
+            # A choice that a stop string has ended may still get outputs, which are dropped.
+            if choice := self._open.get(output.request_id):
                 delta = Delta(choice, output, choice.characters, choice.take(output))
                 self.completion_tokens += not choice.scores_only
                 self.accepted += output.drafted

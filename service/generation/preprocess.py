@@ -23,7 +23,8 @@ from tailrace.service.text.output_parser import OutputParser
 from tailrace.service.text.tokenizer import Tokenizer, TooManyTokensError
 from tailrace.service.text.tool_formats import END_THINK, THINK
 
-MAX_PROMPT_ENTRIES = 1 << 22  # Prompt tokens and their logprobs, over all of a request's choices.
+# Limits prompt tokens plus their logprobs, summed over all of a request's choices.
+MAX_PROMPT_ENTRIES = 1 << 22
 MAX_BIASES = 1 << 18
 
 
@@ -31,7 +32,7 @@ MAX_BIASES = 1 << 18
 class Prepared:
     """A validated request, ready for the engine once any grammar has been compiled."""
 
-    choices: list[Choice]  # `n` in a row for each prompt.
+    choices: list[Choice]  # `n` consecutive choices for each prompt.
     n: int = 1
     grammar: str | None = None
     grammar_param: str = "tools"  # The request field that an error in the grammar names.

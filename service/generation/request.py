@@ -1,4 +1,4 @@
-"""What a client asks for, in no wire dialect."""
+"""A client's request, independent of any API dialect."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

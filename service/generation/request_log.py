@@ -1,4 +1,4 @@
-"""Accounts for every request, however it ends: a count, a log line, metrics and a trace."""
+"""Records every request, however it ends: a count, a log line, metrics and a trace."""
 
 import contextlib
 import json
@@ -20,7 +20,8 @@ from tailrace.telemetry.timeline import Cause, Interval, slowest, split
 from tailrace.telemetry.tracing import Tracing
 
 _log = logging.getLogger(__name__)
-_CONTENT_CHARACTERS = 16_384  # In a span, for all prompts and for all outputs.
+# A span captures at most this many characters of prompts, and as many of outputs.
+_CONTENT_CHARACTERS = 16_384
 
 
 class RequestKind(Protocol):
@@ -35,44 +36,52 @@ class RequestKind(Protocol):
 
 @dataclass(slots=True, eq=False)
 class RequestContext:
+    """The ids, trace and timing of one request, from its arrival until it is recorded."""
+
     id: str
     operation: str
-    arrived: int
+    arrived: int  # Nanoseconds since the epoch.
     trace: RequestTrace
-    trace_id: str | None  # A router that exports nothing takes its worker's.
+    trace_id: str | None  # A router that exports no spans uses its worker's trace id.
     phases: Phases = field(default_factory=Phases)
-    upload: int = 0  # Nanoseconds that its body took to arrive.
-    reply: Reply | None = None  # Once it is admitted.
-    status: int | None = None  # HTTP's.
-    refusal: str | None = None
-    created: int = field(default_factory=lambda: int(time.time()))  # As its reply says.
+    upload: int = 0  # Nanoseconds spent receiving the request body.
+    reply: Reply | None = None  # Set when the request is admitted.
+    status: int | None = None  # The HTTP status, once the response has started.
+    refusal: str | None = None  # Why the request was refused, as a short code.
+    # The reply's `created` timestamp, in seconds since the epoch.
+    created: int = field(default_factory=lambda: int(time.time()))
 
     def refuse(self, error: Exception) -> None:
-        """Keeps the kind of error but not its message, which may quote the prompt."""
+        """Records the kind of error but not its message, which may quote the prompt."""
         self.refusal = type(error).__name__
         if isinstance(error, RequestError):
             self.refusal = error.code or f"invalid {error.param or 'body'}"
 
     def account(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
+        """Returns the slowest choice's intervals, and the request's seconds so far by cause."""
         intervals = self.reply.slowest.request.timeline.intervals(now) if self.reply else []
         return intervals, split(now - self.arrived, self.upload, intervals)
 
 
 @dataclass(slots=True)
 class Ending:
+    """How a request ended: the figures for its log line, metrics and span."""
+
     admitted: bool
     seconds: dict[Cause, float]
     intervals: Sequence[Interval] = ()
     finished: bool = False
-    fault: str | None = None  # That ended it once it was admitted.
-    fault_kind: str | None = None  # Only if the server was to blame.
-    first_token: int | None = None
-    tokens: tuple[int | None, int | None] = None, None  # The prompts' and the replies'.
-    slowest_tokens: int = 0  # Of the choice that `intervals` describe.
+    fault: str | None = None  # The error that ended the request after admission.
+    fault_kind: str | None = None  # The error's type, set only if the server was to blame.
+    first_token: int | None = None  # When the first token came, in nanoseconds since the epoch.
+    tokens: tuple[int | None, int | None] = None, None  # Prompt tokens, completion tokens.
+    slowest_tokens: int = 0  # Completion tokens of the slowest choice, which `intervals` describe.
     attributes: Attributes = field(default_factory=dict)
 
 
 class RequestLog:
+    """Tracks open requests, and owns the tracing and metrics that record each one as it ends."""
+
     def __init__(self, model: str) -> None:
         self.open: set[RequestContext] = set()
         self.outcomes: Counter[Outcome] = Counter()
@@ -96,7 +105,7 @@ class RequestLog:
         headers: Mapping[str, str] | None = None,
         request_id: str | None = None,
     ) -> Iterator[RequestContext]:
-        """Spans a request from before its validation. On the way out it closes the reply."""
+        """Tracks a request from before validation. On exit, closes its reply and records it."""
         request_id, arrived = request_id or f"{kind.id_prefix}-{uuid.uuid4().hex}", time.time_ns()
         attributes: Attributes = {
             "gen_ai.operation.name": kind.operation,
@@ -132,8 +141,8 @@ class RequestLog:
         ending.tokens = reply.prompt_tokens, reply.completion_tokens
         ending.slowest_tokens = reply.slowest.tokens
         if ctx.trace.span.is_recording():
-            content = _content(reply) if self.tracing.captures_content else {}
-            ending.attributes = _described(reply) | content
+            content = _content_attributes(reply) if self.tracing.captures_content else {}
+            ending.attributes = _reply_attributes(reply) | content
         return ending
 
     def _close(self, ctx: RequestContext) -> None:
@@ -173,7 +182,7 @@ class RequestLog:
         _log.info("request %s", outcome, extra={"fields": fields})
 
 
-def _described(reply: Reply) -> Attributes:
+def _reply_attributes(reply: Reply) -> Attributes:
     request = reply.slowest.request
     return {
         "gen_ai.request.choice.count": len(reply.choices),
@@ -195,7 +204,7 @@ def _described(reply: Reply) -> Attributes:
     }
 
 
-def _content(reply: Reply) -> Attributes:
+def _content_attributes(reply: Reply) -> Attributes:
     def messages(role: str, texts: list[str]) -> str:
         parts = ({"type": "text", "content": t[: _CONTENT_CHARACTERS // len(texts)]} for t in texts)
         return json.dumps([{"role": role, "parts": [part]} for part in parts], ensure_ascii=False)

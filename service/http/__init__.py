@@ -1,1 +1,1 @@
-"""What every HTTP route needs, on a server and on a router."""
+"""The HTTP layer that servers and routers share: routes, middleware, auth and lifecycle."""

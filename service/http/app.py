@@ -25,7 +25,10 @@ def create_app(
     extra_routes: Sequence[Route] = (),
     lifespan: StatelessLifespan[Starlette] | None = None,
 ) -> ASGIApp:
-    """A prefill or decode worker adds its internal route, and the lifespan of its RPC client."""
+    """Builds the ASGI app.
+
+    A prefill or decode worker passes its internal route, and the lifespan of its RPC client.
+    """
 
     async def complete(endpoint: Endpoint[Any], data: bytes, scope: Scope, send: Send) -> None:
         body, ctx = await decode_body(data, endpoint.parse), scope["request_context"]

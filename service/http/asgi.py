@@ -1,4 +1,4 @@
-"""What the server and the router both do with HTTP: read bodies, and answer errors."""
+"""ASGI code that servers and routers share: reading bodies, disconnects and error responses."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ HEALTH, READY, INTERNAL = "/health", "/ready", "/internal"
 KEEP_ALIVE = b": keep-alive\n\n"
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 120
-READER_SECONDS = 600  # For a client that has stopped reading.
+READER_SECONDS = 600  # How long a send waits for a client that has stopped reading.
 
 
 def json_response(
@@ -55,7 +55,11 @@ async def decode_body(data: bytes, parse: Callable[[object], T]) -> T:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """The body has been read, so `receive` returns once the client or the response is gone."""
+    """Runs `work`, and cancels it if the client disconnects.
+
+    The body must have been read already. `receive` then returns only when the client has gone or
+    the response is complete.
+    """
     answering, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([answering, gone], return_when=asyncio.FIRST_COMPLETED)
@@ -69,7 +73,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> 
 
 @dataclass(frozen=True, slots=True)
 class Completions:
-    """Either completion route. `answer` is cancelled if the client leaves."""
+    """The ASGI app of a route that generates text. It cancels `answer` if the client leaves."""
 
     state: AppState
     answer: Callable[[bytes, Scope, Send], Coroutine[Any, Any, None]]
@@ -88,6 +92,7 @@ class Completions:
 
 
 async def error_response(request: Request, error: Exception) -> Response:
+    """The exception handler: maps an error to an HTTP status and an OpenAI error body."""
     status, message, param, code = 500, str(error), None, None
     headers: dict[str, str] = {}
     if "request_context" in request.scope:

@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 
 class ApiKey:
+    """Checks a request's bearer token against a key, in constant time."""
+
     def __init__(self, key: str) -> None:
         # Digests are compared, so that the time taken doesn't give away the key's length either.
         self._digest = hashlib.sha256(key.encode()).digest()
@@ -27,12 +29,14 @@ class ApiKey:
         return matches and scheme.lower() == b"bearer"
 
 
-class _KeyGuard:
+class _ApiKeyMiddleware:
+    """Middleware that answers 401 to a request without the API key."""
+
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, ApiKey(key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The internal route has a key of its own.
+        # The internal route checks the cluster secret instead.
         exempt = scope["type"] != "http" or scope["path"] in (HEALTH, READY, INTERNAL)
         if exempt or self._key.opens(scope):
             await self._app(scope, receive, send)
@@ -44,12 +48,13 @@ class _KeyGuard:
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         body = error_body(401, message, code="invalid_api_key")
         response = json_response(body, 401, {"www-authenticate": "Bearer"})
-        # A browser can't send the key for a page. This one is static, and asks for it.
+        # A browser can't send the key when it loads a page. The live page is static, so it is
+        # served with the 401 and asks the user for the key.
         await (page(401) if scope["path"] == "/" else response)(scope, receive, send)
 
 
-def guards(settings: HttpSettings) -> list[Middleware]:
-    """CORS comes first, since a browser's preflight carries no key."""
+def auth_middleware(settings: HttpSettings) -> list[Middleware]:
+    """The CORS and API key middleware. CORS comes first, since a preflight carries no key."""
     cors = Middleware(
         CORSMiddleware,
         allow_origins=settings.origins_allowed,
@@ -57,5 +62,5 @@ def guards(settings: HttpSettings) -> list[Middleware]:
         allow_headers=["*"],
         expose_headers=["x-request-id", "x-trace-id", "retry-after"],
     )
-    key = [Middleware(_KeyGuard, settings.api_key)] if settings.api_key else []
+    key = [Middleware(_ApiKeyMiddleware, settings.api_key)] if settings.api_key else []
     return [cors, *key] if settings.cors_origins else key

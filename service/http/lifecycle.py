@@ -1,4 +1,4 @@
-"""A server's or a router's life: listening, serving and draining. HTTP has a thread of its own."""
+"""Runs the HTTP thread of a server or a router: listening, serving, then draining."""
 
 import contextlib
 import gc
@@ -21,29 +21,34 @@ from tailrace.service.ranks.processes import on_signals
 from tailrace.service.settings import HttpSettings
 
 _log = logging.getLogger(__name__)
-_LAST_WORDS_SECONDS = 2  # For the errors of requests that were cut off to reach their clients.
-_IDLE_CONNECTION_SECONDS = 75  # Longer than clients and proxies keep theirs, or they race with us.
+# At shutdown, requests that were cut off get this long for their errors to reach the clients.
+_EXIT_GRACE_SECONDS = 2
+# Longer than the idle timeouts of clients and proxies, or they might reuse a connection just as the
+# server closes it.
+_IDLE_CONNECTION_SECONDS = 75
 
 
 @contextlib.contextmanager
 def process_lifetime(settings: HttpSettings) -> Iterator[None]:
-    """With a log, and an exit that nothing holds up."""
+    """Sets up logging for the process, and afterwards forces an exit if a thread delays it."""
     status = 1
     try:
         with logging_to_stderr(settings.log_format, settings.log_level):
             yield
         status = 0
-    except SystemExit:  # A signal while starting.
+    except SystemExit:  # A signal arrived during startup.
         status = 0
         raise
     finally:
         # Python would wait for a thread that is still compiling an abandoned grammar.
-        (overdue := threading.Timer(_LAST_WORDS_SECONDS, os._exit, [status])).daemon = True
+        (overdue := threading.Timer(_EXIT_GRACE_SECONDS, os._exit, [status])).daemon = True
         overdue.start()
 
 
 @dataclass(frozen=True, slots=True)
 class HttpServer:
+    """A running uvicorn thread. The main thread calls `serve` to wait for shutdown."""
+
     state: AppState
     url: str
     _http: uvicorn.Server
@@ -55,9 +60,14 @@ class HttpServer:
         failure: Callable[[], EngineError | None] = lambda: None,
         asked_to_stop: Callable[[], object] = bool,
     ) -> None:
-        """Until a signal, and then until open requests have ended or their time is up."""
+        """Prints `summary`, blocks until a signal, a stop request or a failure, then drains.
+
+        Draining lasts until open requests have ended, --drain-timeout has passed or a second signal
+        arrives. Raises EngineError if the engine or the HTTP thread failed.
+        """
         state, alive = self.state, self._thread.is_alive
-        # A full collection would walk all of torch and transformers, and stall every stream.
+        # Otherwise a full garbage collection would walk every object of torch and transformers, and
+        # stall all streams.
         gc.freeze()
         # By default a thread may wait 5 ms for the GIL, and a step needs it several times.
         sys.setswitchinterval(1e-4)
@@ -87,6 +97,7 @@ class HttpServer:
 
 @contextlib.contextmanager
 def listening(state: AppState, app: ASGIApp, listener: socket.socket) -> Iterator[HttpServer]:
+    """Serves `app` on a background thread until the block exits."""
     config = uvicorn.Config(
         app,
         loop="uvloop",
@@ -99,7 +110,8 @@ def listening(state: AppState, app: ASGIApp, listener: socket.socket) -> Iterato
     )
     http, host = uvicorn.Server(config), state.settings.host
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    # A copy, since the caller closes its own whether or not this thread has ended.
+    # The thread gets a duplicate of the socket, since the caller closes the original whether or not
+    # the thread has ended.
     thread = threading.Thread(
         target=http.run, args=[[listener.dup()]], name="tailrace-http", daemon=True
     )
@@ -108,7 +120,7 @@ def listening(state: AppState, app: ASGIApp, listener: socket.socket) -> Iterato
         yield HttpServer(state, url, http, thread)
     finally:
         state.draining = http.should_exit = True
-        thread.join(_LAST_WORDS_SECONDS)
+        thread.join(_EXIT_GRACE_SECONDS)
 
 
 def wait(condition: Callable[[], object]) -> None:

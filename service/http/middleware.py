@@ -1,4 +1,4 @@
-"""Around the routes of a server or a router: probes, metrics, the page, guards and accounts."""
+"""Adds what servers and routers share to their routes: probes, metrics, the page and middleware."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, StatelessLifespan
 
 from tailrace.engine.errors import EngineError, RequestError
 from tailrace.service.http.asgi import HEALTH, READY, error_response, json_response
-from tailrace.service.http.auth import guards
+from tailrace.service.http.auth import auth_middleware
 from tailrace.service.http.page import page
 from tailrace.service.http.request_ids import RequestIdMiddleware
 from tailrace.service.http.state import AppState
@@ -24,6 +24,8 @@ _PROMETHEUS = "text/plain; version=0.0.4"
 def with_middleware(
     state: AppState, routes: Sequence[Route], lifespan: StatelessLifespan[Starlette] | None = None
 ) -> ASGIApp:
+    """Builds the ASGI app from `routes`, shared routes, auth, error handlers and request ids."""
+
     async def probe(check: Callable[[], None], _: Request) -> Response:
         check()
         return json_response(Status())
@@ -37,14 +39,14 @@ def with_middleware(
         Route("/metrics", metrics),
         Route("/", lambda _: page()),
     ]
-    # Starlette logs an error that only the `Exception` handler catches.
+    # Expected errors are listed by type, since Starlette logs any error that only the `Exception`
+    # handler catches.
     expected = (RequestError, EngineError, HTTPException, ClientDisconnect)
     app = Starlette(
         routes=[*routes, *own],
-        middleware=guards(state.settings),
+        middleware=auth_middleware(state.settings),
         exception_handlers=dict.fromkeys((*expected, Exception), error_response),
         lifespan=lifespan,
     )
-    return RequestIdMiddleware(
-        app, state.request_log
-    )  # Outermost, so that it also sees an unexpected error's 500.
+    # This middleware is outermost, so that it also sees the 500 for an unexpected error.
+    return RequestIdMiddleware(app, state.request_log)

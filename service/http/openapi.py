@@ -10,6 +10,7 @@ from tailrace.service.openai.replies import ErrorBody
 
 
 def document(guarded: bool) -> dict[str, Any]:
+    """`guarded` says that the server has an API key, so routes are marked as needing it."""
     operations = (*GENERATING, *QUERIES, HEALTH, READY)
     types = [ErrorBody, *(t for o in operations for t in (o.response, o.body) if t)]
     schemas, components = msgspec.json.schema_components(

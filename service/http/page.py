@@ -1,4 +1,4 @@
-"""Serves the live page, under a policy that lets nothing run but its own script."""
+"""Serves the live page, under a Content-Security-Policy that allows only its own script."""
 
 import base64
 import hashlib
@@ -11,14 +11,20 @@ from starlette.responses import Response
 def page(status: int = 200) -> Response:
     html = files("tailrace.service.http").joinpath("page.html").read_text(encoding="utf-8")
 
-    def own(tag: str) -> str:
+    def hash_directive(tag: str) -> str:
         blocks = re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", html, re.DOTALL)
         digests = (base64.b64encode(hashlib.sha256(block.encode()).digest()) for block in blocks)
         return " ".join([f"{tag}-src", *(f"'sha256-{digest.decode()}'" for digest in digests)])
 
-    closed = (f"{what} 'none'" for what in ("default-src", "base-uri", "frame-ancestors"))
+    denied = (f"{what} 'none'" for what in ("default-src", "base-uri", "frame-ancestors"))
     policy = "; ".join(
-        [*closed, own("script"), own("style"), "connect-src 'self'", "img-src data:"]
+        [
+            *denied,
+            hash_directive("script"),
+            hash_directive("style"),
+            "connect-src 'self'",
+            "img-src data:",
+        ]
     )
     headers = {"content-security-policy": policy}
     if status == 401:

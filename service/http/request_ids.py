@@ -1,4 +1,4 @@
-"""Opens a completion request's account before all else, and puts its ids on the response."""
+"""Starts tracking each generation request on arrival, and puts its ids on the response."""
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,6 +9,8 @@ from tailrace.telemetry.records import Attributes
 
 
 class RequestIdMiddleware:
+    """Sets `scope["request_context"]`, and adds the x-request-id and x-trace-id headers."""
+
     def __init__(self, app: ASGIApp, request_log: RequestLog) -> None:
         self._app, self._request_log = app, request_log
 

@@ -1,4 +1,4 @@
-"""What each route does."""
+"""The table of a server's routes, and the handlers of those that generate no text."""
 
 import asyncio
 from collections.abc import Callable
@@ -28,7 +28,11 @@ MAX_TOKENIZED = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """A POST if it has a body. `answer` takes the model, and any body or part of the path."""
+    """One route: its OpenAPI description and, for the routes in `QUERIES`, its handler.
+
+    The route is a POST if it has a `body` type, and otherwise a GET. `answer` takes the model, then
+    the parsed body or any path parameter.
+    """
 
     path: str
     summary: str

@@ -16,6 +16,7 @@ from tailrace.telemetry.records import Outcome
 
 
 def _settings(model: ServedModel) -> dict[str, Resolved]:
+    """Every setting's value in effect and the reason for it, with secrets hidden."""
     settings = model.settings
     given = {
         name: Resolved(getattr(settings, name), "default")
@@ -38,7 +39,10 @@ def _package(source: Checkpoint | None, pinned: bool = False) -> dict[str, Any] 
 
 
 def _activation_paths(runner: Runner) -> list[dict[str, Any]]:
-    """By what each capture recorded, and by what each eager pass launched."""
+    """Counts graph captures, replays and eager passes for each phase and activation path.
+
+    The counts come from the kernels that were actually captured or launched.
+    """
     counts: dict[tuple[str, str], dict[str, int]]
     counts = defaultdict(lambda: {"captures": 0, "replays": 0, "eager": 0})
     for key, captured in runner.graphs.items():
@@ -51,7 +55,7 @@ def _activation_paths(runner: Runner) -> list[dict[str, Any]]:
 
 
 def report(model: ServedModel) -> dict[str, Any]:
-    """Counts are read while the engine runs, so they may be a step apart."""
+    """The body of /v1/runtime. Counts are read as the engine runs, so they may be a step apart."""
     engine = model.engine
     blocks = engine.scheduler.blocks.use
     return {
@@ -101,6 +105,7 @@ def report(model: ServedModel) -> dict[str, Any]:
 
 
 def summary(model: ServedModel, url: str) -> str:
+    """The text that is printed once the server is ready."""
     engine, settings = model.engine, _settings(model)
     limits, graphs = engine.limits, engine.runner.graphs
     route, body = "completions", json.dumps({"prompt": "Once upon a time"})

@@ -13,12 +13,15 @@ if TYPE_CHECKING:  # The router runs without torch.
     from tailrace.service.generation.model import ServedModel
 
 SHUTTING_DOWN = "the server is shutting down"
-LOADING_SECONDS = 60  # That a request waits for a model.
+LOADING_SECONDS = 60  # How long a request waits for the model to load.
 _LOADING = "the model is still loading"
 
 
 class AppState(Protocol):
-    """A server or a router. Its checks raise EngineError."""
+    """The state that shared HTTP code reads, which a server and the router each implement.
+
+    `check_live` backs /health and `check_ready` backs /ready. Both raise EngineError to fail.
+    """
 
     draining: bool
 
@@ -35,12 +38,15 @@ class AppState(Protocol):
 
 @dataclass(slots=True)
 class ServerState:
+    """The `AppState` of a server. `model` is None until loading has finished."""
+
     settings: Settings
     request_log: RequestLog
     model: "ServedModel | None" = None
     draining: bool = False
 
     async def loaded(self) -> "ServedModel":
+        """Waits for the model to load. Raises EngineError on shutdown or after the deadline."""
         deadline = time.monotonic() + LOADING_SECONDS
         while self.model is None:
             if self.draining or time.monotonic() > deadline:

@@ -27,7 +27,7 @@ _STREAM_HEADERS = [
 
 
 class ReplyResponse:
-    """The HTTP response to an admitted request. It owns the keep-alives and the send deadline."""
+    """Sends an admitted request's response, with keep-alives and a send deadline if it streams."""
 
     def __init__(
         self,
@@ -81,7 +81,8 @@ class ReplyResponse:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         async def keep_alive() -> None:
-            with contextlib.suppress(TimeoutError):  # The next event runs into it too.
+            # Sending the next event will time out too, and that reports the error.
+            with contextlib.suppress(TimeoutError):
                 while self._keepalive:
                     if (left := self._written + self._keepalive - time.monotonic()) > 0:
                         await asyncio.sleep(left)
@@ -91,17 +92,16 @@ class ReplyResponse:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if not self._opened and (opening := self._encoder.opening()):
             await write(opening)
-        comments = asyncio.create_task(keep_alive())
+        keep_alive_task = asyncio.create_task(keep_alive())
         try:
             async for delta in self._reply:
                 await write(await self._encode(self._encoder.event, delta))
             last = self._encoder.closing()
         except (EngineError, RequestError) as error:
-            last = self._error_event(
-                self._failure(error)[0]
-            )  # A bare close would look like success.
+            # Closing the stream without an error event would look like success.
+            last = self._error_event(self._failure(error)[0])
         finally:
-            comments.cancel()
+            keep_alive_task.cancel()
         await write(last, more=False)
 
     async def _encode(self, encode: Callable[[Delta], T], delta: Delta) -> T:

@@ -1,4 +1,7 @@
-"""Encodes a reply as OpenAI chunks. A whole reply is its chunks joined, so the two can't differ."""
+"""Encodes a reply as OpenAI chunks.
+
+A reply that is not streamed is built by joining the same chunks, so the two forms can't differ.
+"""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -57,7 +60,7 @@ class _Encoder(ABC, Generic[Chunk]):
 
     @abstractmethod
     def _join(self, streams: Sequence[Sequence[Chunk]]) -> Chunk:
-        """From each choice's chunks to the whole reply."""
+        """Merges the chunks of every choice into the whole reply."""
 
     def event(self, delta: Delta) -> bytes:
         return self._framed(self._chunk(delta))
@@ -77,7 +80,8 @@ class _Encoder(ABC, Generic[Chunk]):
     def whole(self) -> Chunk:
         completion = self._join(self._collected)
         completion.usage = self._usage()
-        self._collected.clear()  # Here, since freeing many chunks would hold up the event loop.
+        # Freed here, off the event loop, since freeing many chunks is slow.
+        self._collected.clear()
         return completion
 
     def _framed(self, chunk: Chunk, last: bool = False) -> bytes:

@@ -1,4 +1,4 @@
-"""Writes the engine's scores in the shapes that clients know."""
+"""Formats the engine's logprobs in the JSON shapes of OpenAI and vLLM."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ _NULL = Raw(b"null")
 
 
 def _name(tokenizer: "Tokenizer", token: int) -> str:
-    """A token that is part of a character is named by its bytes, as OpenAI does."""
+    """A token's text. One that holds part of a character is spelled as bytes, as OpenAI does."""
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()
@@ -40,7 +40,7 @@ def chat_entry(tokenizer: "Tokenizer", token: int, score: Score) -> Raw:
 def add_text_entry(
     logprobs: TextLogprobs, tokenizer: "Tokenizer", token: int, score: Score | None, top: int
 ) -> None:
-    """All but the offset. A prompt's first token has no score."""
+    """Appends a token to every list but `text_offset`. A prompt's first token has no score."""
     logprobs.tokens.append(_name(tokenizer, token))
     logprobs.token_logprobs.append(score.logprob if score else None)
     by_name: dict[str, float] = {}
@@ -52,7 +52,7 @@ def add_text_entry(
 def prompt_entries(
     tokenizer: "Tokenizer", prompt: Sequence[int], scores: Sequence[Score], top: int
 ) -> list[Raw]:
-    """vLLM's `prompt_logprobs`: for each token, itself and the likeliest ones, by id."""
+    """vLLM's `prompt_logprobs`: for each position, the prompt's token and the top tokens, by id."""
     entries = [_NULL]
     for token, score in zip(prompt[1:], scores, strict=True):
         ranked = {other: (value, rank) for rank, (other, value) in enumerate(_top(score, top), 1)}
@@ -65,7 +65,10 @@ def prompt_entries(
 
 
 def prompt_offsets(tokenizer: "Tokenizer", prompt: Sequence[int], text: str) -> list[int]:
-    """Tokenizing may have added a special token or a leading space that `text` lacks."""
+    """Where each prompt token starts in `text`.
+
+    Tokenizing may have added a special token or a leading space that `text` lacks.
+    """
     detokenizer, offsets, at = Detokenizer(tokenizer.decode), [], 0
     for token in prompt:
         offsets.append(at)

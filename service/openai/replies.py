@@ -1,4 +1,7 @@
-"""What the server sends. A field that is UNSET is left out."""
+"""The schemas of response bodies. A field that is UNSET is left out of the JSON.
+
+The classes' names and docstrings appear in the OpenAPI document.
+"""
 
 from typing import Literal
 
@@ -59,7 +62,8 @@ class Logprob(Struct):
     top_logprobs: "list[Logprob] | UnsetType" = UNSET
 
 
-# Logprobs are Raw, that is encoded one by one. Encoding millions at once would hold the GIL.
+# Logprobs are `Raw`: each token's entry is encoded on its own, since encoding millions in one call
+# would hold the GIL for too long.
 class ChatLogprobs(Struct):
     """`content` has a `{token, logprob, bytes, top_logprobs}` for each token."""
 
@@ -163,6 +167,6 @@ def error_body(
 ) -> ErrorBody:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
     kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
-    if len(message) > 1000:  # It quotes the client.
+    if len(message) > 1000:  # A message may quote a client's input of any length.
         message = f"{message[:500]} ... {message[-500:]}"
     return ErrorBody(ErrorDetail(message, kind, param, code))

@@ -1,4 +1,7 @@
-"""What clients send. Null means unset, and unknown fields are ignored."""
+"""The schemas of request bodies. Null means unset, and unknown fields are ignored.
+
+The classes' names and docstrings appear in the OpenAPI document.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,12 +13,12 @@ from msgspec import Meta, Struct
 from tailrace.engine.errors import RequestError
 from tailrace.service.text.conversation import Schema
 
-MAX_CHOICES = 2048  # Prompts times `n`.
+MAX_CHOICES = 2048  # Limits the number of prompts times `n`.
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 ToolName = Annotated[str, Meta(max_length=256, pattern=r'^[^\s"\\<>]+$(?!\n)')]
 Choices = Annotated[list[str], Meta(min_length=1, max_length=10_000)]
@@ -44,8 +47,8 @@ class Generation(Struct, kw_only=True):
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
     seed: int | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
@@ -93,6 +96,7 @@ class PastFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+# A tool call in an earlier assistant message.
 class PastCall(Struct):
     function: PastFunction
     id: str | None = None
@@ -161,8 +165,9 @@ class DetokenizeRequest(Struct, kw_only=True):
 
 Body = ChatRequest | CompletionRequest
 
-# Ignoring one of these would give a wrong answer with no error. Each lists its harmless values
-# besides null and the empty ones, and is refused on the routes whose schema lacks it.
+# Fields that are refused, since ignoring one would silently give a wrong answer. Each maps to the
+# values that are harmless, besides null and empty ones. A route whose schema has the field accepts
+# it.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "skip_special_tokens": (True,),
@@ -181,6 +186,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 
 def parse(fields: object, kind: type[T]) -> T:
+    """Validates decoded JSON as `kind`, or raises a RequestError that names the field at fault."""
     try:
         request = msgspec.convert(fields, kind, str_keys=True)
     except msgspec.ValidationError as error:

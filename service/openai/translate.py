@@ -1,4 +1,4 @@
-"""Translates an OpenAI request body into a `GenerationRequest`. Keep it off the event loop."""
+"""Translates an OpenAI request body into a `GenerationRequest`. Call this off the event loop."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

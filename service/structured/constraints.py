@@ -1,4 +1,4 @@
-"""What a request demands of its reply's form, written as a grammar in llguidance's Lark."""
+"""Writes a request's output constraints as a grammar in llguidance's Lark syntax."""
 
 import json
 import re
@@ -10,7 +10,12 @@ from llguidance import regex_to_lark
 
 from tailrace.engine.errors import RequestError
 from tailrace.service.bounded_json import load_json
-from tailrace.service.structured.json_schemas import LONGEST_REGEX, SPACE, arguments_of, prepared
+from tailrace.service.structured.json_schemas import (
+    MAX_REGEX_CHARACTERS,
+    SPACE,
+    arguments_schema,
+    prepare_schema,
+)
 from tailrace.service.text.conversation import Schema, Thinking, Tool, ToolPolicy
 from tailrace.service.text.tool_formats import END_THINK, THINK, ToolFormat
 
@@ -31,12 +36,12 @@ class OutputFormat:
         )
         if not isinstance(given, dict):
             raise RequestError(f"`{param}` must be a JSON schema, which is an object", param)
-        return cls(param, f"%json {_quoted(prepared(given, param))}")
+        return cls(param, f"%json {_quoted(prepare_schema(given, param))}")
 
     @classmethod
     def regex(cls, pattern: str, param: str) -> Self:
-        if len(pattern) > LONGEST_REGEX:
-            raise RequestError(f"the regex has over {LONGEST_REGEX} characters", param)
+        if len(pattern) > MAX_REGEX_CHARACTERS:
+            raise RequestError(f"the regex has over {MAX_REGEX_CHARACTERS} characters", param)
         try:
             return cls(param, f"/{regex_to_lark(pattern)}/" if pattern else '""')
         except UnicodeError:
@@ -48,11 +53,14 @@ class OutputFormat:
 
 
 def is_constrained(answer: OutputFormat | None, tool_policy: ToolPolicy | None) -> bool:
+    """Whether the reply needs a grammar: for an output format, a required call or a strict tool."""
     strict = tool_policy and (tool_policy.required or any(f.strict for f in tool_policy.tools))
     return bool(answer or strict)
 
 
 class GrammarWriter:
+    """Builds one request's grammar: any reasoning, then tool calls or the answer."""
+
     def __init__(self, special_token: Callable[[str], int | None]) -> None:
         """`special_token` finds the id of a marker that a grammar can't spell as text."""
         self._special_token = special_token
@@ -63,7 +71,7 @@ class GrammarWriter:
     ) -> str:
         options = []
         if tool_policy:
-            options = self._calls_or_words(tool_policy, free=not (answer or tool_policy.required))
+            options = self._calls_or_text(tool_policy, free=not (answer or tool_policy.required))
         if answer and not (tool_policy and tool_policy.required):
             options.append(self._rule(answer.rule))
         thought = ""
@@ -71,17 +79,20 @@ class GrammarWriter:
             thought = f"{self._up_to(END_THINK)} SPACE?"
             if thinking == "may":
                 thought = f"({self._literal(THINK)} {thought})?"
-        # Forced text is tokenized as a prompt would be, where it may spell a special token.
+        # Forcing is off: llguidance tokenizes forced text like a prompt, so text that spells a
+        # special token would become that token.
         head = '%llguidance {"no_forcing": true}'
         return "\n".join([head, f"start: {thought} ({' | '.join(options)})", *self._rules])
 
-    def _calls_or_words(self, tool_policy: ToolPolicy, free: bool) -> list[str]:
+    def _calls_or_text(self, tool_policy: ToolPolicy, free: bool) -> list[str]:
+        """Returns the alternatives for a reply with tools. `free` also allows plain text."""
         form, marker = tool_policy.format, tool_policy.format.markers[0]
         if not form.bare:
             opening = " | ".join(map(self._up_to if free else self._literal, form.starts))
             return [f"({opening}) {self._calls(tool_policy)}", *["TEXT"] * free]
-        # A lexeme never gives back what it has read. So beside JSON a call is cut as JSON is, and
-        # beside words its head is one lexeme, with which the words may not begin.
+        # The marker is optional in this format, and the lexer never backtracks. So if the
+        # alternative is JSON, a call is split into the same lexemes as JSON. If the alternative is
+        # plain text, a call's head is one lexeme, and the text may not begin with it.
         heads, calls = [], []
         for function in tool_policy.tools:
             head = " SPACE? ".join(map(_quoted, ("{", '"name"', ":", _quoted(function.name))))
@@ -98,7 +109,7 @@ class GrammarWriter:
         return [f"({words}? {tag})? {call}" if self._special_token(marker) else call, words]
 
     def _calls(self, tool_policy: ToolPolicy) -> str:
-        """All that follows the first marker."""
+        """The grammar for everything that follows the format's first marker."""
         form, marker = tool_policy.format, tool_policy.format.markers[0]
         before, after = form.head.split("NAME")
         named = self._rule(
@@ -124,11 +135,13 @@ class GrammarWriter:
         return name
 
     def _up_to(self, marker: str) -> str:
+        """The grammar for any text up to and including `marker`."""
         if self._special_token(marker) is not None:
             return f"TEXT? {self._literal(marker)}"
         return self._rule(f"TEXT {self._literal(marker)}", "[lazy]")
 
     def _literal(self, text: str, form: ToolFormat | None = None) -> str:
+        """The grammar for exactly `text`. Markers that are special tokens are matched by id."""
         markers = form.markers if form else (text,)
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))
         tokens = (
@@ -138,7 +151,7 @@ class GrammarWriter:
 
 
 def _arguments(function: Tool) -> str:
-    return f"%json {_quoted(arguments_of(function))}"
+    return f"%json {_quoted(arguments_schema(function))}"
 
 
 def _quoted(value: object) -> str:

@@ -27,11 +27,16 @@ from tailrace.service.text.tool_formats import (
 Turn = dict[str, Any]
 
 _PROBE = "probe_text"
-_QUESTION = {"role": "user", "content": "?"}
+_USER_TURN = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
-    """What a template does with tools is found by trying it, and what it lacks is done here."""
+    """Renders a conversation into a prompt with the model's Jinja template.
+
+    At startup it renders sample chats, to find out whether the template lists tools, writes past
+    calls and accepts a system message. Whatever the template can't write is put into the messages'
+    text instead.
+    """
 
     def __init__(self, tokenizer: Tokenizer, folder: Path, given: str | None) -> None:
         self._pretrained = pretrained = tokenizer.pretrained
@@ -50,20 +55,22 @@ class ChatTemplate:
             UNSUPPORTED if DSML in (self.source or "") else HERMES
         )
         function = {"name": _PROBE, "description": "", "parameters": {"type": "object"}}
-        listing = self._try([_QUESTION], tools=[{"type": "function", "function": function}])
+        listing = self._try([_USER_TURN], tools=[{"type": "function", "function": function}])
         self._lists_tools = bool(self._own_format) and _PROBE in listing
-        self._takes_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _QUESTION])
+        self._takes_system = _PROBE in self._try(
+            [{"role": "system", "content": _PROBE}, _USER_TURN]
+        )
         # How the template wants a past call's arguments, or None if it doesn't write calls.
         self._arguments: type | None = None
-        self._takes_several = True
+        self._takes_parallel_calls = True
         calls = [ToolCall("f", {_PROBE: 1})]
         one, two = (Message("assistant", ["!"], tool_calls=calls * count) for count in (1, 2))
         written = _PROBE if self.tool_format.tags else f'"{_PROBE}": 1'
         for kind in (dict, str, None) if self._own_format else ():
             self._arguments = kind
-            if written in self._try([_QUESTION, self._turn(one)]):
+            if written in self._try([_USER_TURN, self._turn(one)]):
                 break
-        self._takes_several = bool(self._try([_QUESTION, self._turn(two)]))
+        self._takes_parallel_calls = bool(self._try([_USER_TURN, self._turn(two)]))
 
     def render(self, chat: Conversation) -> str:
         if self.source is None:
@@ -75,7 +82,7 @@ class ChatTemplate:
         turns = [self._turn(message) for message in chat.messages]
         options = self._options(chat)
         if not self._own_format:
-            turns = _results_as_questions(turns)
+            turns = _tool_results_as_user_turns(turns)
         if chat.tools and chat.tool_choice != "none":
             if self.tool_format is UNSUPPORTED:
                 raise RequestError(
@@ -88,7 +95,7 @@ class ChatTemplate:
                     {"type": "function", "function": tool.definition()} for tool in chat.tools
                 ]
             else:
-                self._describe(chat.tools, turns)
+                self._describe_tools(chat.tools, turns)
         try:
             return self._apply(turns, **options)
         except Exception as error:  # A template is a program, and may raise anything.
@@ -96,7 +103,10 @@ class ChatTemplate:
             raise RequestError(message, "messages") from None
 
     def thinking(self, prompt: str, constrained: bool) -> Thinking:
-        """A constrained reply may think first only if the template knows of thinking."""
+        """Whether the reply to `prompt` may open with reasoning, or is already inside it.
+
+        A constrained reply may reason first only if the template mentions the think tags.
+        """
         ending = prompt[-100:].rstrip()
         knows = THINK in (self.source or "") or END_THINK in (self.source or "")
         if knows and ending.endswith(THINK):
@@ -107,6 +117,7 @@ class ChatTemplate:
         return str(self._pretrained.apply_chat_template(turns, tokenize=False, **options))
 
     def _try(self, turns: list[Turn], **options: Any) -> str:
+        """Renders the turns, or returns an empty string if the template raises an error."""
         with contextlib.suppress(Exception):
             return self._apply(turns, **options)
         return ""
@@ -117,7 +128,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"{path}, line {error.lineno}: {one_line(error)}") from None
         except Exception:
-            text = _PROBE  # It may rightly insist on other turns, such as a system message.
+            text = _PROBE  # A valid template may demand other turns, such as a system message.
         if strictly and (_PROBE not in text or not self._pretrained.chat_template):
             raise StartupError(f"{path} is not a chat template: it never writes a user's message")
 
@@ -143,7 +154,7 @@ class ChatTemplate:
         }
         turn |= {key: value for key, value in optional.items() if value}
         calls = message.tool_calls
-        if calls and self._arguments and (self._takes_several or len(calls) == 1):
+        if calls and self._arguments and (self._takes_parallel_calls or len(calls) == 1):
             turn["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": _function(call, self._arguments)}
                 for call in calls
@@ -153,7 +164,8 @@ class ChatTemplate:
             turn["content"] += "\n" * bool(turn["content"]) + self.tool_format.write(pairs)
         return turn
 
-    def _describe(self, tools: Sequence[Tool], turns: list[Turn]) -> None:
+    def _describe_tools(self, tools: Sequence[Tool], turns: list[Turn]) -> None:
+        """Adds the tools' definitions to `turns`, for a template that doesn't list tools itself."""
         listed = (json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
         example = self.tool_format.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
         text = "\n".join(
@@ -172,15 +184,18 @@ def _function(call: ToolCall, arguments_as: type) -> dict[str, Any]:
     if isinstance(arguments, dict) and arguments_as is str:
         arguments = json.dumps(arguments, ensure_ascii=False)
     elif isinstance(arguments, str) and arguments_as is dict:
-        with contextlib.suppress(RequestError):  # A call that was cut short stays as it was.
+        with contextlib.suppress(RequestError):  # Truncated JSON stays a string.
             arguments = load_json(arguments.encode(errors="replace"))
     return {"name": call.name, "arguments": arguments}
 
 
-def _results_as_questions(turns: list[Turn]) -> list[Turn]:
-    """For a template that knows no tool role. Neighbouring results share one turn."""
+def _tool_results_as_user_turns(turns: list[Turn]) -> list[Turn]:
+    """Turns tool results into user turns, for a template that has no tool role.
+
+    Consecutive results share one turn.
+    """
     merged: list[Turn] = []
-    for before, turn in zip([_QUESTION, *turns], turns, strict=False):
+    for before, turn in zip([_USER_TURN, *turns], turns, strict=False):
         if turn["role"] != "tool":
             merged.append(turn)
             continue

@@ -1,4 +1,4 @@
-"""A chat in no wire dialect. Every dialect decodes its messages and tools into these types."""
+"""A chat, independent of any API dialect. Dialects decode messages and tools into these types."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields

@@ -1,4 +1,4 @@
-"""A reply in no wire dialect: a stream of events, in the order that the model wrote them."""
+"""A reply, independent of any API dialect: events in the order that the model wrote them."""
 
 from dataclasses import dataclass
 from typing import Literal

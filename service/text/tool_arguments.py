@@ -1,4 +1,4 @@
-"""Types an argument that a model wrote as bare text, by its function's schema."""
+"""Converts a tool argument that a model wrote as bare text to JSON, by the tool's schema."""
 
 import json
 from typing import Any
@@ -16,11 +16,15 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As some templates write them.
+# Some templates write Python's literals.
+_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
 def types_of(parameters: Schema, name: str) -> set[str]:
-    """Empty if the schema doesn't say. It is a client's, and may be any JSON."""
+    """The JSON types that the schema allows for argument `name`, or none if it doesn't say.
+
+    The schema comes from a client, so any part of it may be malformed.
+    """
     found: set[str] = set()
     left, seen = [_within(parameters, "properties", name)], set()
     while left:
@@ -37,7 +41,11 @@ def types_of(parameters: Schema, name: str) -> set[str]:
 
 
 def as_json(text: str, types: set[str]) -> str:
-    """Text that is not JSON of a fitting type stays a string."""
+    """Encodes an argument's text as JSON.
+
+    The text becomes a string if it is not valid JSON, or if `types` allows a string but not the
+    type that the text parses as.
+    """
     bare = text.strip(" \n\r\t\ufeff")
     bare = _PYTHON.get(bare, bare)
     try:

@@ -8,7 +8,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tags:
-    """What stands around a function's name, and around each argument's key and bare value."""
+    """The tags around a function's name and each argument's key and value, in XML-like formats."""
 
     name: str
     after_name: str = ""
@@ -22,19 +22,25 @@ class Tags:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFormat:
-    """A turn's calls are: opening, head + arguments + tail with `between` them, closing."""
+    """One model family's syntax for tool calls, used to parse, constrain and render them.
+
+    A turn's calls are written as `opening`, then `head` + arguments + `tail` for each call with
+    `between` as the separator, then `closing`.
+    """
 
     name: str
-    markers: tuple[str, ...]  # The first begins the calls. A model may have a token for each.
-    beginnings: int = 1  # So many of the markers may stand for the first, itself included.
+    # The first marker starts the calls. A model may have a special token for each marker.
+    markers: tuple[str, ...]
+    beginnings: int = 1  # How many of the leading `markers` can start the calls.
     opening: str = ""
-    head: str  # NAME stands for the function's.
+    head: str  # NAME is a placeholder for the function's name.
     tail: str
     between: str
     closing: str = ""
     punctuation: str = ""  # What a model may put around its calls, besides markers and spaces.
-    bare: bool = False  # Its models make one call, and may leave out the marker.
-    tags: Tags | None = None  # How its models write arguments, unless a grammar makes them JSON.
+    bare: bool = False  # The model makes one call at most, and may leave out the marker.
+    # Set if the model writes arguments in tags. Under a grammar it writes JSON instead.
+    tags: Tags | None = None
 
     @property
     def starts(self) -> tuple[str, ...]:
@@ -45,7 +51,7 @@ class ToolFormat:
         return "{" in self.head
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """From each function's name and its arguments as JSON."""
+        """Renders calls, each given as a function's name and its arguments as JSON."""
         texts = (self.head.replace("NAME", name) + given + self.tail for name, given in calls)
         return self.opening + self.between.join(texts) + self.closing
 
@@ -136,12 +142,12 @@ QWEN3_CODER = ToolFormat(
 )
 
 DSML = "\uff5cDSML\uff5c"
-"""A special token within DeepSeek-V3.2's tags, where neither parser nor grammar can take one."""
+"""A special token inside DeepSeek-V3.2's tags, which neither parser nor grammar supports."""
 UNSUPPORTED = replace(HERMES, name="unsupported")
 
 
 def format_of(template: str) -> ToolFormat | None:
-    """The format that a chat template's own text speaks of."""
+    """Detects the tool format from the markers in a chat template's source."""
     if _CALLS in template:
         return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
     if "<|tool_call|>" in template:
