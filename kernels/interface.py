@@ -1,8 +1,17 @@
-"""What a model may ask of a device.
+"""The kernel interface: every operation that a model may run, and the types that they take.
 
-Kernels write into buffers that they are given and read whatever varies between steps from buffers,
-so any sequence of them can be captured once and replayed. Shapes use T for a step's tokens, S for
-its entries (one per request) and N for the tokens it samples. Indices are int32.
+`Kernels` has three back ends: `reference/` (plain torch), `cpu/` (C++) and `gpu/` (Triton).
+
+Kernels write into buffers that they are given, and read whatever varies between steps from buffers,
+so any sequence of them can be captured once and replayed.
+
+Terms:
+- A row is one running request's index in the per-request state on the device (`Rows`, `Tables`).
+- An entry is one request's run of consecutive tokens in a step's batch.
+- A pick is a token of the batch whose logits are computed, so that the next token is sampled.
+- A slot is one token's place in the KV cache.
+
+Shapes use T for a step's tokens, S for its entries and N for its picks. Indices are int32.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,14 +27,14 @@ from tailrace.kernels.trellis import CodedWeights
 BLOCK_SIZE = 32
 """Tokens in one block of the KV cache."""
 PADDING_ROW = 0
-"""The row of padding entries. It stays at position 0, and its one block is block 0."""
+"""The row that padding entries use. It stays at position 0, and its only KV block is block 0."""
 LAST_TOKEN = -1
-"""An input token that stands for the row's latest sample, which the host may not have seen yet."""
+"""A placeholder input for the row's latest sampled token, which the host may not have read yet."""
 NO_TOKEN = -1
-"""The sample from logits with no finite maximum."""
+"""The token that is sampled from logits with no finite maximum."""
 
 PENALIZED, BIASED = 1, 2
-"""The bits of a row's `adjustments`."""
+"""The bits of `Rows.adjustments`: the row has penalties, and the row has a logit bias."""
 
 Values = Sequence[float] | NDArray[Any]
 Size = Literal[
@@ -46,20 +55,23 @@ class UnusableGpuError(RuntimeError):
 
 @dataclass(frozen=True, slots=True)
 class Norm:
+    """The parameters of one RMS norm or layer norm."""
+
     weight: Tensor  # [width]
     eps: float
     bias: Tensor | None = None  # [width]
     centered: bool = False  # Layer norm rather than RMS norm.
+    # Multiplies the sublayer's output before it is added to the residual.
     delta_scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Heads:
-    """One layer's attention, apart from its projections."""
+    """The parameters of one layer's attention, apart from its projections."""
 
-    count: int  # Query heads; the cache knows the KV heads.
+    count: int  # Query heads. The number of KV heads comes from the cache's shape.
     scale: float
-    window: int | None = None  # Keys that a query sees, its own included.
+    window: int | None = None  # Sliding window: the keys that a query sees, its own included.
     rope: Tensor | None = None  # [positions, head_dim]: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -67,9 +79,10 @@ class Heads:
 
 @dataclass(frozen=True, slots=True)
 class Latents:
-    """One layer's compressed cache, which all heads share. A key is both parts, a value the first.
+    """One layer's cache for multi-head latent attention (MLA), which all heads share.
 
-    Each part comes from `allocate_slots`.
+    A key is both parts together, and a value is `plain` alone. Each part comes from
+    `allocate_slots`.
     """
 
     plain: Tensor  # [slots, rank]
@@ -78,20 +91,24 @@ class Latents:
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """How a token's logits over the experts become its choices and their weights."""
+    """How an MoE router turns a token's logits into its chosen experts and their weights."""
 
     sigmoid: bool = False  # An expert's score is its logit's sigmoid, rather than the softmax.
     normalized: bool = True  # The chosen scores are divided by their sum.
     scale: float = 1.0
-    bias: Tensor | None = None  # [experts] float32: added to scores, but only to choose
-    groups: int = 1  # Equal runs of experts. Each is worth its two best biased scores.
+    bias: Tensor | None = None  # [experts] float32: biases the choice, but not the weights
+    # Experts are divided into equal groups. A group's score is the sum of its two best biased
+    # scores, and experts are chosen only from the best `kept_groups` groups.
+    groups: int = 1
     kept_groups: int = 1
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertShape:
+    """The sizes and the activation of one layer's experts."""
+
     count: int
-    active: int  # For each token.
+    active: int  # Experts that each token is routed to.
     hidden: int
     intermediate: int
     activation: Activation
@@ -99,18 +116,21 @@ class ExpertShape:
 
 @dataclass(frozen=True, slots=True)
 class CodedCall:
-    """Which tokens take which of a layer's trellis-coded experts, and by which path."""
+    """The arguments of `mix_coded`: each token's experts, and the precision of activations."""
 
-    a8: bool  # Activations are quantized to int8, in groups of 32.
+    a8: bool  # Whether activations are quantized to int8, in groups of 32.
     choices: Tensor | None = None  # As for `mix`. Without them, there is just one expert.
     weights: Tensor | None = None
     add: bool = False
-    # As in `Batch`. With it, only some tokens are written: the prompts', or with `a8` the others.
+    # As in `Batch`. If it is given, only some tokens' outputs are written: those of prompt tokens
+    # without `a8`, and those of the other tokens with `a8`.
     in_prompt: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class CacheShape:
+    """The sizes that determine the layout of a KV cache."""
+
     layers: int
     kv_heads: int
     head_dim: int
@@ -118,7 +138,7 @@ class CacheShape:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Each request's state on the device, by its row."""
+    """The state of every running request on the device, indexed by row."""
 
     lengths: Tensor  # [rows]: tokens in the cache
     last_tokens: Tensor  # [rows]
@@ -128,46 +148,54 @@ class Rows:
     top_ps: Tensor  # [rows] float32
     min_ps: Tensor  # [rows] float32
     streams: Tensor  # [rows] int64: the key of the sampling noise
-    adjustments: Tensor  # [rows]: whether its counts and its biases apply
+    adjustments: Tensor  # [rows]: PENALIZED and BIASED bits, which enable counts and biases
     penalties: Tensor  # [rows, 3] float32: repetition, frequency, presence
-    masked_until: Tensor  # [rows]: its mask applies to the successors of earlier positions
+    masked_until: Tensor  # [rows]: the mask applies to picks at positions below this one
 
 
 @dataclass(frozen=True, slots=True)
 class Tables:
-    """State for each row and token id. It is garbage unless `Rows` says that it applies."""
+    """Sampling state for each row and token id. It is garbage unless `Rows` enables it."""
 
-    counts: Tensor  # [rows, vocab]: 2 for each time in the reply, plus 1 if in the prompt
+    counts: Tensor  # [rows, vocab]: 2 per occurrence in the reply, plus 1 if in the prompt
     biases: Tensor  # [rows, vocab] float32
-    # Bit t % 32 of word t // 32 allows token t. A pick's is masks[depth * rows + row].
+    # Bit t % 32 of word t // 32 allows token t. A pick uses masks[depth * rows + row], with its
+    # depth from `Batch.depths`.
     masks: Tensor  # [depths * rows, vocab / 32]
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's tokens. The host fills the first four fields, and `prepare` the rest."""
+    """One step's tokens.
 
-    entry_rows: Tensor  # [S]
+    The host fills `entry_rows`, `starts`, `tokens` and `picks`. `prepare` then fills `rows`,
+    `positions` and `slots` on the device.
+    """
+
+    entry_rows: Tensor  # [S]: each entry's row
     starts: Tensor  # [S + 1]: entry i owns tokens starts[i] to starts[i + 1], perhaps none
     tokens: Tensor  # [T]
-    picks: Tensor  # [N]: the tokens whose successors are sampled
-    rows: Tensor  # [T]
+    picks: Tensor  # [N]: indices into `tokens`, of those whose next token is sampled
+    rows: Tensor  # [T]: each token's row
     positions: Tensor  # [T]
     slots: Tensor  # [T]: block * BLOCK_SIZE + offset
     state: Rows
     tables: Tables
-    # [N], if the samples are tentative: how many of the tokens up to each pick, its own included,
-    # are drafts. The host fills it.
+    # [N], only in speculative decoding, where samples are tentative: the number of draft tokens up
+    # to and including each pick. The host fills it.
     depths: Tensor | None = None
-    lead: int = 0  # The noise is that of a position this much later.
-    # [T], if a package treats prompts apart and the step has any: 1 for their tokens, else 0.
+    lead: int = 0  # Added to each pick's position when its sampling noise is generated.
+    # [T]: 1 for prompt tokens, else 0. It is set only if the step has prompt tokens and the model
+    # is a package that computes them at another precision.
     in_prompt: Tensor | None = None
 
 
 class Graph(Protocol):
+    """A captured sequence of kernel launches: a CUDA graph on a GPU, or a tape on a CPU."""
+
     @property
     def nodes(self) -> Mapping[str, int]:
-        """What it holds, counted by name, as its device reports it."""
+        """The graph's nodes, counted by the names that the device reports."""
 
     def replay(self) -> None: ...
 
@@ -179,47 +207,51 @@ Cache = TypeVar("Cache")
 
 
 class Kernels(Protocol[Matrix, Cache]):
+    """One back end: weight packing, cache allocation, graph capture and the kernels themselves."""
+
     name: str
     device: torch.device
-    dtype: torch.dtype  # Of activations. The residual and the logits are always float32.
-    asynchronous: bool  # Calls only queue their work.
-    int8_bytes: float  # For each weight, with its share of the scales.
+    dtype: torch.dtype  # The activations' type. The residual and the logits are always float32.
+    asynchronous: bool  # Whether calls only queue their work, and return before it has run.
+    int8_bytes: float  # Bytes per int8 weight, including the overhead of its scales.
 
     @property
     def largest(self) -> Mapping[Size, int]:
-        """Of a model's sizes, those that have a limit."""
+        """The largest value that this back end supports, for each model size that it limits."""
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
     ) -> Matrix:
-        """Takes an [outputs, inputs] matrix, and keeps its precision unless `int8`.
+        """Packs an [outputs, inputs] matrix. It keeps its precision unless `int8` is set.
 
-        `damping` [inputs] is below 1 for inputs that are known to be large. It changes no product,
-        but int8 then stores their weights more finely.
+        `damping` [inputs] is below 1 for input channels that are known to be large. With int8,
+        those inputs are multiplied by it and their weights divided by it. The exact product is
+        unchanged, but those weights are stored more precisely.
         """
 
     def pack_heads(self, weight: Tensor, *, int8: bool) -> Any:
-        """Takes [heads, outputs, inputs]: a matrix for each head, for `linear_heads`."""
+        """Packs [heads, outputs, inputs], one matrix for each head, for `linear_heads`."""
 
     def pack_experts(
         self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
     ) -> Any:
-        """For `mix`. It takes one expert at a time, and all have one precision.
+        """Packs a layer's experts for `mix`, reading one at a time. All have one precision.
 
-        Each is [2 * intermediate, hidden], the gate first, and [hidden, intermediate].
+        Each expert is a pair: its gate and up projections [2 * intermediate, hidden], the gate
+        first, and its down projection [hidden, intermediate].
         """
 
     def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> Any:
-        """For `mix_coded`. They stay coded."""
+        """Packs trellis-coded experts for `mix_coded`, without decoding them."""
 
     def block_bytes(self, shape: CacheShape) -> int:
-        """The memory of one block across all layers."""
+        """The bytes of one KV block across all layers."""
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
         """A zeroed cache for each layer."""
 
     def cache_memory(self, caches: Sequence[Cache]) -> list[Tensor]:
-        """All that `allocate_cache` gave, as tensors that each divide evenly among the blocks."""
+        """The memory behind `caches`, as tensors that each divide evenly among the blocks."""
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         """A zeroed cache of one 16-bit vector for each token, [blocks * BLOCK_SIZE, width]."""
@@ -231,7 +263,7 @@ class Kernels(Protocol[Matrix, Cache]):
         """
 
     def freeze(self) -> None:
-        """From here on, a kernel that has yet to be compiled is a CaptureError."""
+        """Ends the warm-up. After this, a kernel that needs compiling raises CaptureError."""
 
     def synchronize(self) -> None:
         """Waits for all queued work. Never part of a step."""
@@ -240,22 +272,28 @@ class Kernels(Protocol[Matrix, Cache]):
         """Writes host values into a flat buffer, in order with the kernels."""
 
     def download(self, buffer: Tensor) -> Callable[[], list[Any]]:
-        """Starts reading a buffer back. The result waits for the values it has at this point."""
+        """Starts copying a buffer to the host, in order with the kernels.
+
+        The returned function waits for the values that the buffer has at this point.
+        """
 
     def timed(self, work: Callable[[], None]) -> Callable[[], float]:
-        """Launches `work`. The result waits for the seconds that it took on the device."""
+        """Launches `work`. The returned function waits for its time on the device, in seconds."""
 
     def profile(self) -> None:
-        """From here on, times each kernel. An asynchronous back end can't within a graph."""
+        """Turns on per-kernel timing. Asynchronous back ends can't time kernels inside a graph."""
 
     def laps(self) -> Callable[[], list[tuple[str, float]]]:
-        """The result waits for the name and seconds of each kernel since the last call."""
+        """Returns a function that waits for (name, seconds) of each kernel since the last call."""
 
     def capture(self, region: Callable[[], None]) -> Graph:
         """Records the kernels that `region` launches, without running them."""
 
     def prepare(self, batch: Batch) -> None:
-        """Completes the batch from the rows' state, and advances their lengths."""
+        """Fills the batch's rows, positions and slots, and advances the rows' lengths.
+
+        It also replaces each LAST_TOKEN with the row's latest sample.
+        """
 
     def embed(self, out: Tensor, table: Matrix, ids: Tensor) -> None:
         """out[t] = table[ids[t]]"""
@@ -275,36 +313,38 @@ class Kernels(Protocol[Matrix, Cache]):
     def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
         """Fills choices and float32 weights, both [T, active], from float32 logits [T, experts].
 
-        The best comes first, and ties go to the lowest group and expert. Whatever the logits, NaN
-        included, a token's choices are distinct experts.
+        The best expert comes first, and ties go to the lowest group and expert. A token's choices
+        are distinct experts for any logits, NaN included.
         """
 
     def mix(
         self, out: Tensor, x: Tensor, experts: Any, choices: Tensor, weights: Tensor, add: bool
     ) -> None:
-        """out[t] = the sum of weights[t, i] * expert choices[t, i] of x[t], in order of i.
+        """The MoE MLP: out[t] = the sum of weights[t, i] * expert[choices[t, i]](x[t]).
 
-        With `add`, the sum starts from what `out` holds.
+        Terms are summed in order of i. With `add`, the sum starts from what `out` holds.
         """
 
     def mix_coded(self, out: Tensor, x: Tensor, experts: Any, call: CodedCall) -> None:
-        """Like `mix`, straight from the code."""
+        """Like `mix`, for trellis-coded experts. Weights are decoded during the product."""
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
-        """Rotates every head of x [T, heads * dim] in place. `rope` is as in `Heads`."""
+        """Applies RoPE in place to every head of x [T, heads * dim]. `rope` is as in `Heads`."""
 
     def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
-        """cache[slots[t]] = x[t], made finite. The cache is from `allocate_slots`."""
+        """cache[slots[t]] = x[t], clamped to finite values. `cache` is from `allocate_slots`."""
 
     def index(
         self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
     ) -> None:
-        """Lists in out [T, most] the best positions up to each token's own, in rising order.
+        """The sparse-attention indexer: lists each token's top-k positions in out [T, most].
 
-        A position's score is the sum over heads of gains[t, head] * relu(queries[t, head] . key),
-        with queries [T, heads * dim], float32 gains [T, heads] and the cache `keys` [slots, dim].
-        Ties go to the lowest. Only the first min(position + 1, most) places are written, and
-        whatever the scores, they hold positions that the token may see.
+        The candidates are the positions up to the token's own, and the chosen ones are listed in
+        ascending order. A position's score is the sum over heads of gains[t, head] *
+        relu(queries[t, head] . key), with queries [T, heads * dim], float32 gains [T, heads] and
+        the cache `keys` [slots, dim]. Ties go to the lowest position. Only the first min(position +
+        1, most) elements are written, and whatever the scores, they are positions that the token
+        may see.
         """
 
     def attend_latent(
@@ -317,14 +357,14 @@ class Kernels(Protocol[Matrix, Cache]):
         chosen: Tensor | None,
         batch: Batch,
     ) -> None:
-        """Causal attention over all of the cache, or over the positions that `index` has chosen.
+        """Causal latent attention over the whole context, or the positions chosen by `index`.
 
         `plain` [T, heads * rank] and `rotary` [T, heads * rotary_dim] are the queries' two parts,
         and `out` is [T, heads * rank].
         """
 
     def store_kv(self, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
-        """Norms and rotates queries and keys in place, and caches the keys and values."""
+        """Normalizes queries and keys and applies RoPE, in place, then caches keys and values."""
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
         """Causal attention of the queries in `qkv`. Every key and value comes from the cache."""
@@ -336,27 +376,29 @@ class Kernels(Protocol[Matrix, Cache]):
         """out[i] = x[indices[i]], where `x` may be a cache from `allocate_slots`."""
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
-        """Draws from logits[:, :vocab] into `out`, the rows' last tokens and their counts.
+        """Samples from logits[:, :vocab] into `out`, and updates the rows' last tokens and counts.
 
         Penalties, biases and the mask adjust a copy of the logits. Then top-k applies, then top-p
         over what is left, then min-p; each keeps all ties. `greedy` promises that every row has
         temperature 0.
 
-        With `batch.depths`, a row may have several picks. Each counts the drafts up to it as part
-        of the reply and takes its depth's mask, and only `out` is written.
+        With `batch.depths`, a row may have several picks. Each pick counts the drafts up to it as
+        part of the reply, and uses the mask for its depth. Only `out` is written; `accept` updates
+        the rows later.
         """
 
     def accept(self, samples: Tensor, batch: Batch) -> None:
-        """Settles the tentative samples [T] of a batch in which every token was a pick.
+        """Verifies drafts against the samples [T] of a batch in which every token was a pick.
 
-        An entry keeps its samples up to the first that differs from its next token, that one
-        included. They are counted as `sample` would, and the row's length drops the other drafts.
+        An entry keeps its samples up to and including the first that differs from its next input
+        token. Kept samples update the row as `sample` would, and the rejected drafts are subtracted
+        from the row's length.
         """
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
-        """Log-probabilities under the softmax of whole rows, ranked among the ids below `vocab`.
+        """Computes logprobs over whole rows of logits, and ranks among the ids below `vocab`.
 
-        out[i] is the log-probability of targets[i] and its rank from 1, then (id, log-probability)
-        for the tops[i] likeliest ids, ties in order of id. A row with a negative top is skipped.
-        Where too few logits are finite, the other places hold any valid id.
+        out[i] holds the logprob of targets[i] and its rank from 1, then (id, logprob) for the
+        tops[i] likeliest ids, with ties in order of id. A row with negative tops[i] is skipped. If
+        too few logits are finite, the remaining pairs hold arbitrary valid ids.
         """

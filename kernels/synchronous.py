@@ -1,4 +1,4 @@
-"""What the back ends share whose kernels run on the host and return when they are done."""
+"""The base class of the CPU and reference back ends, whose kernels run synchronously."""
 
 import time
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from tailrace.kernels.interface import Values
 
 
 class SynchronousKernels:
+    """Implements the transfers and timing of `Kernels`, for kernels that run on the host."""
+
     device = torch.device("cpu")
     dtype = torch.float32
     asynchronous = False

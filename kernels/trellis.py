@@ -1,4 +1,9 @@
-"""The trellis code of packaged MLPs, as every back end takes it. docs/packages.md specifies it."""
+"""The trellis code that quantizes a package's MLPs, in the form that every back end takes.
+
+docs/packages.md specifies it. An atom is 32 intermediate channels of one expert, and a block is 32
+x 32 of an atom's weights. Weights are stored as streams of 3- or 4-bit symbols. The latest 12 bits
+of a stream, its window, select one weight's integer value, its level.
+"""
 
 import functools
 import math
@@ -8,29 +13,35 @@ import torch
 from torch import Tensor
 
 ATOM = 32
-"""An atom's intermediate channels, and the side of a block of weights."""
+"""The intermediate channels in an atom, and also the side of a block of weights."""
 STREAMS = 4 * ATOM
-"""In a matrix of an atom: one for each of a block's outputs, and for each input modulo 4."""
+"""The streams in one matrix of an atom: one for each output of a block and each input modulo 4."""
 WINDOW = 12
-"""The bits of its stream that decide a weight."""
+"""The number of bits of a stream that determine one weight."""
 LARGEST_LEVEL = 45
-"""Then 16 levels are no longer than the int8 kernels allow (cpu/native/quantize.h)."""
+"""Keeps the L2 norm of 16 levels within the int8 kernels' bound (cpu/native/quantize.h)."""
 TAPS = {4: ((1, 2, 1), (0, 1, 0)), 3: ((2, 1, 4, 2), (0, 1, 1, 0))}
-"""By bits: what each symbol of a window adds to the coarse and the fine index, the newest first."""
+"""For each symbol width: the factors of a window's symbols in the coarse and fine table indices.
+
+The newest symbol comes first.
+"""
 
 _LARGEST_ROTATION = 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Code:
-    """A level is a sum from two tables of 16, so two byte shuffles decode a whole vector."""
+    """A codebook. A level is the sum of entries from two tables of 16, `coarse` and `fine`.
+
+    Two byte shuffles therefore decode a whole vector.
+    """
 
     bits: int
     coarse: tuple[int, ...]
     fine: tuple[int, ...]
 
     def levels(self) -> Tensor:
-        """Of every window, whose oldest symbol is in its lowest bits. [4096] int8."""
+        """The level of every window, as [4096] int8. A window's lowest bits are its oldest."""
         shifts = torch.arange(WINDOW - self.bits, -1, -self.bits)
         symbols = torch.arange(1 << WINDOW)[:, None] >> shifts & (1 << self.bits) - 1
         coarse, fine = ((symbols * torch.tensor(taps)).sum(1) % 16 for taps in TAPS[self.bits])
@@ -39,14 +50,15 @@ class Code:
 
 @dataclass(frozen=True, slots=True)
 class CodedWeights:
-    """A layer's experts. An atom's matrices are its gate, if it has one, its up and its down.
+    """One layer's trellis-coded experts.
 
-    `padded` is the hidden size, rounded up to whole blocks. All but the codes are float32.
+    An atom's matrices are its gate (if it has one), up and down projections. `padded` is the hidden
+    size, rounded up to whole blocks. All tensors but `codes` are float32.
     """
 
     code: Code
     codes: Tensor  # [experts, atoms, matrices, blocks, bits, STREAMS] uint8
-    scales: Tensor  # [experts, atoms, matrices, ATOM]: of each channel
+    scales: Tensor  # [experts, atoms, matrices, ATOM]: one for each channel
     biases: Tensor | None  # [experts, atoms, matrices - 1, ATOM]
     input_scales: Tensor  # [padded]
     output_scales: Tensor  # [padded]

@@ -1,1 +1,1 @@
-"""Benchmarks that speak HTTP and import no engine."""
+"""Benchmarks and load tests. They drive a server over HTTP, and never import the engine."""

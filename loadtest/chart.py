@@ -1,4 +1,4 @@
-"""Draws the first table of docs/performance.md, so that its figures are written only there."""
+"""Charts the first table of docs/performance.md, which is the only source of its figures."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ _BAR = 0.27
 
 
 def speed_rows(page: str) -> list[dict[str, str]]:
-    """Each by the headings of its columns."""
+    """The rows of the page's speed table, each keyed by column heading."""
     table = next(part for part in page.split("\n\n") if part.startswith("| Model | Weights | Work"))
     headings, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in table.splitlines())
     return [dict(zip(headings, row, strict=True)) for row in rows]

@@ -1,4 +1,4 @@
-"""A bare HTTP client. It shares the server's cores, so it does little."""
+"""A minimal HTTP client, kept light because it shares the server's cores."""
 
 import contextlib
 import http.client
@@ -13,7 +13,7 @@ _TIMEOUT = 600
 def sent(
     port: int, path: str, body: object = None, headers: Mapping[str, str] | None = None
 ) -> Iterator[http.client.HTTPConnection]:
-    """A POST if there is a body. Leaving the block hangs up."""
+    """Sends a POST if there is a body, or else a GET. Leaving the block closes the connection."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT)
     with contextlib.closing(connection):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
@@ -32,5 +32,6 @@ def get(port: int, path: str) -> Any:
 
 
 def verdict(line: str, met: bool) -> bool:
+    """Prints whether a target was met, and returns `met`."""
     print(f"{line}: {'met' if met else 'MISSED'}", flush=True)
     return met

@@ -1,4 +1,7 @@
-"""Streams beside long prompts: one server on two cores, against a worker of each kind on one."""
+"""Compares inter-token gaps under long prompts, with and without prefill/decode disaggregation.
+
+One combined server on two cores runs against a prefill worker and a decode worker on one core each.
+"""
 
 import argparse
 import contextlib
@@ -18,7 +21,7 @@ from loadtest.servers import TAILRACE, running, tailrace
 from loadtest.workloads import SAMPLING, random_prompt, stream
 
 _STREAMS, _PROMPTS, _PROMPT_TOKENS, _REPLY_TOKENS = 4, 4, 2000, 16
-_MOST = 0.5  # Of the combined server's p99 gap.
+_MAX_GAP_RATIO = 0.5  # The limit on the p99 gap, as a fraction of the combined server's.
 
 
 def _listen(port: int, prompt: list[int], times: list[float], done: threading.Event) -> None:
@@ -33,7 +36,7 @@ def _listen(port: int, prompt: list[int], times: list[float], done: threading.Ev
 
 
 def _turn(port: int, rng: random.Random, interval: float) -> dict[str, float]:
-    """The prompts arrive on a timetable, so both set-ups get the same load."""
+    """Measures one turn. Prompts arrive on a fixed schedule, so every set-up gets the same load."""
     done, streams = threading.Event(), [list[float]() for _ in range(_STREAMS)]
     with ThreadPoolExecutor(_STREAMS + _PROMPTS) as pool:
         listeners = [pool.submit(_listen, port, random_prompt(rng, 64), t, done) for t in streams]
@@ -63,7 +66,7 @@ def _turn(port: int, rng: random.Random, interval: float) -> dict[str, float]:
     }
 
 
-def _on(*cores: int) -> list[str]:
+def _pinned_to(*cores: int) -> list[str]:
     return ["taskset", "--cpu-list", ",".join(map(str, cores))]
 
 
@@ -84,11 +87,11 @@ def main() -> int:
         def start(*command: str) -> int:
             return stack.enter_context(running(list(command), variables=variables)).port
 
-        ports = {"combined": start(*_on(*cores), *serve)}
+        ports = {"combined": start(*_pinned_to(*cores), *serve)}
         for name in given.transceivers:
-            route = [*_on(*cores), str(TAILRACE), "route"]
+            route = [*_pinned_to(*cores), str(TAILRACE), "route"]
             for role, core in zip(("prefill", "decode"), cores, strict=True):
-                port = start(*_on(core), *serve, "--role", role, "--kv-transceiver", name)
+                port = start(*_pinned_to(core), *serve, "--role", role, "--kv-transceiver", name)
                 route += [f"--{role}", f"http://127.0.0.1:{port}"]
             ports[name] = start(*route)
         turns: dict[str, list[dict[str, float]]] = {name: [] for name in ports}
@@ -111,8 +114,10 @@ def main() -> int:
         print(f"{figure:16}" + "".join(f"{own[figure]:10.1f}" for own in medians.values()))
     combined = medians.pop("combined")["p99 gap, ms"]
     shares = {name: own["p99 gap, ms"] / combined for name, own in medians.items()}
-    lines = ((f"{n}: p99 gap {s:.2f} of combined, limit {_MOST}", s) for n, s in shares.items())
-    return sum(not verdict(line, share <= _MOST) for line, share in lines) > 0
+    lines = (
+        (f"{n}: p99 gap {s:.2f} of combined, limit {_MAX_GAP_RATIO}", s) for n, s in shares.items()
+    )
+    return sum(not verdict(line, share <= _MAX_GAP_RATIO) for line, share in lines) > 0
 
 
 if __name__ == "__main__":

@@ -19,12 +19,12 @@ from loadtest.machine import Machine
 from loadtest.servers import Server, running, tailrace
 from loadtest.workloads import WORKLOADS, Engine, Workload, over_http
 
-Rates = dict[tuple[str, str], list[float]]  # By workload and engine.
+Rates = dict[tuple[str, str], list[float]]  # Tokens/s in each turn, by (workload, engine).
 
 _MB = 10**6
-_REST_SECONDS = 0.5  # For whatever the last engine still does after its reply.
+_REST_SECONDS = 0.5  # Lets the previous engine finish any work that follows its reply.
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The least ratio to the fastest peer, and the limits on start-up and memory.
+# The targets: the minimum speed ratio to the fastest peer, and limits on start-up and memory.
 _RATIOS = {
     "int8": {"single": 1.4, "batch": 1.5, "prefill": 1.25},
     "auto": {"single": 1.2, "batch": 1.3, "prefill": 1.1},
@@ -60,7 +60,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def speed_targets(model: str, weights: str) -> dict[str, float]:
-    """A model is known by its name, whether in a repository's id or in a folder's path."""
+    """The target ratios by workload. The model's name is matched within a repo id or a path."""
     own = (ratios for name, ratios in _OWN_INT8_RATIOS.items() if name in model)
     return next(own, _RATIOS[weights]) if weights == "int8" else _RATIOS[weights]
 
@@ -72,7 +72,7 @@ def _peak_resident(status: str) -> int:
 def measure(
     engines: Mapping[str, Engine], turns: int, workloads: Sequence[Workload] = WORKLOADS
 ) -> Rates:
-    """Each first warms up on the workloads' shapes, with short replies."""
+    """Runs each workload on each engine in turns, after a warm-up with short replies."""
     rates: Rates = {}
     for engine, workload in itertools.product(engines.values(), workloads):
         replace(workload, output=min(workload.output, 8)).run(engine, random.Random(workload.name))

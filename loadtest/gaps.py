@@ -1,4 +1,4 @@
-"""The longest wait for a token in other streams, while the server deals with a heavy request."""
+"""Measures the longest inter-token gap in other streams during one heavy request."""
 
 import argparse
 import itertools
@@ -19,7 +19,7 @@ _BYTES = 5_000_000
 
 
 def _heavy_requests() -> dict[str, tuple[str, dict[str, Any], int]]:
-    """Each with its route and the status that it should get."""
+    """Maps each request's name to its route, its body and the expected HTTP status."""
     rng = random.Random(0)
     text = "".join(rng.choices("etaoin shrdlu,é", k=_BYTES))
     fields = {
@@ -60,7 +60,7 @@ def _listen(port: int, times: list[float], done: threading.Event) -> None:
 
 
 def _longest_gap(port: int, path: str, body: bytes, status: int) -> tuple[float, float]:
-    """And how long the heavy request took."""
+    """Returns the longest gap and the duration of the heavy request, in seconds."""
     done = threading.Event()
     streams: list[list[float]] = [[] for _ in range(_STREAMS)]
     with ThreadPoolExecutor(_STREAMS) as pool:

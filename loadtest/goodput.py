@@ -13,6 +13,8 @@ _LEAST_GROWTH = 1.05
 
 @dataclass(frozen=True)
 class Objectives:
+    """The latency objectives (SLOs) that a reply must meet to count towards goodput."""
+
     first_token_ms: float
     gap_ms: float
 
@@ -32,7 +34,7 @@ class Objectives:
 
 @dataclass(frozen=True)
 class Figures:
-    """For one kind of user in one stage. A figure with no samples is NaN."""
+    """The results for one kind of user in one stage. A figure with no samples is NaN."""
 
     kind: str
     users: int
@@ -43,8 +45,8 @@ class Figures:
     gap_ms: tuple[float, float]
     throughput: float  # Tokens/s.
     goodput: float  # Tokens/s in the replies that met the objectives.
-    met: float  # A share of the replies that weren't hung up on.
-    cached: float  # A share of the prompt tokens.
+    met: float  # The fraction of replies that met the objectives, not counting hang-ups.
+    cached: float  # The fraction of prompt tokens that hit the prefix cache.
 
 
 def first_token_ms(reply: Reply) -> float:
@@ -67,7 +69,7 @@ def _share(part: int, whole: int) -> float:
 
 @dataclass(frozen=True)
 class Stage:
-    """A time of steady load. The replies that are open at its end are still read to theirs."""
+    """A period of steady load. Replies that are still open when it ends are read to completion."""
 
     began: float
     seconds: float
@@ -93,14 +95,14 @@ class Stage:
         )
 
     def _rate(self, replies: Sequence[Reply]) -> float:
-        """Leaves out the tokens that came after the end, when the load was falling."""
+        """Tokens/s, ignoring tokens that came after the stage ended, when the load was falling."""
         end = self.began + self.seconds
         tokens = (r.tokens / len(r.arrivals) for r in replies for at in r.arrivals if at <= end)
         return sum(tokens) / self.seconds
 
 
 def overload(ramp: Sequence[Figures]) -> str | None:
-    """Why the last stage of a ramp is past the saturation point, if it is."""
+    """Returns why a ramp's last stage is past the saturation point, or None if it is not."""
     last = ramp[-1]
     if not last.met >= _LEAST_MET:
         return f"fewer than {_LEAST_MET:.0%} of the replies met the objectives"

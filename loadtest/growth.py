@@ -1,4 +1,4 @@
-"""The host's time in each step, at the usual size and at ten times that."""
+"""Measures the host's overhead per step, at a usual load and at ten times that load."""
 
 import argparse
 import contextlib
@@ -18,8 +18,8 @@ from loadtest.workloads import SAMPLING, over_http, random_prompt
 
 Runtime = dict[str, Any]
 
-_STEPS, _CONTEXT, _PATIENCE_SECONDS = 100, 8192, 600
-_NOISE = 1.25  # What a ratio may exceed 1 by, since turns of one case differ too.
+_STEPS, _CONTEXT, _TIMEOUT_SECONDS = 100, 8192, 600
+_NOISE = 1.25  # The ratio that is allowed for noise, since turns of one case differ too.
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Case:
     streams: int
     prompt: int = 128
     queue: int = 0
-    settling: int = 0  # Windows that pass first, for a burst of arrivals to be over.
+    settling: int = 0  # Measurement windows to skip first, until the burst of arrivals is over.
     base: str | None = None
-    most: float = _NOISE  # Its host time, over that of its base.
+    most: float = _NOISE  # The limit on this case's host time, as a multiple of its base's.
 
 
 _CASES = (
@@ -45,10 +45,10 @@ _CASES = (
 
 
 def _until(port: int, condition: Callable[[Runtime], bool]) -> Runtime:
-    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    deadline = time.perf_counter() + _TIMEOUT_SECONDS
     while not condition(runtime := get(port, "/v1/runtime")):
         if time.perf_counter() > deadline:
-            raise RuntimeError(f"after {_PATIENCE_SECONDS} s, it still has {runtime['requests']}")
+            raise RuntimeError(f"after {_TIMEOUT_SECONDS} s, it still has {runtime['requests']}")
         time.sleep(0.25)
     return dict(runtime)
 
@@ -62,20 +62,26 @@ def _replays(runtime: Runtime) -> int:
 
 
 def _steps_later(port: int, first: Runtime) -> Runtime:
-    """A reading holds up the engine, so there are as few for long steps as for short ones."""
+    """Returns /v1/runtime after _STEPS more steps, or as soon as the load changes.
+
+    Each poll stalls the engine, so polls are spaced to be as few for slow steps as for fast ones.
+    """
     began, pause = time.perf_counter(), 0.25
     while True:
         time.sleep(pause)
         last: Runtime = get(port, "/v1/runtime")
         if (done := _replays(last) - _replays(first)) >= _STEPS or _load(last) != _load(first):
             return last
-        if (waited := time.perf_counter() - began) > _PATIENCE_SECONDS:
-            raise RuntimeError(f"it made only {done} steps in {_PATIENCE_SECONDS} s")
+        if (waited := time.perf_counter() - began) > _TIMEOUT_SECONDS:
+            raise RuntimeError(f"it made only {done} steps in {_TIMEOUT_SECONDS} s")
         pause = (1.1 * _STEPS - done) * waited / done if done else pause
 
 
 def _turn(port: int, case: Case, rng: random.Random) -> tuple[float, float]:
-    """The seconds of a decode step, and the host's part. The sockets hold the unread replies."""
+    """Returns the seconds per decode step, and the host's part of them.
+
+    The replies are never read, and stay in the sockets' buffers.
+    """
     idle = _until(port, lambda runtime: _load(runtime) == (0, 0))
     with contextlib.ExitStack() as connections:
         for _ in range(case.streams + case.queue):
@@ -97,7 +103,7 @@ def _turn(port: int, case: Case, rng: random.Random) -> tuple[float, float]:
 
 
 def _fill(port: int, rng: random.Random) -> int:
-    """Until new blocks come only by evicting others. Returns the tokens that are cached."""
+    """Fills the prefix cache until a new block needs an eviction. Returns the cached tokens."""
     while (kv := get(port, "/v1/runtime")["kv_cache"])["cached_blocks"] < kv["total_blocks"]:
         over_http(port)([random_prompt(rng, 8 * kv["block_tokens"]) for _ in range(16)], 1)
     return int(kv["cached_blocks"] * kv["block_tokens"])

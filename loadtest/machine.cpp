@@ -1,5 +1,5 @@
-// Measures what this machine can do at best with some threads: bytes read from memory, and
-// multiply-adds in float32 and in int8, each for a second. loadtest/machine.py builds it.
+// Measures this machine's peak rates per second with a given number of threads: bytes read from
+// memory, and multiply-adds in float32 and in int8. loadtest/machine.py builds it.
 #include <sys/mman.h>
 
 #include <algorithm>

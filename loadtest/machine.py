@@ -1,4 +1,4 @@
-"""The machine's limits, measured, and the rates that they allow a model."""
+"""Measures the machine's bandwidth and peak arithmetic, and derives a model's roofline."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import huggingface_hub
 
 @dataclass(frozen=True)
 class Machine:
-    """Each for a second."""
+    """The machine's peak rates, all per second."""
 
     read_bytes: float
     float_multiply_adds: float

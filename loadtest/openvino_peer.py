@@ -1,6 +1,7 @@
-"""OpenVINO GenAI in process, under a Python that has it: a line in for each workload, and one out.
+"""Runs OpenVINO GenAI for the comparison, as a script under a Python that has it installed.
 
-It takes a GGUF file and a number of threads. It imports nothing else of this project.
+The arguments are a GGUF file and a number of threads. The script reads one JSON line for each
+workload and prints one in reply. It imports nothing from this project.
 """
 
 import json
@@ -17,7 +18,7 @@ def main() -> None:
 
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size = 2  # GB
-    scheduler.max_num_batched_tokens = 2048  # A prompt in one step.
+    scheduler.max_num_batched_tokens = 2048  # Lets a whole prompt run in one step.
     threads = {"INFERENCE_NUM_THREADS": int(sys.argv[2])}
     pipeline = genai.LLMPipeline(sys.argv[1], "CPU", scheduler_config=scheduler, **threads)
     print("ready", flush=True)

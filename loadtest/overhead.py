@@ -1,6 +1,6 @@
-"""What default tracing costs, from turns of traced and untraced requests to one server.
+"""Measures the cost of default tracing, by alternating traced and untraced requests to one server.
 
-Two servers would not do: alike in all else, they differ by a few percent for their whole lives.
+Two servers can't be compared: identical ones differ by a few percent for as long as they run.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from loadtest.workloads import WORKLOADS, Workload, over_http
 
 _MOST_COST = 0.02
 _TURNS = {"single": 100, "batch": 44}
-# Such a request takes the same path as any does when nothing is exported.
+# An unsampled request takes the same path as any request does when nothing is exported.
 _UNSAMPLED = {"traceparent": f"00-{'1' * 32}-{'1' * 16}-00"}
 
 

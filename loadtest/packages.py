@@ -1,4 +1,4 @@
-"""Packs a model, and sets its size, fidelity and speed beside the original's and llama.cpp's."""
+"""Packs a model, and compares its size, fidelity and speed with the original's and llama.cpp's."""
 
 import argparse
 import contextlib
@@ -93,7 +93,8 @@ def _serving(given: argparse.Namespace, package: Path) -> bool:
             name: stack.enter_context(running(tailrace(model, "--threads", given.threads)))
             for name, model in models.items()
         }
-        # All but the weights is the same in both, so whatever loading left behind counts too.
+        # The servers differ only in their weights, so memory left over from loading counts as
+        # weights too.
         ours, theirs = (resident(server.pid) for server in servers.values())
         weights = get(servers["original"].port, "/v1/runtime")["weight_bytes"]
         for name, server in servers.items():

@@ -19,7 +19,7 @@ def llama_server(program: Path, gguf: Path, threads: str) -> list[str]:
 def openvino(
     python: Path, gguf: Path, threads: str, variables: Mapping[str, str]
 ) -> Iterator[Engine]:
-    """It pays for no HTTP and makes no text, which favours it."""
+    """Starts OpenVINO GenAI. It has no HTTP or detokenization to pay for, which favours it."""
     command = [python, "-P", Path(__file__).with_name("openvino_peer.py"), gguf, threads]
     pipe, environment = subprocess.PIPE, {**os.environ, **variables}
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:  # type: ignore[arg-type]

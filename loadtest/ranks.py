@@ -1,4 +1,4 @@
-"""What two ranks add to a step, beside one rank on the same cores."""
+"""Measures the time that two ranks add to a step, against one rank on the same cores."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""A scenario's figures, as text and as a table on top of locust's report."""
+"""Formats a scenario's figures as text, and as a table at the top of locust's HTML report."""
 
 import html
 import math
@@ -47,6 +47,8 @@ def _tagged(tag: str, texts: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Summary:
+    """The results of one scenario: a table of figures, with notes below it."""
+
     title: str
     rows: list[Figures]
     notes: list[str]
@@ -58,7 +60,10 @@ class Summary:
         return "\n".join([self.title, *lines, *self.notes])
 
     def above(self, report: str) -> str:
-        """Locust's own tables hold only times, so they have no place for a rate or a share."""
+        """Returns locust's HTML report with this summary inserted at the top.
+
+        Locust's own tables hold only times, so they have no place for a rate or a fraction.
+        """
         head = _tagged("th", [" ".join(heading).strip() for heading in _HEADINGS])
         body = "".join(f"<tr>{_tagged('td', _cells(row))}</tr>" for row in self.rows)
         section = (

@@ -19,9 +19,18 @@ from loadtest.goodput import Figures, Objectives, Stage, overload, saturation
 from loadtest.report import Summary
 from loadtest.servers import running, tailrace
 from loadtest.streams import Endpoint, StreamError
-from loadtest.users import Chat, Eager, Impatient, Load, Long, Reader, Short, Trial
+from loadtest.users import (
+    Chat,
+    Eager,
+    Impatient,
+    Load,
+    Long,
+    ScenarioEnvironment,
+    Short,
+    StreamingUser,
+)
 
-Crowd = dict[type[Reader], int]
+UserMix = dict[type[StreamingUser], int]
 
 _SCENARIOS = ["chat", "long", "impatient", "ramp"]
 _FAILURES_SHOWN = 5
@@ -76,8 +85,8 @@ def _arguments() -> argparse.Namespace:
     return given
 
 
-def _crowds(scenario: str, users: int, max_users: int) -> list[Crowd]:
-    """One for each stage."""
+def _user_mixes(scenario: str, users: int, max_users: int) -> list[UserMix]:
+    """The number of users of each kind, for each stage of a scenario."""
     if scenario == "chat":
         return [{Chat: users}]
     if scenario == "long":
@@ -89,46 +98,47 @@ def _crowds(scenario: str, users: int, max_users: int) -> list[Crowd]:
     return [{Eager: min(2**n, max_users)} for n in doublings]
 
 
-def _run_stage(trial: Trial, runner: Runner, crowd: Crowd) -> list[Figures]:
-    counts = {kind.__name__: users for kind, users in crowd.items()}
-    trial.replies.clear()
-    stage = Stage(time.perf_counter(), trial.load.seconds)
+def _run_stage(environment: ScenarioEnvironment, runner: Runner, mix: UserMix) -> list[Figures]:
+    counts = {kind.__name__: users for kind, users in mix.items()}
+    environment.replies.clear()
+    stage = Stage(time.perf_counter(), environment.load.seconds)
     runner.spawn_users(counts)
     time.sleep(stage.seconds)
     runner.stop_users(counts)  # Waits for the open replies, since those are the slowest.
     return [
-        stage.figures(kind, users, trial.replies[kind], trial.load.objectives)
+        stage.figures(kind, users, environment.replies[kind], environment.load.objectives)
         for kind, users in counts.items()
     ]
 
 
-def _run(scenario: str, crowds: list[Crowd], load: Load, report: Path) -> bool:
-    """Whether nothing failed."""
-    trial = Trial(scenario, load, list(crowds[0]))
-    runner = trial.create_local_runner()
+def _run(scenario: str, mixes: list[UserMix], load: Load, report: Path) -> bool:
+    """Runs one scenario and writes its report. Returns whether nothing failed."""
+    environment = ScenarioEnvironment(scenario, load, list(mixes[0]))
+    runner = environment.create_local_runner()
     runner.greenlet.spawn(stats_history, runner)
     rows: list[Figures] = []
     try:
-        for crowd in crowds:
-            print(f"{scenario}: {sum(crowd.values())} at once ...", file=sys.stderr)
-            rows += _run_stage(trial, runner, crowd)
+        for mix in mixes:
+            print(f"{scenario}: {sum(mix.values())} at once ...", file=sys.stderr)
+            rows += _run_stage(environment, runner, mix)
             if scenario == "ramp" and overload(rows):
                 break
     finally:
         runner.user_greenlets.kill()
         runner.quit()
-    runner.final_user_classes_count = {row.kind: row.users for row in rows}  # For its ratios.
+    # Locust's report computes its user ratios from this.
+    runner.final_user_classes_count = {row.kind: row.users for row in rows}
 
     notes = [f"Objectives: {load.objectives}."]
     if scenario == "ramp":
         notes.append(saturation(rows))
     if runner.cpu_warning_emitted:
         notes.append("Locust itself used a whole core, so the server may be faster than this.")
-    failures = sorted(trial.stats.errors.values(), key=lambda failure: -failure.occurrences)
+    failures = sorted(environment.stats.errors.values(), key=lambda failure: -failure.occurrences)
     notes += [f"FAILED, {f.occurrences} x {f.error}" for f in failures[:_FAILURES_SHOWN]]
     summary = Summary(f"{scenario}: {load.model}, {load.seconds:g} s a stage", rows, notes)
-    locusts = get_html_report(trial, show_download_link=False)  # type: ignore[no-untyped-call]
-    report.write_text(summary.above(locusts), encoding="utf-8")
+    locust_report = get_html_report(environment, show_download_link=False)  # type: ignore[no-untyped-call]
+    report.write_text(summary.above(locust_report), encoding="utf-8")
     print(f"{summary.text()}\nReport: {report}\n", flush=True)
     return not (failures or runner.exceptions)
 
@@ -168,7 +178,10 @@ def main() -> int:
         load = _load(given, url)
         passed = [
             _run(
-                name, _crowds(name, given.users, given.max_users), load, given.out / f"{name}.html"
+                name,
+                _user_mixes(name, given.users, given.max_users),
+                load,
+                given.out / f"{name}.html",
             )
             for name in given.scenario
         ]

@@ -20,6 +20,8 @@ _START_SECONDS = 300
 
 @dataclass(frozen=True)
 class Server:
+    """A running server process, and how long it took to become ready."""
+
     pid: int
     port: int
     ready_seconds: float

@@ -1,4 +1,4 @@
-"""Mixed requests on a KV cache that is too small: a fifth are cancelled, and a tenth invalid."""
+"""Soak test: mixed requests on an undersized KV cache, a fifth cancelled and a tenth invalid."""
 
 import argparse
 import itertools
@@ -48,7 +48,7 @@ Texts = dict[int, tuple[str, str, str | None]]  # By choice: content, arguments,
 
 @dataclass(frozen=True)
 class Job:
-    outcome: str  # As the server should count it.
+    outcome: str  # The outcome that the server should count for this request.
     kind: int
     stream: bool
     chance: float
@@ -72,7 +72,7 @@ def _path(body: Body) -> str:
 
 
 def _ask(port: int, body: Body) -> tuple[set[str], Texts]:
-    """The reply's ids, and its choices."""
+    """Sends a request, and returns the ids in the reply's chunks and the reply's choices."""
     with sent(port, _path(body), body) as connection, connection.getresponse() as response:
         data = response.read()
     if response.status != 200 or (body.get("stream") and not data.endswith(b"[DONE]\n\n")):
@@ -91,8 +91,8 @@ def _ask(port: int, body: Body) -> tuple[set[str], Texts]:
     return {chunk["id"] for chunk in chunks}, dict(texts)
 
 
-def _do(port: int, job: Job, expected: list[Texts]) -> str | None:
-    """Raises if the reply is wrong. Returns the id of one that finished."""
+def _run_job(port: int, job: Job, expected: list[Texts]) -> str | None:
+    """Runs one job, and raises if the reply is wrong. Returns the request id if it finished."""
     body = _body(job.kind) | {"stream": job.stream}
     if job.outcome == "finished":
         ids, texts = _ask(port, body)
@@ -107,7 +107,8 @@ def _do(port: int, job: Job, expected: list[Texts]) -> str | None:
         return None
     body = {name: body[name] for name in ("prompt", "messages", "stream") if name in body}
     with sent(port, _path(body), body | {"max_tokens": 800, "ignore_eos": True}) as connection:
-        if job.stream and job.chance < 0.7:  # While it decodes; the others mostly while queued.
+        # These are cancelled while decoding. The others are mostly cancelled while queued.
+        if job.stream and job.chance < 0.7:
             with connection.getresponse() as response:
                 list(itertools.islice(response, 4 + int(40 * job.chance)))
         else:
@@ -125,7 +126,7 @@ def _settled(port: int) -> Any:
 
 
 def main() -> int:
-    """Exits with 1 if anything is lost, duplicated or kept."""
+    """Exits with 1 if anything is lost, duplicated or leaked."""
     parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--requests", type=int, default=2000)
@@ -140,7 +141,7 @@ def main() -> int:
         expected = [_ask(server.port, _body(kind))[1] for kind in range(_KINDS)]
         before, process = _settled(server.port)["requests"], psutil.Process(server.pid)
         ids, resident, started = [], [], time.perf_counter()
-        for request_id in clients.map(lambda job: _do(server.port, job, expected), jobs):
+        for request_id in clients.map(lambda job: _run_job(server.port, job, expected), jobs):
             ids += [request_id] if request_id else []
             resident.append(process.memory_info().rss / 1e6)
         seconds, runtime = time.perf_counter() - started, _settled(server.port)

@@ -1,4 +1,4 @@
-"""What each drafter gains where drafts succeed and costs where they fail, for one stream."""
+"""Measures each drafter's gain when drafts succeed and its cost when they fail, on one stream."""
 
 import argparse
 import contextlib
@@ -21,10 +21,12 @@ from loadtest.client import sent, verdict
 from loadtest.servers import running, tailrace
 
 _SMALL, _LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-_STARTS = 4  # Of each pair of servers, since two alike differ by a few percent all their lives.
+# How often each pair of servers is started. Identical servers differ by a few percent for as long
+# as they run.
+_STARTS = 4
 _SUBJECTS = ("tides", "bread", "bicycles", "volcanoes", "compilers", "vaccines", "chess", "rain")
 # A DeepSeek-V3 of about 250M parameters. None is published, so its weights are random.
-_PREDICTING = {
+_MTP_CONFIG = {
     "model_type": "deepseek_v3",
     "vocab_size": 49152,
     "hidden_size": 768,
@@ -41,30 +43,32 @@ _PREDICTING = {
 Body = dict[str, object]
 
 
-def _asking(text: str, **fields: object) -> Body:
+def _chat_body(text: str, **fields: object) -> Body:
     return {"messages": [{"role": "user", "content": text}], "temperature": 0, **fields}
 
 
 def _copy(turn: int) -> Body:
-    """A passage of Python's language reference."""
+    """Asks the model to repeat a passage of Python's language reference."""
     names = sorted(name for name, text in topics.items() if len(text) > 3000)
     passage = " ".join(topics[names[turn % len(names)]].split()[20:160])
-    return _asking(f"Repeat this text word for word.\n\n{passage}")
+    return _chat_body(f"Repeat this text word for word.\n\n{passage}")
 
 
 def _explain(turn: int) -> Body:
     subject = _SUBJECTS[turn % len(_SUBJECTS)]
-    return _asking(f"Write a page for a school book about {subject}.", temperature=0.7, top_p=0.9)
+    return _chat_body(
+        f"Write a page for a school book about {subject}.", temperature=0.7, top_p=0.9
+    )
 
 
-def _babble(turn: int) -> Body:
-    """Random draws from the prompt's 100 tokens, so there is always a match, seldom right."""
+def _random_tokens(turn: int) -> Body:
+    """Samples at random from the prompt's 100 tokens, so n-grams match but seldom predict."""
     allowed = random.Random(turn).sample(range(1000, 30000), 100)
     return {"prompt": allowed, "temperature": 5, "logit_bias": dict.fromkeys(allowed, 100)}
 
 
-def _ramble(turn: int) -> Body:
-    """For random weights, on which a drafter and its target have nothing in common."""
+def _for_random_weights(turn: int) -> Body:
+    """A request for models with random weights, where drafter and target have nothing in common."""
     return _explain(turn) | {"top_k": 50}
 
 
@@ -72,13 +76,13 @@ def _ramble(turn: int) -> Body:
 class Task:
     name: str
     body: Callable[[int], Body]
-    least: float | None = None  # Of the ratio to plain decoding.
+    least: float | None = None  # The minimum speed ratio to plain decoding.
     tokens: int = 128
-    turns: int = 2  # For each start.
+    turns: int = 2  # Turns for each start of the servers.
 
 
 def _failing(body: Callable[[int], Body]) -> Task:
-    """Many short turns, since a shared machine's speed drifts within seconds."""
+    """A task whose drafts fail. It takes many short turns, since machine speed drifts quickly."""
     return Task("fail", body, 0.95, tokens=32, turns=32)
 
 
@@ -97,12 +101,15 @@ def _pairs(folder: Path, weights: str) -> Iterator[Pair]:
         sizes = ("--max-model-len", "2048", "--kv-cache-tokens", "4096", "--no-prefix-cache")
         return tailrace(model, "--weights", weights, *sizes, *flags)
 
-    tasks = [Task("copy", _copy, 1.8), Task("explain", _explain), _failing(_babble)]
+    tasks = [Task("copy", _copy, 1.8), Task("explain", _explain), _failing(_random_tokens)]
     yield Pair("ngram", serve(_LARGE), ["--speculate", "ngram"], tasks)
-    draft, failing = ["--speculate", "draft", "--draft-model", _SMALL], _failing(_ramble)
+    draft, failing = (
+        ["--speculate", "draft", "--draft-model", _SMALL],
+        _failing(_for_random_weights),
+    )
     yield Pair("draft", serve(_LARGE), draft, [Task("explain", _explain), Task("copy", _copy)])
     yield Pair("draft", serve(_LARGE, "--load-format", "random"), draft, [failing])
-    (folder / "config.json").write_text(json.dumps(_PREDICTING))
+    (folder / "config.json").write_text(json.dumps(_MTP_CONFIG))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download(_SMALL, name), folder)
     yield Pair(
@@ -127,7 +134,7 @@ def _ask(port: int, body: Body, count: int) -> Reply:
             raise RuntimeError(f"HTTP {response.status}: {response.read().decode()}")
         lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
     *tokens, (_, last) = [(at, json.loads(line.removeprefix(b"data:"))) for at, line in lines]
-    del tokens[: "messages" in body]  # The role.
+    del tokens[: "messages" in body]  # A chat's first chunk holds only the role.
     if len(tokens) != count:
         raise RuntimeError(f"asked for {count} tokens, but {len(tokens)} came")
     drafts = last["usage"].get("completion_tokens_details", {})
@@ -140,7 +147,7 @@ def _ask(port: int, body: Body, count: int) -> Reply:
 
 
 def _measure(pair: Pair, start: int) -> Iterator[tuple[Task, Reply, Reply]]:
-    """Plain and drafted replies. None is thrown away, so the time that it takes to adapt counts."""
+    """Yields plain and drafted replies. None is dropped as warm-up, so the time to adapt counts."""
     commands = {"plain": pair.command, "drafted": pair.command + pair.flags}
     with contextlib.ExitStack() as stack:
         order = sorted(commands, reverse=bool(start % 2))

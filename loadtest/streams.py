@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 Message = dict[str, str]
 
-_SHOWN = 200  # Bytes of a server's complaint.
+_SHOWN = 200  # The bytes of a server's error that a message quotes.
 
 
 class StreamError(Exception):
@@ -20,7 +20,7 @@ class StreamError(Exception):
 
 @dataclass(frozen=True)
 class Patience:
-    """A client hangs up after so many chunks of text, or so many seconds without the first."""
+    """When a client disconnects: after `chunks` chunks of text, or `seconds` without the first."""
 
     chunks: float = math.inf
     seconds: float = math.inf
@@ -28,11 +28,13 @@ class Patience:
 
 @dataclass
 class Reply:
+    """One streamed reply as the client saw it, with times from `time.perf_counter`."""
+
     sent: float
     ended: float = 0
     arrivals: list[float] = field(default_factory=list)  # One for each chunk that held text.
     text: str = ""
-    tokens: int = 0  # From the usage. A reply that has none counts a token for each chunk.
+    tokens: int = 0  # From the usage. Without usage, each chunk counts as one token.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     hung_up: bool = False
@@ -53,6 +55,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A client for one OpenAI-style server."""
+
     url: str  # Without /v1.
     key: str | None
     timeout: float  # For a whole reply.
@@ -64,7 +68,7 @@ class Endpoint:
                 return [model["id"] for model in json.load(response)["data"]]
 
     def chat(self, model: str, messages: list[Message], tokens: int, patience: Patience) -> Reply:
-        """Whatever the server does wrong ends up in the reply's `failure`."""
+        """Streams one chat reply. A server's failure is recorded in `Reply.failure`, not raised."""
         body = {
             "model": model,
             "messages": messages,
@@ -104,7 +108,7 @@ class Endpoint:
     def _read(
         self, connection: http.client.HTTPConnection, reply: Reply, patience: Patience
     ) -> None:
-        socket = connection.sock  # The connection forgets it if the server means to close.
+        socket = connection.sock  # http.client drops this attribute if the server means to close.
 
         def limit() -> float:
             return self.timeout if reply.arrivals else min(self.timeout, patience.seconds)
@@ -119,7 +123,7 @@ class Endpoint:
             with _accepted(connection) as response:
                 while len(reply.arrivals) < patience.chunks:
                     set_deadline()
-                    if _take(response.readline(), reply):
+                    if _parse_line(response.readline(), reply):
                         return
         except TimeoutError:
             if limit() == self.timeout:
@@ -135,8 +139,8 @@ def _accepted(connection: http.client.HTTPConnection) -> http.client.HTTPRespons
     return response
 
 
-def _take(line: bytes, reply: Reply) -> bool:
-    """Whether this line ends the stream."""
+def _parse_line(line: bytes, reply: Reply) -> bool:
+    """Adds one line of the stream to `reply`. Returns whether the line ends the stream."""
     if not line:
         raise StreamError("the stream ended without [DONE]")
     name, _, value = (part.strip() for part in line.partition(b":"))
@@ -155,5 +159,5 @@ def _take(line: bytes, reply: Reply) -> bool:
     return False
 
 
-def _excerpt(said: bytes) -> str:
-    return " ".join(said[:_SHOWN].decode(errors="replace").split())
+def _excerpt(data: bytes) -> str:
+    return " ".join(data[:_SHOWN].decode(errors="replace").split())

@@ -20,11 +20,13 @@ _QUESTION_WORDS = 20
 _SYSTEM_WORDS = 200
 _TURNS = 4
 _RETRY_SECONDS = 0.5
-_ENDLESS = Patience()
+_NEVER_HANG_UP = Patience()
 
 
 @dataclass(frozen=True)
 class Load:
+    """The settings of a load test: the server, the objectives and the shape of the requests."""
+
     endpoint: Endpoint
     model: str
     objectives: Objectives
@@ -34,13 +36,13 @@ class Load:
     long_words: int
 
 
-def _said(role: str, words: int) -> Message:
-    """Unseeded, so that a second run finds nothing of the first in a server's cache."""
+def _random_message(role: str, words: int) -> Message:
+    """A message of random words. It is unseeded, so a second run misses the prefix cache."""
     return {"role": role, "content": " ".join(random.choices(_WORDS, k=words))}
 
 
-class Trial(Environment):
-    """What the users of one scenario share."""
+class ScenarioEnvironment(Environment):
+    """The locust environment of one scenario, which its users share and record replies in."""
 
     def __init__(self, name: str, load: Load, kinds: list[type[User]]) -> None:
         endpoint = load.endpoint
@@ -51,7 +53,7 @@ class Trial(Environment):
             stop_timeout=endpoint.timeout + 1,
         )
         self.load = load
-        self.system_prompt = _said("system", _SYSTEM_WORDS)
+        self.system_prompt = _random_message("system", _SYSTEM_WORDS)
         self.replies: defaultdict[str, list[Reply]] = defaultdict(list)
 
     def record(self, kind: str, reply: Reply) -> None:
@@ -68,9 +70,11 @@ class Trial(Environment):
             self.stats.get(f"{kind}: gap between tokens", "SSE").log(round(gap), 0)
 
 
-class Reader(User):
+class StreamingUser(User):
+    """The base of every kind of user. It streams chat replies, with pauses between them."""
+
     abstract = True
-    environment: Trial
+    environment: ScenarioEnvironment
 
     def on_start(self) -> None:
         time.sleep(random.uniform(0, self.environment.load.seconds / 10))
@@ -78,7 +82,7 @@ class Reader(User):
     def wait_time(self) -> float:
         return random.uniform(0, 2 * self.environment.load.think_seconds)
 
-    def ask(self, messages: list[Message], patience: Patience = _ENDLESS) -> Reply:
+    def ask(self, messages: list[Message], patience: Patience = _NEVER_HANG_UP) -> Reply:
         load = self.environment.load
         # Replies of one length would keep the users in step with each other.
         tokens = round(load.reply_tokens * random.uniform(0.5, 1.5)) or 1
@@ -89,8 +93,8 @@ class Reader(User):
         return reply
 
 
-class Chat(Reader):
-    """Shares a system prompt with every other user, and each turn with its own next one."""
+class Chat(StreamingUser):
+    """Holds multi-turn chats, whose turns share a prefix. All users share one system prompt."""
 
     def on_start(self) -> None:
         super().on_start()
@@ -98,26 +102,30 @@ class Chat(Reader):
 
     @task
     def take_turn(self) -> None:
-        turns = [*self._turns, _said("user", _QUESTION_WORDS)]
+        turns = [*self._turns, _random_message("user", _QUESTION_WORDS)]
         reply = self.ask([self.environment.system_prompt, *turns])
         turns.append({"role": "assistant", "content": reply.text})
         self._turns = [] if reply.failure or len(turns) == 2 * _TURNS else turns
 
 
-class Short(Reader):
+class Short(StreamingUser):
+    """Sends short prompts."""
+
     @task
     def ask_briefly(self) -> None:
-        self.ask([_said("user", _QUESTION_WORDS)])
+        self.ask([_random_message("user", _QUESTION_WORDS)])
 
 
-class Long(Reader):
+class Long(StreamingUser):
+    """Sends long prompts."""
+
     @task
     def ask_at_length(self) -> None:
-        self.ask([_said("user", self.environment.load.long_words)])
+        self.ask([_random_message("user", self.environment.load.long_words)])
 
 
-class Impatient(Reader):
-    """Hangs up in the first half of a reply, or before it if it is slow to start."""
+class Impatient(StreamingUser):
+    """Disconnects in the first half of a reply, or earlier if the first token is slow."""
 
     @task
     def ask_and_leave(self) -> None:
@@ -126,7 +134,7 @@ class Impatient(Reader):
             chunks=random.randint(1, max(1, load.reply_tokens // 2)),
             seconds=random.uniform(0, load.objectives.first_token_ms / 1000),
         )
-        self.ask([_said("user", _QUESTION_WORDS)], patience)
+        self.ask([_random_message("user", _QUESTION_WORDS)], patience)
 
 
 class Eager(Short):

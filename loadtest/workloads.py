@@ -22,12 +22,14 @@ SAMPLING: dict[str, object] = {
 
 
 def random_prompt(rng: random.Random, tokens: int) -> list[int]:
-    """No prefix of it is ever cached."""
+    """Random token ids, so that the prompt never hits the prefix cache."""
     return rng.choices(_TOKEN_IDS, k=tokens)
 
 
 @dataclass(frozen=True)
 class Timing:
+    """When a request was sent, and when its first and last tokens came, in seconds."""
+
     sent: float
     first_token: float
     last_token: float
@@ -59,7 +61,7 @@ def stream(
 
 
 Engine = Callable[[list[list[int]], int], list[Timing]]
-"""Continues all the prompts at once, by so many tokens."""
+"""Runs all the given prompts at once, and generates the given number of tokens for each."""
 
 
 def over_http(port: int, headers: Mapping[str, str] | None = None) -> Engine:
@@ -72,6 +74,8 @@ def over_http(port: int, headers: Mapping[str, str] | None = None) -> Engine:
 
 @dataclass(frozen=True)
 class Workload:
+    """A benchmark shape: concurrent streams, and the prompt and output tokens of each."""
+
     name: str
     streams: int
     prompt: int

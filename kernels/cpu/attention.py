@@ -1,4 +1,4 @@
-"""The caches, and the kernels that write and read them."""
+"""The CPU's KV caches, and the kernels that write and read them."""
 
 import mmap
 from collections.abc import Sequence
@@ -15,12 +15,16 @@ from tailrace.kernels.interface import BLOCK_SIZE, Batch, CacheShape, Heads, Lat
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
+    """One layer's KV cache. `memory` is the allocation that all layers share."""
+
     native: Any
     memory: Tensor
     shape: CacheShape
 
 
 class Attention(NativeDevice):
+    """The part of `CpuKernels` that allocates caches and runs attention and the indexer."""
+
     def __init__(self, kernel_set: str, threads: int) -> None:
         super().__init__(kernel_set, threads)
         self._indexed = 0
@@ -42,7 +46,7 @@ class Attention(NativeDevice):
 
     def block_bytes(self, shape: CacheShape) -> int:
         # A block holds all its layers, so only blocks in use are resident. An odd number of pages
-        # keeps one layer's blocks from all falling into the same sets of the processor's cache.
+        # keeps one layer's blocks from all mapping to the same CPU cache sets.
         return (-(-shape.layers * self._layer_bytes(shape) // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> list[LayerCache]:

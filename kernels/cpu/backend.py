@@ -1,4 +1,4 @@
-"""The kernel interface over the native extension."""
+"""Implements the kernel interface with the native C++ extension."""
 
 import torch
 from torch import Tensor
@@ -10,12 +10,12 @@ from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, Norm, S
 
 
 def runnable_sets() -> list[str]:
-    """The kernel sets that this processor can run, best first."""
+    """The kernel sets (builds for one instruction set) that this processor runs, best first."""
     return list(extension("portable").runnable_sets())
 
 
 class CpuKernels(CodedProducts, Attention):
-    """Adds the kernels that treat each token by itself, and the sampler."""
+    """The CPU back end. This class adds the per-token kernels and the sampler to its bases."""
 
     def __init__(self, kernel_set: str, threads: int) -> None:
         if kernel_set not in runnable_sets():

@@ -1,4 +1,4 @@
-"""Trellis-coded experts: the search for their code, and the products straight from it."""
+"""Trellis-coded experts on the CPU: encoding weights, and multiplying by the coded form."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,16 +15,20 @@ from tailrace.kernels.trellis import ATOM, STREAMS, Code, CodedWeights, rotation
 
 @dataclass(frozen=True, slots=True)
 class PackedCode:
+    """One layer's trellis-coded experts, in the native layout."""
+
     shape: ExpertShape
     native: Any
     memory: list[Tensor]
 
 
 class CodedProducts(Products):
-    def encode(self, values: Tensor, code: Code) -> Tensor:
-        """The code nearest to `values` [..., steps, STREAMS], which become its levels.
+    """The part of `CpuKernels` that encodes, packs and runs trellis-coded experts."""
 
-        It is [..., steps / 8, bits, STREAMS].
+    def encode(self, values: Tensor, code: Code) -> Tensor:
+        """Encodes `values` [..., steps, STREAMS], and overwrites them with the chosen levels.
+
+        Returns the nearest code, as [..., steps / 8, bits, STREAMS].
         """
         *stack, steps, _ = values.shape
         expect(values, *stack, steps // 8 * 8, STREAMS)

@@ -1,4 +1,4 @@
-"""The native extension's threads and tape. Checks buffers, and gives their addresses."""
+"""Loads the native extension, checks the buffers that are passed to it, and records tapes."""
 
 import importlib
 from collections.abc import Callable
@@ -29,6 +29,8 @@ def at_most(what: str, value: int, limit: int) -> None:
 
 
 class NativeDevice(SynchronousKernels):
+    """The base of `CpuKernels`. It owns the native thread pool and the tape being recorded."""
+
     def __init__(self, kernel_set: str, threads: int) -> None:
         self._native = extension(kernel_set)
         self._device = self._native.Device(threads)
@@ -36,6 +38,7 @@ class NativeDevice(SynchronousKernels):
         self._tape: Tape | None = None
 
     def _at(self, buffer: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+        """Checks a buffer and returns its address, or 0 for None."""
         if buffer is None:
             return 0
         if buffer.dtype is not dtype or not buffer.is_contiguous():
@@ -44,6 +47,7 @@ class NativeDevice(SynchronousKernels):
         return buffer.data_ptr()
 
     def _keep(self, buffer: Tensor) -> None:
+        """During a capture, makes the tape keep `buffer` alive."""
         if self._tape is not None:
             self._tape.buffers[buffer.data_ptr()] = buffer
 

@@ -18,7 +18,7 @@ def map_bytes(size: int) -> Tensor:
 
 
 class Arena:
-    """Lays matrices end to end: most are smaller than a huge page, and are read in order."""
+    """Allocates matrices contiguously: most are smaller than a huge page, and are read in order."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)

@@ -16,7 +16,7 @@ from tailrace.kernels.interface import SIGMOID_TERMS, ExpertShape, Routing
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    """One matrix, or a stack of `count`."""
+    """One matrix, or a stack of `count` matrices, in the native layout."""
 
     native: Any
     memory: Tensor
@@ -28,6 +28,8 @@ class PackedMatrix:
 
 @dataclass(frozen=True, slots=True)
 class PackedExperts:
+    """One layer's experts: `expand` is the gate and up projections, and `reduce` is down."""
+
     shape: ExpertShape
     expand: PackedMatrix
     reduce: PackedMatrix
@@ -42,10 +44,13 @@ def _interleave(weight: Tensor, run: int) -> Tensor:
 
 
 class Products(NativeDevice):
+    """The part of `CpuKernels` that packs matrices and runs matmuls, embeddings and experts."""
+
     def __init__(self, kernel_set: str, threads: int) -> None:
         super().__init__(kernel_set, threads)
         self._arena = Arena()
-        self._scratch_needs: list[Callable[[int], int]] = []  # Bytes, by a step's tokens.
+        # Each function maps a step's token count to the bytes of scratch that one matrix needs.
+        self._scratch_needs: list[Callable[[int], int]] = []
         self._product_scratch = torch.empty(0, dtype=torch.uint8)
 
     def _format(self, dtype: torch.dtype) -> Any:
@@ -54,7 +59,7 @@ class Products(NativeDevice):
     def _allocate(
         self, weight: Tensor, count: int, int8: bool, damping: Tensor | None = None
     ) -> PackedMatrix:
-        """Room for `count` matrices like `weight`."""
+        """Allocates room for `count` matrices with the shape of `weight`."""
         outputs, inputs = weight.shape
         stored = self._format(torch.int8 if int8 else weight.dtype)
         native = self._native.Matrix(stored, outputs, inputs, count)

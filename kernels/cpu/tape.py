@@ -1,4 +1,4 @@
-"""The CPU's graph: native kernel launches over fixed buffers, replayed in one call."""
+"""The tape, which is the CPU's counterpart of a CUDA graph."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +26,8 @@ class _ViewsOnly(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 class Tape:
+    """Native kernel launches over fixed buffers, recorded once and replayed in one call."""
+
     def __init__(self, device: Any, launches: Any) -> None:
         self._device = device
         self._launches = launches
@@ -37,7 +39,7 @@ class Tape:
         return {"kernel": len(self._launches)}
 
     def record(self, region: Callable[[], None]) -> None:
-        """Kernels are only recorded here, not run."""
+        """Records the kernels that `region` launches, without running them."""
         self._device.record(self._launches)
         try:
             with _ViewsOnly():  # type: ignore[no-untyped-call]

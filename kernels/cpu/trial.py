@@ -1,4 +1,4 @@
-"""A quick trial of a kernel set on this processor, for `tailrace doctor`."""
+"""Checks a CPU kernel set against the reference kernels, for `tailrace doctor`."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def _results(kernels: Kernels[Any, Any]) -> dict[str, Tensor]:
 
 
 def disagreement(kernel_set: str) -> str | None:
-    """The first kernel whose results are not the reference's."""
+    """Returns the name of the first kernel that disagrees with the reference, or None."""
     expected = _results(ReferenceKernels())
     for name, result in _results(CpuKernels(kernel_set, 2)).items():
         if not (result - expected[name]).norm() <= _TOLERANCE * expected[name].norm():

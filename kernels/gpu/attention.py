@@ -1,8 +1,9 @@
 """Causal attention over the paged KV cache.
 
 The queries that share a KV head are numbered token * group + member, and a program takes a tile of
-them from one entry. Tiles of keys start at fixed positions, and one that a query can't see leaves
-its sums exactly as they were. So without splits, a query's bits depend only on its own position.
+them from one entry. Tiles of keys start at fixed positions, and a tile that a query can't see
+leaves that query's sums exactly unchanged. So unless keys are split among programs (split-KV), a
+query's result is bit for bit independent of the batch.
 """
 
 import math
@@ -19,7 +20,7 @@ from tailrace.kernels.interface import Batch, Heads
 MAX_HEAD_DIM = 256
 _MOST_SPLITS = 32
 _DECODE_QUERIES = 16
-_PARTIAL_FLOATS = 32 * (512 + 4)  # What one program of latent attention leaves, at its largest.
+_PARTIAL_FLOATS = 32 * (512 + 4)  # The largest partial result of one latent attention program.
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not NaN.
 
@@ -28,8 +29,10 @@ NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not N
 def _find_tile(
     starts: tl.tensor, entries: tl.tensor, GROUP: tl.constexpr, TILE_Q: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This program's entry, and its tile in it. Entry e's first tile is its first query // TILE_Q
-    + e, which leaves every entry enough tiles, and some of them one to spare.
+    """Returns this program's entry, and the index of its tile within that entry.
+
+    Entry e starts at tile (its first query // TILE_Q + e). This gives every entry enough tiles, and
+    some entries one spare tile.
     """
     low, high = entries * 0, entries
     while high - low > 1:
@@ -41,7 +44,10 @@ def _find_tile(
 
 @triton.jit
 def absorb(sums: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Adds a tile of keys to each query's top score, sum of weights and sum of values."""
+    """One step of online softmax: adds a tile of keys to each query's running sums.
+
+    `sums` is the top score, the sum of weights and the weighted sum of values.
+    """
     top, weight_sum, total = sums
     new_top = tl.maximum(top, tl.max(scores, 1))
     shrink, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
@@ -58,7 +64,7 @@ def finish(
     sums: tl.tuple,
     DIM: tl.constexpr,
 ) -> None:
-    """Writes the result, or this split's part of it. Splits are the grid's last axis."""
+    """Writes the result, or this split's partial result. Splits are the grid's last axis."""
     top, weight_sum, total = sums
     split, splits = tl.program_id(2), tl.num_programs(2)
     d = tl.arange(0, total.shape[1])[None, :]
@@ -66,7 +72,7 @@ def finish(
     if splits == 1:
         tl.store(out + (query * DIM)[:, None] + d, total / weight_sum[:, None], written)
     elif partials is not None:
-        # Each is DIM sums, then the top score and the sum of weights.
+        # A partial result is DIM sums, then the top score and the sum of weights.
         partial = partials + (query * splits + split) * (DIM + 4)
         tl.store(partial[:, None] + d, total, written)
         tl.store(partial + DIM, top, is_query)
@@ -97,7 +103,7 @@ def attend_kernel(
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if DECODE:  # Each token by itself, whatever the entries are.
+    if DECODE:  # Every token is handled as an entry of its own.
         start = tl.program_id(0) // tl.cdiv(GROUP, TILE_Q)
         end, tile = start + 1, tl.program_id(0) % tl.cdiv(GROUP, TILE_Q)
     else:
@@ -167,12 +173,12 @@ def merge_kernel(
 
 
 def scratch_floats(multiprocessors: int) -> int:
-    """Splits stop at a fixed number of programs, whatever the model."""
+    """The scratch for split-KV. Splits are capped by program count, so it fits any model."""
     return _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors * _PARTIAL_FLOATS
 
 
 def count_splits(launch: Launcher, programs: int) -> int:
-    """As many as bring `programs` up to what keeps the device busy."""
+    """The number of KV splits that multiplies `programs` up to enough to fill the GPU."""
     wanted = _PROGRAMS_PER_MULTIPROCESSOR * launch.device.multiprocessors
     return max(1, min(_MOST_SPLITS, wanted // programs))
 
@@ -199,11 +205,11 @@ def attend(
     batch: Batch,
     scratch: Tensor | None,
 ) -> None:
-    """Without `scratch`, decode steps run the very kernel that prompts do, and no key is split."""
+    """Without `scratch`, decode steps run the same kernel as prefill, with no split-KV."""
     kv_heads, dim = cache.shape[2:]
     entries, group = len(batch.entry_rows), heads.count // kv_heads
     decode = scratch is not None and len(qkv) == entries
-    wide = padded(dim) * qkv.itemsize > 256  # Smaller tiles then, to fit in shared memory.
+    wide = padded(dim) * qkv.itemsize > 256  # Wide heads need smaller tiles to fit shared memory.
     tile_q = _DECODE_QUERIES if decode or qkv.itemsize == 4 else 64
     if decode:
         programs = entries * tiles(group, tile_q)

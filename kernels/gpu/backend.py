@@ -1,4 +1,4 @@
-"""The kernel interface over the Triton kernels and one device's queue."""
+"""Implements the kernel interface with Triton kernels on one GPU."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -47,6 +47,8 @@ from tailrace.kernels.trellis import CodedWeights
 
 
 class GpuKernels:
+    """The GPU back end. It owns the scratch buffers, and queues every kernel on a `Device`."""
+
     name = "gpu-triton"
     asynchronous = True
     int8_bytes = 1 + 4 / matrix.GROUP
@@ -112,7 +114,7 @@ class GpuKernels:
         return torch.zeros(blocks * BLOCK_SIZE, width, dtype=self._cache_dtype, device=self.device)
 
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
-        # The old scratch goes first, since there may be no room for both.
+        # The old scratch is freed first, since there may be no room for both.
         self._sampler_scratch = self._expert_scratch = self._index_scores = self._partials = None
         self._coded_scratch = None
         self._sampler_scratch = Scratch.allocate(picks, vocab, self.device)
@@ -154,7 +156,7 @@ class GpuKernels:
 
     @property
     def variants(self) -> int:
-        """Kernels compiled so far."""
+        """The number of kernel variants compiled so far."""
         return len(self._launch.variants)
 
     def profile(self) -> None:

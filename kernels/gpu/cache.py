@@ -1,4 +1,4 @@
-"""Rotates heads and writes the caches. A layer's KV cache is [slots, 2, kv_heads, head_dim]."""
+"""Applies RoPE and writes the caches. A layer's KV cache is [slots, 2, kv_heads, head_dim]."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ _TILE = 1024
 
 @triton.jit
 def _finite(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    """A value that a query may not see still meets a weight of zero, so it must be finite."""
+    """A masked value is still multiplied by a weight of zero, so cached values must be finite."""
     return tl.where(x > -LARGEST, tl.minimum(x, LARGEST), -LARGEST)
 
 

@@ -1,7 +1,8 @@
 """Runs each GPU kernel beside its reference, on the same inputs, and raises at the first mismatch.
 
-Rounding never builds up from op to op, so the tolerance is tight for a model of any depth. For
-the same reason, the ops after a choice of experts or positions are given the kernel's own choice.
+Rounding errors never accumulate from op to op, so the tolerance is tight for a model of any depth.
+For the same reason, the ops that follow a choice of experts or positions are given the GPU kernel's
+choice, not the reference's.
 """
 
 from collections.abc import Callable, Mapping
@@ -31,30 +32,30 @@ from tailrace.kernels.interface import (
 from tailrace.kernels.reference import coded
 from tailrace.kernels.reference.backend import DenseExperts, ReferenceKernels
 
-_TOLERANCE = 0.03  # Of a row's length. Rounding to bf16 costs a tenth of it.
-_SLICE = 1 << 24  # Weights that are widened at a time.
-_SHORT_LIST = 16  # Positions: well below the longest context of the self-check.
+_TOLERANCE = 0.03  # Relative to a row's L2 norm. Rounding to bf16 uses a tenth of it.
+_SLICE = 1 << 24  # Weights that are converted to float32 at a time.
+_SHORT_LIST = 16  # A top-k for the indexer, well below the self-check's longest context.
 _T = TypeVar("_T")
 
 
 class MismatchError(Exception):
-    pass
+    """A GPU kernel's result differs from the reference's."""
 
 
 def row_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest distance between two rows, over the expected one's length; infinite for NaN."""
+    """The largest relative L2 error of any row. A NaN counts as an infinite error."""
     actual, expected = (x.cpu().float().reshape(len(x), -1) for x in (actual, expected))
     errors = (actual - expected).square().sum(1).sqrt() / (expected.square().sum(1).sqrt() + 1e-3)
     return float(errors.nan_to_num(torch.inf).max())
 
 
-def _twin(value: _T) -> _T:
+def _host_copy(value: _T) -> _T:
     """A copy on the host, with activations in float32."""
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.is_floating_point() else value.dtype
         return cast(_T, value.to("cpu", dtype, copy=True))
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: _twin(getattr(value, f.name)) for f in fields(value)})
+        return replace(value, **{f.name: _host_copy(getattr(value, f.name)) for f in fields(value)})
     return value
 
 
@@ -74,7 +75,7 @@ def _parts(matrix: Matrix) -> list[Any]:
 
 
 class _Reference(ReferenceKernels):
-    """Multiplies on the device, by a `_Part`, since the weights would take long to copy."""
+    """Reference kernels that multiply by a `_Part` on the GPU, since copying weights is slow."""
 
     def linear(self, out: Tensor, x: Tensor, matrix: Any) -> None:
         whole, width = matrix.matrix, out.shape[1]
@@ -86,7 +87,11 @@ class _Reference(ReferenceKernels):
 
 
 class CheckedKernels:
-    """Has the ops of a step. `places` names the part of the model that a norm begins, by its id."""
+    """Stands in for `GpuKernels` during a step, and checks each op against the reference.
+
+    `places` maps the id() of a `Norm` to the name of the part of the model that starts with it.
+    Errors quote that name.
+    """
 
     def __init__(
         self, kernels: GpuKernels, places: Mapping[int, str], rows: int, captured: bool
@@ -110,7 +115,7 @@ class CheckedKernels:
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         self._place = self._places.get(id(norm), self._place)
-        self._both("norm", out, residual, delta, norm)
+        self._run_both("norm", out, residual, delta, norm)
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._multiply("linear", out, x, matrix)
@@ -121,7 +126,7 @@ class CheckedKernels:
     def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
         self._kernels.route(choices, weights, logits, rule)
         self._kernels.synchronize()
-        routed = _twin(choices), _twin(logits), _twin(rule)
+        routed = _host_copy(choices), _host_copy(logits), _host_copy(rule)
         if not routed_well(*routed):
             raise self._mismatch("route", "chooses other experts than the reference")
         self._compare("route", weights, weights_for(*routed))
@@ -144,25 +149,30 @@ class CheckedKernels:
         self._compare("mix_coded", out, expected)
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
-        self._both("rotate", x, rope[: int(positions.max()) + 1], positions)
+        self._run_both("rotate", x, rope[: int(positions.max()) + 1], positions)
 
     def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:
         expected = _first_blocks(cache, slots // BLOCK_SIZE)
-        self._reference.scatter(expected, _twin(x), _twin(slots))
+        self._reference.scatter(expected, _host_copy(x), _host_copy(slots))
         self._kernels.scatter(cache, x, slots)
         self._compare_caches("scatter", cache, expected)
 
     def index(
         self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
     ) -> None:
-        twin, lists = self._on_host(batch), [out]
-        inputs = _twin(queries), _twin(gains), _first_blocks(keys, twin.state.block_table)
-        if twin.positions.max() < out.shape[1]:  # All of the context fits, and nothing is ranked.
+        host_batch, lists = self._on_host(batch), [out]
+        inputs = (
+            _host_copy(queries),
+            _host_copy(gains),
+            _first_blocks(keys, host_batch.state.block_table),
+        )
+        # The whole context fits in `out`, so nothing is ranked. A shorter list tests the ranking.
+        if host_batch.positions.max() < out.shape[1]:
             lists.append(out.new_zeros(len(out), _SHORT_LIST))
         for listed in lists:
             self._kernels.index(listed, queries, gains, keys, batch)
             self._kernels.synchronize()
-            if not indexed_well(_twin(listed), *inputs, twin):
+            if not indexed_well(_host_copy(listed), *inputs, host_batch):
                 raise self._mismatch("index", "lists other positions than the reference")
 
     def attend_latent(
@@ -175,32 +185,42 @@ class CheckedKernels:
         chosen: Tensor | None,
         batch: Batch,
     ) -> None:
-        expected, twin = _twin(out), self._on_host(batch)
-        parts = (_first_blocks(x, twin.state.block_table) for x in (cache.plain, cache.rotary))
+        expected, host_batch = _host_copy(out), self._on_host(batch)
+        parts = (
+            _first_blocks(x, host_batch.state.block_table) for x in (cache.plain, cache.rotary)
+        )
         self._reference.attend_latent(
-            expected, _twin(plain), _twin(rotary), Latents(*parts), scale, _twin(chosen), twin
+            expected,
+            _host_copy(plain),
+            _host_copy(rotary),
+            Latents(*parts),
+            scale,
+            _host_copy(chosen),
+            host_batch,
         )
         self._kernels.attend_latent(out, plain, rotary, cache, scale, chosen, batch)
         self._compare("attend_latent", out, expected)
 
     def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
-        twin_qkv, twin = _twin(qkv), self._on_host(batch)
-        twin_cache = _first_blocks(cache, twin.state.block_table)
-        rope = None if heads.rope is None else heads.rope[: len(twin_cache)]
-        self._reference.store_kv(twin_qkv, twin_cache, _twin(replace(heads, rope=rope)), twin)
+        host_qkv, host_batch = _host_copy(qkv), self._on_host(batch)
+        host_cache = _first_blocks(cache, host_batch.state.block_table)
+        rope = None if heads.rope is None else heads.rope[: len(host_cache)]
+        self._reference.store_kv(
+            host_qkv, host_cache, _host_copy(replace(heads, rope=rope)), host_batch
+        )
         self._kernels.store_kv(qkv, cache, heads, batch)
-        self._compare("store_kv", qkv, twin_qkv)
-        self._compare_caches("store_kv", cache, twin_cache)
+        self._compare("store_kv", qkv, host_qkv)
+        self._compare_caches("store_kv", cache, host_cache)
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
-        expected, twin = _twin(out), self._on_host(batch)
-        twin_cache = _first_blocks(cache, twin.state.block_table)
-        self._reference.attend(expected, _twin(qkv), twin_cache, heads, twin)
+        expected, host_batch = _host_copy(out), self._on_host(batch)
+        host_cache = _first_blocks(cache, host_batch.state.block_table)
+        self._reference.attend(expected, _host_copy(qkv), host_cache, heads, host_batch)
         self._kernels.attend(out, qkv, cache, heads, batch)
         self._compare("attend", out, expected)
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
-        self._both("activate", out, x, kind)
+        self._run_both("activate", out, x, kind)
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         self._kernels.select(out, x, indices)
@@ -209,23 +229,25 @@ class CheckedKernels:
 
     def sample(self, out: Tensor, logits: Tensor, vocab: int, batch: Batch, greedy: bool) -> None:
         self._place, self._sampled = "the sampler", self._on_host(batch, tables=True)
-        expected, after = _twin(out), _twin(self._sampled)
-        self._reference.sample(expected, _twin(logits), vocab, after, greedy=False)
+        expected, after = _host_copy(out), _host_copy(self._sampled)
+        self._reference.sample(expected, _host_copy(logits), vocab, after, greedy=False)
         self._kernels.sample(out, logits, vocab, batch, greedy)
         self._compare("sample", out, expected)
         self._compare_rows("sample", batch, after)
 
     def accept(self, samples: Tensor, batch: Batch) -> None:
         self._place, after = "the sampler", self._on_host(batch, tables=True)
-        self._reference.accept(_twin(samples), after)
+        self._reference.accept(_host_copy(samples), after)
         self._kernels.accept(samples, batch)
         self._compare_rows("accept", batch, after)
 
     def rank(self, out: Tensor, logits: Tensor, vocab: int, targets: Tensor, tops: Tensor) -> None:
         self._place = "the logprobs"
-        self._kernels.synchronize()  # The uploads.
-        expected = _twin(out)
-        self._reference.rank(expected, _twin(logits), vocab, _twin(targets), _twin(tops))
+        self._kernels.synchronize()  # Waits for pending uploads.
+        expected = _host_copy(out)
+        self._reference.rank(
+            expected, _host_copy(logits), vocab, _host_copy(targets), _host_copy(tops)
+        )
         self._kernels.rank(out, logits, vocab, targets, tops)
         self._compare("rank", out[:, :1], expected[:, :1])
         self._compare("rank", out[:, 1].int(), expected[:, 1].int())
@@ -233,41 +255,44 @@ class CheckedKernels:
         self._compare("rank", out[:, 2::2].int(), expected[:, 2::2].int())
 
     def draw(self, logits: Tensor, vocab: int) -> list[int]:
-        """What the reference draws from these logits, for the latest `sample`'s first picks."""
+        """The tokens that the reference samples from `logits`, for the first picks of a batch.
+
+        The batch is that of the latest call to `sample`.
+        """
         tokens = torch.zeros(len(logits), dtype=torch.int32)
-        batch = _twin(replace(self._sampled, picks=self._sampled.picks[: len(logits)]))
-        self._reference.sample(tokens, _twin(logits), vocab, batch, greedy=False)
+        batch = _host_copy(replace(self._sampled, picks=self._sampled.picks[: len(logits)]))
+        self._reference.sample(tokens, _host_copy(logits), vocab, batch, greedy=False)
         return tokens.tolist()
 
     def _on_host(self, batch: Batch, tables: bool = False) -> Batch:
-        """Its tables are large, and empty unless asked for."""
-        self._kernels.synchronize()  # The uploads.
+        """Copies a batch to the host. Its `Tables` are large, and left empty unless `tables`."""
+        self._kernels.synchronize()  # Waits for pending uploads.
         rows, whole = self._rows if tables else 0, batch.tables
         cut = Tables(whole.counts[:rows], whole.biases[:rows], whole.masks[: None if tables else 0])
         state = replace(batch.state, block_table=batch.state.block_table[: self._rows])
-        return _twin(replace(batch, state=state, tables=cut))
+        return _host_copy(replace(batch, state=state, tables=cut))
 
     def _multiply(self, op: str, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         expected = torch.empty_like(out, dtype=torch.float32)
         self._reference.linear_heads(expected, x.float(), _parts(matrix))
         launch: Callable[[], None] = partial(getattr(self._kernels, op), out, x, matrix)
         # cuBLAS may round differently in a graph. That is enough to swap two experts that nearly
-        # tie, after which this step's logits would be far from the replayed one's.
+        # tie, after which this step's logits would be far from those of the replayed step.
         if self._captured:
             launch = self._kernels.capture(launch).replay
         launch()
         self._compare(op, out, expected)
 
-    def _both(self, op: str, *arguments: Any) -> None:
-        twins = [_twin(argument) for argument in arguments]
-        getattr(self._reference, op)(*twins)
+    def _run_both(self, op: str, *arguments: Any) -> None:
+        copies = [_host_copy(argument) for argument in arguments]
+        getattr(self._reference, op)(*copies)
         getattr(self._kernels, op)(*arguments)
-        for actual, expected in zip(arguments, twins, strict=True):
+        for actual, expected in zip(arguments, copies, strict=True):
             if isinstance(actual, Tensor):
                 self._compare(op, actual, expected)
 
     def _compare_caches(self, op: str, cache: Tensor, expected: Tensor) -> None:
-        """Apart from the block that all padding writes to, in no order."""
+        """Skips block 0, which all padding tokens write to in no defined order."""
         if len(expected) > BLOCK_SIZE:
             self._compare(op, cache[BLOCK_SIZE : len(expected)], expected[BLOCK_SIZE:])
 

@@ -1,7 +1,8 @@
-"""Judges what `route` and `index` chose, on the host.
+"""Checks, on the host, the experts that `route` chose and the positions that `index` chose.
 
-Two scores that differ only by rounding may fall either way, and what follows then differs by far
-more than rounding. So a choice is right unless a candidate that it passed over is surely better.
+Two scores that differ only by rounding may be ranked either way, and later results then differ by
+far more than rounding. So a choice passes unless an unchosen candidate is better by more than a
+margin.
 """
 
 from dataclasses import replace
@@ -12,9 +13,10 @@ from torch import Tensor
 from tailrace.kernels.interface import BLOCK_SIZE, Batch, Routing
 from tailrace.kernels.reference import routing
 
-# Of the size of a score's terms. Kernel and judge both work in float32, from the same inputs.
+# Relative to the magnitude of a score's terms. The kernel and this check both work in float32, from
+# the same inputs.
 _ROUTING_MARGIN, _INDEX_MARGIN = 1e-5, 1e-4
-_FLUSHED = 1e-36  # A GPU may take a smaller score for zero.
+_FLUSHED = 1e-36  # A GPU may flush a smaller score to zero.
 
 
 def routed_well(choices: Tensor, logits: Tensor, rule: Routing) -> bool:
@@ -44,7 +46,10 @@ def routed_well(choices: Tensor, logits: Tensor, rule: Routing) -> bool:
 
 
 def weights_for(choices: Tensor, logits: Tensor, rule: Routing) -> Tensor:
-    """The reference's, under a bias that makes it choose the same. No score is above 1."""
+    """The reference's routing weights for `choices`.
+
+    A bias forces the reference to make the same choices. Steps of 2 suffice, as no score exceeds 1.
+    """
     active = choices.shape[1]
     ranks = 2.0 * torch.arange(active, 0, -1).expand(choices.shape)
     bias = torch.zeros_like(logits).scatter(1, choices.long(), ranks)
@@ -55,7 +60,7 @@ def indexed_well(out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batc
     for t, position in enumerate(batch.positions.tolist()):
         past, listed = torch.arange(position + 1), out[t, : position + 1]
         kept = torch.isin(past, listed)
-        if not past[kept].equal(listed.long()):  # Visible, distinct and rising.
+        if not past[kept].equal(listed.long()):  # Positions must be visible, distinct and sorted.
             return False
         if kept.all():
             continue

@@ -1,7 +1,7 @@
-"""Trellis-coded experts as two grouped products, which decode each block as they multiply by it.
+"""Trellis-coded experts as two grouped matmuls, which decode each block as they multiply by it.
 
-Pairs are grouped as in experts.py. A program of the first product takes one atom, so it also
-activates, rotates and quantizes what the second one reads.
+(Token, expert) pairs are grouped as in experts.py. A program of the first matmul computes one whole
+atom, so it can also activate, rotate and quantize the inputs of the second.
 """
 
 from collections.abc import Collection
@@ -27,8 +27,10 @@ _SHORT, _TALL = 16, 64
 
 @dataclass(frozen=True, slots=True)
 class CodedExperts:
+    """One layer's trellis-coded experts on the GPU."""
+
     shape: ExpertShape
-    weights: CodedWeights  # As it is stored.
+    weights: CodedWeights  # In the package's own layout.
     tables: Tensor  # [2, 16] int8: coarse, then fine
 
     @classmethod
@@ -53,16 +55,16 @@ def _sizes(tokens: int, shape: ExpertShape) -> tuple[int, ...]:
 
 @dataclass(frozen=True, slots=True)
 class CodedScratch:
-    """Flat, since models of several shapes may share it."""
+    """The scratch of `mix`. Buffers are flat, since experts of several shapes may share them."""
 
     starts: Tensor
     order: Tensor
-    chosen: Tensor  # [pairs]: each one's expert, or beyond them all if it is not taken
+    chosen: Tensor  # [pairs]: each pair's expert, or the expert count if the pair is skipped
     inputs: Tensor  # [tokens * padded], or as many bytes of int8
     activated: Tensor  # [pairs * intermediate], likewise
-    input_units: Tensor  # Of each group of int8.
+    input_units: Tensor  # The scale of each int8 group.
     activated_units: Tensor
-    reduced: Tensor  # [pairs * padded]: unscaled, so it may be beyond float16
+    reduced: Tensor  # [pairs * padded]: unscaled, so it may overflow float16
 
     @classmethod
     def allocate(cls, tokens: int, shapes: Collection[ExpertShape], like: Tensor) -> Self:
@@ -77,7 +79,7 @@ class CodedScratch:
 
 @triton.jit
 def _sylvester() -> tl.tensor:
-    """Of order 32. That of a lower order is its top left corner."""
+    """The Hadamard matrix of order 32. Those of lower orders are its top left corners."""
     both = tl.arange(0, _ATOM)[:, None] & tl.arange(0, _ATOM)[None, :]
     both ^= both >> 4
     both ^= both >> 2
@@ -96,7 +98,10 @@ def _rotate(run: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def _store_groups(
     out: tl.tensor, units: tl.tensor, groups: tl.tensor, x: tl.tensor, has_group: tl.tensor
 ) -> None:
-    """Each row of `x` is a group of 32, and `groups` [rows, 1] numbers them."""
+    """Stores each row of `x` as the group of 32 that `groups` [rows, 1] names.
+
+    With `units`, the group is quantized to int8, and its scale is stored there.
+    """
     if units is not None:
         unit = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / 127, 1e-30)
         # A maximum may skip a NaN, which must not become an ordinary number.
@@ -109,17 +114,20 @@ def _store_groups(
 def _decode(
     block: tl.tensor, block_number: tl.tensor, tables: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    """The levels of [inputs, outputs]. The block before it in its streams lies just before it."""
+    """Decodes one block into levels [inputs, outputs].
+
+    The preceding block of its streams must lie just before it in memory.
+    """
     at = block + tl.arange(0, _STREAMS)
     follows = tl.zeros((_STREAMS,), tl.int32) < block_number
-    # Two bytes of that block, then this one's.
+    # Each stream's last two bytes from the preceding block, then its bytes from this one.
     stream = tl.load(at - 2 * _STREAMS, follows, 0).to(tl.int64)
     stream |= tl.load(at - _STREAMS, follows, 0).to(tl.int64) << 8
     for byte in tl.static_range(BITS):
         stream |= tl.load(at + byte * _STREAMS).to(tl.int64) << 16 + 8 * byte
     shifts = (tl.arange(0, 8)[None, :, None] + 1) * BITS + 4
     window = (tl.reshape(stream, (_ATOM, 1, 4)) >> shifts).to(tl.int32)
-    if BITS == 4:  # trellis.TAPS, less the masks that the last one makes needless.
+    if BITS == 4:  # trellis.TAPS, without the masks that the final `& 15` makes redundant.
         coarse, fine = (window >> 8) + 2 * (window >> 4) + window, window >> 4
     else:
         second, third = window >> 6 & 7, window >> 3 & 7
@@ -300,7 +308,7 @@ def mix(
     experts: CodedExperts,
     call: CodedCall,
     scratch: CodedScratch,
-    invariant: bool,
+    deterministic: bool,
 ) -> None:
     shape, own, chosen = experts.shape, experts.weights, scratch.chosen
     _, atoms, matrices, blocks, bits, _ = own.codes.shape
@@ -310,9 +318,9 @@ def mix(
     if call.a8:
         inputs = scratch.inputs.view(torch.int8), scratch.input_units
         activated = scratch.activated.view(torch.int8), scratch.activated_units
-    # Warm-up stops short of the largest steps, so the tile must settle well before them.
+    # Warm-up doesn't run the largest steps, so the tile shape must stop changing well below them.
     short = len(x) < MANY_TOKENS and tiles(pairs, shape.count) <= _SHORT
-    rows = _SHORT if short and not invariant else _TALL
+    rows = _SHORT if short and not deterministic else _TALL
     runs, row_tiles = (len(x), len(own.input_scales) // rotation), most_tiles(pairs, shape, rows)
     by_token = {"HIDDEN": shape.hidden, "ROTATION": rotation}
     by_token |= {"EXPERTS": shape.count, "ACTIVE": shape.active}

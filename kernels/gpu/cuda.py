@@ -1,4 +1,4 @@
-"""The real device: torch's stream, events and graphs, and Triton's launcher."""
+"""Implements `Device` on a real GPU, with torch's streams, events and CUDA graphs."""
 
 import gc
 import time
@@ -18,6 +18,8 @@ _POLL_SECONDS = 1e-4  # The next step is already queued, so the device doesn't w
 
 
 class CudaGraph:
+    """A captured CUDA graph, with its nodes counted by name."""
+
     def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
         self.graph = graph
         self.nodes = driver.graph_nodes(graph.raw_cuda_graph())
@@ -28,12 +30,12 @@ class CudaGraph:
 
 
 class CudaDevice:
-    """The first GPU that CUDA_VISIBLE_DEVICES leaves, on torch's default stream."""
+    """The first GPU in CUDA_VISIBLE_DEVICES, on torch's default stream."""
 
     place = torch.device("cuda", 0)
 
     def __init__(self) -> None:
-        """Raises UnusableGpuError, before anything is allocated."""
+        """Raises UnusableGpuError, before allocating anything, if the GPU can't be used."""
         found = driver.inspect_gpu(torch.version.cuda)
         self.name, self.multiprocessors = found.name, found.multiprocessors
         self._graphs: weakref.WeakSet[CudaGraph] = weakref.WeakSet()
@@ -76,12 +78,13 @@ class CudaDevice:
             time.sleep(_POLL_SECONDS)
 
     def capture(self, region: Callable[[], None]) -> CudaGraph:
-        # A pool lives as long as one of its graphs does.
+        # All graphs share one memory pool, which lives as long as any of them does.
         sibling = next(iter(self._graphs), None)
         graph = torch.cuda.CUDAGraph(keep_graph=True)
-        # Not torch.cuda.graph, which empties the allocator for each of our hundreds of pieces.
+        # torch.cuda.graph would empty the allocator's cache for each of hundreds of piecewise
+        # graphs.
         with torch.cuda.stream(self._capture_stream), warnings.catch_warnings():
-            # As the piece between an indexer and its attention is.
+            # A graph may be empty, as the piece between an indexer and its attention is.
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_begin(
                 pool=sibling.graph.pool() if sibling else None, capture_error_mode="thread_local"

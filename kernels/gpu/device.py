@@ -1,4 +1,4 @@
-"""The little that the GPU back end asks of CUDA. Tests stand in for it where there is no GPU."""
+"""What the GPU back end needs from CUDA, as a protocol that tests can fake without a GPU."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -12,11 +12,13 @@ Grid = tuple[int, ...]
 
 
 class Event(Protocol):
+    """A marker in the device's queue, like a CUDA event."""
+
     def query(self) -> bool:
-        """Whether the device has passed it."""
+        """Whether the device has finished all work before this event."""
 
     def elapsed_time(self, end_event: Any) -> float:
-        """Milliseconds, once the device has passed both."""
+        """Milliseconds from this event to `end_event`. Both must have completed."""
 
 
 class Device(Protocol):
@@ -29,18 +31,18 @@ class Device(Protocol):
     def launch(
         self, kernel: Any, grid: Grid, arguments: Sequence[object], constants: Mapping[str, object]
     ) -> Hashable:
-        """Returns the identity of the compiled variant that it ran."""
+        """Queues a Triton kernel, and returns the identity of the compiled variant."""
 
     def multiply(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         """out = x @ weight.T + bias, by the vendor's library."""
 
     def pinned(self, size: int) -> Tensor:
-        """Bytes on the host that `copy` can use without blocking."""
+        """Allocates pinned host memory, which `copy` can use without blocking."""
 
     def copy(self, to: Tensor, source: Tensor) -> None: ...
 
     def event(self) -> Event:
-        """An event behind all the work so far."""
+        """Records an event after all the work queued so far."""
 
     def wait(self, event: Any) -> None: ...
 
@@ -48,4 +50,4 @@ class Device(Protocol):
         """Records the work that `region` queues, without running it."""
 
     def free_memory(self) -> int:
-        """Bytes, after all cached allocations have been handed back."""
+        """Free bytes on the device, after the allocator's cache has been released."""

@@ -1,4 +1,4 @@
-"""Questions for the CUDA driver itself, asked through cuda-python."""
+"""Queries the CUDA driver through cuda-python, about the GPU and about captured graphs."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Gpu:
     multiprocessors: int
 
 
-def _ask(function: Any, *arguments: object) -> list[Any]:
+def _call(function: Any, *arguments: object) -> list[Any]:
     status, *answers = function(*arguments)
     if status != cuda.CUresult.CUDA_SUCCESS:
         raise UnusableGpuError(f"the driver answered {function.__name__} with {status.name}")
@@ -39,9 +39,9 @@ def inspect_gpu(torch_cuda: str | None) -> Gpu:
         raise UnusableGpuError("no NVIDIA driver is installed (libcuda.so.1 is missing)") from None
     if status == cuda.CUresult.CUDA_ERROR_NO_DEVICE:
         raise UnusableGpuError("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES")
-    _ask(cuda.cuInit, 0)
+    _call(cuda.cuInit, 0)
 
-    (version,) = _ask(cuda.cuDriverGetVersion)
+    (version,) = _call(cuda.cuDriverGetVersion)
     needed = max(_OLDEST_DRIVER, int(torch_cuda.partition(".")[0]) * 1000)
     if version < needed:
         has, needs = (f"{v // 1000}.{v % 1000 // 10}" for v in (version, needed))
@@ -50,12 +50,12 @@ def inspect_gpu(torch_cuda: str | None) -> Gpu:
             f"(built for {torch_cuda}); update the driver"
         )
 
-    (device,) = _ask(cuda.cuDeviceGet, 0)
-    name = _text(_ask(cuda.cuDeviceGetName, 256, device)[0])
+    (device,) = _call(cuda.cuDeviceGet, 0)
+    name = _text(_call(cuda.cuDeviceGetName, 256, device)[0])
 
     def attribute(suffix: str) -> int:
         kind = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{suffix}")
-        return int(_ask(cuda.cuDeviceGetAttribute, kind, device)[0])
+        return int(_call(cuda.cuDeviceGetAttribute, kind, device)[0])
 
     major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
     if (major, minor) < _OLDEST_CAPABILITY:
@@ -68,15 +68,15 @@ def inspect_gpu(torch_cuda: str | None) -> Gpu:
 def graph_nodes(graph: int) -> Counter[str]:
     """A captured graph's nodes, counted by their kernel's name or else by their type."""
     handle = cuda.CUgraph(graph)
-    _, count = _ask(cuda.cuGraphGetNodes, handle, 0)
-    nodes = _ask(cuda.cuGraphGetNodes, handle, count)[0] if count else []
+    _, count = _call(cuda.cuGraphGetNodes, handle, 0)
+    nodes = _call(cuda.cuGraphGetNodes, handle, count)[0] if count else []
     return Counter(map(_node_name, nodes))
 
 
 def _node_name(node: Any) -> str:
-    (kind,) = _ask(cuda.cuGraphNodeGetType, node)
+    (kind,) = _call(cuda.cuGraphNodeGetType, node)
     if kind == cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
-        # A library's kernel may have no function to ask, and then goes by its type.
+        # A library's kernel may have no function handle. It is then named by its node type.
         status, parameters = cuda.cuGraphKernelNodeGetParams(node)
         if status == cuda.CUresult.CUDA_SUCCESS and int(parameters.func):
             status, name = cuda.cuFuncGetName(parameters.func)

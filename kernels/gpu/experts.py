@@ -1,8 +1,9 @@
-"""A mixture of experts as two grouped products.
+"""The mixture-of-experts MLP, as two grouped matmuls.
 
-A pair is one of a token's choices, numbered token * active + place. `group` lists the pairs by
-expert, and each program of a product takes a tile of one expert's. Every pair has its own row of
-results, and `combine` sums a token's in order. So with one tile shape, no bit depends on the batch.
+A pair is a token and one of its chosen experts, numbered token * active + place. `group` sorts the
+pairs by expert, and each program of a matmul takes a tile of one expert's pairs. Every pair has its
+own row of results, and `combine_kernel` sums a token's rows in order. So with a fixed tile shape,
+results are bit for bit independent of the batch.
 """
 
 from collections.abc import Collection, Iterable
@@ -26,8 +27,10 @@ MANY_TOKENS = 256
 
 @dataclass(frozen=True, slots=True)
 class Experts:
+    """One layer's experts: `expand` is the gate and up projections, and `reduce` is down."""
+
     shape: ExpertShape
-    expand: Matrix  # A part for each expert: its gate, then the rest.
+    expand: Matrix  # One part for each expert: its gate, then its up projection.
     reduce: Matrix
 
     @classmethod
@@ -49,7 +52,7 @@ def _sizes(tokens: int, shape: ExpertShape) -> tuple[int, ...]:
 
 @dataclass(frozen=True, slots=True)
 class ExpertScratch:
-    """Flat, since models of several shapes may share it."""
+    """The scratch of `mix`. Buffers are flat, since experts of several shapes may share them."""
 
     starts: Tensor  # [experts + 1]: where each expert's pairs are in `order`
     order: Tensor  # [pairs]
@@ -87,12 +90,12 @@ def group_kernel(
 def group(
     launch: Launcher, starts: Tensor, order: Tensor, choices: Tensor, pairs: int, experts: int
 ) -> None:
-    """A pair whose choice is beyond the experts is left out."""
+    """Sorts pairs by expert into `order`. A pair whose choice is `experts` or more is left out."""
     launch(group_kernel, (experts,), starts, order, choices, pairs, TILE=_TILE)
 
 
 def most_tiles(pairs: int, shape: ExpertShape, rows: int) -> int:
-    """What any choices can need: each expert in use may leave one tile part full."""
+    """The most tiles that any routing needs: each expert in use may have one partly full tile."""
     return (pairs + min(pairs, shape.count) * (rows - 1)) // rows
 
 
@@ -104,7 +107,10 @@ def find_tile(
     TILE_E: tl.constexpr,
     TILE_M: tl.constexpr,
 ) -> tl.tensor:
-    """Its expert, which is beyond the last for a spare tile, and its place among that one's."""
+    """Returns a tile's expert, and its index among that expert's tiles.
+
+    For a spare tile, the expert is EXPERTS or more.
+    """
     e = tl.arange(0, TILE_E)
     sizes = tl.load(starts + e + 1, e < EXPERTS, 0) - tl.load(starts + e, e < EXPERTS, 0)
     counts = tl.cdiv(sizes, TILE_M)
@@ -142,7 +148,7 @@ def expert_kernel(
     pair = tl.load(order + m, has_row, 0).to(tl.int64)
 
     n = column * TILE_N + tl.arange(0, TILE_N)[None, :]
-    # Gates alternate with the outputs that they scale, so that one thread ends up with both.
+    # Gate and up columns alternate, so that one thread ends up with both.
     output = expert * WIDTH + (n if LINEAR is None else n % 2 * (WIDTH // 2) + n // 2)
     inputs = x + pair // SHARING * INPUTS
     total = multiply_tile(
@@ -188,18 +194,18 @@ def mix(
     weights: Tensor,
     add: bool,
     scratch: ExpertScratch,
-    invariant: bool,
+    deterministic: bool,
 ) -> None:
     shape, pairs, listed = experts.shape, choices.numel(), (scratch.starts, scratch.order)
     group(launch, *listed, choices, pairs, shape.count)
 
-    # Warm-up stops short of the largest steps, so the tile must settle well before them.
+    # Warm-up doesn't run the largest steps, so the tile shape must stop changing well below them.
     rows = tiles(pairs, shape.count) if len(x) < MANY_TOKENS else MANY_TOKENS
     for to, source, matrix, sharing, (linear, cubic) in (
         (scratch.activated, x, experts.expand, shape.active, SIGMOID_TERMS[shape.activation]),
         (scratch.reduced, scratch.activated, experts.reduce, 1, (None, None)),
     ):
-        tile, width = choose_tile(rows, x, matrix, invariant), matrix.outputs // shape.count
+        tile, width = choose_tile(rows, x, matrix, deterministic), matrix.outputs // shape.count
         launch(
             expert_kernel,
             (most_tiles(pairs, shape, tile.rows) * tiles(width, tile.outputs),),

@@ -1,8 +1,8 @@
-"""The indexer of sparse attention: `score` rates each position for a token, and `shortlist` keeps
-the best, with no sort.
+"""The indexer of sparse attention, which selects each token's top-k positions without sorting.
 
-Scores are kept as unsigned integers in the same order, so that even NaN has a place. The scratch
-is bounded, and a large step passes through it a slice of tokens at a time.
+`score_kernel` scores every position, and `shortlist_kernel` keeps the best. Scores are stored as
+unsigned integers in the same order, so that even NaN is ordered. The scratch is bounded, so a large
+step is processed a slice of tokens at a time.
 """
 
 import torch
@@ -55,7 +55,7 @@ def score_kernel(
         k = read_rows(keys, find_slots(blocks, key, key < count), key < count, DIM, TILE_D)
         products = product(k.to(q.dtype), q, tl.zeros((TILE_K, TILE_H), tl.float32))
         score = tl.sum(tl.maximum(products, 0.0) * gain[None, :], 1)
-        bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # The two zeros tie.
+        bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # +0 and -0 must tie.
         tl.store(own + key, bits ^ (bits >> 31 | -(2**31)), key < count)
 
 
@@ -68,7 +68,7 @@ def _read(scores: tl.tensor, key: tl.tensor, count: tl.tensor) -> tl.tensor:
 def _threshold(
     scores: tl.tensor, count: tl.tensor, wanted: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The lowest score that is kept, found a byte at a time, and how many of its ties are."""
+    """Radix select: returns the lowest kept score, and how many scores equal to it are kept."""
     floor, byte = tl.zeros((), tl.uint32), tl.arange(0, 256)
     for shift in tl.static_range(24, -8, -8):
         tally = tl.zeros((256,), tl.int32)
@@ -77,7 +77,8 @@ def _threshold(
             leading = _read(scores, key, count) >> shift
             undecided = (key < count) & (leading >> 8 == floor)
             tally += tl.histogram((leading & 255).to(tl.int32), 256, undecided)
-        # Not a reverse scan, which in Triton has had faults that the interpreter doesn't share.
+        # This avoids a reverse scan, which has had bugs in compiled Triton that its interpreter
+        # doesn't show.
         at_least = tl.sum(tally) - tl.cumsum(tally, 0) + tally
         found = tl.max(tl.where(at_least >= wanted, byte, 0))
         wanted -= tl.sum(tl.where(byte > found, tally, 0))
@@ -130,12 +131,12 @@ def index(
     batch: Batch,
     scores: Tensor,
 ) -> None:
-    """A token's scores take as much of the scratch as its row of the block table can address."""
+    """Each token takes one element of `scores` per position that the block table can address."""
     table, heads, dim = batch.state.block_table, gains.shape[1], keys.shape[1]
     context = table.shape[1] * BLOCK_SIZE
     wanted = _PROGRAMS_PER_MULTIPROCESSOR * launch.device.multiprocessors
-    step, narrow = len(scores) // context, queries.itemsize == 2
-    tile_k = _TILE_KEYS if narrow else _TILE_KEYS // 2
+    step, is_16_bit = len(scores) // context, queries.itemsize == 2
+    tile_k = _TILE_KEYS if is_16_bit else _TILE_KEYS // 2
     for first in range(0, len(out), step):
         tokens = min(step, len(out) - first)
         splits = min(tiles(context, 2 * tile_k), max(_FEWEST_SPLITS, wanted // tokens))
@@ -150,7 +151,7 @@ def index(
             TILE_H=padded(heads),
             TILE_K=tile_k,
             TILE_D=padded(dim),
-            num_stages=3 if narrow else 1,
+            num_stages=3 if is_16_bit else 1,
         )
         launch(
             shortlist_kernel,

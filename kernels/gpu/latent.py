@@ -1,7 +1,7 @@
-"""Latent attention, in which all heads share each key and its first part is also the value.
+"""Multi-head latent attention (MLA): all heads share each key, whose first part is the value.
 
-A program takes a tile of one token's heads, in a prompt as in a decode step. So without splits, a
-token's bits depend only on its own keys.
+A program takes a tile of one token's heads, in prefill as in decode. So without split-KV, a token's
+result is bit for bit independent of the batch.
 """
 
 import math
@@ -100,12 +100,12 @@ def attend(
     batch: Batch,
     scratch: Tensor | None,
 ) -> None:
-    """Without `scratch`, no key is split."""
+    """Without `scratch`, there is no split-KV."""
     rank, rotary_dim = cache.plain.shape[1], cache.rotary.shape[1]
     if rank > MAX_RANK:
         raise ValueError(f"the latent rank {rank} is above {MAX_RANK}")
-    heads, table, narrow = plain.shape[1] // rank, batch.state.block_table, plain.itemsize == 2
-    tile_h = 32 if narrow and heads > 16 else 16
+    heads, table, is_16_bit = plain.shape[1] // rank, batch.state.block_table, plain.itemsize == 2
+    tile_h = 32 if is_16_bit and heads > 16 else 16
     programs = len(out) * tiles(heads, tile_h)
     splits = 1 if scratch is None else count_splits(launch, programs)
     launch(
@@ -118,10 +118,10 @@ def attend(
         RANK=rank,
         ROTARY=rotary_dim,
         TILE_H=tile_h,
-        TILE_K=32 if narrow else 16,
+        TILE_K=32 if is_16_bit else 16,
         TILE_RANK=padded(rank),
         TILE_ROTARY=padded(rotary_dim),
         num_warps=8,
-        num_stages=2 if narrow else 1,
+        num_stages=2 if is_16_bit else 1,
     )
     merge(launch, out, scratch, splits, rank)

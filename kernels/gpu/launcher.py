@@ -14,13 +14,15 @@ def tiles(size: int, tile: int) -> int:
 
 
 def padded(size: int) -> int:
-    """Triton's tensors have sides that are powers of two, and a product's are at least 16."""
+    """Rounds up to a power of two, as Triton's tensors need, and to tl.dot's minimum of 16."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 class Launcher:
-    """Triton compiles a variant for each set of constants, and for each pattern of integers that
-    are 1 or multiples of 16, addresses included. So a kernel lists whatever varies between steps
+    """Launches kernels on a `Device`, tracks their compiled variants, and can time them.
+
+    Triton compiles a variant for each set of constants, and for each pattern of integers that are 1
+    or multiples of 16, addresses included. So a kernel must list whatever varies between steps
     under `do_not_specialize`.
     """
 

@@ -1,7 +1,7 @@
 """Matrix products: out = x @ weight.T + bias, for dense and int8 weights.
 
-Each output sums along its inputs in order, in one program. So with one tile shape, a row's bits
-don't depend on the batch.
+One program sums each output over its inputs, in order. So with a fixed tile shape, a row's result
+is bit for bit independent of the batch.
 """
 
 from typing import NamedTuple
@@ -19,12 +19,12 @@ _BAND = tl.constexpr(8)
 class Tile(NamedTuple):
     rows: int
     outputs: int
-    depth: int  # With int8, one group instead.
+    depth: int  # With int8, the depth is GROUP instead.
     warps: int
     stages: int
 
 
-# A short batch is bound by memory, and needs many programs with many loads in flight.
+# A small batch is memory-bound, and needs many programs with many loads in flight.
 _SHORT = Tile(16, 32, 256, warps=2, stages=4)
 _MEDIUM = Tile(64, 64, 64, warps=4, stages=4)
 _TALL = Tile(128, 128, 64, warps=8, stages=3)
@@ -33,7 +33,7 @@ _FLOAT32 = Tile(32, 32, 32, warps=4, stages=2)
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b. Plain tf32 would leave a float32 model with ten bits."""
+    """total + a @ b. Float32 uses tf32x3, since plain tf32 keeps only ten mantissa bits."""
     if a.dtype == tl.float32:
         total = tl.dot(a, b, total, input_precision="tf32x3")
     else:
@@ -54,7 +54,7 @@ def multiply_tile(
     INPUTS: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> tl.tensor:
-    """The rows that start at `inputs` [rows, 1], times a matrix's outputs `n` [1, outputs]."""
+    """Multiplies the rows at pointers `inputs` [rows, 1] by a matrix's outputs `n` [1, outputs]."""
     k = tl.arange(0, TILE_K)
     inputs += k[None, :]
     weights = weight + n * (INPUTS if scales is None else TILE_K) + k[:, None]
@@ -110,10 +110,10 @@ def linear_kernel(
     tl.store(out + m * OUTPUTS + n, total, has_row & has_output)
 
 
-def choose_tile(rows: int, x: Tensor, matrix: Matrix, invariant: bool) -> Tile:
+def choose_tile(rows: int, x: Tensor, matrix: Matrix, deterministic: bool) -> Tile:
     if x.itemsize == 4:
         tile = _FLOAT32
-    elif invariant or _SHORT.rows < rows <= 2 * _TALL.rows:
+    elif deterministic or _SHORT.rows < rows <= 2 * _TALL.rows:
         tile = _MEDIUM if matrix.scales is None else _MEDIUM._replace(stages=3)
     elif rows <= _SHORT.rows:
         tile = _SHORT if matrix.scales is None else _SHORT._replace(stages=8)
@@ -123,13 +123,13 @@ def choose_tile(rows: int, x: Tensor, matrix: Matrix, invariant: bool) -> Tile:
     return tile._replace(depth=depth)
 
 
-def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, invariant: bool) -> None:
-    """Each of the matrix's parts takes its own share of a row of `x`."""
-    if not invariant and matrix.scales is None and matrix.parts == 1 and out.dtype == x.dtype:
+def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, deterministic: bool) -> None:
+    """If the matrix has several parts, each multiplies its own slice of a row of `x`."""
+    if not deterministic and matrix.scales is None and matrix.parts == 1 and out.dtype == x.dtype:
         name = f"cublas {matrix.outputs}x{matrix.inputs}"
         launch.timed(name, lambda: launch.device.multiply(out, x, matrix.weight, matrix.bias))
         return
-    tile = choose_tile(len(x), x, matrix, invariant)
+    tile = choose_tile(len(x), x, matrix, deterministic)
     programs = tiles(len(x), tile.rows) * tiles(matrix.outputs // matrix.parts, tile.outputs)
     launch(
         linear_kernel,

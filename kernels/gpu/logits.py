@@ -1,4 +1,7 @@
-"""How rows of logits are cut up among programs, and the scratch that their results go to."""
+"""How rows of logits are divided among programs, and the scratch for their results.
+
+A stretch is STRETCH consecutive logits. A chunk is STRETCHES stretches, and one program reads it.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +14,7 @@ from torch import Tensor
 from tailrace.kernels.gpu.launcher import tiles
 
 STRETCH = tl.constexpr(32)
-STRETCHES = tl.constexpr(64)  # In a chunk, and in a tile of candidates.
+STRETCHES = tl.constexpr(64)  # Stretches in a chunk, and in a tile of candidates.
 CHUNK = tl.constexpr(STRETCH.value * STRETCHES.value)
 INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -19,14 +22,16 @@ LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 @dataclass(frozen=True, slots=True)
 class Scratch:
+    """Intermediate results of the sampler and of logprobs, for each row of logits."""
+
     bests: Tensor  # [rows, chunks]: the best logit, or later the best noisy score
-    winners: Tensor  # [rows, chunks]: its token
-    masses: Tensor  # [rows, chunks]: the chunk's weight, where its best logit weighs 1
+    winners: Tensor  # [rows, chunks]: the token that has that value
+    masses: Tensor  # [rows, chunks]: the chunk's softmax mass, relative to its best logit
     maxima: Tensor  # [rows, stretches]
-    candidates: Tensor  # [rows, stretches]: the stretches that can reach the floor
-    bounds: Tensor  # [rows, 2]: the floor, and the top logit
+    candidates: Tensor  # [rows, stretches]: the stretches whose maximum reaches the floor
+    bounds: Tensor  # [rows, 2]: the floor (the cutoff of all filters), and the top logit
     copies: Tensor  # [rows, chunks * CHUNK]: the logits after penalties, biases and the mask
-    copied: Tensor  # [rows, 1]: whether the row has any of those
+    copied: Tensor  # [rows, 1]: whether the row was adjusted, and so is in `copies`
 
     @classmethod
     def allocate(cls, rows: int, vocab: int, device: torch.device) -> Self:

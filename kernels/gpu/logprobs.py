@@ -1,7 +1,8 @@
 """Log-probabilities and ranks from raw logits.
 
-`weigh` sums up each chunk of a row. `rank` then holds the maxima of the row's stretches, and reads
-one stretch for each of the likeliest tokens.
+`weigh_kernel` reduces each chunk of a row. `rank_kernel` then holds the maxima of the row's
+stretches, and reads one stretch for each of the likeliest tokens. logits.py defines chunks and
+stretches.
 """
 
 import triton

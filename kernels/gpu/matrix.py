@@ -13,13 +13,15 @@ from tailrace.kernels.gpu import rowwise
 from tailrace.kernels.gpu.launcher import Launcher, tiles
 
 GROUP = 128
-"""Inputs that share an int8 scale."""
+"""The number of inputs that share an int8 scale."""
 _SLICE = 1 << 24  # Weights that are quantized at a time, which bounds the temporaries.
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """With int8, weight = codes * scales * damping, and activations keep their precision.
+    """A weight matrix and its bias on the GPU, dense or int8.
+
+    With int8, weight = codes * scales * damping, and activations keep their precision.
 
     The matrices of several heads or experts are stacked along the outputs, as equal `parts`.
     """
@@ -34,7 +36,7 @@ class Matrix:
 
     @classmethod
     def empty(cls, parts: int, outputs: int, inputs: int, like: Tensor, int8: bool) -> Self:
-        """Each part has `outputs`. `like` gives the device, and the type of activations."""
+        """`outputs` is per part. `like` gives the device and the activations' type."""
         outputs, groups = parts * outputs, tiles(inputs, GROUP)
         if not int8:
             return cls(outputs, inputs, like.new_empty((outputs, inputs)), None, parts=parts)
@@ -43,7 +45,7 @@ class Matrix:
         return cls(outputs, inputs, codes, None, scales, parts=parts)
 
     def fill(self, first: int, weight: Tensor) -> None:
-        """Sets the outputs from `first` on."""
+        """Writes `weight` to the outputs from `first` on, quantizing it if the matrix is int8."""
         if self.scales is None:
             self.weight[first : first + len(weight)] = weight
             return
@@ -58,7 +60,7 @@ class Matrix:
             first += len(piece)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """[len(ids), inputs] in float32, in plain torch."""
+        """The weights of outputs `ids`, as float32 [len(ids), inputs], computed in plain torch."""
         if self.scales is None:
             return self.weight[ids].float()
         groups = self.weight[:, ids] * self.scales[:, ids, None]

@@ -16,7 +16,7 @@ def _comparable(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _kept(ranked: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
-    """Whether each group is among the best. Spare groups come last, so they lose every tie."""
+    """Whether each group is among the KEPT best. Padding groups come last, so they lose ties."""
     group, member = tl.arange(0, ranked.shape[0]), tl.arange(0, ranked.shape[1])[None, :]
     best = tl.max(ranked, 1)
     leader = tl.min(tl.where(ranked == best[:, None], member, ranked.shape[1]), 1)

@@ -1,4 +1,4 @@
-"""Kernels that treat each token by itself: input building, norms, activations and selection."""
+"""Per-token kernels: batch preparation, norms, activations and row selection."""
 
 import triton
 import triton.language as tl
@@ -53,7 +53,7 @@ def prepare_kernel(
         tl.store(rows + t, row, inside)
         tl.store(positions + t, position, inside)
         tl.store(slots + t, block * BLOCK_SIZE + position % BLOCK_SIZE, inside)
-    tl.debug_barrier()  # Every thread has read the old length.
+    tl.debug_barrier()  # Every thread must read the old length before it is overwritten.
     tl.store(lengths + row, length + end - start, (row != PADDING_ROW) & (start < end))
 
 

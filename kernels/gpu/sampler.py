@@ -1,11 +1,12 @@
 """The sampler: the argmax of the filtered logits plus Gumbel noise, with no sort.
 
-A row is cut into chunks, one for each program, and `scan` adjusts each chunk and finds its best
-logit. A greedy batch goes straight on to `choose`. Otherwise `cutoff` turns top-k, top-p and min-p
-into one floor for each row, and `perturb` finds each chunk's best noisy score above it.
+A row of logits is cut into chunks, one for each program. `scan_kernel` applies penalties, biases
+and the mask to each chunk, and finds its best logit. A greedy batch goes straight on to
+`choose_kernel`. Otherwise `cutoff_kernel` turns top-k, top-p and min-p into one floor for each row,
+and `perturb_kernel` finds each chunk's best noisy score among the logits that reach the floor.
 
-`cutoff` has one program for a row, so it can't afford to read the row many times. It works from the
-maxima of short stretches of logits, and reads only the stretches that can reach the floor.
+`cutoff_kernel` has one program for a row, so it can't afford to read the row many times. It works
+from the maxima of short stretches of logits, and reads only the stretches that reach the floor.
 """
 
 import triton
@@ -29,7 +30,7 @@ from tailrace.kernels.interface import Batch
 
 _NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 _PENALIZED, _BIASED = tl.constexpr(interface.PENALIZED), tl.constexpr(interface.BIASED)
-_COLDEST = tl.constexpr(1e-30)  # Above the subnormals, which a GPU may take for zero.
+_COLDEST = tl.constexpr(1e-30)  # Above the subnormals, which a GPU may flush to zero.
 
 
 @triton.jit
@@ -41,12 +42,13 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gumbel_noise(stream: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """The function of kernels/reference/sampler.py."""
+    """Computes the same noise as kernels/reference/sampler.py."""
     first = _mix(stream.to(tl.uint32) ^ _mix(position.to(tl.uint32) + 0x9E3779B9))
     second = _mix((stream >> 32).to(tl.uint32) + first)
     bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
     u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # Small u makes the winners, so -log(1 - u) must not round it away: it is 2 atanh(s).
+    # The winning tokens have small u, so -log(1 - u) must not round it away. It is computed as 2
+    # atanh(s).
     s = u / (2 - u)
     t = s * s
     series = s * (2 + t * (2 / 3 + t * (2 / 5 + t * (2 / 7 + t * (2 / 9)))))
@@ -226,10 +228,11 @@ def cutoff_kernel(
         mass = tl.load(masses + i * CHUNKS + chunk, chunk < CHUNKS, 0.0)
         total = tl.sum(mass * _weight(best, top, temperature))
         if by_k:
-            # The maxima are distinct logits, so the k-th logit is at least the k-th of them.
+            # The maxima are distinct logits, so the k-th largest logit is at least the k-th largest
+            # maximum.
             floor = _below_kth_largest(highest, top, k)
         else:
-            # All the tokens below this together weigh less than what the nucleus leaves out.
+            # The tokens below this logit together weigh less than the mass that top-p discards.
             floor = top + temperature * tl.log((1 - p) * total / (2 * VOCAB))
 
         reaches = (highest >= floor).to(tl.int32)
@@ -355,8 +358,8 @@ def sample(
             **by_chunk,
             **by_row,
             num_warps=8,
-            # Fused into a reduction, a product rounds differently in each thread, and the threads
-            # would then leave the search at different turns.
+            # A multiply that is fused into a reduction rounds differently in each thread, and the
+            # threads would then leave the bisection at different iterations.
             enable_fp_fusion=False,
         )
         launch(

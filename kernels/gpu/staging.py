@@ -1,4 +1,4 @@
-"""Pinned memory between the host and the device. None is rewritten while a copy may need it."""
+"""Pinned staging buffers for uploads and downloads. None is reused while a copy may need it."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _ALIGNMENT = 16
 
 
 class Uploads:
-    """Fills pages from front to back. A full page is reused once the device has read all of it."""
+    """Stages uploads in pinned pages. A full page is reused once the device has read all of it."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -43,7 +43,7 @@ class Uploads:
 
 
 class Downloads:
-    """Each read has a buffer to itself until its values have been taken."""
+    """Stages downloads. Each one holds a pinned buffer until its values have been taken."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -33,7 +33,9 @@ from tailrace.kernels.trellis import CodedWeights
 
 @dataclass(frozen=True, slots=True)
 class DenseMatrix:
-    weight: Tensor  # [outputs, inputs]; with int8, what quantization leaves of it
+    """A float32 weight matrix and its bias."""
+
+    weight: Tensor  # [outputs, inputs]; with int8, after quantizing and dequantizing
     bias: Tensor | None
     int8: bool
     damping: Tensor  # [inputs]
@@ -41,6 +43,8 @@ class DenseMatrix:
 
 @dataclass(frozen=True, slots=True)
 class DenseExperts:
+    """One layer's experts. Each is its gate and up matrix, and its down matrix."""
+
     shape: ExpertShape
     matrices: list[tuple[DenseMatrix, DenseMatrix]]
 
@@ -58,7 +62,7 @@ def _rotate(heads: Tensor, angles: Tensor) -> None:
 
 
 class ReferenceKernels(SynchronousKernels):
-    """A layer's cache is a [slots, 2, kv_heads, head_dim] tensor of keys and values."""
+    """The reference back end. A layer's KV cache is [slots, 2, kv_heads, head_dim]."""
 
     name = "reference"
 

@@ -16,6 +16,8 @@ _ATOMS_AT_A_TIME = 8
 
 @dataclass(frozen=True, slots=True)
 class CodedExperts:
+    """One layer's trellis-coded experts, in the package's own layout."""
+
     shape: ExpertShape
     weights: CodedWeights
 
@@ -27,7 +29,7 @@ def mix(
     call: CodedCall,
     activate: Callable[[Tensor, Tensor, Activation], None],
 ) -> None:
-    def narrowed(x: Tensor) -> Tensor:
+    def quantized(x: Tensor) -> Tensor:
         groups = torch.unflatten(x, 1, (-1, ATOM))
         return round_groups(groups, activations=True).flatten(1) if call.a8 else x
 
@@ -35,7 +37,7 @@ def mix(
     padded, levels = len(own.input_scales), own.code.levels().to(x)
     choices = x.new_zeros(len(x), 1).int() if call.choices is None else call.choices
     x = functional.pad(x, (0, padded - shape.hidden)) * own.input_scales
-    x = narrowed(hadamard(x, rotation_size(padded)))
+    x = quantized(hadamard(x, rotation_size(padded)))
     outputs = x.new_zeros(*choices.shape, padded)
     for expert in set(choices.flatten().tolist()):
         tokens, places = torch.where(choices == expert)
@@ -48,7 +50,7 @@ def mix(
                 expanded += own.biases[atoms]
             activated = x.new_empty(len(tokens), len(blocks) * ATOM)
             activate(activated, expanded.transpose(1, 2).flatten(1), shape.activation)
-            inputs = narrowed(hadamard(activated * scales[:, -1].flatten(), ATOM))
+            inputs = quantized(hadamard(activated * scales[:, -1].flatten(), ATOM))
             reduced = torch.einsum(
                 "aboc,tac->tbo", blocks[:, -1], torch.unflatten(inputs, 1, (-1, ATOM))
             )

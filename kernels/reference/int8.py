@@ -1,4 +1,4 @@
-"""The int8 code of the CPU kernels, restated. kernels/cpu/native/quantize.h gives the reasons."""
+"""The CPU kernels' int8 format in plain torch. kernels/cpu/native/quantize.h explains it."""
 
 import functools
 
@@ -9,7 +9,7 @@ GROUP = 32
 
 
 def round_trip(x: Tensor, *, activations: bool) -> Tensor:
-    """What is left of each row of `x` after quantization, padded to whole groups."""
+    """Quantizes and dequantizes each row of `x`. The result is padded to whole groups."""
     hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 5).to(x)
     padded = torch.nn.functional.pad(x, (0, -x.shape[1] % GROUP))
     groups = padded.reshape(len(x), GROUP, -1).transpose(1, 2) @ hadamard  # [rows, groups, 32]
@@ -18,7 +18,7 @@ def round_trip(x: Tensor, *, activations: bool) -> Tensor:
 
 
 def round_groups(groups: Tensor, *, activations: bool) -> Tensor:
-    """Takes [rows, groups, 32], already rotated."""
+    """Quantizes and dequantizes groups [rows, groups, 32] that are already rotated."""
     pairs = groups.view(len(groups), -1, 8, 2, 2)  # [rows, groups, quad, half, byte]
     largest = groups.abs().amax(2)
     if activations:

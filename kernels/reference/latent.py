@@ -1,4 +1,4 @@
-"""The definition of latent attention and of its indexer, a token at a time."""
+"""The reference for latent attention (MLA) and its indexer, one token at a time."""
 
 import torch
 from torch import Tensor

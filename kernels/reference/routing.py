@@ -1,4 +1,4 @@
-"""The definition of routing, by sorting."""
+"""The reference for MoE routing, which chooses experts by sorting."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from tailrace.kernels.interface import Routing
 
 
 def best(scores: Tensor, count: int) -> Tensor:
-    """Indices along the last dimension, the best first and ties in order."""
+    """The indices of the top `count` along the last dimension, best first, with ties in order."""
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
@@ -16,9 +16,9 @@ def route(logits: Tensor, active: int, rule: Routing) -> tuple[Tensor, Tensor]:
     ranked = scores if rule.bias is None else scores + rule.bias
     if rule.kept_groups < rule.groups:
         groups = ranked.view(len(logits), rule.groups, -1)
-        worth = groups.topk(2).values.sum(2)
-        dropped = torch.ones_like(worth, dtype=torch.bool)
-        dropped.scatter_(1, best(worth, rule.kept_groups), False)
+        group_scores = groups.topk(2).values.sum(2)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool)
+        dropped.scatter_(1, best(group_scores, rule.kept_groups), False)
         ranked = groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
     choices = best(ranked, active)
     weights = scores.gather(1, choices)

@@ -1,4 +1,4 @@
-"""The definition of sampling: the noise function, and the filters done the slow way, by sorting."""
+"""The reference sampler: Gumbel noise, penalties, and top-k, top-p and min-p by sorting."""
 
 import math
 from typing import TypeVar
@@ -35,8 +35,8 @@ def adjusted(logits: Tensor, batch: Batch, pick: int, depth: int) -> Tensor:
         drafts = batch.tokens[pick + 1 - depth : pick + 1]
         counts = tables.counts[row] + 2 * (ids[:, None] == drafts).sum(1)
         seen, count = counts > 0, counts >> 1
-        repelled = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(seen, repelled, logits) - (count > 0) * (frequency * count + presence)
+        penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(seen, penalized, logits) - (count > 0) * (frequency * count + presence)
     if state.adjustments[row] & BIASED:
         logits = logits + tables.biases[row]
     if position < state.masked_until[row]:
@@ -52,8 +52,8 @@ def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p
     if 0 < top_k < len(ranked):
         ranked = ranked[ranked >= ranked[top_k - 1]]
     if top_p < 1:
-        shares = ranked.softmax(0)
-        ranked = ranked[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
+        probabilities = ranked.softmax(0)
+        ranked = ranked[: max(1, int((probabilities.cumsum(0) - probabilities < top_p).sum()))]
     floor = max(float(ranked[-1]), math.log(min_p) if min_p else -math.inf)
     return scores.masked_fill(scores < floor, -math.inf)
 
