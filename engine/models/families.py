@@ -77,7 +77,7 @@ def _activation(name: str) -> Activation:
 
 
 def _only(config: Any, **supported: object) -> None:
-    """For fields that transformers ignores, but that a model's own code would obey."""
+    """Refuses other values of fields that transformers ignores but the maker's code obeys."""
     for name, value in supported.items():
         if (given := getattr(config, name, value)) != value:
             raise ValueError(f"{config.model_type} is served with {name} {value!r}, not {given!r}")

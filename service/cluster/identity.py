@@ -34,11 +34,13 @@ def _weights_hash(source: Checkpoint, settings: EngineSettings) -> str:
 def model_of(source: Checkpoint, settings: EngineSettings, engine: LoadedEngine) -> dict[str, str]:
     """Identifies the weights, and the format in which they are run."""
     weights = engine.resolved.get("weights")
+    rope, longest = source.spec.rope, settings.max_model_len or source.spec.context
     return {
         "config.json hash": source.config_hash,
         "weights hash": _weights_hash(source, settings),
         "weight format": str(weights.value if weights else settings.weights),
         "--package-activations": engine.runner.paths.mode if source.package else "auto",
+        "LongRoPE set": "short" if rope and rope.for_context(longest) is not rope else "long",
     }
 
 

@@ -78,6 +78,10 @@ KINDS = {
     ),
     "rope-yarn": _rope("yarn"),
     "rope-yarn-tuned": _rope("yarn", beta_fast=4.0, mscale=2.0, mscale_all_dim=0.5, truncate=False),
+    "rope-dynamic": (
+        "llama",
+        {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0}},
+    ),
     "mistral": ("mistral", {"sliding_window": 40, "head_dim": 16}),
     "qwen2": ("qwen2", _WINDOW),
     "qwen3": ("qwen3", {"head_dim": 40, **_WINDOW}),
