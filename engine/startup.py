@@ -30,6 +30,8 @@ from tailrace.telemetry.records import EngineCounts
 
 @dataclass(frozen=True, slots=True)
 class LoadedEngine:
+    """Everything that `load` built, ready for an `EngineCore` to drive."""
+
     runner: Runner
     scheduler: Scheduler
     kernels: str
@@ -38,8 +40,8 @@ class LoadedEngine:
     limits: Limits
     memory: Memory
     resolved: dict[str, Resolved]  # Only the settings that were left to the engine.
-    ranks: list[dict[str, Any]]  # A description of each, if there are several.
-    leader: Leader | None  # On rank 0 of several, steps go through it.
+    ranks: list[dict[str, Any]]  # A description of each rank, if there are several.
+    leader: Leader | None  # On rank 0 of several, it takes the runner's place.
 
     @property
     def transfer_buffers(self) -> TransferBuffers:
@@ -49,7 +51,7 @@ class LoadedEngine:
         return TransferBuffers(pages, pages.block_bytes, pages.copy)
 
     def counts(self) -> EngineCounts:
-        """Read while the engine runs, so they may be a step apart."""
+        """The counters are read while the engine runs, so they may be a step apart."""
         scheduler, runner, use = self.scheduler, self.runner, self.scheduler.blocks.use
         return EngineCounts(
             {
@@ -77,8 +79,9 @@ def load(
     draft: Checkpoint | None = None,
     group: Group | None = None,
 ) -> LoadedEngine:
-    """Ids from `vocab` on are never sampled. `device` overrides the one that the settings name.
+    """Reads the weights, allocates the KV cache and captures the graphs.
 
+    Token ids from `vocab` on are never sampled. `device` overrides the one in the settings.
     `draft` is the draft model, which must share the checkpoint's tokenizer. Every rank of a
     `group` must make this call.
     """
@@ -88,7 +91,7 @@ def load(
             return _load(checkpoint, settings, vocab, device, draft, group)
     except StartupError:
         raise
-    except Exception as error:  # Memory, files, the driver and the compiler each have their own.
+    except Exception as error:  # Allocators, files, the driver and Triton all raise their own.
         raise StartupError(f"could not load {checkpoint.location}: {one_line(error)}") from error
 
 
@@ -123,7 +126,7 @@ def _load(
         "weights.load", format=reader.precision, parameters=sizing.parameters, bytes=memory.weights
     ):
         model, draft = reader.read(limits.context)
-    if group:  # So that a rank which can't load says why, before any of them waits for it.
+    if group:  # A barrier: a rank that can't load reports why before a collective waits for it.
         group.rendezvous.all_gather("load its weights", None)
     if device.gpu:
         with (
@@ -174,7 +177,7 @@ def _load(
 def _agreed(
     group: Group, own: Limits, why: dict[str, Resolved]
 ) -> tuple[Limits, dict[str, Resolved]]:
-    """Ranks differ in memory and in cores, but run the same steps."""
+    """Takes the smallest of each limit, since ranks of any size must run the same steps."""
     each = group.rendezvous.all_gather("size its buffers", astuple(own))
     least = Limits(*map(min, zip(*each, strict=True)))
     settings = {

@@ -32,7 +32,7 @@ class LineFormatter(logging.Formatter):
 
 
 class _Handler(logging.Handler):
-    """A reader that stalls costs lines, which are counted, and never holds up a request."""
+    """If stderr stalls, lines are dropped and counted, so that no request is held up."""
 
     def __init__(self) -> None:
         super().__init__()

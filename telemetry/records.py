@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from tailrace.telemetry.timeline import Attributes as Attributes
 from tailrace.telemetry.timeline import Cause, Interval
@@ -28,6 +28,7 @@ class Phases:
     """Times the parts of a start-up, or of a request's preparation."""
 
     done: list[Phase] = field(default_factory=list)
+    shows_progress: ClassVar[bool] = False  # If not, libraries keep their own progress bars.
 
     @contextlib.contextmanager
     def __call__(self, name: str, **attributes: str | int | None) -> Iterator[Attributes]:
@@ -37,6 +38,9 @@ class Phases:
             yield known
         finally:
             self.done.append(Phase(name, start, time.time_ns(), known))
+
+    def advance(self, done: int, total: int) -> None:
+        """The current phase has handled `done` of `total` bytes. A subclass may show that."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,6 @@ from tailrace.engine.loading.hub import Repository
 from tailrace.engine.loading.tensors import TensorFiles
 from tailrace.engine.models.config_checks import faults
 from tailrace.engine.models.families import FAMILIES
-from tailrace.engine.models.sources import Tensors
 from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
 from tailrace.engine.packages.metadata import MetadataFiles
 from tailrace.engine.packages.package import Package
@@ -50,20 +49,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """Opening one fetches only small files, so a model is refused before its weights arrive.
+    """A model's folder or hub repository, and the `ModelSpec` that its config describes.
 
-    A package is fetched whole, since its seal covers them all.
+    Opening one fetches only small files, so a model can be refused before its weights arrive.
+    A package is fetched whole, since its seal covers every file.
     """
 
     def __init__(self, model: str, phases: Phases | None = None, digest: str | None = None) -> None:
-        """With a `digest`, only the package that has it is opened."""
+        """With a `digest`, `model` must be the package that has that digest."""
         self.phases = phases or Phases()
         local = Path(os.path.expanduser(model))
         if local.is_file():
             raise StartupError(f"{model} is a file; give the folder that holds config.json")
         hub = self._repository = None if local.is_dir() else Repository(model, self.phases)
         self.location = hub.download([*METADATA_FILES, _INDEX, MANIFEST, MARKER]) if hub else local
-        self.folder = self.location  # Where the DOCUMENTS are to be read.
+        self.folder = self.location  # Where the METADATA_FILES are to be read.
         self.package: Package | None = None
         if looks_sealed(self.location):
             self._open_package(model, digest)
@@ -75,11 +75,11 @@ class Checkpoint:
     def _open_package(self, model: str, digest: str | None) -> None:
         if hub := self._repository:
             snapshot = self.location
-            self.location = hub.download_plainly([MANIFEST, MARKER], snapshot)
-            hub.download_plainly(listed_files(self.location, digest), snapshot)
+            self.location = hub.download_without_links([MANIFEST, MARKER], snapshot)
+            hub.download_without_links(listed_files(self.location, digest), snapshot)
         sealed = SealedFolder(self.location, digest)
-        self._documents = MetadataFiles(sealed, METADATA_FILES)
-        self.folder = self._documents.folder
+        self._metadata = MetadataFiles(sealed, METADATA_FILES)
+        self.folder = self._metadata.folder
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self)
             self._read_config(model)
@@ -88,17 +88,17 @@ class Checkpoint:
 
     @property
     def fetched(self) -> bool:
-        """Whether its weights are known to be here, with no need to ask the hub."""
+        """Whether the weights are known to be on this machine without asking the hub."""
         return self._repository is None or self.package is not None
 
     def __enter__(self) -> Self:
-        """`folder` lasts for the block. Errors in it name a package's files, not their copies."""
+        """For a package, `folder` holds temporary verified copies, which last for the block."""
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         if self.folder != self.location:
-            self._documents.close()
-            if isinstance(error, StartupError):
+            self._metadata.close()
+            if isinstance(error, StartupError):  # Name the package's files, not their copies.
                 error.args = (str(error).replace(str(self.folder), str(self.location)),)
 
     def _read_config(self, model: str) -> None:
@@ -144,15 +144,15 @@ class Checkpoint:
         return claimed if claimed in (torch.float16, torch.float32) else torch.bfloat16
 
     def end_tokens(self) -> set[int]:
-        """Those of config.json and generation_config.json. The tokenizer may name another."""
+        """The EOS ids in config.json and generation_config.json. The tokenizer may add one."""
         found = [self.config.eos_token_id]
         if (path := self.folder / "generation_config.json").exists():
             found.append(read_json(path).get("eos_token_id"))
         lists = (ids if isinstance(ids, list) else [ids] for ids in found)
         return {token for ids in lists for token in ids if isinstance(token, int)}
 
-    def tensors(self, whole: bool = True) -> Tensors:
-        """Unless the `whole` will be read, a package's files are not hashed beforehand."""
+    def tensors(self, whole: bool = True) -> TensorFiles | Package:
+        """Opens the weights. A package's files are hashed up front only if read `whole`."""
         if not self.package:
             return self.files()
         with self.phases("package.verify", digest=self.package.digest):

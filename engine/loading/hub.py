@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -10,6 +11,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
+from tqdm import tqdm
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.telemetry.records import Phases
@@ -22,6 +24,8 @@ class DownloadError(StartupError):
 
 
 class Repository:
+    """One model on the hub. If the hub does not answer, its files are taken from the cache."""
+
     def __init__(self, name: str, phases: Phases) -> None:
         self._name, self._phases, self._offline = name, phases, False
 
@@ -34,8 +38,8 @@ class Repository:
             noted |= {"files": len(sizes), "bytes": sum(sizes)}
         return folder
 
-    def download_plainly(self, files: list[str], snapshot: Path) -> Path:
-        """A snapshot in the cache holds links. This folder, for its revision, holds the files."""
+    def download_without_links(self, files: list[str], snapshot: Path) -> Path:
+        """Returns a folder of plain files. A cached `snapshot` has links, which a seal refuses."""
         try:
             into = huggingface_hub.cached_assets_path("tailrace", self._name, snapshot.name)
             for file in files if self._offline else ():
@@ -56,6 +60,7 @@ class Repository:
                 allow_patterns=files,
                 local_files_only=self._offline,
                 local_dir=into,
+                tqdm_class=_reporting_to(self._phases) if self._phases.shows_progress else None,
             )
         except HFValidationError:
             raise StartupError(f"{name} is neither a folder nor a hub name") from None
@@ -75,6 +80,23 @@ class Repository:
                 f"{name} is not a folder, and it could not be downloaded: {one_line(error)}"
             ) from None
         return Path(folder)
+
+
+def _reporting_to(phases: Phases) -> Any:
+    """A progress bar class for the hub's client. It draws nothing, and tells `phases` of bytes."""
+    counters: list[Any] = []  # The client counts bytes both as they arrive and as they are written.
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+            counters.extend([self] * (options.get("unit") == "B"))
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            total = max((bar.total or 0 for bar in counters), default=0)
+            phases.advance(min(max((int(bar.n) for bar in counters), default=0), total), total)
+
+    return Bar
 
 
 def _hub_answers(name: str) -> bool:

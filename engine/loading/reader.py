@@ -1,4 +1,6 @@
-"""Reads a model's weights, and those of whatever drafts for it."""
+"""Reads the weights of a model, and of its draft model or MTP layer."""
+
+from dataclasses import replace
 
 from tailrace.engine.devices import ComputeDevice
 from tailrace.engine.errors import StartupError
@@ -14,6 +16,8 @@ from tailrace.engine.settings import EngineSettings, Resolved
 
 
 class ModelReader:
+    """Opens the weight files when it is made, and builds the decoders in `read`."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -30,6 +34,7 @@ class ModelReader:
         # Only rank 0 opens a draft model, but every rank must classify steps as it does.
         named = settings.package_activations != "auto"
         self._paths = self._choose_paths() if packed or named else ActivationPaths()
+        self._read_bytes = self._stored_bytes = 0
         with in_draft_model():
             self._draft_checkpoint = (
                 (draft_checkpoint, self._open(draft_checkpoint, whole=True))
@@ -54,9 +59,16 @@ class ModelReader:
 
     def _open(self, source: Checkpoint, whole: bool) -> Tensors:
         if not self._random:
-            return source.tensors(whole=whole)
+            files = source.tensors(whole=whole)
+            files.on_read = self._count
+            self._stored_bytes += files.stored_bytes
+            return files
         place = self._device.kernels(source.dtype).device
         return RandomTensors(source.spec.names, source.dtype, place)
+
+    def _count(self, size: int) -> None:
+        self._read_bytes = min(self._read_bytes + size, self._stored_bytes)
+        self._checkpoint.phases.advance(self._read_bytes, self._stored_bytes)
 
     def _read(
         self,
@@ -68,8 +80,12 @@ class ModelReader:
     ) -> tuple[Decoder, Decoder | None]:
         package = source.package
         int8, coder = (True, package.coded) if package else (self._settings.weights == "int8", None)
+        spec = source.spec
+        if spec.rope:  # By the setting, not by `context`, which may follow from the free memory.
+            longest = self._settings.max_model_len or spec.context
+            spec = replace(spec, rope=spec.rope.for_context(longest))
         loader = WeightLoader(
-            tensors, source.spec, self._kernels, int8, context, coder, self._paths, parallel
+            tensors, spec, self._kernels, int8, context, coder, self._paths, parallel
         )
         if predicts and not (loader.has_predictor or self._random):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,7 @@ class TensorFiles:
         With `fp8_block`, FP8 matrices are widened to the precision of the other tensors.
         """
         self.paths, self._fp8_block = paths, fp8_block
+        self.on_read: Callable[[int], None] = lambda _: None  # Hears the stored bytes of each read.
         self._folder = paths[0].parent
         self._opened: _Opened | None = None
         self._paths: dict[str, Path] = {}
@@ -94,6 +96,10 @@ class TensorFiles:
             raise StartupError(f"{paths[0]} holds {commonest} tensors, not BF16, F16 or F32")
         self.dtype = _DTYPES[commonest]
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
@@ -106,10 +112,12 @@ class TensorFiles:
             raise StartupError(
                 f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
+        stored_width = tensor.itemsize
         if self._fp8_block and tensor.dtype == torch.float8_e4m3fn and len(shape) == 2:
             tensor = self._widen(name, tensor, part, *self._fp8_block)
         else:
             tensor = tensor[part]
+        self.on_read(tensor.numel() * stored_width)
         if tensor.dtype not in _DTYPES.values():
             raise StartupError(
                 f"{name} is {tensor.dtype}; bfloat16, float16 and float32 are served"

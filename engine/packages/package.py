@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 import torch
@@ -28,6 +28,7 @@ class Package:
         manifest = sealed.manifest
         self.sealed, self.digest, self.code = sealed, sealed.digest, manifest.code
         self.dtype = FLOATS[manifest.dtype]
+        self.on_read: Callable[[int], None] = lambda _: None  # Hears the stored bytes of each read.
         self._spec, self._tensors = spec, manifest.contents.tensors
         self._mlps, self._used = manifest.contents.mlps, set[str]()
         if manifest.family != family:
@@ -101,11 +102,13 @@ class Package:
             for content, atom in zip(own.numpy(), atoms, strict=True):
                 if sha256(content) != self._mlps[mlp].atoms[expert * each + atom]:
                     raise self.sealed.changed(name, f"atom {atom} of expert {expert} in {mlp}")
+        self.on_read(taken.nbytes)
         return taken
 
     def tensor(self, name: str) -> Tensor:
         self._used.add(name)
         self._check_finite(name, tensor := self.sealed.tensor(name))
+        self.on_read(tensor.nbytes)
         return tensor
 
     def check_all_used(self, predictors: int) -> None:

@@ -73,9 +73,13 @@ def serve(config: str | None, **flags: object) -> None:
 
         follow_under_torchrun(settings)
     with listen(settings) as listener:
-        from tailrace.service.cli.serve import run
+        from tailrace.service.cli.progress import StartupProgress
 
-        run(settings, listener)
+        progress = StartupProgress(settings)
+        with progress.status("importing torch and transformers"):
+            from tailrace.service.cli.serve import run
+
+        run(settings, listener, progress)
 
 
 @main.command(cls=MultiValueCommand)

@@ -14,6 +14,7 @@ from tailrace.service.http.runtime import summary
 from tailrace.service.http.state import SHUTTING_DOWN, ServerState
 from tailrace.service.ranks.processes import launched_rank
 from tailrace.service.settings import Settings
+from tailrace.telemetry.records import Phases
 
 
 def build_app(state: ServerState) -> tuple[ASGIApp, Role | None]:
@@ -26,14 +27,14 @@ def build_app(state: ServerState) -> tuple[ASGIApp, Role | None]:
     return create_app(state, [worker.route], worker.lifespan), role
 
 
-def run(settings: Settings, listener: socket.socket) -> None:
+def run(settings: Settings, listener: socket.socket, phases: Phases) -> None:
     """Serves until a signal. Raises EngineError if the engine fails first."""
     with process_lifetime(settings), contextlib.closing(RequestLog(settings.name)) as request_log:
         app, role = build_app(state := ServerState(settings, request_log))
         launched = launched_rank(settings) == 0
         with (
             listening(state, app, listener) as http,
-            contextlib.closing(ServedModel(settings, request_log, launched, role)) as model,
+            contextlib.closing(ServedModel(settings, request_log, launched, role, phases)) as model,
         ):
             state.model, leader = model, model.engine.leader
             http.serve(

@@ -1,4 +1,4 @@
-"""A loaded model, which admits requests to its engine."""
+"""Loads a model with its tokenizer and engine, and admits requests to it."""
 
 import asyncio
 import contextlib
@@ -60,17 +60,20 @@ class ClusterRole(Protocol):
 
 
 class ServedModel:
+    """A loaded model and its engine thread. Every request is prepared and started through it."""
+
     def __init__(
         self,
         settings: Settings,
         request_log: RequestLog,
         launched: bool = False,
         role: ClusterRole | None = None,
+        phases: Phases | None = None,
     ) -> None:
-        """If torchrun has `launched` the other ranks, it starts none itself."""
+        """Loads the model, and starts the other ranks unless torchrun has `launched` them."""
         self.settings, self.name, self.request_log = settings, settings.name, request_log
         self.role = role
-        start, phases, error = time.time_ns(), Phases(), None
+        start, phases, error = time.time_ns(), phases or Phases(), None
         described: Attributes = {"model": self.name}
         try:
             with contextlib.ExitStack() as opened:
@@ -100,7 +103,7 @@ class ServedModel:
         if leader:
             leader.start(request_log.tracing.record, self.engine_client.on_exit)
         self.created = int(time.time())
-        # Apart from the loop's own threads, so that slow grammars hold up no plain request.
+        # Not the event loop's default pool, where slow grammars would hold up plain requests.
         self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
         self._compiling: set[Future[None]] = set()
 
@@ -130,7 +133,7 @@ class ServedModel:
                 self.role.after_load(self)
 
     def close(self, reason: str = "the engine is closed") -> None:
-        """Open requests end at once. Ranks stop first, since a step may be waiting for one."""
+        """Fails open requests at once. Ranks stop first, since a step may be waiting for one."""
         self.engine_client.on_exit(EngineError(reason))
         try:
             if self._ranks:
@@ -184,7 +187,7 @@ class ServedModel:
         return ctx.reply
 
     async def _compile(self, prepared: Prepared, grammar: str) -> None:
-        """Those who wait for a compiler count towards the queue."""
+        """Requests that wait for a compiler thread count towards --max-queue."""
 
         def work() -> None:
             count, wake = len(prepared.choices), self.engine_client.wake

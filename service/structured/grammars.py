@@ -15,14 +15,14 @@ from tailrace.service.structured.constraints import MAX_GRAMMAR_CHARACTERS
 from tailrace.service.text.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=2_000_000, verbose_errors=False)
-_PATIENCE_SECONDS = 0.005  # That the engine waits for a mask, before it steps without that row.
+_PATIENCE_SECONDS = 0.005  # How long the engine waits for a mask before stepping without its row.
 # llguidance recurses along a schema's references, and running out of stack would end the process.
 _STACK_BYTES = 1 << 30
 _stack_size = threading.Lock()
 
 
 def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
-    """On a thread of its own, so that whatever memory the stack takes is given back."""
+    """Runs `work` on a new thread, whose stack is freed when it ends."""
     with futures.ThreadPoolExecutor(1) as thread:
         with _stack_size:
             usual = threading.stack_size(_STACK_BYTES)
@@ -34,7 +34,7 @@ def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    """Without the place in our grammar, or the text around it."""
+    """llguidance's error, without its position in our generated grammar or the excerpt."""
     first, *more = matcher.get_error().strip().split("\n")
     causes = (line.removeprefix("error:") for line in more if line.startswith("error:"))
     return re.sub(r"^at \d+\(\d+\): ", "", first) + "".join(causes)
@@ -45,7 +45,11 @@ def _allows(mask: bytes, token: int) -> bool:
 
 
 class Matcher:
-    """The engine's `Grammar`. Masks are computed on another thread, since some take seconds."""
+    """One choice's place in a grammar. It implements the engine's `Grammar`.
+
+    Masks are computed on the request's own thread, since some take seconds. llguidance's batched
+    fill returns only when every mask is done, so one slow grammar would stall all the others.
+    """
 
     def __init__(
         self,
@@ -92,7 +96,7 @@ class Matcher:
         return masks[1:]
 
     def _look_ahead(self, drafts: Sequence[int], masks: list[bytes], deadline: float) -> None:
-        """On a copy, since a matcher can't roll back out of an error."""
+        """Appends the mask after each draft, using a copy: an error cannot be rolled back."""
         start, matcher = time.thread_time(), self._matcher.deep_copy()
         for token in drafts:
             if time.monotonic() > deadline or not _allows(masks[-1], token):
@@ -116,6 +120,8 @@ class Matcher:
 
 
 class Grammars:
+    """Compiles grammars against one model's vocabulary."""
+
     def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int]) -> None:
         """Builds the vocabulary's trie now, since doing so holds the GIL."""
         self._tokenizer = tokenizer
@@ -140,12 +146,12 @@ class Grammars:
     def matchers(
         self, grammar: str, param: str, count: int, wake: Callable[[], None]
     ) -> list[Matcher]:
-        """For one request's choices. `wake` is called when a mask that was late is ready.
+        """One matcher for each of a request's choices. `wake` is called when a late mask is ready.
 
-        Copies share their lexer, its budget and its failure, so no other request may have one.
+        Copies of a matcher share a lexer, with its budget and its errors, so requests share none.
         """
         matcher, allowed = self._compile(grammar, param)
-        thread = futures.ThreadPoolExecutor(1, "tailrace-mask")  # It ends with the last of them.
+        thread = futures.ThreadPoolExecutor(1, "tailrace-mask")  # It ends with the last matcher.
         return [Matcher(matcher.deep_copy(), allowed, thread, wake) for _ in range(count)]
 
     def _compile(self, grammar: str, param: str) -> tuple[LLMatcher, bytes]:

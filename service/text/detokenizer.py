@@ -4,14 +4,19 @@ from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"
 _CONTEXT = 8  # Enough prompt tokens to reach the start of its last character.
-_LONGEST_WAIT = 64  # Tokens; beyond this the bytes are not a character, and decoding grows costly.
+_LONGEST_WAIT = 64  # Tokens to hold. Longer runs are no character, and cost more to decode.
 
 
 class Detokenizer:
-    """A token's text depends on the one before it, and a character may span several tokens."""
+    """Decodes a reply incrementally.
+
+    A token's text depends on the token before it, and a character may span several tokens.
+    tokenizers' `DecodeStream` does not serve: it can't flush a reply that ends inside a character,
+    it raises on invalid byte-fallback sequences, and it holds invalid bytes without a limit.
+    """
 
     def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
-        """`context` is the text that the reply continues, if it continues any."""
+        """`context` is the prompt, if the reply continues its text."""
         self._decode = decode
         self._settled = list(context[-_CONTEXT:])
         # A tail that starts or ends inside a character would swallow the bytes that follow it.
@@ -45,10 +50,10 @@ class StopFilter:
         self._held = ""
 
     def add(self, text: str, final: bool, armed: bool = True) -> str:
-        """A stop string counts only if it ends in text that is `armed`."""
+        """Returns the text that is safe to send. Stop strings that end in it count if `armed`."""
         seen, text = len(self._held), self._held + text
         starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
-        # The one that is complete first wins, so the result doesn't depend on how text was split.
+        # The stop string that ends first wins, so how the text was split doesn't matter.
         found = [(at + len(stop), at) for at, stop in starts if armed and at >= 0]
         if found:
             self.stopped = True

@@ -15,15 +15,19 @@ from tailrace.service.settings import read_text
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _JSON_FILES = ("tokenizer*.json", "vocab.json", "special_tokens_map.json", "added_tokens.json")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
-_CUT_TOKENS = 256  # More than cutting a text can add to its count.
+_CUT_TOKENS = 256  # Cutting a text short adds fewer tokens than this at the cut.
 
 
 class TooManyTokensError(Exception):
+    """A text has at least `least` tokens, which is over the limit."""
+
     def __init__(self, least: int) -> None:
         self.least = least
 
 
 class Tokenizer:
+    """Encodes and decodes with a model's tokenizer files."""
+
     def __init__(self, folder: Path, config: Any = None) -> None:
         # Without its files transformers builds an empty tokenizer and says nothing.
         if not any((folder / name).exists() for name in _VOCABULARIES):
@@ -51,7 +55,7 @@ class Tokenizer:
     def encode(
         self, text: str, param: str, add_special_tokens: bool = True, most: int = 2**20
     ) -> list[int]:
-        """Raises TooManyTokensError as soon as a beginning of the text has well over `most`."""
+        """Encodes growing prefixes, and raises TooManyTokensError once one is well over `most`."""
         length = 8 * (most + _CUT_TOKENS)
         while True:
             try:
@@ -74,7 +78,7 @@ class Tokenizer:
         return str(self.backend.decode(shown, skip_special_tokens=False))
 
     def plain_vocabulary(self) -> dict[str, int]:
-        """Without added tokens, in which the models of one family often differ."""
+        """The vocabulary without added tokens, in which models of one family often differ."""
         return dict(self.backend.get_vocab(with_added_tokens=False))
 
     def hidden_unless_in(self, texts: Iterable[str]) -> frozenset[int]:
@@ -84,7 +88,7 @@ class Tokenizer:
         return frozenset(token for token, text in self._special.items() if text not in sought)
 
     def _token_bytes(self, token: int) -> bytes:
-        # After another token, since some decoders drop a text's first space.
+        # Decoded after another token, since some decoders drop a text's first space.
         text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
         piece = self.backend.id_to_token(token)
         if "\ufffd" in text and piece.startswith("<0x"):

@@ -98,7 +98,7 @@ def test_end_tokens_come_from_both_configs(tiny, tmp_path):
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"model_type": None}, "architecture None"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope type 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "rope type 'proportional'"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
@@ -156,7 +156,7 @@ def test_only_the_needed_files_are_fetched_from_the_hub(tmp_path, monkeypatch):
         (published / name).write_text("unneeded")
     (snapshot := tmp_path / "revision").mkdir()
 
-    def download(name, revision, allow_patterns, local_files_only, local_dir):
+    def download(name, revision, allow_patterns, local_files_only, local_dir, tqdm_class):
         for pattern in allow_patterns:
             for path in published.glob(pattern):
                 (snapshot / path.name).write_bytes(path.read_bytes())
