@@ -131,11 +131,11 @@ class Drafts:
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
-    """Copies KV blocks between steps, into a transfer buffer on rank 0 or (`inward`) out of one."""
+class BlockCopy:
+    """Copies blocks between steps, into a transfer buffer on rank 0 or (`to_cache`) out of one."""
 
     blocks: list[int]
-    inward: bool
+    to_cache: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,7 @@ class Grammar(Protocol):
 
     def advance(self, token: int) -> None: ...
 
-    def foresee(self, drafts: Sequence[int]) -> list[bytes]:
+    def masks_after(self, drafts: Sequence[int]) -> list[bytes]:
         """Returns the mask after each draft, without advancing.
 
         The list stops before the first draft that the grammar forbids, or sooner if computing more

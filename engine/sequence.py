@@ -156,7 +156,7 @@ class Sequence:
         entry.drafts = list(itertools.takewhile(lambda t: t >= 0 and t not in ends, drafts))
         if not (grammar and entry.drafts):
             return []
-        masks = grammar.foresee(entry.drafts)
+        masks = grammar.masks_after(entry.drafts)
         entry.drafts = entry.drafts[: len(masks)]
         return [
             Mask(self.row, self.planned + depth, allowed, self._banned(depth), depth)

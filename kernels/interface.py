@@ -216,7 +216,7 @@ class Kernels(Protocol[Matrix, Cache]):
     int8_bytes: float  # Bytes per int8 weight, including the overhead of its scales.
 
     @property
-    def largest(self) -> Mapping[Size, int]:
+    def size_limits(self) -> Mapping[Size, int]:
         """The largest value that this back end supports, for each model size that it limits."""
 
     def pack(

@@ -13,7 +13,7 @@ _FLUSH_SECONDS = 3
 
 
 @contextlib.contextmanager
-def checked_variables() -> Iterator[None]:
+def checking_otel_variables() -> Iterator[None]:
     """Turns an error from setting up exporters into a StartupError about the OTEL_* variables."""
     try:
         yield

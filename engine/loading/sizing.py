@@ -87,7 +87,7 @@ class Sizing:
 
     def _check_sizes(self, spec: ModelSpec) -> None:
         kernels = self._device.kernels(torch.bfloat16)
-        for name, most in kernels.largest.items():
+        for name, most in kernels.size_limits.items():
             if (size := spec.sizes.get(name, 0)) > most:
                 raise StartupError(
                     f"config.json has {name} of {size}, "

@@ -24,7 +24,7 @@ from tailrace.engine.parallel.timeouts import (
     connection_closed,
     timed_out,
 )
-from tailrace.engine.parallel.transport import ClosedError, LateError, Transport
+from tailrace.engine.parallel.transport import PeerClosedError, PeerTimeoutError, Transport
 
 Count = Callable[[Mapping[int, Tensor]], Counters]
 """Builds a timeout's counters from the messages that did arrive, keyed by peer."""
@@ -98,12 +98,12 @@ class Channel:
         start, at = time.monotonic(), self._position
         try:
             self.transport.transfer(outgoing, incoming, at.limit + grace)
-        except (LateError, ClosedError) as failure:
+        except (PeerTimeoutError, PeerClosedError) as failure:
             caller, seconds = sys._getframe(1), time.monotonic() - start
             source = f"{caller.f_globals['__name__'].replace('.', '/')}.py:{caller.f_lineno}"
             where = self._rendezvous.rank, at.step, at.layer, at.local_experts
             wait = Wait(operation, source, round(seconds, 3), at.limit + grace, *where)
-            if isinstance(failure, ClosedError):
+            if isinstance(failure, PeerClosedError):
                 raise connection_closed(wait, failure.peer, self._rendezvous.reported()) from None
             raise timed_out(wait, self._read(slots, count), failure.sending_to) from None
         return {peer: slot.payload for peer, slot in slots.items()}

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from tailrace.engine import plan
 from tailrace.engine.parallel.group import Group
-from tailrace.engine.plan import DraftPlan, Move, StepPlan
+from tailrace.engine.plan import BlockCopy, DraftPlan, StepPlan
 from tailrace.engine.sampling.params import Sampling
 from tailrace.telemetry.records import SpanIds
 
 _FIRST, _PIECE = 2048, 1 << 20  # Bytes in a command's first message, and in each later one.
 _LENGTH = 8
 
-Work = StepPlan | DraftPlan | Move
+Work = StepPlan | DraftPlan | BlockCopy
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ _KINDS = (
     Sampling,
     StepPlan,
     DraftPlan,
-    Move,
+    BlockCopy,
     plan.Feed,
     plan.Entry,
     plan.Targets,
@@ -59,7 +59,7 @@ class _PlainData(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _KNOWN:
-            raise pickle.UnpicklingError(f"an order can't hold a {module}.{name}")
+            raise pickle.UnpicklingError(f"a command can't hold a {module}.{name}")
         return _KNOWN[module, name]
 
 

@@ -24,7 +24,9 @@ class ReceivedTokens(NamedTuple):
     in_prompt: Tensor | None  # [rows]
 
 
-def announcements(own: Sequence[int], peers: Sequence[int], got: Mapping[int, Tensor]) -> Counters:
+def announcement_counters(
+    own: Sequence[int], peers: Sequence[int], got: Mapping[int, Tensor]
+) -> Counters:
     """Counters for a timeout while the ranks announce how many tokens they will send.
 
     No expert's total is known until every peer has announced its counts.
@@ -36,7 +38,9 @@ def announcements(own: Sequence[int], peers: Sequence[int], got: Mapping[int, Te
     return Counters(sum(experts), totals, experts)
 
 
-def deliveries(rank: int, table: Sequence[Sequence[int]], got: Mapping[int, Tensor]) -> Counters:
+def delivery_counters(
+    rank: int, table: Sequence[Sequence[int]], got: Mapping[int, Tensor]
+) -> Counters:
     """Counters for a timeout while the announced tokens are being sent.
 
     `table` holds the announced counts, by rank and then by local expert. An expert is missing while
@@ -94,7 +98,7 @@ class Dispatcher:
             noted["tokens_per_expert"] = [sum(counts) for counts in zip(*table, strict=True)]
             recv_counts = [sum(counts) for counts in table]
             received = self.received_tokens(sum(recv_counts), in_prompt is not None)
-            tokens, count = order // active, partial(deliveries, group.rank, table)
+            tokens, count = order // active, partial(delivery_counters, group.rank, table)
             torch.cat(
                 self._all_to_all("dispatch", x[tokens], sizes, recv_counts, count), out=received.x
             )
@@ -127,7 +131,7 @@ class Dispatcher:
         own = by_rank[group.rank]
         sent = {peer: counts[scaled(owned[peer])] for peer in group.peers}
         shapes = dict.fromkeys(group.peers, (len(own),))
-        count = partial(announcements, own, group.peers)
+        count = partial(announcement_counters, own, group.peers)
         announced = group.data.exchange("dispatch", torch.int32, sent, shapes, count)
         table = [
             announced[rank].tolist() if rank in announced else own for rank in range(group.size)

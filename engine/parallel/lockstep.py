@@ -19,7 +19,7 @@ from tailrace.engine.errors import RankError, one_line
 from tailrace.engine.parallel.commands import Command, CommandChannel, Status, Work
 from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.timeouts import mismatch
-from tailrace.engine.plan import DraftPlan, Drafts, Move, StepPlan, StepResult
+from tailrace.engine.plan import BlockCopy, DraftPlan, Drafts, StepPlan, StepResult
 from tailrace.engine.runner.runner import Runner
 from tailrace.telemetry.records import DispatchRecord, Execution, Phases, SpanIds, StepRecord
 
@@ -115,7 +115,9 @@ class Leader(_Rank):
         with self._leading(plan):
             return self._draft(plan)
 
-    def copy(self, sizes: list[int], blocks: Sequence[int], payload: Tensor, inward: bool) -> None:
+    def copy(
+        self, sizes: list[int], blocks: Sequence[int], payload: Tensor, to_cache: bool
+    ) -> None:
         """`Pages.copy` across all ranks. Any thread may call it.
 
         `sizes` holds the bytes of one block on each rank.
@@ -123,10 +125,10 @@ class Leader(_Rank):
         own, *others = torch.split(payload, [size * len(blocks) for size in sizes])
         shards, data = dict(enumerate(others, 1)), self._group.data
         shapes = {rank: (len(shard),) for rank, shard in shards.items()}
-        with self._leading(Move(list(blocks), inward)):
-            self._runner.pages.copy(blocks, own, inward)
+        with self._leading(BlockCopy(list(blocks), to_cache)):
+            self._runner.pages.copy(blocks, own, to_cache)
             data.reserve(max(map(len, others)))
-            messages = (shards, {}) if inward else ({}, shapes)
+            messages = (shards, {}) if to_cache else ({}, shapes)
             for rank, shard in data.exchange("step", torch.uint8, *messages).items():
                 shards[rank].copy_(shard)
             self._runner.pages.wait_for_device()
@@ -184,11 +186,8 @@ class Leader(_Rank):
         step = self._group.position.step
         for peer, status in self._commands.broadcast(command).items():
             if status.next_command != command.number:
-                raise mismatch(
-                    0,
-                    step,
-                    f"rank {peer} expected order {status.next_command}, not {command.number}",
-                )
+                cause = f"rank {peer} expected command {status.next_command}, not {command.number}"
+                raise mismatch(0, step, cause)
             if status.token_checksum != self._token_checksum:
                 raise mismatch(0, step, f"rank {peer} had sampled other tokens than rank 0")
             self.asked_to_stop |= bool(status.wants_to_stop)
@@ -239,12 +238,12 @@ class Follower(_Rank):
         self._begin(work, command.parent or self._parent)
         place = group.rank, group.position.step
         if command.number != self._number:
-            raise mismatch(*place, f"order {command.number} came in place of {self._number}")
+            raise mismatch(*place, f"command {command.number} came in place of {self._number}")
         self._number += 1
         if isinstance(work, DraftPlan):
             self._draft(work)
-        if isinstance(work, Move):
-            self._move(work)
+        if isinstance(work, BlockCopy):
+            self._copy_blocks(work)
         if not isinstance(work, StepPlan):
             return None
         if (graph := self._graph(work)) != command.graph:
@@ -252,13 +251,13 @@ class Follower(_Rank):
         self._step(work)
         return self._execution()
 
-    def _move(self, move: Move) -> None:
+    def _copy_blocks(self, copy: BlockCopy) -> None:
         pages, data = self._runner.pages, self._group.data
-        data.reserve(size := len(move.blocks) * pages.block_bytes)
-        if move.inward:
+        data.reserve(size := len(copy.blocks) * pages.block_bytes)
+        if copy.to_cache:
             shard = data.exchange("step", torch.uint8, {}, {0: (size,)})[0]
-            pages.copy(move.blocks, shard, inward=True)
+            pages.copy(copy.blocks, shard, to_cache=True)
         else:
             shard = torch.empty(size, dtype=torch.uint8, device=pages.device)
-            pages.copy(move.blocks, shard, inward=False)
+            pages.copy(copy.blocks, shard, to_cache=False)
             data.exchange("step", torch.uint8, {0: shard}, {})

@@ -19,14 +19,14 @@ _NEVER = timedelta(days=2)  # Longer than any of Tailrace's own time limits.
 _SPIN_SECONDS, _POLL_SECONDS = 0.01, 0.001
 
 
-class LateError(Exception):
+class PeerTimeoutError(Exception):
     """A transfer timed out. `sending_to` is the peer, if it was a send that did not finish."""
 
     def __init__(self, sending_to: int | None = None) -> None:
         self.sending_to = sending_to
 
 
-class ClosedError(Exception):
+class PeerClosedError(Exception):
     """A connection closed during a transfer. `peer` is its other end, if that is known."""
 
     def __init__(self, peer: int | None = None) -> None:
@@ -43,7 +43,7 @@ class Transport(Protocol):
     ) -> None:
         """Sends and receives these buffers, keyed by peer, within `limit` seconds.
 
-        Returns when all are done, or raises LateError or ClosedError.
+        Returns when all are done, or raises PeerTimeoutError or PeerClosedError.
         """
 
     def peek(self, buffer: Tensor) -> Tensor:
@@ -98,7 +98,9 @@ class GlooTransport:
                 work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
         except RuntimeError:
             late = time.monotonic() >= deadline
-            raise LateError(peer if sending else None) if late else ClosedError(peer) from None
+            raise (
+                PeerTimeoutError(peer if sending else None) if late else PeerClosedError(peer)
+            ) from None
 
     def peek(self, buffer: Tensor) -> Tensor:
         return buffer.clone()
@@ -110,7 +112,7 @@ class GlooTransport:
                 self._group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(seconds=0.002))
 
 
-def watch(done: Callable[[], bool], limit: float, peer_failed: Callable[[], object]) -> None:
+def wait_for_gpu(done: Callable[[], bool], limit: float, peer_failed: Callable[[], object]) -> None:
     """Polls `done` for up to `limit` seconds, since a GPU would wait for a peer for ever.
 
     NCCL does not report a peer that has exited, so `peer_failed` is checked once a second.
@@ -118,11 +120,11 @@ def watch(done: Callable[[], bool], limit: float, peer_failed: Callable[[], obje
     start, asked = time.monotonic(), 0
     while not done():
         if (waited := time.monotonic() - start) > limit:
-            raise LateError
+            raise PeerTimeoutError
         if int(waited) > asked:
             asked = int(waited)
             if peer_failed():
-                raise ClosedError
+                raise PeerClosedError
         time.sleep(_POLL_SECONDS if waited > _SPIN_SECONDS else 0)
 
 
@@ -159,11 +161,11 @@ class NcclTransport:
             for work in dist.batch_isend_irecv(messages):
                 work.wait()  # This blocks the CUDA stream, not the host.
         except RuntimeError:
-            raise ClosedError from None
+            raise PeerClosedError from None
         self._done.record()
-        watch(self._done.query, limit, lambda: self._closed or self._rendezvous.reported(0))
+        wait_for_gpu(self._done.query, limit, lambda: self._closed or self._rendezvous.reported(0))
         if self._closed:  # Aborting ends the wait too, with nothing received.
-            raise ClosedError
+            raise PeerClosedError
 
     def peek(self, buffer: Tensor) -> Tensor:
         with torch.cuda.stream(self._peek_stream):

@@ -16,8 +16,8 @@ class Pages:
         self.widths = [8 * page.shape[1] for page in self._pages]
         self.block_bytes, self.device = sum(self.widths), memory[0].device
 
-    def copy(self, blocks: Sequence[int], payload: Tensor, inward: bool) -> None:
-        """Copies `blocks` to `payload`, or from it if `inward`, and waits for the copy.
+    def copy(self, blocks: Sequence[int], payload: Tensor, to_cache: bool) -> None:
+        """Copies `blocks` to `payload`, or from it if `to_cache`, and waits for the copy.
 
         The payload holds all the blocks of the first cache tensor, then those of the next, and so
         on.
@@ -27,7 +27,7 @@ class Pages:
             parts = torch.split(payload, [len(blocks) * width for width in self.widths])
             for page, part in zip(self._pages, parts, strict=True):
                 words = part.view(torch.int64).view(len(blocks), -1)
-                if inward:
+                if to_cache:
                     page.index_copy_(0, index, words.to(self.device))
                 else:
                     words.copy_(page.index_select(0, index))

@@ -71,27 +71,29 @@ class Http:
         yield torch.frombuffer(bytearray(descriptor), dtype=torch.uint8)
 
 
-class Side(NamedTuple):
+class TransceiverConfig(NamedTuple):
     """One worker's input to the choice of a transceiver."""
 
     role: str
     setting: str  # The worker's --kv-transceiver.
-    obstacle: str | None = None  # Why the worker can't use NIXL, if it can't.
+    nixl_error: str | None = None  # Why the worker can't use NIXL, if it can't.
 
 
-def choose(family: str, preferred: str | None, *sides: Side) -> Resolved:
+def choose(family: str, preferred: str | None, *configs: TransceiverConfig) -> Resolved:
     """Picks the workers' transceiver. Raises StartupError if an explicit setting can't work."""
-    explicit = {side.setting: side.role for side in sides if side.setting != "auto"}
-    obstacle = next((f"on the {s.role} worker, {s.obstacle}" for s in sides if s.obstacle), None)
+    explicit = {config.setting: config.role for config in configs if config.setting != "auto"}
+    nixl_error = next(
+        (f"on the {s.role} worker, {s.nixl_error}" for s in configs if s.nixl_error), None
+    )
     if len(explicit) > 1:
         both = " but ".join(f"{name} on the {role} worker" for name, role in explicit.items())
         raise StartupError(f"--kv-transceiver is {both}")
     for name, role in explicit.items():
-        if name == "nixl" and obstacle:
-            raise StartupError(f"--kv-transceiver nixl can't work: {obstacle}")
+        if name == "nixl" and nixl_error:
+            raise StartupError(f"--kv-transceiver nixl can't work: {nixl_error}")
         return Resolved(name, f"set on the {role} worker")
     if not preferred:
         return Resolved("http", f"the {family} family has no preference")
-    if obstacle:
-        return Resolved("http", f"the {family} family prefers {preferred}, but {obstacle}")
+    if nixl_error:
+        return Resolved("http", f"the {family} family prefers {preferred}, but {nixl_error}")
     return Resolved(preferred, f"the {family} family prefers it")

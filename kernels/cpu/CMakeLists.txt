@@ -13,10 +13,24 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+set(sources "${CMAKE_CURRENT_SOURCE_DIR}/native")
+
+# ccache's keys include the paths of sources and headers, and pip builds in a new folder each time.
+# Reached through links in the build folder, they have the same relative paths in every build.
+find_program(CCACHE ccache)
+if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  file(CREATE_LINK "${sources}" "${CMAKE_BINARY_DIR}/native" SYMBOLIC)
+  file(CREATE_LINK "${NB_DIR}" "${CMAKE_BINARY_DIR}/nanobind" SYMBOLIC)
+  set(sources "${CMAKE_BINARY_DIR}/native")
+  set(NB_DIR "${CMAKE_BINARY_DIR}/nanobind")
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    "${CMAKE_COMMAND}" -E env "CCACHE_BASEDIR=${CMAKE_BINARY_DIR}" "${CCACHE}")
+endif()
+
 # One source, built once for each instruction set. The remaining arguments are its compiler flags.
 function(add_kernel_set name)
   string(TOUPPER ${name} upper)
-  nanobind_add_module(_${name} NOMINSIZE NB_SUPPRESS_WARNINGS native/module.cpp)
+  nanobind_add_module(_${name} NOMINSIZE NB_SUPPRESS_WARNINGS "${sources}/module.cpp")
   target_compile_definitions(_${name} PRIVATE
     TAILRACE_${upper} TAILRACE_SET=tailrace_${name} TAILRACE_MODULE=_${name})
   target_compile_options(_${name} PRIVATE

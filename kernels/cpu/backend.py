@@ -22,7 +22,7 @@ class CpuKernels(CodedProducts, Attention):
             raise ValueError(f"this processor runs {runnable_sets()}, not {kernel_set!r}")
         super().__init__(kernel_set, threads)
         self.name = f"cpu-{kernel_set}"
-        self.largest: dict[Size, int] = {
+        self.size_limits: dict[Size, int] = {
             "head_dim": self._native.MAX_HEAD_DIM,
             "kv_lora_rank + qk_rope_head_dim": self._native.MAX_LATENT_WIDTH,
             "index_head_dim": self._native.MAX_INDEX_DIM,

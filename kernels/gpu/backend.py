@@ -56,7 +56,7 @@ class GpuKernels:
     def __init__(self, device: Device, dtype: torch.dtype, deterministic: bool) -> None:
         """With `deterministic`, no kernel's arithmetic depends on the batch."""
         self.device, self.dtype = device.place, dtype
-        self.largest: dict[Size, int] = {
+        self.size_limits: dict[Size, int] = {
             "head_dim": attention.MAX_HEAD_DIM,
             "kv_lora_rank": latent.MAX_RANK,
         }

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.gpu.backend import GpuKernels
-from tailrace.kernels.gpu.choices import indexed_well, routed_well, weights_for
+from tailrace.kernels.gpu.choices import indexing_is_valid, routing_is_valid, weights_for
 from tailrace.kernels.gpu.coded import CodedExperts
 from tailrace.kernels.gpu.experts import Experts
 from tailrace.kernels.gpu.matrix import Matrix
@@ -127,7 +127,7 @@ class CheckedKernels:
         self._kernels.route(choices, weights, logits, rule)
         self._kernels.synchronize()
         routed = _host_copy(choices), _host_copy(logits), _host_copy(rule)
-        if not routed_well(*routed):
+        if not routing_is_valid(*routed):
             raise self._mismatch("route", "chooses other experts than the reference")
         self._compare("route", weights, weights_for(*routed))
 
@@ -172,7 +172,7 @@ class CheckedKernels:
         for listed in lists:
             self._kernels.index(listed, queries, gains, keys, batch)
             self._kernels.synchronize()
-            if not indexed_well(_host_copy(listed), *inputs, host_batch):
+            if not indexing_is_valid(_host_copy(listed), *inputs, host_batch):
                 raise self._mismatch("index", "lists other positions than the reference")
 
     def attend_latent(

@@ -19,7 +19,7 @@ _ROUTING_MARGIN, _INDEX_MARGIN = 1e-5, 1e-4
 _FLUSHED = 1e-36  # A GPU may flush a smaller score to zero.
 
 
-def routed_well(choices: Tensor, logits: Tensor, rule: Routing) -> bool:
+def routing_is_valid(choices: Tensor, logits: Tensor, rule: Routing) -> bool:
     choices, (tokens, experts) = choices.long(), logits.shape
     if choices.min() < 0 or choices.max() >= experts:
         return False
@@ -56,7 +56,9 @@ def weights_for(choices: Tensor, logits: Tensor, rule: Routing) -> Tensor:
     return routing.route(logits, active, replace(rule, bias=bias, groups=1, kept_groups=1))[1]
 
 
-def indexed_well(out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch) -> bool:
+def indexing_is_valid(
+    out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+) -> bool:
     for t, position in enumerate(batch.positions.tolist()):
         past, listed = torch.arange(position + 1), out[t, : position + 1]
         kept = torch.isin(past, listed)

@@ -67,7 +67,7 @@ class ReferenceKernels(SynchronousKernels):
     name = "reference"
 
     @property
-    def largest(self) -> dict[Size, int]:
+    def size_limits(self) -> dict[Size, int]:
         return {}
 
     def pack(

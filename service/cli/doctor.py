@@ -198,16 +198,18 @@ class Doctor:
 
     def _transfer(self) -> str:
         from tailrace.engine.transfer.nixl import open_agent
-        from tailrace.engine.transfer.transceivers import Side, choose
+        from tailrace.engine.transfer.transceivers import TransceiverConfig, choose
 
         family = self._checkpoint.family, self._checkpoint.spec.transceiver
-        side = Side(str(self._settings.role), self._settings.kv_transceiver)
+        transceiver_config = TransceiverConfig(
+            str(self._settings.role), self._settings.kv_transceiver
+        )
         try:
-            if choose(*family, side).value == "nixl":
+            if choose(*family, transceiver_config).value == "nixl":
                 open_agent()
         except StartupError as error:
-            side = side._replace(obstacle=str(error))
-        chosen = choose(*family, side)
+            transceiver_config = transceiver_config._replace(nixl_error=str(error))
+        chosen = choose(*family, transceiver_config)
         return f"{chosen.value} ({chosen.reason})"
 
     def _port(self) -> str:

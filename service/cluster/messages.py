@@ -132,7 +132,7 @@ class PairingOffer(_Message):
     peer: Peer  # The decode worker, under the name that it gives itself.
     identity: Identity
     transceiver: str
-    obstacle: str | None
+    nixl_error: str | None
 
 
 class PairingTerms(_Message):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from tailrace.engine.errors import one_line
-from tailrace.engine.transfer.transceivers import Side, Transceiver
+from tailrace.engine.transfer.transceivers import Transceiver, TransceiverConfig
 from tailrace.service.cluster.messages import (
     Ack,
     BlockPayload,
@@ -127,12 +127,12 @@ class Pairings:
         status = await self._rpc.ask(url, Probe(), WorkerStatus, role.limit)
         peer = Peer(url, status.instance)
         config = await asyncio.to_thread(
-            role.transceiver_config, Side("prefill", status.transceiver)
+            role.transceiver_config, TransceiverConfig("prefill", status.transceiver)
         )
         try:
             terms, link = await self._offer(peer, config)
         except _TrialError as error:
-            terms, link = await self._offer(peer, config._replace(obstacle=str(error)))
+            terms, link = await self._offer(peer, config._replace(nixl_error=str(error)))
             due, pairing.backoff = time.monotonic() + pairing.backoff, 2 * pairing.backoff
         if (pair := Pair(peer, terms.transceiver, terms.reason)) != role.pairs.get(url):
             fields = {"peer": url, "transceiver": terms.transceiver, "reason": terms.reason}
@@ -141,9 +141,11 @@ class Pairings:
         role.pairs[url] = pair
         pairing.peer, pairing.link, pairing.settled, pairing.due = peer, link, True, due
 
-    async def _offer(self, peer: Peer, config: Side) -> tuple[PairingTerms, Link | None]:
+    async def _offer(
+        self, peer: Peer, config: TransceiverConfig
+    ) -> tuple[PairingTerms, Link | None]:
         role, received = self._role, bytearray()
-        offer = PairingOffer(self._self, role.kv_identity, config.setting, config.obstacle)
+        offer = PairingOffer(self._self, role.kv_identity, config.setting, config.nixl_error)
         async with self._rpc.call(peer.url, offer, role.limit) as response:
             if not (terms := await response.next(PairingTerms)).transceiver:
                 return terms, None

@@ -17,7 +17,7 @@ from torch import Tensor
 from tailrace.engine.errors import EngineError, RequestError, StartupError
 from tailrace.engine.kv.transfers import Lease
 from tailrace.engine.request import Request
-from tailrace.engine.transfer.transceivers import Side, Transceiver
+from tailrace.engine.transfer.transceivers import Transceiver, TransceiverConfig
 from tailrace.service.cluster.messages import (
     Ack,
     BlockPayload,
@@ -52,7 +52,7 @@ class PrefillWorker:
         self._acks: dict[str, asyncio.Event] = {}  # By lease.
 
     async def pair(self, offer: PairingOffer, emit: Emit) -> None:
-        role, theirs = self._role, Side("decode", offer.transceiver, offer.obstacle)
+        role, theirs = self._role, TransceiverConfig("decode", offer.transceiver, offer.nixl_error)
         try:
             if differs := difference(role.kv_identity, offer.identity, "the decode worker"):
                 raise StartupError(f"the prefill worker differs: {differs}")
@@ -110,7 +110,7 @@ class PrefillWorker:
         choice = Choice(0, request, Detokenizer(lambda _: ""), StopFilter(()), scores_only=True)
         async with self._sending_heartbeats(emit):
             scores = (await anext(self._model.start(Prepared([choice]), ctx))).output.prompt_scores
-        _, seconds = ctx.account(time.time_ns())
+        _, seconds = ctx.latency_breakdown(time.time_ns())
         assert request.lease
         waited = seconds["queued"] + seconds["others_prefill"]
         cached, drafted = request.timeline.cached_tokens, request.lease.table.drafted

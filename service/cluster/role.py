@@ -11,7 +11,7 @@ from typing import Any
 from tailrace.engine.errors import EngineError, StartupError
 from tailrace.engine.settings import Resolved
 from tailrace.engine.transfer import nixl
-from tailrace.engine.transfer.transceivers import Http, Side, Transceiver, choose
+from tailrace.engine.transfer.transceivers import Http, Transceiver, TransceiverConfig, choose
 from tailrace.service.cluster import identity
 from tailrace.service.cluster.messages import Pair
 from tailrace.service.generation.model import ServedModel
@@ -30,7 +30,7 @@ class Role:
         self.transfers = Counter(open=0, finished=0, failed=0, cancelled=0, blocks=0, bytes=0)
         self._agent: Any = None
         self._opening = threading.Lock()
-        self._obstacle: str | None = None
+        self._nixl_error: str | None = None
 
     def before_load(self) -> None:
         """Opens NIXL now if it was asked for by name, so that a failure comes early."""
@@ -64,27 +64,27 @@ class Role:
         self.choose = functools.partial(choose, checkpoint.family, checkpoint.spec.transceiver)
         self._alone = self.choose(self.transceiver_config())
 
-    def transceiver_config(self, *others: Side) -> Side:
+    def transceiver_config(self, *others: TransceiverConfig) -> TransceiverConfig:
         """This worker's input to `choose`.
 
         Opening NIXL may take a second, so that is done only if NIXL would be chosen.
         """
-        own = Side(self.name, self.setting)
+        own = TransceiverConfig(self.name, self.setting)
         with contextlib.suppress(StartupError):  # The caller's `choose` raises it again.
             if self.choose(own, *others).value == "nixl":
                 self._open_nixl()
-        return own._replace(obstacle=self._obstacle)
+        return own._replace(nixl_error=self._nixl_error)
 
     def _open_nixl(self) -> None:
         with self._opening:
             try:
-                if not (self._obstacle or "nixl" in self.transceivers):
+                if not (self._nixl_error or "nixl" in self.transceivers):
                     agent, buffers = self._agent or nixl.open_agent(), self.buffers
                     sends = self.name == "prefill"
                     opened = nixl.Nixl(agent, buffers.largest, buffers.device, sends)
                     self.transceivers["nixl"] = opened
             except StartupError as error:
-                self._obstacle = str(error)
+                self._nixl_error = str(error)
 
     @property
     def transceiver(self) -> Resolved:

@@ -69,7 +69,7 @@ class RoutedRequest:
         try:
             await self._try_workers()
         except _SlowClientError:
-            self.error = TimeoutError(f"the client read nothing for {asgi.READER_SECONDS} s")
+            self.error = TimeoutError(f"the client read nothing for {asgi.SEND_SECONDS} s")
         except (EngineError, RequestError) as error:
             await self.fail(error)
 
@@ -175,7 +175,7 @@ class RoutedRequest:
     async def _send(self, message: Message) -> None:
         """uvicorn waits for room before it writes, so a cancelled message is not sent at all."""
         try:
-            async with asyncio.timeout(asgi.READER_SECONDS):
+            async with asyncio.timeout(asgi.SEND_SECONDS):
                 await self._client(message)
         except TimeoutError:
             raise _SlowClientError from None

@@ -23,7 +23,7 @@ from tailrace.service.cluster.routed_request import RoutedRequest, client_error,
 from tailrace.service.cluster.router_log import RouterLog
 from tailrace.service.cluster.rpc import RefusedError
 from tailrace.service.cluster.worker_pool import NO_WORKER, WorkerPool, ready
-from tailrace.service.http.asgi import Completions, decode_body, json_response, receive_body
+from tailrace.service.http.asgi import GenerationRoute, decode_body, json_response, receive_body
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.lifecycle import listening, process_lifetime, wait
 from tailrace.service.http.middleware import with_middleware
@@ -62,13 +62,13 @@ class Router:
     def app(self) -> ASGIApp:
         routes = [
             *(
-                Route(path, Completions(self, partial(self._complete, path)), methods=["POST"])
+                Route(path, GenerationRoute(self, partial(self._complete, path)), methods=["POST"])
                 for path in ENDPOINTS
             ),
             *(Route(p, partial(self._query, p), methods=[m]) for p, m in _QUERIES.items()),
             Route("/v1/runtime", self._runtime),
         ]
-        return with_middleware(self, routes, self.pool.watching)
+        return with_middleware(self, routes, self.pool.probing)
 
     def abort_requests(self) -> None:
         """Ends every open request with an error. Any thread may call it."""

@@ -104,7 +104,7 @@ class WorkerPool:
         self._secret = settings.cluster_secret or ""
 
     @contextlib.asynccontextmanager
-    async def watching(self, _: object) -> AsyncIterator[None]:
+    async def probing(self, _: object) -> AsyncIterator[None]:
         async with contextlib.aclosing(RpcClient(self._secret)) as self.rpc:
             probes = [asyncio.create_task(self._probe_forever(worker)) for worker in self.workers]
             try:

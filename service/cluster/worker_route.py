@@ -54,7 +54,7 @@ class WorkerRoute:
                 yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._key.opens(scope):
+        if not self._key.authorizes(scope):
             raise HTTPException(401, "the cluster's secret is missing or wrong")
         try:
             call = _CALLS.decode(await receive_body(Request(scope, receive), _MAX_CALL_BYTES))

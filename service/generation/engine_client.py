@@ -11,7 +11,7 @@ from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Scheduler
 
-MOST_UNREAD = 2048  # When a stream has this many unread outputs, its requests are paused.
+MAX_UNREAD_OUTPUTS = 2048  # When a stream has this many unread outputs, its requests are paused.
 
 
 class TokenStream:
@@ -29,13 +29,13 @@ class TokenStream:
 
     def put(self, output: Output | Failure) -> None:
         self.outputs.put_nowait(output)
-        if not self._paused and self.outputs.qsize() >= MOST_UNREAD:
+        if not self._paused and self.outputs.qsize() >= MAX_UNREAD_OUTPUTS:
             self._paused = True
             for request_id in self._request_ids:
                 self._core.pause(request_id)
 
     async def next(self) -> Output:
-        if self._paused and self.outputs.qsize() <= MOST_UNREAD // 4:
+        if self._paused and self.outputs.qsize() <= MAX_UNREAD_OUTPUTS // 4:
             self._paused = False
             for request_id in reversed(self._request_ids):
                 self._core.resume(request_id)
@@ -87,7 +87,7 @@ class EngineClient:
     def working_seconds(self) -> float:
         return self._core.working_seconds
 
-    def check_room(self, also_waiting: int = 0, bounded: bool = True) -> None:
+    def check_capacity(self, also_waiting: int = 0, bounded: bool = True) -> None:
         """Raises EngineError if the engine has stopped, or BusyError if the queue is full.
 
         `also_waiting` counts requests that wait outside the engine, such as for a grammar to
@@ -105,7 +105,7 @@ class EngineClient:
         """Submits requests that share one stream. The caller must release each, however it ends."""
         stream = TokenStream(self._core, [request.id for request in requests])
         with self._admitting:
-            self.check_room(bounded=bounded)
+            self.check_capacity(bounded=bounded)
             self._streams |= {request.id: stream for request in requests}
         for request in requests:
             request.timeline.clock = self._scheduler.stats.clock

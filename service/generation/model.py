@@ -169,11 +169,11 @@ class ServedModel:
             return self.preprocessor.prepare(request, ctx.id, parse_output)
 
         self.check_name(body.model)
-        self.engine_client.check_room(bounded=bounded)
+        self.engine_client.check_capacity(bounded=bounded)
         with ctx.phases("tokenize"):
             prepared = await asyncio.to_thread(preprocess)
         if prepared.grammar:
-            self.engine_client.check_room(len(self._compiling), bounded)
+            self.engine_client.check_capacity(len(self._compiling), bounded)
             with ctx.phases("grammar.compile", characters=len(prepared.grammar)):
                 await self._compile(prepared, prepared.grammar)
         return prepared

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from tailrace.engine.errors import EngineError, RequestError
 from tailrace.service.generation.output import Reply
-from tailrace.service.otel import checked_variables, flush
+from tailrace.service.otel import checking_otel_variables, flush
 from tailrace.telemetry.metrics import Metrics
 from tailrace.telemetry.records import Attributes, Outcome, Phases, RequestRecord
 from tailrace.telemetry.spans import RequestTrace
@@ -57,14 +57,14 @@ class RequestContext:
         if isinstance(error, RequestError):
             self.refusal = error.code or f"invalid {error.param or 'body'}"
 
-    def account(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
+    def latency_breakdown(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
         """Returns the slowest choice's intervals, and the request's seconds so far by cause."""
         intervals = self.reply.slowest.request.timeline.intervals(now) if self.reply else []
         return intervals, split(now - self.arrived, self.upload, intervals)
 
 
 @dataclass(slots=True)
-class Ending:
+class RequestResult:
     """How a request ended: the figures for its log line, metrics and span."""
 
     admitted: bool
@@ -86,7 +86,7 @@ class RequestLog:
         self.open: set[RequestContext] = set()
         self.outcomes: Counter[Outcome] = Counter()
         self.model = model
-        with checked_variables():
+        with checking_otel_variables():
             self.tracing = tracing = Tracing()
             self.metrics = Metrics(model, lambda: tracing.counts)
 
@@ -128,46 +128,48 @@ class RequestLog:
             finally:
                 self.open.discard(ctx)
 
-    def _ending(self, ctx: RequestContext, now: int) -> Ending:
-        intervals, seconds = ctx.account(now)
+    def _result(self, ctx: RequestContext, now: int) -> RequestResult:
+        intervals, seconds = ctx.latency_breakdown(now)
         if not (reply := ctx.reply):
-            return Ending(False, seconds)
+            return RequestResult(False, seconds)
         reply.close()
-        ending = Ending(True, seconds, intervals, reply.finished, str(reply.error or "") or None)
+        result = RequestResult(
+            True, seconds, intervals, reply.finished, str(reply.error or "") or None
+        )
         if isinstance(reply.error, EngineError):
-            ending.fault_kind = type(reply.error).__name__
+            result.fault_kind = type(reply.error).__name__
         firsts = (choice.request.timeline.first_token for choice in reply.choices)
-        ending.first_token = min(filter(None, firsts), default=None)
-        ending.tokens = reply.prompt_tokens, reply.completion_tokens
-        ending.slowest_tokens = reply.slowest.tokens
+        result.first_token = min(filter(None, firsts), default=None)
+        result.tokens = reply.prompt_tokens, reply.completion_tokens
+        result.slowest_tokens = reply.slowest.tokens
         if ctx.trace.span.is_recording():
             content = _content_attributes(reply) if self.tracing.captures_content else {}
-            ending.attributes = _reply_attributes(reply) | content
-        return ending
+            result.attributes = _reply_attributes(reply) | content
+        return result
 
     def _close(self, ctx: RequestContext) -> None:
-        ending = self._ending(ctx, ended := time.time_ns())
-        outcome: Outcome = "finished" if ending.finished else "cancelled"
-        if reason := ending.fault or ctx.refusal:
-            outcome = "failed" if ending.admitted or ctx.status == 500 else "rejected"
+        result = self._result(ctx, ended := time.time_ns())
+        outcome: Outcome = "finished" if result.finished else "cancelled"
+        if reason := result.fault or ctx.refusal:
+            outcome = "failed" if result.admitted or ctx.status == 500 else "rejected"
         self.outcomes[outcome] += 1
-        ours = ending.fault_kind or (ctx.status or 0) >= 500 or (ending.admitted and ctx.refusal)
-        error, (prompt, completion) = reason if ours else None, ending.tokens
-        attributes: Attributes = ending.attributes | {
+        ours = result.fault_kind or (ctx.status or 0) >= 500 or (result.admitted and ctx.refusal)
+        error, (prompt, completion) = reason if ours else None, result.tokens
+        attributes: Attributes = result.attributes | {
             "http.response.status_code": ctx.status,
             "tailrace.reason": reason,
-            "error.type": error and (ctx.refusal or ending.fault_kind),
+            "error.type": error and (ctx.refusal or result.fault_kind),
             "gen_ai.usage.input_tokens": prompt,
             "gen_ai.usage.output_tokens": completion,
         }
-        phases, intervals, seconds = [*ctx.phases.done], ending.intervals, ending.seconds
+        phases, intervals, seconds = [*ctx.phases.done], result.intervals, result.seconds
         record = RequestRecord(
             ctx.trace, ended, outcome, error, attributes, phases, intervals, seconds
         )
         if ctx.trace.span.is_recording():
             self.tracing.record(record)
         self.metrics.record(
-            record, ctx.operation, ctx.arrived, ending.first_token, ending.slowest_tokens
+            record, ctx.operation, ctx.arrived, result.first_token, result.slowest_tokens
         )
         fields = {
             "id": ctx.id,

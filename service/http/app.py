@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Scope, Send, StatelessLifespan
 
 from tailrace.service.generation.dialect import Endpoint
 from tailrace.service.http import openapi
-from tailrace.service.http.asgi import Completions, decode_body, json_response, receive_body
+from tailrace.service.http.asgi import GenerationRoute, decode_body, json_response, receive_body
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.middleware import with_middleware
 from tailrace.service.http.routes import QUERIES, Operation
@@ -45,7 +45,7 @@ def create_app(
 
     routes = [
         *(
-            Route(path, Completions(state, partial(complete, endpoint)), methods=["POST"])
+            Route(path, GenerationRoute(state, partial(complete, endpoint)), methods=["POST"])
             for path, endpoint in ENDPOINTS.items()
         ),
         *(Route(o.path, partial(query, o), methods=["POST" if o.body else "GET"]) for o in QUERIES),

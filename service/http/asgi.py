@@ -23,7 +23,7 @@ HEALTH, READY, INTERNAL = "/health", "/ready", "/internal"
 KEEP_ALIVE = b": keep-alive\n\n"
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 120
-READER_SECONDS = 600  # How long a send waits for a client that has stopped reading.
+SEND_SECONDS = 600  # How long a send waits for a client that has stopped reading.
 
 
 def json_response(
@@ -72,7 +72,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> 
 
 
 @dataclass(frozen=True, slots=True)
-class Completions:
+class GenerationRoute:
     """The ASGI app of a route that generates text. It cancels `answer` if the client leaves."""
 
     state: AppState

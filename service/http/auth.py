@@ -23,7 +23,7 @@ class ApiKey:
         # Digests are compared, so that the time taken doesn't give away the key's length either.
         self._digest = hashlib.sha256(key.encode()).digest()
 
-    def opens(self, scope: Scope) -> bool:
+    def authorizes(self, scope: Scope) -> bool:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
         return matches and scheme.lower() == b"bearer"
@@ -38,7 +38,7 @@ class _ApiKeyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The internal route checks the cluster secret instead.
         exempt = scope["type"] != "http" or scope["path"] in (HEALTH, READY, INTERNAL)
-        if exempt or self._key.opens(scope):
+        if exempt or self._key.authorizes(scope):
             await self._app(scope, receive, send)
             return
         if "request_context" in scope:

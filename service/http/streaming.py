@@ -41,7 +41,7 @@ class ReplyResponse:
         """`lost_seconds` were spent on other workers, before this one took the request over."""
 
         def latency() -> dict[Cause, float]:
-            seconds = ctx.account(time.time_ns())[1]
+            seconds = ctx.latency_breakdown(time.time_ns())[1]
             seconds["preempted"] += lost_seconds
             return seconds
 
@@ -55,14 +55,14 @@ class ReplyResponse:
 
     async def send(self, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(asgi.READER_SECONDS):
+            async with asyncio.timeout(asgi.SEND_SECONDS):
                 await send(message)
             self._written = time.monotonic()
 
         try:
             await (self._stream(send_in_time) if self._streamed else self._whole(send))
         except TimeoutError:
-            self._reply.error = TimeoutError(f"the client read nothing for {asgi.READER_SECONDS} s")
+            self._reply.error = TimeoutError(f"the client read nothing for {asgi.SEND_SECONDS} s")
 
     async def _whole(self, send: Send) -> None:
         try:

@@ -30,13 +30,13 @@ def _follow(settings: Settings, rendezvous: "Rendezvous") -> None:
     from tailrace.engine.parallel.handshake import join
     from tailrace.engine.parallel.lockstep import Follower
     from tailrace.engine.startup import load
-    from tailrace.service.otel import checked_variables, flush
+    from tailrace.service.otel import checking_otel_variables, flush
     from tailrace.telemetry.tracing import Tracing
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_pool_idle())  # Collectives are torch ops.
         with rendezvous.starting():
-            with checked_variables():
+            with checking_otel_variables():
                 tracing = Tracing()
             stack.callback(flush, spans=tracing.shutdown)
             with Checkpoint(settings.model, digest=settings.package_digest) as checkpoint:

@@ -87,7 +87,7 @@ class Matcher:
         except RuntimeError:  # The interpreter is exiting with the engine still open.
             self._mask = futures.Future()
 
-    def foresee(self, drafts: Sequence[int]) -> list[bytes]:
+    def masks_after(self, drafts: Sequence[int]) -> list[bytes]:
         masks, deadline = [self.allowed], time.monotonic() + _PATIENCE_SECONDS
         if self._quick and _allows(masks[0], drafts[0]):
             with contextlib.suppress(RuntimeError):  # The interpreter is exiting.

@@ -31,7 +31,7 @@ class ToolFormat:
     name: str
     # The first marker starts the calls. A model may have a special token for each marker.
     markers: tuple[str, ...]
-    beginnings: int = 1  # How many of the leading `markers` can start the calls.
+    start_count: int = 1  # How many of the leading `markers` can start the calls.
     opening: str = ""
     head: str  # NAME is a placeholder for the function's name.
     tail: str
@@ -44,7 +44,7 @@ class ToolFormat:
 
     @property
     def starts(self) -> tuple[str, ...]:
-        return self.markers[: self.beginnings]
+        return self.markers[: self.start_count]
 
     @property
     def is_json(self) -> bool:
@@ -76,7 +76,7 @@ LLAMA = ToolFormat(
 GRANITE = ToolFormat(
     name="granite",
     markers=("<|tool_call|>", "<tool_call>"),
-    beginnings=2,  # Granite 3.1 writes the second, though its template asks for the first.
+    start_count=2,  # Granite 3.1 writes the second, though its template asks for the first.
     opening="<|tool_call|>[",
     head='{"name": "NAME", "arguments": ',
     tail="}",

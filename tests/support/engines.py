@@ -117,7 +117,7 @@ class Staircase:
             self.error = f"no way on after {len(self.seen)} tokens"
         self.seen.append(token)
 
-    def foresee(self, drafts):
+    def masks_after(self, drafts):
         ahead, masks = copy.deepcopy(self), []
         for token in drafts:
             ahead.advance(token)

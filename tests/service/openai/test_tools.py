@@ -28,7 +28,7 @@ def family(request, tmp_path_factory):
     folder = save_tiny(tmp_path_factory.mktemp("tools"), "llama-wide-head")
     if special:
         tokenizer.add_tokens(
-            [form.markers[0], *form.markers[form.beginnings :], THINK, END_THINK],
+            [form.markers[0], *form.markers[form.start_count :], THINK, END_THINK],
             special_tokens=True,
         )
     tokenizer.chat_template = TEMPLATES[form].replace("<think>", THINK * special)
