@@ -1,4 +1,4 @@
-import functools
+import hashlib
 import importlib.util
 import os
 import sys
@@ -7,14 +7,21 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.requirements import why_missing
+from tests.support.shared_folders import SharedFolders
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for variable in [name for name in os.environ if name.startswith(("TAILRACE_", "OTEL_"))]:
     del os.environ[variable]
 ON_GPU = os.environ.setdefault("TRITON_INTERPRET", "1") == "0"
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-from tailrace.kernels.cpu import backend  # noqa: E402
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "tailrace/triton"))
+# The xdist workers divide the cores. This must precede the import of torch, which this file leaves
+# to its functions so that xdist's controller never pays for it.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,6 +37,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if folder := config.getoption("--emulated-avx512"):
+        from tailrace.kernels.cpu import backend
+
         name = "tailrace.kernels.cpu._avx512"
         spec = importlib.util.spec_from_file_location(name, next(folder.glob("_avx512*.so")))
         sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -40,11 +49,23 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "kernel_set" in metafunc.fixturenames:
+        from tailrace.kernels.cpu import backend
+
         metafunc.parametrize("kernel_set", backend.runnable_sets(), scope="session")
 
 
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["notes"] = NOTES
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    NOTES.extend(getattr(node, "workeroutput", {}).get("notes", []))  # A crashed worker has none.
+
+
 def pytest_terminal_summary(terminalreporter):
-    for note in NOTES:
+    for note in sorted(set(NOTES)):
         terminalreporter.write_line(note)
 
 
@@ -56,41 +77,50 @@ def note():
 
 @pytest.fixture
 def kernels(kernel_set):
+    from tailrace.kernels.cpu import backend
+
     return backend.CpuKernels(kernel_set, threads=3)
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def shared_folders(tmp_path_factory):
+    return SharedFolders.of_this_run(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def tiny(shared_folders):
     """The folder of a tiny random model of a named kind. Copy it before changing it."""
     from tests.support.checkpoints import save_tiny
 
-    return functools.cache(lambda kind="llama": save_tiny(tmp_path_factory.mktemp(kind), kind))
+    return lambda kind="llama": shared_folders.get(kind, lambda folder: save_tiny(folder, kind))
 
 
 @pytest.fixture(scope="session")
-def packed(tmp_path_factory):
+def packed(shared_folders):
     """The package of a model's folder. Copy it before changing it."""
     from tests.support.packages import pack_into
 
-    return functools.cache(
-        lambda folder, bits=4: pack_into(folder, tmp_path_factory.mktemp("packed"), bits)
-    )
+    def package_of(model, bits=4):
+        name = f"packed-{bits}-{hashlib.sha256(os.fsencode(model)).hexdigest()[:12]}"
+        return shared_folders.get(name, lambda folder: pack_into(model, folder, bits))
+
+    return package_of
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
+def trained(shared_folders):
     """A tiny model whose replies can be guessed in part, with an MTP layer that does so."""
     from tests.support.predictors import save_trained
 
-    return save_trained(tmp_path_factory.mktemp("trained"))
+    return shared_folders.get("trained", save_trained)
 
 
 @pytest.fixture(scope="session")
-def drafters(trained, tmp_path_factory):
+def drafters(trained, shared_folders):
     """Each drafter's settings for the trained model."""
     from tests.support.drafts import save_blurred
 
-    blurred = save_blurred(trained, tmp_path_factory.mktemp("blurred"))
+    blurred = shared_folders.get("blurred", lambda folder: save_blurred(trained, folder))
     return {
         "ngram": {"speculate": "ngram"},
         "draft": {"speculate": "draft", "draft_model": str(blurred)},
@@ -100,12 +130,7 @@ def drafters(trained, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model(note):
-    from tailrace.engine.loading.checkpoint import Checkpoint
-    from tailrace.engine.loading.hub import DownloadError
-
-    try:
-        Checkpoint(SMOLLM).tensors()
-    except DownloadError as error:
+    if error := why_missing(SMOLLM):
         note(f"{SMOLLM} is not available, so the tests used {DISTILGPT2}: {error}")
         return DISTILGPT2
     return SMOLLM

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support.requirements import unavailable
 from tests.support.servers import events, serving, wait_for
 
 CAUSES = [
@@ -80,7 +81,7 @@ def test_the_printed_variables_are_those_that_these_tests_export_with(jaeger):
 
 def test_the_web_ui_is_served_with_its_scripts_and_styles(jaeger):
     if "No web UI" in (log := jaeger.log.read_text()):
-        pytest.skip(log)
+        unavailable(log)
     assets = re.findall(r'"\.(/static/[^"]+)"', jaeger.http.get("/search").text)
     assert {asset.rsplit(".")[-1] for asset in assets} == {"js", "css"}
     assert all(jaeger.http.get(asset).status_code == 200 for asset in assets)
