@@ -11,19 +11,36 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import venv
 import zlib
 from pathlib import Path
 
 PACKAGE = "jaeger-query=1.31.0"
 NAMED_GZIP_MEMBER = re.compile(rb"\x1f\x8b\x08\x08.{6}([\w.~-]+)\0", re.DOTALL)
+INSTALL_WITH_RATTLER = """
+import asyncio, sys, rattler
+
+async def main(package, prefix):
+    records = await rattler.solve(["conda-forge"], [package], platforms=["linux-64", "noarch"])
+    await rattler.install(records, prefix, show_progress=False)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
 
 
 def download(prefix: Path) -> bytes:
-    if not shutil.which("micromamba"):
-        sys.exit("Jaeger's web UI comes from conda-forge, and micromamba is not on PATH")
-    create = ["micromamba", "create", "--yes", "--quiet", "--no-deps", "--platform", "linux-64"]
-    if subprocess.run([*create, "--prefix", prefix, "-c", "conda-forge", PACKAGE]).returncode:
-        sys.exit(f"micromamba could not fetch {PACKAGE}, which holds Jaeger's web UI")
+    if shutil.which("micromamba"):
+        create = ["micromamba", "create", "--yes", "--quiet", "--no-deps", "--platform", "linux-64"]
+        commands = [[*create, "--prefix", str(prefix), "-c", "conda-forge", PACKAGE]]
+    else:  # rattler is a conda client that pip can install.
+        venv.create(home := prefix.with_name("rattler"), with_pip=True)
+        python = str(home / "bin/python")
+        commands = [
+            [python, "-m", "pip", "install", "--quiet", "py-rattler~=0.28.0"],
+            [python, "-c", INSTALL_WITH_RATTLER, PACKAGE, str(prefix)],
+        ]
+    if any(subprocess.run(command).returncode for command in commands):
+        sys.exit(f"{PACKAGE}, which holds Jaeger's web UI, could not be fetched from conda-forge")
     return (prefix / "bin/jaeger-query").read_bytes()
 
 
