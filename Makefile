@@ -1,78 +1,98 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+# Test processes: one for each logical core, up to 8. With 0, the tests run in pytest's own process.
+WORKERS ?= logical
+# `TORCH=cpu` installs torch's CPU build and no CUDA library. The environment remembers the choice.
+TORCH := $(if $(wildcard .venv/torch-cpu),cpu)
+ifneq ($(filter-out cpu,$(TORCH)),)
+$(error TORCH=$(TORCH) is not known: use TORCH=cpu for torch's CPU build, or leave it out)
+endif
 
 BIN := .venv/bin
 NATIVE := $(wildcard kernels/cpu/native/*)
-BUILD_INPUTS := pyproject.toml kernels/cpu/CMakeLists.txt $(NATIVE)
 FORMATTED := $(NATIVE) loadtest/machine.cpp tests/kernels/emulated/immintrin.h
+PIP := $(BIN)/python -m pip
+REQUIREMENTS := $(BIN)/python tools/requirements.py
+ENVIRONMENT := $(BIN)/python $(if $(TORCH),.venv/torch-cpu)
+PYTEST := $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+AVX512_TESTS ?= tests/kernels tests/engine
 CMAKE = PATH="$(CURDIR)/$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
 	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 
 export HF_HUB_DISABLE_TELEMETRY = 1
+# The tests start hundreds of processes, which would each compile the same modules.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
-.PHONY: test test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
+.PHONY: test test-all test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
 
-serve: .venv/installed
+serve: .venv/dependencies .venv/built
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
 
 jaeger:
 	tools/jaeger/run
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Every suite, one after another, including the two that .ci/run leaves out: clients and granite.
+test-all: .venv/installed
+	$(MAKE) --jobs=1 --keep-going test test-install test-packages test-ranks test-cluster test-fuzz \
+		test-page test-jaeger test-triton test-clients test-granite \
+		$(if $(filter x86_64,$(shell uname -m)),test-avx512)
 
 # Builds a wheel and clones the repository, and serves from each outside the checkout.
 test-install: .venv/installed
-	$(BIN)/pytest -m install $(ARGS)
+	$(PYTEST) tests/end_to_end/test_install.py -m install $(ARGS)
 
 # LangChain, guidellm, lm-eval and nginx against a real server.
 test-clients: .venv/installed
 	tests/clients/install
-	$(BIN)/pytest tests/clients $(ARGS)
+	$(PYTEST) tests/clients $(ARGS)
 
 # Packing, the seal, and the commands around them.
 test-packages: .venv/installed
-	$(BIN)/pytest tests/packages $(ARGS)
+	$(PYTEST) tests/packages $(ARGS)
 
 # Several ranks, as threads and as processes. Two hosts need root and iproute2.
 test-ranks: .venv/installed
-	$(BIN)/pytest tests/ranks $(ARGS)
+	$(PYTEST) tests/ranks $(ARGS)
 
 # Prefill workers, decode workers and routers, as processes, with both transceivers.
 test-cluster: .venv/installed
-	$(BIN)/pytest tests/cluster $(ARGS)
+	$(PYTEST) tests/cluster $(ARGS)
 
-# A real mixture of experts. Downloads 2.7 GB.
+# A real mixture of experts. Downloads 2.7 GB. One process, since its oracle takes 6 GB of memory.
 test-granite: .venv/installed
 	$(BIN)/pytest tests/granite $(ARGS)
 
 # Requests made up from the OpenAPI document.
 test-fuzz: .venv/installed
-	$(BIN)/pytest tests/fuzz $(ARGS)
+	$(PYTEST) tests/fuzz $(ARGS)
 
+# Only one test needs the web UI. Without it, that test is skipped, or fails in CI.
 test-jaeger: .venv/installed
-	tools/jaeger/install
-	$(BIN)/pytest tests/jaeger $(ARGS)
+	tools/jaeger/install --with-ui || tools/jaeger/install
+	$(PYTEST) tests/jaeger $(ARGS)
 
 # Needs chromium on the PATH.
 test-page: .venv/installed
-	$(BIN)/pytest tests/page $(ARGS)
+	$(PYTEST) tests/page $(ARGS)
 
 # For hosts without AVX-512 VNNI: that set's own source, over emulated instructions.
 test-avx512: .venv/installed
-	$(CONFIGURE) -B build/emulated -DCMAKE_CXX_FLAGS="-I'$(CURDIR)/tests/kernels/emulated' -Wno-psabi" \
+	$(CONFIGURE) -B build/emulated -DCMAKE_CXX_FLAGS="-I../../tests/kernels/emulated -Wno-psabi" \
 		-DTAILRACE_AVX512_FLAGS=
 	$(CMAKE) --build build/emulated --target _avx512
-	$(BIN)/pytest tests/kernels tests/engine --emulated-avx512=build/emulated -k 'avx512 and not avx512bw' $(ARGS)
+	$(PYTEST) $(AVX512_TESTS) --emulated-avx512=build/emulated -k 'avx512 and not avx512bw' $(ARGS)
 
 # The GPU path without a GPU: interpreted, and compiled for real chips.
 test-triton: .venv/installed
-	$(BIN)/pytest tests/gpu $(ARGS)
+	$(PYTEST) tests/gpu $(ARGS)
 
 # Uses the host's own packages, and neither installs nor builds anything.
 gpu-check: export TRITON_INTERPRET = 0
@@ -131,7 +151,27 @@ speculation: .venv/installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# A torch that is already in the environment, such as a CPU build, is kept.
-.venv/installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[dev]'
+.venv/torch-cpu: | $(BIN)/python
+	$(REQUIREMENTS) torch >.venv/torch.txt
+	$(PIP) install --index-url https://download.pytorch.org/whl/cpu --requirement .venv/torch.txt
+	touch $@
+
+# What serving needs. Here and below, pip keeps a torch that is already in the environment.
+.venv/dependencies: pyproject.toml | $(ENVIRONMENT)
+	$(REQUIREMENTS) $(if $(TORCH),serve-cpu,serve) >$@.txt
+	$(PIP) install $(if $(TORCH),--no-warn-conflicts) --requirement $@.txt
+	touch $@
+
+# The package itself, with its compiled kernels.
+.venv/built: pyproject.toml kernels/cpu/CMakeLists.txt $(NATIVE) | $(BIN)/python
+	$(PIP) install --no-deps --editable .
+	touch $@
+
+# What the tests and the benchmarks need, which includes what serving needs.
+.venv/dev-dependencies: pyproject.toml | $(ENVIRONMENT)
+	$(REQUIREMENTS) dev >$@.txt
+	$(PIP) install --requirement $@.txt
+	touch .venv/dependencies $@
+
+.venv/installed: .venv/dev-dependencies .venv/built
 	touch $@
