@@ -17,7 +17,9 @@ REQUIREMENTS := $(BIN)/python tools/requirements.py
 ENVIRONMENT := $(BIN)/python $(if $(TORCH),.venv/torch-cpu)
 PYTEST := $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
 AVX512_TESTS ?= tests/kernels tests/engine
-CMAKE = PATH="$(CURDIR)/$(BIN):$$PATH" cmake
+# The system's CMake comes first, as in pip's builds. Versions differ in the order of their compiler
+# flags, which ccache takes for different builds.
+CMAKE = PATH="$$PATH:$(CURDIR)/$(BIN)" cmake
 CONFIGURE = $(CMAKE) -S kernels/cpu -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
 	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"

@@ -43,3 +43,19 @@ def test_an_installed_copy_serves(tiny, tmp_path, source):
         }
         reply = server.http.post("/v1/chat/completions", json=body).json()
         assert reply["usage"]["completion_tokens"] == 5
+
+
+@pytest.mark.install
+@pytest.mark.timeout(1200)
+def test_the_editable_install_finds_modules_that_are_added_or_moved_later(tmp_path):
+    home, clone = tmp_path / "env", tmp_path / "clone"
+    venv.create(home, with_pip=True)
+    python = home / "bin/python"
+    subprocess.run(["git", "clone", "--quiet", CHECKOUT, clone], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--no-deps", "--editable", clone], check=True)
+
+    (clone / "engine/errors").mkdir()
+    (clone / "engine/errors.py").rename(clone / "engine/errors/__init__.py")
+    (clone / "kernels/cpu/added.py").touch()
+    code = "from tailrace.kernels.cpu import _portable, added; import tailrace.engine.errors"
+    subprocess.run([python, "-c", code], cwd=home, check=True)
