@@ -32,9 +32,9 @@ MOST_IDLE = MOST_SAMPLING_COST = 0.05
 GREEDY = Sampling()
 GENERAL = {
     "temperature 0.7, top-k 50, top-p 0.9": Sampling(0.7, top_k=50, top_p=0.9),
-    "top-p 0.9 alone": Sampling(1.0, top_p=0.9),  # On random weights, most of the vocabulary.
+    "top-p 0.9 alone": Sampling(1.0, top_p=0.9),  # Keeps most ids when weights are random.
 }
-BASELINE_SECONDS = 150  # Each; compiling may take longer than all the rest.
+BASELINE_SECONDS = 150  # The limit for each baseline, whose compilation can be very slow.
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def decode(engine, plan, streams, sampling):
 
 
 def parameters_read(spec):
-    """By one token: not an untied embedding, nor the experts that it passes over."""
+    """The parameters that one token reads: all but an untied embedding and the unused experts."""
     unread = 0 if spec.tied_head else spec.vocab * spec.hidden
     if spec.mixture:
         shape, layers = spec.mixture.shape, sum(layer.sparse for layer in spec.layers)
@@ -143,7 +143,7 @@ def measure_transformers(folder, plan):
             disable_compile=not plan.compiled_baseline,
             streamer=SimpleNamespace(put=lambda _: marks.append(time.perf_counter()), end=list),
         )
-        return (len(marks) - 5) / (marks[-1] - marks[4])  # The prompt and first steps come before.
+        return (len(marks) - 5) / (marks[-1] - marks[4])  # Leaves out the prompt and first steps.
 
     def too_long(*_):
         raise TimeoutError
@@ -199,7 +199,7 @@ def report(name, folder, plan, peak, least_share):
 
 
 def main(plan, shapes):
-    """Returns 1 if a target is missed. The baselines come last, since they compile for long."""
+    """Returns 1 if a target is missed. The baselines come last, since they compile slowly."""
     peak = bandwidth(plan)
     print(f"measured memory bandwidth: {peak / 1e9:,.0f} GB/s")
     with tempfile.TemporaryDirectory() as root:

@@ -1,18 +1,26 @@
 """Compiles every kernel variant that the engine launches for a model, with no GPU or driver.
 
-Usage: python -m tests.gpu.compiler CAPABILITY FOLDER [int8] [deterministic] [drafts] [KERNEL...].
-With `bits4` or `bits3` the model is a package, run under `split`. If kernels are named,
-the others' variants are only told apart. It is a process of its own because Triton decides between
-compiling and interpreting when it is imported.
+Each line of standard input is a job, as a JSON list: the compute capability, the model's folder,
+and options. Each is answered by a line of JSON with the job's variants, or its traceback. Options:
+
+- `int8`, `deterministic` and `drafts` turn on those settings.
+- `bits4` or `bits3` makes the model a package, run with `--package-activations split`.
+- Names of kernels limit the compilation to those. The others are still checked for variants that
+  first appear after the warm-up.
+
+It is a process of its own because Triton decides between compiling and interpreting when it is
+imported. One process takes many jobs, so that they share the imports and their common variants.
 """
 
+import gc
 import json
 import random
 import re
 import subprocess
 import sys
 import tempfile
-from functools import partial
+import traceback
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -48,10 +56,10 @@ class CompilingDevice(InterpretedDevice):
 
     def __init__(self, capability, only):
         super().__init__()
-        self.compiled, self._only = {}, only
+        self.compiled, self._only, self._capability = {}, only, capability
         driver = SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
-            get_current_device=lambda: 0,
+            get_current_device=lambda: capability,  # Triton keeps variants by device.
             get_current_stream=lambda _: 0,
         )
         triton.runtime.driver.set_active(driver)
@@ -60,7 +68,7 @@ class CompilingDevice(InterpretedDevice):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
         if self._only and kernel.fn.__name__ not in self._only:
-            bind = kernel.device_caches[0][-1]
+            bind = kernel.device_caches[self._capability][-1]
             return kernel.fn.__name__, str(bind(*arguments, **constants)[1:])
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants
@@ -74,6 +82,8 @@ class CompilingDevice(InterpretedDevice):
 
 
 class Shapes:
+    """A checkpoint's tensors with the shapes that the loader asks for, and no data."""
+
     def __init__(self, dtype):
         self.dtype = dtype
 
@@ -111,7 +121,8 @@ def serve_random_traffic(runner, limits, model, draft):
     assert not draft or scheduler.stats.tokens["accepted"] + scheduler.stats.tokens["rejected"]
 
 
-def resources(compiled, constants):
+@cache
+def resources(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -120,7 +131,6 @@ def resources(compiled, constants):
     ptx = compiled.asm["ptx"]
     return {
         "kernel": compiled.metadata.name,
-        "constants": {name: constants[name] for name in constants if name.isupper()},
         "target": re.search(r"\.target (sm_\d+)", ptx)[1],
         "shared": compiled.metadata.shared,
         "registers": int(usage["REG"]),
@@ -134,9 +144,9 @@ def resources(compiled, constants):
     }
 
 
-def main(capability, folder, *options):
+def compile_variants(capability, folder, *options):
     only = {name for name in options if name.endswith("_kernel")}
-    checkpoint, device = Checkpoint(folder), CompilingDevice(int(capability), only)
+    checkpoint, device = Checkpoint(folder), CompilingDevice(capability, only)
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
     coded = (partial(coded_shapes, bits), ActivationPaths("split")) if bits else ()
@@ -151,14 +161,29 @@ def main(capability, folder, *options):
     Runner(model, limits, vocab, draft).warm_up()
     kernels.freeze()
 
-    # As at start, the sizes that are served differ from those of the warm-up.
+    # As in a real start, the limits that are served differ from those of the warm-up.
     limits = Limits(999, rows=255, step_tokens=2047, blocks=3001, drafts=drafts)
     runner = Runner(model, limits, vocab, draft)
     serve_random_traffic(runner, limits, model, draft)
     runner.capture()
     serve_random_traffic(runner, limits, model, draft)
-    print(json.dumps([resources(*variant) for variant in device.compiled.values()]))
+    return [
+        resources(compiled) | {"constants": {k: v for k, v in constants.items() if k.isupper()}}
+        for compiled, constants in device.compiled.values()
+    ]
+
+
+def main():
+    answers, sys.stdout = sys.stdout, sys.stderr  # Triton prints some of its errors.
+    for line in sys.stdin:
+        gc.collect()
+        gc.freeze()  # Later collections need not visit the libraries' objects.
+        try:
+            answer = {"variants": compile_variants(*json.loads(line))}
+        except Exception:
+            answer = {"error": traceback.format_exc()}
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,5 +1,7 @@
 """These tests run interpreted (`make test-triton`) or on a real GPU (`make gpu-check`)."""
 
+import gc
+
 import pytest
 import torch
 
@@ -7,16 +9,24 @@ from tailrace.kernels.gpu.backend import GpuKernels
 from tests.conftest import ON_GPU
 from tests.support.devices import InterpretedDevice
 
-# Interpreted, bf16 takes the same paths as fp16, so the slow tests of each kernel leave it out.
+# In the interpreter bf16 takes the same paths as fp16, so per-kernel tests use it only on a GPU.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
-collect_ignore = ["test_ranks.py"] * ON_GPU  # Its ranks are threads, on stand-in devices.
+# Its ranks always use the interpreter, and it imports the web stack, which a GPU host may lack.
+collect_ignore = ["test_ranks.py"] if ON_GPU else []
 if not ON_GPU:
     from tests.gpu import interpreter
 
-    interpreter.multiply_rows_alike()
-    interpreter.add_bfloat16()
-    interpreter.check_bounds()
-    interpreter.skip_idle_work()
+    interpreter.install()
+torch.set_num_threads(1)  # The host's tensors are tiny, so further threads would only spin.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported_objects_frozen():
+    """Hides the libraries' objects from the collector, which `free_memory` runs at every start."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def open_device():

@@ -1,27 +1,32 @@
-"""Amends Triton's interpreter."""
+"""Patches Triton's interpreter: stable products, bf16, bounds checks and less overhead."""
 
+import functools
+import inspect
+import itertools
 from dataclasses import replace
 
 import numpy
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+from tests.gpu import op_cache
+
+_BITWISE = (numpy.bitwise_and, numpy.bitwise_or, numpy.bitwise_xor)
 
 
-def _widened(x):
-    if x.dtype.scalar != tl.bfloat16:
-        return x
-    return TensorHandle((x.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+def install():
+    """Each patch wraps those before it."""
+    _make_products_independent_of_the_row()
+    _add_bfloat16()
+    _speed_up_operations()
+    _speed_up_launches()
+    _check_bounds()
 
 
-def _rounded(x):
-    narrow = torch.from_numpy(x.data.astype(numpy.float32)).bfloat16()
-    return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
-
-
-def multiply_rows_alike():
-    """Its products go to BLAS, which on AVX2 rounds a row by its place in the tile."""
+def _make_products_independent_of_the_row():
+    """`tl.dot` would use BLAS, where on AVX2 a row's rounding depends on its place in the tile."""
 
     def create_dot(self, a, b, total, *precision):
         left, right = (numpy.ascontiguousarray(x.data, total.data.dtype) for x in (a, b))
@@ -31,17 +36,32 @@ def multiply_rows_alike():
     InterpreterBuilder.create_dot = create_dot
 
 
-def add_bfloat16():
-    """It would otherwise multiply the bits as integers, with no error."""
+def _is_bfloat16(dtype):
+    return dtype.scalar.name == "bf16"
+
+
+def _widened(x):
+    if not _is_bfloat16(x.dtype):
+        return x
+    return TensorHandle((x.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+
+
+def _rounded(x):
+    narrow = torch.from_numpy(x.data.astype(numpy.float32)).bfloat16()
+    return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _add_bfloat16():
+    """The interpreter stores bf16 as uint16, and would silently compute on those integers."""
     builder = InterpreterBuilder
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
     def cast_impl(self, x, to):
-        return _rounded(_widened(x)) if to.scalar == tl.bfloat16 else cast(self, _widened(x), to)
+        return _rounded(_widened(x)) if _is_bfloat16(to) else cast(self, _widened(x), to)
 
     def binary_op(self, a, b, op):
         result = binary(self, _widened(a), _widened(b), op)
-        narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+        narrow = _is_bfloat16(a.dtype) and result.data.dtype != bool
         return _rounded(result) if narrow else result
 
     def create_dot(self, a, b, *rest):
@@ -50,53 +70,131 @@ def add_bfloat16():
     builder.cast_impl, builder.binary_op, builder.create_dot = cast_impl, binary_op, create_dot
 
 
+def _memoized(function, key):
+    results = {}
+
+    def look_up(*arguments):
+        if (known := key(*arguments)) not in results:
+            results[known] = function(*arguments)
+        return results[known]
+
+    return look_up
+
+
+def _speed_up_operations():
+    """Gives the same values with less Python for each operation."""
+    builder, general_binary_op = InterpreterBuilder, InterpreterBuilder.binary_op
+
+    def binary_op(self, a, b, op):
+        left, right = a.data, b.data
+        wide = left.itemsize >= 4 and left.dtype is right.dtype  # Neither bool nor bf16.
+        if wide or (op in _BITWISE and left.dtype == right.dtype == bool):
+            return TensorHandle(op(left, right), a.dtype)
+        return general_binary_op(self, a, b, op)
+
+    def create_broadcast(self, x, shape):
+        data = numpy.empty(shape, x.data.dtype)
+        data[...] = x.data
+        return TensorHandle(data, x.dtype.scalar)
+
+    def create_splat(self, block, x):
+        data = numpy.empty(sizes(block), interpreter._get_np_dtype(x.dtype))
+        data[...] = x.data
+        return TensorHandle(data, x.dtype.scalar)
+
+    def create_expand_dims(self, x, axis):
+        return TensorHandle(x.data[(slice(None),) * axis + (None,)], x.dtype.scalar)
+
+    def to_tensor(self, result, dtype):  # Of a reduction or a scan.
+        like = result_type(self, result, dtype)
+        data = numpy.array(result, ndmin=1).astype(like.handle.data.dtype)
+        return op_cache.with_handle(like, TensorHandle(data, like.dtype))
+
+    sizes = _memoized(lambda block: tuple(map(int, block.shape)), lambda block: block.name)
+    result_type = _memoized(
+        interpreter.ReduceScanOpInterface.to_tensor,
+        lambda _, result, dtype: (numpy.shape(result), dtype.name),
+    )
+    builder.binary_op, builder.create_broadcast = binary_op, create_broadcast
+    builder.create_splat, builder.create_expand_dims = create_splat, create_expand_dims
+    interpreter.ReduceScanOpInterface.to_tensor = to_tensor
+    interpreter._get_np_dtype = _memoized(interpreter._get_np_dtype, lambda dtype: dtype.name)
+    interpreter._patch_attr = lambda owner, name, member, *_: setattr(
+        owner, name, op_cache.cached(member)
+    )
+    # The interpreter computes overflow checks, and then ignores their results.
+    shared = interpreter.interpreter_builder
+    shared.options = replace(shared.options, sanitize_overflow=False)
+
+
+def _speed_up_launches():
+    """A launch would copy its tensors to the host and back, and patch and restore the language.
+
+    These tensors are on the host already, and this process compiles nothing.
+    """
+    interpreter._patch_lang = _memoized(interpreter._patch_lang, lambda fn: fn.__module__)
+    pointer_type = _memoized(interpreter._implicit_cvt, lambda x: x.dtype)
+    scalar = functools.lru_cache(maxsize=None, typed=True)(interpreter._implicit_cvt)
+
+    def convert(x):
+        if not isinstance(x, torch.Tensor):
+            return scalar(x) if isinstance(x, int) else interpreter._implicit_cvt(x)
+        like, address = pointer_type(x), numpy.array([x.data_ptr()], numpy.uint64)
+        return op_cache.with_handle(like, TensorHandle(address, like.type))
+
+    @functools.cache
+    def constexprs(function):
+        return {
+            name for name, of in inspect.get_annotations(function).items() if of is tl.constexpr
+        }
+
+    def run(kernel, *arguments, grid, warmup, **keywords):
+        function, constant = kernel.rewrite(), constexprs(kernel.fn)
+        interpreter._patch_lang(function)
+        given = function.__code__.co_varnames[: function.__code__.co_argcount]
+        positional = zip(given[: len(arguments)], arguments, strict=True)
+        values = [x if name in constant else convert(x) for name, x in positional]
+        named = {  # The other keywords are the compiler's options.
+            name: x if name in constant else convert(x)
+            for name, x in keywords.items()
+            if name in given
+        }
+        builder, grid = interpreter.interpreter_builder, (*grid, 1, 1)[:3]
+        builder.set_grid_dim(*grid)
+        for program in itertools.product(*map(range, grid)):
+            builder.set_grid_idx(*program)
+            function(*values, **named)
+
+    InterpretedFunction.run = run
+
+
 def _extent(x):
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize if x.numel() else 0)
 
 
-def check_bounds():
+def _check_bounds():
     """Each load and store must stay within one of the kernel's tensors."""
-    launch, extents = GridExecutor.__call__, []
+    launch, extents = InterpretedFunction.run, []
 
-    def noting_extents(executor, *arguments, **constants):
+    def noting_extents(kernel, *arguments, **keywords):
         extents[:] = [_extent(x) for x in arguments if isinstance(x, torch.Tensor)]
-        return launch(executor, *arguments, **constants)
+        return launch(kernel, *arguments, **keywords)
 
     def check(name, pointers_at, mask_at):
         access = getattr(InterpreterBuilder, name)
 
         def checked(builder, *arguments):
-            addresses = arguments[pointers_at].data[arguments[mask_at].data.astype(bool)]
+            mask = arguments[mask_at].data.astype(bool, copy=False)
+            addresses = arguments[pointers_at].data[mask]
             if addresses.size:
-                low, high = int(addresses.min()), int(addresses.max())
+                low, high = addresses.item(addresses.argmin()), addresses.item(addresses.argmax())
                 assert any(low in x and high in x for x in extents), f"{name} is out of bounds"
             return access(builder, *arguments)
 
         setattr(InterpreterBuilder, name, checked)
 
-    GridExecutor.__call__ = noting_extents
+    InterpretedFunction.run = noting_extents
     check("create_masked_load", 0, 1)
     check("create_masked_store", 0, 2)
     check("create_atomic_rmw", 1, 3)
-
-
-def skip_idle_work():
-    """It patches the language anew for every call within a kernel, and computes overflow checks
-    that it then ignores. Both take much of its time.
-    """
-    patch, launch, patched = interpreter._patch_lang, GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    def launch_afresh(*arguments, **constants):
-        patched.clear()  # Each launch undoes its patches.
-        return launch(*arguments, **constants)
-
-    interpreter._patch_lang, GridExecutor.__call__ = patch_once, launch_afresh
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)

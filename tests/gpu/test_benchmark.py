@@ -1,6 +1,8 @@
-"""The benchmark's own code runs, on the CPU and a tiny shape, so a GPU's time isn't spent on it."""
+"""Runs the GPU benchmark on the CPU with tiny models, so that its bugs cost no time on a GPU."""
 
+import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +14,10 @@ from tests.gpu.shapes import SHAPES, save_shape
 GRANITE = "Granite-3.1-1B-A400M"
 
 
-@pytest.mark.skipif(ON_GPU, reason="the benchmark itself follows")
-def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys):
+@pytest.mark.skipif(ON_GPU, reason="`make gpu-check` runs the real benchmark next")
+def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys, monkeypatch):
+    readings = itertools.count(step=0.001)  # So that no rate depends on the machine's speed.
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: next(readings)))
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 300}
     tiny = SHAPES["Llama-3.1-8B"] | sizes | {"num_attention_heads": 8}
     plan = benchmark.Plan("cpu", 4, 8, 16, turns=1, probe_bytes=1 << 20, compiled_baseline=False)

@@ -1,5 +1,6 @@
-"""Products straight from a trellis code against the reference, and a package under graphs."""
+"""Kernels for trellis-coded weights against the reference, and whole packages under graphs."""
 
+import statistics
 from unittest import mock
 
 import pytest
@@ -103,17 +104,41 @@ def traffic():
     return crowd(12, 15) if ON_GPU else [request(1, 5, 3, temperature=1.3), request(2, 1, 3)]
 
 
+def logit_errors(ours, theirs):
+    """The relative error of each row of logits, up to a request's first token that differs."""
+    for name, (tokens, rows) in ours.items():
+        for token, row, their_token, their_row in zip(tokens, rows, *theirs[name], strict=True):
+            pair = (torch.frombuffer(bytearray(x), dtype=torch.float32) for x in (row, their_row))
+            yield relative_error(*pair)
+            if token != their_token:
+                break
+
+
+@pytest.mark.parametrize("invariant", [False, True], ids=["default kernels", "invariant kernels"])
 @pytest.mark.parametrize(
     ("name", "path", "mixed", "decode"),
     [("v1-dense", "auto", ["a16"], ["a16"]), ("v1-experts", "split", ["a16", "a8"], ["a8"])],
 )
 def test_a_package_passes_the_self_check_and_replays_the_bits_of_eager_steps(
-    name, path, mixed, decode
+    name, path, mixed, decode, invariant, monkeypatch
 ):
+    """A graph pads its step, and on a GPU the default kernels choose their tiles by a step's size.
+
+    So only the batch-invariant kernels must give the same bits there. They are chosen directly,
+    because `split` refuses `--deterministic`.
+    """
+    build = GpuKernels.__init__
+
+    def build_as_chosen(kernels, device, dtype, deterministic):
+        build(kernels, device, dtype, invariant)
+
+    monkeypatch.setattr(GpuKernels, "__init__", build_as_chosen)
     replayed, eager = start(name, path), start(name, path, graphs="off")
     ours, theirs = (driver.run(*traffic()) for driver in (replayed, eager))
-    # On a GPU, padding may change the tiles, and `split` rules out --deterministic.
-    assert ON_GPU or ours == theirs
+    # The median, since a rounding may send the odd token to another expert.
+    assert statistics.median(logit_errors(ours, theirs)) < 0.025
+    if invariant or not ON_GPU:
+        assert ours == theirs
     assert {name: len(own[0]) for name, own in ours.items()} == {
         r.id: r.max_tokens for r in traffic()
     }

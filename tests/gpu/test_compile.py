@@ -1,4 +1,4 @@
-"""Every variant that the engine launches compiles, fits the chip, and is ready before traffic."""
+"""Every kernel variant that the engine launches compiles, fits the GPU, and is in the warm-up."""
 
 import importlib
 import json
@@ -62,17 +62,56 @@ INDEX, DRAFTS = kernels("score shortlist"), kernels("accept")
 CODED = kernels("coded_input coded_expand coded_reduce coded_output")
 
 
-def compile_all(tmp_path, capability, config, *options):
-    command = [sys.executable, "-m", "tests.gpu.compiler", str(capability)]
-    done = subprocess.run(
-        [*command, save_shape(tmp_path, config), *options],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    variants = json.loads(done.stdout)
+class Compiler:
+    """The process of `tests.gpu.compiler`. It starts at the first job, and again after a crash."""
+
+    def __init__(self):
+        self._process = None
+
+    def run(self, *job):
+        self._process = self._process or subprocess.Popen(
+            [sys.executable, "-m", "tests.gpu.compiler"],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"TRITON_INTERPRET": "0"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        try:
+            print(json.dumps(job), file=self._process.stdin, flush=True)
+            line = self._process.stdout.readline()
+            assert line, f"the compiler exited with status {self._process.wait()}"
+        except BaseException:  # After a timeout, its late answer must not reach the next test.
+            self.stop()
+            raise
+        answer = json.loads(line)
+        assert "error" not in answer, answer["error"]
+        return answer["variants"]
+
+    def stop(self):
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.communicate()
+
+
+@pytest.fixture(scope="session")
+def compile_all(tmp_path_factory):
+    """A function from a capability, a config and the compiler's options to checked variants."""
+    compiler, done = Compiler(), {}
+
+    def compile_all(capability, config, *options):
+        if (job := json.dumps([capability, config, options])) not in done:
+            folder = save_shape(tmp_path_factory.mktemp("shape"), config)
+            done[job] = compiler.run(capability, str(folder), *options)
+        check_variants(done[job], capability)
+        return done[job]
+
+    yield compile_all
+    compiler.stop()
+
+
+def check_variants(variants, capability):
     for variant in variants:
         assert variant["target"] == f"sm_{capability}"
         assert variant["shared"] <= SHARED_MEMORY, variant
@@ -80,9 +119,9 @@ def compile_all(tmp_path, capability, config, *options):
             "attend linear expert attend_latent score coded_expand coded_reduce"
         ):
             assert variant["tensor_cores"], variant
-        if variant["kernel"] in kernels("cutoff route score"):  # Threads must agree on every sum.
+        if variant["kernel"] in kernels("cutoff route score"):
+            # A sum fused with a product could round differently in each thread.
             assert not variant["fused_reduction"], variant
-    return variants
 
 
 def every_kernel():
@@ -93,11 +132,11 @@ def every_kernel():
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_every_dense_kernel_compiles_in_bf16_without_spilling(tmp_path, capability):
+def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capability):
     variants = [
-        *compile_all(tmp_path, capability, LARGE),
-        *compile_all(tmp_path, capability, SMALL, "int8"),
-        *compile_all(tmp_path, capability, LARGE, "deterministic"),
+        *compile_all(capability, LARGE),
+        *compile_all(capability, SMALL, "int8"),
+        *compile_all(capability, LARGE, "deterministic"),
     ]
     assert {
         variant["kernel"] for variant in variants
@@ -113,8 +152,8 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(tmp_path, capabili
     [(QWEN, "auto"), (GPT2 | {"dtype": "float16"}, "auto"), (GPT2 | {"dtype": "float32"}, "int8")],
     ids=["wide heads", "fp16", "fp32"],
 )
-def test_other_families_and_precisions_compile(tmp_path, capability, config, weights):
-    assert compile_all(tmp_path, capability, config, weights)
+def test_other_families_and_precisions_compile(compile_all, capability, config, weights):
+    assert compile_all(capability, config, weights)
 
 
 @pytest.mark.parametrize(
@@ -128,11 +167,13 @@ def test_other_families_and_precisions_compile(tmp_path, capability, config, wei
     ids=["Granite", "Mixtral", "DeepSeek-V3", "DeepSeek-V3.2"],
 )
 def test_experts_latents_and_drafts_compile_without_spilling(
-    tmp_path, capability, config, options, names
+    compile_all, capability, config, options, names
 ):
-    variants = compile_all(tmp_path, capability, config, *options, *names)
+    variants = compile_all(capability, config, *options, *names)
     assert {variant["kernel"] for variant in variants} == names
-    assert "deterministic" not in options or len(variants) == len(names) + 3  # One for each shape.
+    assert (
+        "deterministic" not in options or len(variants) == len(names) + 3
+    )  # One per matrix shape.
     for variant in variants:
         assert not variant["spilled"], variant
         if variant["kernel"] in kernels("expert attend_latent score"):
@@ -148,14 +189,14 @@ def test_experts_latents_and_drafts_compile_without_spilling(
     ],
     ids=["Granite", "DeepSeek-V3", "GPT-2"],
 )
-def test_both_paths_of_a_package_compile_without_spilling(tmp_path, capability, config, bits):
-    variants = compile_all(tmp_path, capability, config, "int8", bits, *CODED)
+def test_both_paths_of_a_package_compile_without_spilling(compile_all, capability, config, bits):
+    variants = compile_all(capability, config, "int8", bits, *CODED)
     assert {variant["kernel"] for variant in variants} == CODED
     for variant in variants:
         assert not variant["spilled"], variant
 
 
-def test_a_deterministic_engine_has_one_variant_for_each_product_and_for_attention(tmp_path):
-    names = [v["kernel"] for v in compile_all(tmp_path, 90, LARGE, "deterministic")]
+def test_a_deterministic_engine_has_one_variant_for_each_product_and_for_attention(compile_all):
+    names = [v["kernel"] for v in compile_all(90, LARGE, "deterministic")]
     assert (names.count("attend_kernel"), names.count("linear_kernel")) == (1, 5)
     assert "merge_kernel" not in names

@@ -1,4 +1,7 @@
-"""A verify step: ragged entries among empty ones, and for attention an entry for each token."""
+"""The kernels of a step that verifies drafts.
+
+Its entries differ in length, and some are empty. Attention takes each token as an entry of its own.
+"""
 
 from dataclasses import astuple, replace
 
@@ -20,7 +23,8 @@ from tests.support.batches import Sequences, randn, same_bits
 from tests.support.sampling import adjusted_rows
 
 DTYPE, LENGTH, MOST = torch.bfloat16, 96, 33
-# Drafts cross a block and a tile of keys in row 1, and what the indexer may list in row 3.
+# Tokens already cached, by row. Row 1's drafts cross the end of a block and of a tile of keys.
+# Row 3's take it past MOST, the size of the window and of the indexer's list.
 PASTS = {1: 62, 2: 1, 3: 31}
 ENTRIES = [(3, 4), (PADDING_ROW, 0), (2, 1), (1, 3), (PADDING_ROW, 1), (PADDING_ROW, 0)]
 
@@ -30,7 +34,7 @@ def ints(kernels, values):
 
 
 def prepared(kernels, batch, entries):
-    """A step over the same rows, of these (row, tokens), in which every token is a pick."""
+    """`batch` with these (row, tokens) entries instead, and with every token sampled."""
     tokens = [token for _, own in entries for token in own]
     sizes = torch.tensor([0, *(len(own) for _, own in entries)])
     batch = replace(
@@ -48,7 +52,7 @@ def prepared(kernels, batch, entries):
 
 
 def attention(kernels, op, entries, by_token, most=None):
-    """What a token brings depends only on its row and position, and the caches are full."""
+    """Runs `op` over caches of random values. A token's query depends on its row and position."""
     sequences = Sequences(kernels, 3, LENGTH)
     batch = sequences.step({row: [0] * past for row, past in PASTS.items()})
     batch = prepared(kernels, batch, [(row, [0] * size) for row, size in entries])
@@ -97,8 +101,8 @@ def test_tokens_of_one_row_attend_as_entries_of_their_own(device, op, most, dete
     ("style", "deterministic"), [({}, False), ({"temperature": 0.3, "min_p": 0.01}, True)], ids=str
 )
 def test_a_verify_step_leaves_the_references_samples_and_state(device, style, deterministic):
-    vocab, sizes = 70, [3, 1, 4, 2, 3, 0, 3, 2]  # Of rows 1 to 8, with every mix of adjustments.
-    logits, admissions, masks = adjusted_rows(vocab, [style])
+    vocab, sizes = 70, [3, 1, 4, 2, 3, 0, 3, 2]  # Tokens in rows 1 to 8.
+    logits, admissions, masks = adjusted_rows(vocab, [style])  # Every mix of adjustments.
     likeliest = logits[:, :vocab].argmax(1).tolist()
     entries = [
         (row, [LAST_TOKEN, *[token] * 3][:size])

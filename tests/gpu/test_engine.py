@@ -33,9 +33,8 @@ from tests.support.engines import (
 
 pytestmark = pytest.mark.timeout(900)
 
-# The interpreter takes milliseconds for each program.
 SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 64}
-if not ON_GPU:
+if not ON_GPU:  # The interpreter is slow, so its steps are small.
     SIZES = {"max_num_seqs": 3, "max_num_batched_tokens": 16}
 
 
@@ -57,16 +56,28 @@ def tokens_of(results):
 
 
 @pytest.fixture(scope="module")
-def engine(tiny):
-    """In float32, where tokens equal the reference's. The first test sees it as it started."""
-    return start(tiny(), device := open_device(), prefix_cache=False), device
+def shared(tiny):
+    """A float32 engine, whose tokens equal the reference's, and a copy of its state at start."""
+    driver = start(tiny(), device := open_device(), prefix_cache=False)
+    runner = driver.runner
+    return SimpleNamespace(
+        driver=driver,
+        device=device,
+        graph_counts={(runner.captures[key], c.replays) for key, c in runner.graphs.items()},
+        step_counts=(runner.eager_steps, runner.busy_seconds),
+        tensors=[tensor.clone() for tensor in (*astuple(runner.inputs.state), *runner.caches)],
+    )
 
 
-def test_warm_up_capture_and_the_self_check_leave_nothing_behind(engine):
-    runner = engine[0].runner
-    assert {(runner.captures[key], c.replays) for key, c in runner.graphs.items()} == {(1, 0)}
-    assert (runner.eager_steps, runner.busy_seconds) == (0, 0)
-    assert not any(tensor.any() for tensor in (*astuple(runner.inputs.state), *runner.caches))
+@pytest.fixture
+def engine(shared):
+    return shared.driver, shared.device
+
+
+def test_warm_up_capture_and_the_self_check_leave_nothing_behind(shared):
+    assert shared.graph_counts == {(1, 0)}
+    assert shared.step_counts == (0, 0)
+    assert not any(tensor.any() for tensor in shared.tensors)
 
 
 def test_graphs_report_the_kernels_that_they_hold(engine):
@@ -81,11 +92,11 @@ def test_graphs_report_the_kernels_that_they_hold(engine):
 
 def test_replay_with_two_steps_in_flight_equals_the_reference_run_eagerly(engine, tiny):
     driver, _ = engine
-    # A GPU host need not have the CPU extension.
+    # The reference kernels, because a GPU host need not have the CPU extension.
     expected = Driver(tiny(), ReferenceKernels(), graphs="off")
     ours, theirs = run_overlapped(driver, traffic()), tokens_of(expected.run(*traffic()))
-    # A real GPU sums in another order, so one near tie among a thousand draws may fall otherwise.
-    assert sum(ours[name] != tokens for name, tokens in theirs.items()) <= ON_GPU
+    # A real GPU sums in another order, so one near tie among a thousand draws may go the other way.
+    assert sum(ours[name] != tokens for name, tokens in theirs.items()) <= (1 if ON_GPU else 0)
     replayed = {(k.phase, k.sampling) for k, c in driver.runner.graphs.items() if c.replays}
     assert replayed >= {("mixed", None), ("decode", "general")}
     assert driver.runner.eager_steps == 0
@@ -115,7 +126,10 @@ def no_synchronisation(device):
     if ON_GPU:
         torch.cuda.set_sync_debug_mode("error")
         try:
-            with mock.patch.object(device, "wait", side_effect=AssertionError("a step waited")):
+            with (
+                mock.patch.object(device, "wait", side_effect=AssertionError("a step waited")),
+                mock.patch.object(device, "pinned", side_effect=AssertionError("a step pinned")),
+            ):
                 yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -138,6 +152,7 @@ def test_launching_a_step_waits_for_nothing(engine):
 
 @pytest.fixture(scope="module")
 def half(tmp_path_factory):
+    """A tiny model in 16-bit floats."""
     return save_tiny(
         tmp_path_factory.mktemp("half"), "qwen3", torch.bfloat16 if ON_GPU else torch.float16
     )
@@ -150,7 +165,7 @@ def test_deterministic_bits_ignore_graphs_the_crowd_chunks_and_the_cache(
     def subject():
         return request(7, prompt=35, max_tokens=6, temperature=0.9, top_k=80, top_p=0.95)
 
-    if not ON_GPU:  # Half a minute for each start. The `engine` fixture runs all of it.
+    if not ON_GPU:  # It is slow to interpret, and the `shared` fixture runs all of it.
         shorten_the_self_check(monkeypatch)
     settings = {"deterministic": True, "weights": weights}
     eager = start(half, graphs="off", max_num_seqs=1, max_num_batched_tokens=7, **settings)

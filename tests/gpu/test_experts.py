@@ -1,4 +1,4 @@
-"""Routing and the grouped products against the reference."""
+"""Expert routing and the grouped matrix products, against the reference kernels."""
 
 import weakref
 from dataclasses import replace
@@ -52,7 +52,7 @@ def weights_of(shape, dtype):
 
 
 def inputs_of(shape, tokens, dtype):
-    """The first expert is in great demand, and the second in none."""
+    """Inputs, choices and weights, where most tokens choose expert 0 and none chooses expert 1."""
     logits = randn(tokens, shape.count, seed=3)
     logits[:, 0], logits[:, 1] = logits[:, 0] + 2, -99
     return randn(tokens, shape.hidden).to(dtype), *route(REFERENCE, logits, shape.active, Routing())
@@ -109,7 +109,7 @@ def test_a_graph_keeps_its_scratch_through_a_later_reserve(device):
     kernels.freeze()
     graph, scratch = kernels.capture(list), weakref.ref(kernels._expert_scratch.order)
     kernels.reserve(2, 1, 1)
-    graph.replay()  # It is empty, as the piece between an indexer and its attention is.
+    graph.replay()  # An empty graph, like the piece between an indexer and its attention.
     assert scratch() is not None
     del graph
     assert scratch() is None

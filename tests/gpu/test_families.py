@@ -17,8 +17,8 @@ from tests.support.engines import Driver, crowd, request
 
 pytestmark = pytest.mark.timeout(900)
 
-# The interpreter takes milliseconds for each program, so its models and steps are the least that
-# reach every path: a dense layer, a shared indexer, and contexts of several `index_topk`.
+# The interpreter is slow, so its models and steps are the smallest that reach every path: a dense
+# layer, a shared indexer, and contexts several times as long as `index_topk`.
 SMALLER = {
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 24},
     "glm5": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "index_topk": 2}
@@ -47,7 +47,7 @@ def short_self_check():
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    """Gives an engine, and a function that runs its self-check, which starting leaves out."""
+    """Starts an engine without its self-check. Returns it, and a function that runs the check."""
 
     @functools.cache
     def folder(kind):
@@ -116,12 +116,14 @@ def test_a_wrong_kernel_is_named_with_its_layer(
 
 @pytest.mark.skipif(ON_GPU, reason="stands in for cuBLAS")
 def test_the_self_check_rounds_as_a_graph_does_so_that_no_expert_swaps(start, monkeypatch):
-    class Fickle(InterpretedDevice):
+    class RoundsDifferentlyInGraphs(InterpretedDevice):
         def multiply(self, out, x, weight, bias):
             super().multiply(out, x, weight, bias)
             if self._sink is not self.queue:
                 self._sink.append(("multiply", lambda: out.mul_(1.01)))
 
     monkeypatch.setattr(selfcheck, "_TOLERANCE", 0)
-    _, check = start("granitemoe", "auto", Fickle, deterministic=False, max_num_seqs=1)
+    _, check = start(
+        "granitemoe", "auto", RoundsDifferentlyInGraphs, deterministic=False, max_num_seqs=1
+    )
     check()

@@ -44,7 +44,7 @@ def test_scattered_vectors_are_finite_and_can_be_selected(kernels, dtype):
 
 
 def step(kernels, tokens_by_row, padding=0):
-    """A step of rows 1 to 3, which already have 150, 3 and 62 tokens, and their blocks' count."""
+    """A batch of rows 1 to 3, which already have 150, 3 and 62 tokens, and the count of blocks."""
     sequences = Sequences(kernels, 3, LENGTH)
     sequences.step({1: [0] * 150, 2: [0] * 3, 3: [0] * 62})
     batch = sequences.step({row: [0] * n for row, n in tokens_by_row.items()}, padding=padding)

@@ -36,7 +36,7 @@ def get(kernels, x):
 
 
 def assert_close(actual, expected, dtype, roundings=1):
-    """Within so many roundings to `dtype`, of the largest value."""
+    """The tolerance is `roundings` times the rounding error of the largest value in `dtype`."""
     step = max(torch.finfo(dtype).eps, 3e-6) * float(expected.abs().max())
     torch.testing.assert_close(actual.float(), expected, rtol=0, atol=roundings * step)
 
@@ -100,7 +100,7 @@ def test_inputs_are_built_from_the_rows_state(device, sampled):
         k.upload(first.state.last_tokens, 2, [77])
         batch = sequences.step({1: [8] * 300, 2: None, 3: [9]}, padding=3, sampled=sampled)
         k.synchronize()
-        return astuple(replace(batch, tables=None))  # They hold garbage until they are used.
+        return astuple(replace(batch, tables=None))  # The tables are uninitialised.
 
     ours = run(GpuKernels(device, torch.float16, False))
     torch.testing.assert_close(ours, run(REFERENCE), rtol=0, atol=0, check_device=False)
@@ -152,7 +152,7 @@ def test_deterministic_products_ignore_the_batch(invariant_kernels, dtype, int8)
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_deterministic_products_keep_one_tile(invariant_kernels, dtype, int8):
-    """Only on a GPU would another tile's height change the bits."""
+    """Checks the choice itself, since a tile's height changes the bits only on a GPU."""
     weight = randn(83, 200).to(dtype)
     matrix = invariant_kernels.pack(weight, None, int8=int8)
     assert len({choose_tile(rows, weight, matrix, True) for rows in range(1, 1025)}) == 1
@@ -273,7 +273,7 @@ def test_tokens_match_the_reference_for_every_mix_of_filters(sampler, vocab):
     "given", [{"top_k": 70}, {"top_p": 0.4}, {"top_k": 9, "top_p": 0.6}], ids=str
 )
 def test_the_floor_keeps_exactly_the_references_tokens(sampler, given):
-    """A token at the edge seldom wins, so matching tokens alone would miss a floor one off."""
+    """The last token kept is seldom drawn, so comparing draws would miss a cutoff off by one."""
     logits = randn(1, 5000)
     draw(sampler, logits, [Sampling(0.8, **given)])
     floor = get(sampler, sampler._sampler_scratch.bounds)[0, 0]
@@ -328,7 +328,7 @@ def test_penalties_biases_and_masks_match_the_reference(sampler, vocab, style):
 
 
 def drafted(kernels, vocab, admissions, masks, drafts):
-    """A batch in which every token is a pick, after a token and these drafts for each row."""
+    """A batch where each row has one token and then its drafts, and every token is sampled."""
     sequences = Sequences(kernels, len(admissions), 8, vocab=vocab)
     sequences.admit(admissions, masks)
     batch = sequences.step({row: [0, *own] for row, own in enumerate(drafts, 1)}, True, padding=1)

@@ -16,7 +16,7 @@ from tests.support.engines import Driver, crowd, request, run_overlapped
 pytestmark = pytest.mark.timeout(900)
 
 SIZES = {"deterministic": True, "max_num_seqs": 16, "max_num_batched_tokens": 64}
-if not ON_GPU:  # The interpreter takes milliseconds for each program.
+if not ON_GPU:  # The interpreter is slow, so its steps are small.
     SIZES |= {"max_num_seqs": 2, "max_num_batched_tokens": 4}
 
 

@@ -1,3 +1,5 @@
+"""Pinned staging buffers are reused, but never while a copy still needs them."""
+
 import pytest
 import torch
 
@@ -13,11 +15,12 @@ def small_pages(monkeypatch):
 def test_a_page_is_never_rewritten_while_its_copy_is_pending(device):
     uploads, buffer = staging.Uploads(device), torch.zeros(3000, device=device.place).int()
     if ON_GPU:
-        torch.cuda._sleep(10**10)
+        torch.cuda._sleep(10**10)  # Cycles: several seconds.
     first = device.event()
     for start in range(0, 2000, 5):
         uploads.upload(buffer, start, range(start, start + 5))
-        assert start > 160 or not first.query()  # Until every page from the start has been filled.
+        # The device must still be busy when the four initial pages have been filled.
+        assert start > 160 or not first.query()
     uploads.upload(buffer, 2000, range(2000, 3000))  # More than a page.
     device.wait(device.event())
     assert buffer.tolist() == list(range(3000))

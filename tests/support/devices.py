@@ -1,4 +1,4 @@
-"""Stand-ins for CUDA, under the real GPU back end."""
+"""A fake CUDA device, on which the real GPU back end runs without a GPU."""
 
 import gc
 import warnings
@@ -14,6 +14,8 @@ GRAPH_BYTES = 1 << 20
 
 @dataclass
 class Event:
+    """Like a CUDA event, it notes the device's clock when the queue reaches it."""
+
     passed_at: int | None = None
 
     def query(self):
@@ -35,7 +37,7 @@ class Graph:
 
 
 class InterpretedDevice:
-    """Triton's interpreter behind a queue that does its work as late as it may.
+    """Runs kernels in Triton's interpreter, but only once the host waits for them.
 
     So a staging buffer that is rewritten too soon, or a result read too soon, gives wrong values.
     Its clock advances a millisecond for each piece of work.
