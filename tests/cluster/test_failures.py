@@ -12,13 +12,10 @@ import jsonschema
 import pytest
 
 from tests.support.clusters import (
-    FAULTY,
     TEXT,
     TRANSCEIVERS,
     answer,
-    arm,
     assert_no_leak,
-    disarm,
     essence,
     reading,
     router,
@@ -27,9 +24,11 @@ from tests.support.clusters import (
     transfers,
     worker,
 )
+from tests.support.faults import FAULTY, arm, disarm, impatient
 from tests.support.servers import wait_for
 
 LIMIT = 2
+SILENCE = "--worker-timeout=4"  # A healthy worker answers a probe in milliseconds.
 NUMBERS = itertools.count()
 SCHEMA = {
     "type": "object",
@@ -43,7 +42,7 @@ def fresh(**fields):
     return {"prompt": f"{next(NUMBERS)} {TEXT}", "seed": 3, "max_tokens": 30, **fields}
 
 
-def members(model, transceiver, *roles):
+def workers(model, transceiver, *roles):
     flags = "--kv-transceiver", transceiver, "--kv-transfer-timeout", str(LIMIT), "--graphs", "off"
     return together(*(worker(model, role, *flags, program=FAULTY) for role in roles))
 
@@ -55,37 +54,36 @@ def transceiver(request):
 
 @pytest.fixture(scope="module")
 def survivors(tiny, transceiver):
-    with members(tiny(), transceiver, "prefill", "decode") as started:
+    with workers(tiny(), transceiver, "prefill", "decode") as started:
         yield started
 
 
 @pytest.fixture
 def lasting(survivors):
     yield survivors
-    for member in survivors:
+    for process in survivors:
         for function in ("launch", "pack", "unpack"):
-            disarm(member, function)
-        member.process.send_signal(signal.SIGCONT)
+            disarm(process, function)
+        process.process.send_signal(signal.SIGCONT)
     assert_no_leak(*survivors)
 
 
 def test_a_request_outlives_its_prefill_workers(tiny, transceiver, lasting):
-    """The first dies in the prompt, the second between two parcels, and the third delivers."""
+    """The first dies in the prompt, the second between two blocks, and the third delivers."""
     prefill, decode = lasting
-    with members(tiny(), transceiver, "prefill", "prefill") as doomed:
-        with router([*doomed, prefill], [decode]) as front_end:
+    with workers(tiny(), transceiver, "prefill", "prefill") as doomed:
+        with router([*doomed, prefill], [decode]) as gateway:
             arm(doomed[0], "launch", "SIGKILL")
             arm(doomed[1], "pack", "SIGKILL", after=2)
             before, body = transfers(decode), fresh(logprobs=2, stream=True)
-            assert answer(front_end, body) == answer(prefill, body)
-            assert [member.process.wait(10) for member in doomed] == [-signal.SIGKILL] * 2
+            assert answer(gateway, body) == answer(prefill, body)
+            assert [process.process.wait(60) for process in doomed] == [-signal.SIGKILL] * 2
             after = transfers(decode)
             assert [after[kind] - before[kind] for kind in ("failed", "finished")] == [2, 1]
-            wait_for(lambda: states(front_end) == ["unreachable"] * 2 + ["ready"] * 2)
-        with router(
-            doomed, [decode]
-        ) as front_end:  # With none left, the decode worker computes it.
-            assert answer(front_end, body := fresh()) == answer(prefill, body)
+            wait_for(lambda: states(gateway) == ["unreachable"] * 2 + ["ready"] * 2)
+        # With no prefill worker left, the decode worker computes the prompt.
+        with router(doomed, [decode]) as gateway:
+            assert answer(gateway, body := fresh()) == answer(prefill, body)
     assert "Never arrived: blocks 2 to 7; the confirmation. Cause:" in decode.log.read_text()
 
 
@@ -106,29 +104,28 @@ def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
     ]
     form = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
     unseeded = {"messages": chat, "response_format": form, "max_tokens": 250, "stream": True}
-    with members(tiny(), transceiver, "decode", "decode") as doomed:
-        with router([prefill], [doomed[0], decode]) as front_end:
+    with workers(tiny(), transceiver, "decode", "decode") as doomed:
+        with router([prefill], [doomed[0], decode]) as gateway:
             arm(doomed[0], "unpack", "SIGKILL", after=2)
-            assert answer(front_end, body := fresh()) == answer(prefill, body)
-            assert doomed[0].process.wait(10) == -signal.SIGKILL
+            assert answer(gateway, body := fresh()) == answer(prefill, body)
+            assert doomed[0].process.wait(60) == -signal.SIGKILL
 
         decode.process.send_signal(signal.SIGSTOP)  # So that all go to the other one.
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(5) as pool:
             stack.callback(decode.process.send_signal, signal.SIGCONT)
-            front_end = stack.enter_context(
-                router([prefill], [doomed[1], decode], "--worker-timeout=2")
-            )
-            arm(doomed[1], "launch", "slow")
-            replies = [pool.submit(answer, front_end, body) for body in (*seeded, unseeded)]
-            wait_for(lambda: doomed[1].runtime()["requests"]["running"] == 6)
+            gateway = stack.enter_context(router([prefill], [doomed[1], decode], SILENCE))
+            held = arm(doomed[1], "launch", "hold", after=25, requests=6)
+            replies = [pool.submit(answer, gateway, body) for body in (*seeded, unseeded)]
+            wait_for(held)
+            assert doomed[1].runtime()["requests"]["running"] == 6
             wait_for(lambda: not transfers(doomed[1])["open"])
-            arm(doomed[1], "launch", "SIGKILL", after=15)
-            assert doomed[1].process.wait(10) == -signal.SIGKILL
+            doomed[1].process.kill()
+            assert doomed[1].process.wait(60) == -signal.SIGKILL
             decode.process.send_signal(signal.SIGCONT)
             *resumed, (choices, rest) = (reply.result() for reply in replies)
-            sent = re.findall(r"lost its worker .* tokens=(\d+)", front_end.log.read_text())
+            sent = re.findall(r"lost its worker .* tokens=(\d+)", gateway.log.read_text())
             assert sorted(int(count) > 9 for count in sent) == [False, *[True] * 4]  # One is whole.
-            assert front_end.runtime()["requests"]["finished"] == 5
+            assert gateway.runtime()["requests"]["finished"] == 5
     assert resumed == [answer(prefill, body) for body in seeded]
     text = "".join(choice["delta"].get("content", "") for choice, _ in choices[0])
     jsonschema.validate(json.loads(text), SCHEMA)
@@ -138,28 +135,28 @@ def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
 def test_a_stream_leaves_a_silent_worker_which_is_then_taken_back(tiny, transceiver, lasting):
     prefill, decode = lasting
     with (
-        members(tiny(), transceiver, "decode") as (other,),
-        router([prefill], [other, decode], "--worker-timeout", "1") as front_end,
+        workers(tiny(), transceiver, "decode") as (other,),
+        router([prefill], [other, decode], SILENCE) as gateway,
     ):
         arm(other, "launch", "SIGSTOP", after=10)
-        assert answer(front_end, body := fresh(stream=True, ignore_eos=True)) == answer(
-            prefill, body
-        )
-        assert states(front_end) == ["ready", "silent", "ready"]
+        assert answer(gateway, body := fresh(stream=True, ignore_eos=True)) == answer(prefill, body)
+        assert states(gateway) == ["ready", "silent", "ready"]
         other.process.send_signal(signal.SIGCONT)
-        wait_for(lambda: states(front_end) == ["ready"] * 3)
+        wait_for(lambda: states(gateway) == ["ready"] * 3)
         assert_no_leak(other)
 
-        arm(other, "launch", "slow")  # It drains, and what it can't finish in time moves on.
-        with reading(front_end, body := fresh(max_tokens=400, ignore_eos=True)) as stream:
+        # It drains, and what it can't finish in time moves on.
+        arm(other, "launch", "hold", after=10)
+        with reading(gateway, body := fresh(max_tokens=100, ignore_eos=True)) as stream:
             first = next(stream)
             assert other.runtime()["requests"]["running"] == 1
             other.process.terminate()
-            wait_for(lambda: states(front_end)[1] == "draining")
+            wait_for(lambda: states(gateway)[1] == "draining")
             other.process.terminate()
             assert essence([first, *stream]) == answer(prefill, body | {"stream": True})
-        assert other.process.wait(20) == 0
-        assert front_end.log.read_text().count("a request lost its worker") == 2
+        disarm(other, "launch")
+        assert other.process.wait(60) == 0
+        assert gateway.log.read_text().count("a request lost its worker") == 2
 
 
 @pytest.mark.parametrize(
@@ -173,10 +170,10 @@ def test_a_timeout_names_the_request_the_peer_and_the_blocks(
     transceiver, lasting, function, after, missing, verdict
 ):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front_end:
+    with router([prefill], [decode]) as gateway, impatient(decode):
         arm(prefill, function, "SIGSTOP", after)
         try:
-            reply = front_end.http.post("/v1/completions", json=(body := fresh()))
+            reply = gateway.http.post("/v1/completions", json=(body := fresh()))
         finally:
             prefill.process.send_signal(signal.SIGCONT)
     assert essence([reply.json()]) == answer(prefill, body)
@@ -186,15 +183,15 @@ def test_a_timeout_names_the_request_the_peer_and_the_blocks(
         + re.escape(f"transceiver {transceiver}. Never arrived: {missing}; the confirmation. ")
         + re.escape(f"Verdict: {verdict}.")
     )
-    assert float(wait_for(lambda: re.search(form, decode.log.read_text()), 5)[1]) >= LIMIT
+    assert float(wait_for(lambda: re.search(form, decode.log.read_text()))[1]) >= LIMIT
 
 
 def test_a_lease_expires_and_its_blocks_are_never_decoded(lasting):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front_end, ThreadPoolExecutor(1) as pool:
-        arm(decode, "unpack", "SIGSTOP", after=7)  # With the last parcel in hand.
+    with router([prefill], [decode]) as gateway, impatient(prefill), ThreadPoolExecutor(1) as pool:
+        arm(decode, "unpack", "SIGSTOP", after=7)  # With the last block in hand.
         before, expired = decode.runtime(), transfers(prefill)["failed"] + 1
-        reply = pool.submit(answer, front_end, body := fresh())
+        reply = pool.submit(answer, gateway, body := fresh())
         try:
             wait_for(lambda: transfers(prefill)["failed"] == expired)
             assert_no_leak(prefill)
@@ -207,25 +204,30 @@ def test_a_lease_expires_and_its_blocks_are_never_decoded(lasting):
 
 def test_a_prompt_may_take_longer_than_the_timeout(lasting):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front_end:
-        finished, began = transfers(decode)["finished"], time.monotonic()
-        arm(prefill, "launch", "slower")
-        answer(front_end, fresh(prompt="y" * 1500))
+    with router([prefill], [decode]) as gateway, ThreadPoolExecutor(1) as pool:
+        finished, held = transfers(decode)["finished"], arm(prefill, "launch", "hold")
+        with impatient(decode):
+            reply = pool.submit(answer, gateway, fresh())
+            wait_for(held)
+            time.sleep(LIMIT + 0.5)
         disarm(prefill, "launch")
-    assert time.monotonic() - began > LIMIT
+        reply.result()
     assert transfers(decode)["finished"] == finished + 1
 
 
 @pytest.mark.parametrize("function", ["launch", "pack"])
 def test_a_client_that_leaves_frees_both_sides(lasting, function):
     prefill, decode = lasting
-    with router([prefill], [decode]) as front_end:
-        cancelled = [transfers(member)["cancelled"] + 1 for member in lasting]
-        entered = arm(prefill, function, "slower")
-        with front_end.connect("/v1/completions", fresh(prompt=function * 1000)):
+    with router([prefill], [decode]) as gateway:
+        cancelled = [transfers(process)["cancelled"] + 1 for process in lasting]
+        entered = arm(prefill, function, "hold")
+        with gateway.connect("/v1/completions", fresh(prompt=function * 1000)):
             wait_for(entered)
-        wait_for(lambda: [transfers(member)["cancelled"] for member in lasting] == cancelled)
+        wait_for(lambda: transfers(decode)["cancelled"] == cancelled[1])
+        if function == "pack":  # A cancellation waits for the copy that is under way.
+            disarm(prefill, function)
+        wait_for(lambda: [transfers(process)["cancelled"] for process in lasting] == cancelled)
         disarm(prefill, function)
-        wait_for(lambda: front_end.runtime()["requests"]["cancelled"] == 1)
-        assert [each["load"] for each in front_end.runtime()["cluster"]["workers"]] == [0, 0]
-        assert answer(front_end, body := fresh()) == answer(prefill, body)
+        wait_for(lambda: gateway.runtime()["requests"]["cancelled"] == 1)
+        assert [each["load"] for each in gateway.runtime()["cluster"]["workers"]] == [0, 0]
+        assert answer(gateway, body := fresh()) == answer(prefill, body)

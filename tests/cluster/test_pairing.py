@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tests.support.clusters import (
     ENV,
+    PATIENT_ROUTER,
     TEXT,
     answer,
     router,
@@ -20,6 +21,7 @@ from tests.support.clusters import (
     transfers,
     worker,
 )
+from tests.support.faults import FAULTY
 from tests.support.servers import TAILRACE, wait_for
 
 
@@ -47,28 +49,28 @@ def pairs(tiny, no_nixl, tmp_path_factory):
         "bare": ("auto", no_nixl),
         "deaf": ("auto", {"PYTHONPATH": str(deaf.parent)}),  # It opens NIXL, and serves no read.
     }
-    fleets = {
+    deployments = {
         "deepseek-v3": (["auto", "http", "bare", "deaf"], ["auto", "nixl", "bare"]),
         "llama": (["auto", "nixl"], ["auto"]),
     }
     found = {}
-    for family, (prefills, decodes) in fleets.items():
-        members = [*(("prefill", k) for k in prefills), *(("decode", k) for k in decodes)]
-        flags = "--graphs", "off", "--kv-transfer-timeout", "3", "--kv-transceiver"
+    for family, (prefills, decodes) in deployments.items():
+        workers = [*(("prefill", k) for k in prefills), *(("decode", k) for k in decodes)]
+        flags = "--graphs", "off", "--kv-transceiver"
         launches = (
-            worker(tiny(family), r, *flags, kinds[k][0], env=kinds[k][1]) for r, k in members
+            worker(tiny(family), r, *flags, kinds[k][0], env=kinds[k][1]) for r, k in workers
         )
         with together(*launches) as started:
-            by_url = {w.url: (kind, w) for w, (_, kind) in zip(started, members, strict=True)}
+            by_url = {w.url: (kind, w) for w, (_, kind) in zip(started, workers, strict=True)}
             sides = started[: len(prefills)], started[len(prefills) :]
-            with router(*sides, "--worker-timeout", "30") as front_end:
-                for pair in front_end.runtime()["cluster"]["pairs"]:
+            with router(*sides) as gateway:
+                for pair in gateway.runtime()["cluster"]["pairs"]:
                     (p, prefill), (d, decode) = by_url[pair["prefill"]], by_url[pair["decode"]]
                     own = {"transceiver": pair["transceiver"], "reason": pair["reason"]}
                     assert {"peer": prefill.url, **own} in decode.runtime()["cluster"]["pairs"]
                     found[family, p, d] = pair["transceiver"], pair["reason"]
-            for (role, kind), member in zip(members, started, strict=True):
-                found[family, role, kind] = member.runtime()["settings"]["kv_transceiver"]
+            for (role, kind), process in zip(workers, started, strict=True):
+                found[family, role, kind] = process.runtime()["settings"]["kv_transceiver"]
     return found
 
 
@@ -119,18 +121,17 @@ right = nixl.nixl_agent.get_new_notifs
 nixl.nixl_agent.get_new_notifs = lambda a: os.path.exists({str(tmp_path / "well")!r}) and right(a)
 """)
     prefill = worker(tiny(), "prefill", env={"PYTHONPATH": str(tmp_path)})
-    with together(prefill, worker(tiny(), "decode", "--kv-transceiver", "nixl")) as started:
+    decode = worker(tiny(), "decode", "--kv-transceiver", "nixl", program=FAULTY)
+    with together(prefill, decode) as started:
         prefill, decode = started
-        error = fails(
-            "route", "--prefill", prefill.url, "--decode", decode.url, "--port=0", env=ENV
-        )
+        error = routing_fails(prefill, decode)
         assert "nixl can't work: on the decode worker, a trial transfer failed" in error
         (tmp_path / "well").touch()
         with socket.create_server(("127.0.0.1", 0)) as free:
             later = f"127.0.0.1:{free.getsockname()[1]}"  # So that the router does not give up.
-        with router([prefill, later], [decode]) as front_end:
-            wait_for(lambda: front_end.runtime()["cluster"]["pairs"][0]["transceiver"] == "nixl")
-            answer(front_end, {"prompt": TEXT})
+        with router([prefill, later], [decode]) as gateway:
+            wait_for(lambda: gateway.runtime()["cluster"]["pairs"][0]["transceiver"] == "nixl")
+            answer(gateway, {"prompt": TEXT})
         assert transfers(decode)["finished"] == 1
 
 
@@ -138,6 +139,11 @@ def fails(*words, env):
     ran = subprocess.run([TAILRACE, *words], env=env, capture_output=True, text=True, timeout=120)
     assert ran.returncode == 1
     return ran.stderr + ran.stdout
+
+
+def routing_fails(prefill, decode, env=ENV):
+    flags = "--prefill", prefill.url, "--decode", decode.url, "--port=0", PATIENT_ROUTER
+    return fails("route", *flags, env=env)
 
 
 def test_an_explicit_value_that_cannot_work_fails_at_start(tiny, no_nixl):
@@ -156,9 +162,7 @@ def test_a_server_with_no_role_never_imports_nixl(tiny, tmp_path):
         assert plain.http.post("/internal").status_code == 404
         assert "nixl" not in Path(f"/proc/{plain.process.pid}/maps").read_text()
         assert not (tmp_path / "imported").exists()
-        error = fails(
-            "route", "--prefill", plain.url, "--decode", plain.url, "--port", "0", env=ENV
-        )
+        error = routing_fails(plain, plain)
         assert f"--prefill {plain.url} is unfit: it was started without --role" in error
 
 
@@ -177,28 +181,26 @@ def test_workers_that_differ_do_not_pair(tiny, tmp_path):
     short = worker(tiny(), "prefill", "--max-model-len", "128")
     with together(worker(tiny(), "decode"), worker(tuned, "decode"), short, *odd) as started:
         decode, other, short, *odd = started
-        error = fails("route", "--prefill", odd[0].url, "--decode", decode.url, "--port=0", env=ENV)
+        error = routing_fails(odd[0], decode)
         assert f"{decode.url} can't pair with {odd[0].url}" in error
-        error = fails("route", "--prefill", other.url, "--decode", decode.url, "--port=0", env=ENV)
+        error = routing_fails(other, decode)
         assert "is unfit: it is a decode worker" in error
         wrong = ENV | {"TAILRACE_CLUSTER_SECRET": "another"}
-        error = fails(
-            "route", "--prefill", short.url, "--decode", decode.url, "--port=0", env=wrong
-        )
+        error = routing_fails(short, decode, wrong)
         assert "it has another cluster secret" in error
 
-        with router([*odd, short], [decode]) as front_end:
-            *refused, fit = front_end.runtime()["cluster"]["pairs"]
+        with router([*odd, short], [decode]) as gateway:
+            *refused, fit = gateway.runtime()["cluster"]["pairs"]
             for pair, cause in zip(refused, differences, strict=True):
                 assert (pair["transceiver"], cause in pair["reason"]) == (None, True)
             assert fit["transceiver"] == "http"
             for length, outcome in ((100, "finished"), (200, "failed")):  # Too long for `short`.
                 body = {"prompt": f"{length} {TEXT[:length]}", "seed": 1}
-                assert answer(front_end, body) == answer(decode, body)
+                assert answer(gateway, body) == answer(decode, body)
                 assert transfers(decode)[outcome] == 1
         assert "Cause: the prompt has" in decode.log.read_text()
-        assert not any(member.runtime()["tokens"]["prompt"] for member in odd)
+        assert not any(process.runtime()["tokens"]["prompt"] for process in odd)
 
-        with router([short, odd[0]], [decode, other]) as front_end:
-            wait_for(lambda: sorted(states(front_end)[2:]) == ["ready", "unfit"])
-            assert "but another decode worker has" in front_end.log.read_text()
+        with router([short, odd[0]], [decode, other]) as gateway:
+            wait_for(lambda: sorted(states(gateway)[2:]) == ["ready", "unfit"])
+            assert "but another decode worker has" in gateway.log.read_text()

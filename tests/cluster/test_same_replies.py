@@ -48,11 +48,9 @@ def assert_same(model, *flags, chat=True):
         alone, decode, *prefills = started
         for name, prefill in zip(TRANSCEIVERS, prefills, strict=True):
             asked, computed = bodies(name, chat), decode.runtime()["tokens"]["prompt"]
-            with router([prefill], [decode]) as front_end, ThreadPoolExecutor(3) as pool:
-                assert front_end.runtime()["cluster"]["pairs"][0]["transceiver"] == name
-                routed = list(
-                    pool.map(lambda body, front_end=front_end: answer(front_end, body), asked)
-                )
+            with router([prefill], [decode]) as gateway, ThreadPoolExecutor(3) as pool:
+                assert gateway.runtime()["cluster"]["pairs"][0]["transceiver"] == name
+                routed = list(pool.map(lambda body, gateway=gateway: answer(gateway, body), asked))
             assert routed == [answer(alone, body) for body in asked]
             assert_no_leak(prefill, decode)
             # Each scored choice needs its own, and the list has two prompts.

@@ -10,7 +10,8 @@ import openai
 import pytest
 
 from tests.support.collectors import attributes
-from tests.support.servers import serving, wait_for
+from tests.support.faults import FAULTY, arm, disarm
+from tests.support.servers import PATIENT_FLUSH, at_startup, serving, wait_for
 
 FLAGS = ("--max-num-seqs", "1", "--served-model-name", "tiny")
 
@@ -26,19 +27,23 @@ def start(server, length, n=1):
     )
 
 
-def test_sigterm_drains_unready_but_live_then_flushes_spans_and_exits_0(tiny, collector):
+def test_sigterm_drains_unready_but_live_then_flushes_spans_and_exits_0(tiny, tmp_path, collector):
     flags = (*FLAGS, "--drain-timeout", "600", "--log-format", "json")
-    with serving(tiny(), *flags) as server:
+    with serving(tiny(), *flags, program=FAULTY, env=at_startup(tmp_path, PATIENT_FLUSH)) as server:
+        arm(server, "launch", "hold")
         blocker, stream = start(server, 16000, n=128), start(server, 300)
         server.process.terminate()
         wait_for(lambda: server.http.get("/ready").status_code == 503)
         assert server.http.get("/health").status_code == 200
         assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
         blocker.close()
+        wait_for(lambda: "request cancelled" in server.log.read_text())
+        disarm(server, "launch")
         assert len(list(stream)) == 300
         assert server.process.wait(60) == 0
         events = [json.loads(line)["message"] for line in server.log.read_text().splitlines()]
-    assert events[1:] == ["draining", "request rejected", "request cancelled", "request finished"]
+    assert "ready at" in events[-5]
+    assert events[-4:] == ["draining", "request rejected", "request cancelled", "request finished"]
     outcomes = [attributes(span)["tailrace.outcome"] for span in collector.requests]
     assert outcomes == ["cancelled", "finished", "rejected"]
 
@@ -54,7 +59,7 @@ def test_the_deadline_or_a_second_signal_ends_streams_with_an_error(tiny, second
                 wait_for(lambda: "draining" in server.log.read_text())
             with pytest.raises(openai.APIError, match="the server is shutting down"):
                 reading.result()
-            assert server.process.wait(30) == 0  # Though its collector never answers.
+            assert server.process.wait(60) == 0  # Though its collector never answers.
             assert "Traceback" not in server.log.read_text()
 
 

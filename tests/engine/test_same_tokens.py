@@ -4,6 +4,7 @@ import pytest
 
 from tailrace.kernels.cpu.backend import CpuKernels
 from tests.support.engines import Driver, crowd, request
+from tests.support.kernel_sets import matrix
 
 
 def subject():
@@ -14,17 +15,17 @@ DENSE = [("llama", "auto"), ("qwen3", "int8"), ("gpt2", "int8")]
 SPARSE = [("qwen3-moe", "int8"), ("deepseek-v3", "auto"), ("glm5", "int8")]
 
 
-@pytest.fixture(params=DENSE + SPARSE, ids=str)
-def driver(request, tiny, kernel_set):
-    kind, weights = request.param
+@pytest.fixture(scope="module", params=matrix(DENSE + SPARSE, [DENSE[0], SPARSE[2]]), ids=str)
+def driver(request, tiny):
+    set_name, (kind, weights) = request.param
 
     def build(threads=2, **settings):
-        return Driver(tiny(kind), CpuKernels(kernel_set, threads), weights=weights, **settings)
+        return Driver(tiny(kind), CpuKernels(set_name, threads), weights=weights, **settings)
 
     return build
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def alone(driver):
     result = driver(threads=1, graphs="off", prefix_cache=False).run(subject())["r7"]
     assert len(set(result[0])) > 20, "a repetitive reply would hide differences"

@@ -23,8 +23,21 @@ TOKEN = 'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
 ERROR = 'data: {"error": {"message": "<b>fell off"}}\n\n'
 DONE = "data: [DONE]\n\n"
 OBJECTIVES = Objectives(first_token_ms=1000, gap_ms=500)
-QUICK = ["--seconds", "1", "--users", "2", "--reply-tokens", "16", "--think-seconds", "0.01"]
+QUICK = ["--seconds", "0.2", "--users", "2", "--reply-tokens", "16", "--think-seconds", "0.01"]
 LENIENT = ["--first-token-ms", "1e6", "--gap-ms", "1e6"]
+# The command, but a stage lasts until some user of each kind has had two replies.
+UNTIL_REPLIES = """
+from loadtest import scenarios
+import locust.runners, sys, time
+
+def stop_users(runner, counts, stop=locust.runners.Runner.stop_users):
+    while any(0 < users >= len(runner.environment.replies[kind]) for kind, users in counts.items()):
+        time.sleep(0.01)
+    stop(runner, counts)
+
+locust.runners.Runner.stop_users = stop_users
+sys.exit(scenarios.main())
+"""
 
 
 @dataclass
@@ -71,8 +84,8 @@ def read(answer, timeout=60, **patience):
         return Endpoint(url, None, timeout).chat("mock", [], 8, Patience(**patience))
 
 
-def loadtest(out, *flags):
-    command = [sys.executable, "-m", "loadtest.scenarios", "--out", out, *QUICK, *flags]
+def loadtest(out, *flags, program=("-c", UNTIL_REPLIES)):
+    command = [sys.executable, *program, "--out", out, *QUICK, *flags]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
 
 
@@ -209,7 +222,8 @@ def test_chats_share_their_prefixes_and_hanging_up_is_no_failure(tmp_path):
 
 def test_the_ramp_stops_at_the_first_stage_that_misses_the_objectives(tmp_path):
     with mock(Answer(TOKEN + DONE)) as (url, _):
-        run = loadtest(tmp_path, "--url", url, "--scenario", "ramp", "--first-token-ms", "1e-9")
+        flags = "--url", url, "--scenario", "ramp", "--first-token-ms", "1e-9", "--seconds", "1"
+        run = loadtest(tmp_path, *flags, program=("-m", "loadtest.scenarios"))
     assert run.returncode == 0
     assert [row["users"] for row in rows(tmp_path / "ramp.html")] == ["1"]
     assert "Saturated from the start" in run.stdout

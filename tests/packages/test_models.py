@@ -21,6 +21,7 @@ from tests.support.checkpoints import save_tiny
 from tests.support.codes import dense
 from tests.support.drafts import Drafting
 from tests.support.engines import Driver, crowd, request, scorer
+from tests.support.kernel_sets import matrix
 from tests.support.oracles import Choices, FullPrecisionKernels, divergences
 from tests.support.packages import MANIFEST, pack_into, save_unpacked
 from tests.support.products import relative_error
@@ -87,12 +88,12 @@ def test_sharded_16_bit_checkpoints_are_packed(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("path", ["auto", "a16"])
-@pytest.mark.parametrize("kind", ["llama", "deepseek-v3"])
+@pytest.mark.parametrize(("set_name", "kind"), matrix(["llama", "deepseek-v3"], ["llama"]))
 def test_tokens_ignore_the_batch_the_chunks_the_cache_and_preemption(
-    tiny, packed, kernel_set, kind, path
+    tiny, packed, set_name, kind, path
 ):
     def driver(threads=2, **settings):
-        kernels = CpuKernels(kernel_set, threads)
+        kernels = CpuKernels(set_name, threads)
         return Driver(packed(tiny(kind)), kernels, package_activations=path, **settings)
 
     alone = driver(1, graphs="off", prefix_cache=False).run(subject())["r7"]

@@ -8,7 +8,8 @@ from tests.support.apps import hosting
 # Chromium would otherwise call its maker's services.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
-expect.set_options(timeout=30_000)
+DEADLINE_MS = 120_000  # Only a guard against hangs.
+expect.set_options(timeout=DEADLINE_MS)
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,7 @@ def page(browser):
             complaints.append(message.text)
 
     with browser.new_context() as context:
+        context.set_default_timeout(DEADLINE_MS)
         page = context.new_page()
         page.on("console", note)
         page.on("pageerror", complaints.append)

@@ -199,7 +199,7 @@ def test_the_charts_turn_counts_into_rates(page, hosted):
     runtime = hosted.runtime()
     page.route("**/v1/runtime", lambda route: route.fulfill(json=runtime))
     page.clock.install(time=0)
-    page.clock.pause_at(1)
+    page.clock.pause_at(3600)  # The clock runs until this call, and can't be set back.
     page.goto(hosted.url)
     expect(page.locator("li.generated")).to_have_text("generated 0")
     runtime["tokens"]["generated"] += 250

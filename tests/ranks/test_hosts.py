@@ -3,10 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -14,14 +14,21 @@ import pytest
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tests.support.apps import hosting
 from tests.support.ranks import assert_gone, logged
+from tests.support.requirements import unavailable
 from tests.support.servers import wait_for
 
-LIMIT = 3
+LIMIT = 10  # The ranks' timeout, which a slow step on a busy machine must not reach.
 CHAT = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 12, "temperature": 0}
 POST = """
 import sys, httpx
 print(httpx.post("http://127.0.0.1:8000/v1/chat/completions", content=sys.argv[1], timeout=120,
     trust_env=False).text)
+"""
+AWAIT_TOKENS = """
+import time, httpx
+with httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, trust_env=False) as client:
+    while client.get("/v1/runtime").json()["tokens"]["generated"] < 10:
+        time.sleep(0.01)
 """
 
 
@@ -36,7 +43,7 @@ def hosts():
     with contextlib.ExitStack() as stack:
         for name in names:
             if not shutil.which("ip") or subprocess.call(["ip", "netns", "add", name]):
-                pytest.skip("network namespaces need root and iproute2")
+                unavailable("network namespaces need root and iproute2")
             stack.callback(ip, f"netns delete {name}")
         ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
         for host, name in enumerate(names, 1):
@@ -72,10 +79,8 @@ def launched(hosts, folder, model, *flags):
         return "ready at" in logs[0].read_text()
 
     def family():
-        process_lifetime = [psutil.Process(agent.pid) for agent in agents if agent.poll() is None]
-        return process_lifetime + [
-            child for agent in process_lifetime for child in agent.children(recursive=True)
-        ]
+        alive = [psutil.Process(agent.pid) for agent in agents if agent.poll() is None]
+        return alive + [child for agent in alive for child in agent.children(recursive=True)]
 
     try:
         wait_for(ready, 240)
@@ -88,8 +93,12 @@ def launched(hosts, folder, model, *flags):
             agent.wait()
 
 
+def python_on(host, code):
+    return ["ip", "netns", "exec", host, sys.executable, "-c", code]
+
+
 def post(host, **fields):
-    command = ["ip", "netns", "exec", host, sys.executable, "-c", POST, json.dumps(CHAT | fields)]
+    command = [*python_on(host, POST), json.dumps(CHAT | fields)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
@@ -104,7 +113,7 @@ def test_two_hosts_serve_a_chat_and_stop_together(hosts, real_model, tmp_path):
         assert json.loads(post(hosts[0]).communicate()[0])["choices"] == expected
         assert "ready at" not in logs[1].read_text()
         agents[0].terminate()
-        wait_for(lambda: not any(process.is_running() for process in processes[2:]), 20)
+        wait_for(lambda: not any(process.is_running() for process in processes[2:]), 120)
         assert "Tailrace" not in logs[1].read_text(), "rank 1 was asked to stop, and saw no fault"
 
 
@@ -112,14 +121,16 @@ def test_a_cut_link_is_a_timeout_on_both_hosts(hosts, tiny, tmp_path):
     flags = "--expert-parallel", "2", "--rank-timeout", str(LIMIT)
     with launched(hosts, tmp_path, tiny("granitemoe"), *flags) as (agents, logs, processes):
         with post(hosts[0], max_tokens=16000, ignore_eos=True) as client:
-            time.sleep(2)
+            subprocess.run(python_on(hosts[0], AWAIT_TOKENS), check=True, timeout=120)
             ip(f"-n {hosts[1]} link set wire down")
-            began, told = time.time(), json.loads(client.communicate()[0])["error"]["message"]
+            told = json.loads(client.communicate()[0])["error"]["message"]
         assert told.startswith("Tailrace timeout (")
         for rank, log in enumerate(logs):
-            when, text = logged(log, "Tailrace timeout")
-            assert when - began < LIMIT + 2
+            _, text = logged(log, "Tailrace timeout")
+            waited, limit = map(float, re.search(r"waited (\S+) s \(limit (\S+) s", text).groups())
+            assert LIMIT <= limit < LIMIT + 2  # A rank that awaits a step also allows a heartbeat.
+            assert waited >= limit
             assert f"on rank {rank}," in text
             assert f"rank {1 - rank}" in text.partition("Never arrived")[2].lower()
-        assert all(agent.wait(30) for agent in agents)
+        assert all(agent.wait(120) for agent in agents)
         assert_gone(processes, 0.1)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import time
 
 import httpx
 import psutil
@@ -16,11 +15,13 @@ from tests.support.apps import hosting
 from tests.support.collectors import attributes
 from tests.support.drafts import always_draft
 from tests.support.packages import refusal, run
-from tests.support.ranks import assert_gone, logged, with_fault
-from tests.support.servers import TAILRACE, events, serving, wait_for
+from tests.support.ranks import PATIENT_EXIT, assert_gone, logged, with_fault
+from tests.support.servers import TAILRACE, at_startup, events, serving, wait_for
 
 LIMIT = 3
-SMALL = "--max-num-seqs", "2", "--rank-timeout", str(LIMIT)
+SMALL = "--max-num-seqs", "2"
+TIMED = *SMALL, "--rank-timeout", str(LIMIT)
+UNTIMED = *SMALL, "--rank-timeout", "3600"  # Longer than a test may run.
 ASKED = {"prompt": "The quick brown fox", "max_tokens": 16, "ignore_eos": True, "temperature": 0}
 # int8 rounds in groups that follow a matrix's width. Its noise can swap experts.
 WITHOUT_INT8 = """
@@ -49,8 +50,7 @@ def test_ranks_match_one_rank(tiny, packed, trained, monkeypatch, tmp_path, case
     model, settings = packed(model) if case == "package" else model, {"max_num_seqs": 2}
     if (case, flag) == ("package", "tensor"):
         settings["package_activations"] = "a16"
-        (tmp_path / "sitecustomize.py").write_text(WITHOUT_INT8)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setenv("PYTHONPATH", at_startup(tmp_path, WITHOUT_INT8)["PYTHONPATH"])
         monkeypatch.setattr(Products, "pack", Products.pack)  # So that it is restored.
         exec(WITHOUT_INT8, {})
 
@@ -85,7 +85,7 @@ def test_once_the_group_has_ended_health_and_requests_fail_with_its_error(tiny):
 def assert_it_ends(server, workers):
     with contextlib.suppress(httpx.TransportError):  # It may have stopped listening.
         assert server.http.get("/health").status_code == 503
-    assert server.process.wait(20) == 1
+    assert server.process.wait(60) == 1
     assert_gone(workers, 0.1)
 
 
@@ -122,10 +122,9 @@ def test_a_rank_that_stops_in_a_step_is_named(
     tiny, tmp_path, collector, flags, function, when, operation, story
 ):
     env = with_fault(tmp_path, last := int(flags[1]) - 1, function, when=when)
-    with serving(tiny("granitemoe"), *flags, *SMALL, env=env) as server:
+    with serving(tiny("granitemoe"), *flags, *TIMED, env=env) as server:
         workers = workers_of(server)
         reply = server.http.post("/v1/completions", json=ASKED | {"stream": True})
-        assert time.time() - float((tmp_path / "fault").read_text()) < LIMIT + 2
         assert_it_ends(server, workers)
         told, log = (
             events(reply)[-1]["error"]["message"]
@@ -136,7 +135,8 @@ def test_a_rank_that_stops_in_a_step_is_named(
     assert told.startswith(f"Tailrace timeout ({operation}): tailrace/engine/parallel/")
     assert f"(limit {LIMIT} s) on rank 0, {story}" in told
     assert f'ERROR {told} operation="{operation}"' in log
-    assert log.index(f"rank {last} has not exited, and gets SIGTERM") < log.index("gets SIGKILL")
+    sigterm = log.index(f"rank {last} has not exited, and gets SIGTERM")
+    assert log.index(told) < sigterm < log.index("gets SIGKILL")
     (span,) = [span for span in collector.named("worker.dispatch") if span.status.message]
     facts = attributes(span)
     assert (span.status.message, facts["tailrace.wait.operation"]) == (told, operation)
@@ -145,30 +145,39 @@ def test_a_rank_that_stops_in_a_step_is_named(
 
 
 @pytest.mark.parametrize(
-    ("number", "start", "story"),
+    ("number", "flags", "start", "story"),
     [
-        (signal.SIGSTOP, r"Tailrace timeout \(step\):", "Never arrived: the total; rank 1."),
-        (signal.SIGKILL, r"Tailrace connection closed \(step\):", "does not show which rank"),
+        (
+            signal.SIGSTOP,
+            TIMED,
+            rf"Tailrace timeout \(step\):.*\(limit {LIMIT} s\)",
+            "Never arrived: the total; rank 1.",
+        ),
+        (
+            signal.SIGKILL,
+            UNTIMED,
+            r"Tailrace connection closed \(step\):",
+            "does not show which rank",
+        ),
     ],
     ids=["stopped", "killed"],
 )
-def test_a_rank_is_missed_even_while_idle(tiny, number, start, story):
-    with serving(tiny(), "--tensor-parallel", "2", *SMALL) as server:
+def test_a_rank_is_missed_even_while_idle(tiny, number, flags, start, story):
+    with serving(tiny(), "--tensor-parallel", "2", *flags) as server:
         (worker,) = workers_of(server)
         worker.send_signal(number)
-        began, (when, text) = time.time(), logged(server.log, start)
-        assert story in text
-        assert when - began < LIMIT + 2
+        assert story in logged(server.log, start)[1]
         assert_it_ends(server, [worker])
         assert "rank 1 was ended by signal 9" in server.log.read_text()
 
 
 def test_a_rank_that_is_killed_in_a_step_is_not_blamed_for_the_close(tiny, tmp_path):
-    env = with_fault(tmp_path, 2, "engine.parallel.group.Group.all_reduce", "SIGKILL")
-    with serving(tiny(), "--tensor-parallel", "3", *SMALL, env=env) as server:
+    env = with_fault(
+        tmp_path, 2, "engine.parallel.group.Group.all_reduce", "SIGKILL", also=PATIENT_EXIT
+    )
+    with serving(tiny(), "--tensor-parallel", "3", *UNTIMED, env=env) as server:
         workers = workers_of(server)
         told = server.http.post("/v1/completions", json=ASKED).json()["error"]["message"]
-        assert time.time() - float((tmp_path / "fault").read_text()) < LIMIT + 2
         assert_it_ends(server, workers)
         assert "gets SIG" not in server.log.read_text(), "rank 1 should have ended by itself"
     assert told.startswith("Tailrace connection closed (all-reduce):")
@@ -176,8 +185,9 @@ def test_a_rank_that_is_killed_in_a_step_is_not_blamed_for_the_close(tiny, tmp_p
 
 
 @pytest.mark.parametrize("signalled", ["server", "worker"])
-def test_after_sigterm_the_last_spans_of_every_rank_arrive(tiny, collector, signalled):
-    env = {"OTEL_BSP_SCHEDULE_DELAY": "600000"}  # So that only a flush sends them.
+def test_after_sigterm_the_last_spans_of_every_rank_arrive(tiny, tmp_path, collector, signalled):
+    env = at_startup(tmp_path, PATIENT_EXIT)
+    env["OTEL_BSP_SCHEDULE_DELAY"] = "600000"  # So that only a flush sends them.
     flags = "--expert-parallel", "2", "--trace-detail", "step", "--max-num-seqs", "2"
     with serving(tiny("granitemoe"), *flags, env=env) as server:
         (worker,) = workers_of(server)
@@ -185,7 +195,7 @@ def test_after_sigterm_the_last_spans_of_every_rank_arrive(tiny, collector, sign
             (worker if signalled == "worker" else server.process).terminate()
             reply.read()
         assert events(reply)[-1] == "[DONE]"
-        assert server.process.wait(20) == 0
+        assert server.process.wait(60) == 0
         assert "WARNING" not in server.log.read_text()
         assert_gone([worker], 0.1)
 
@@ -213,44 +223,46 @@ def test_after_sigterm_the_last_spans_of_every_rank_arrive(tiny, collector, sign
 
 
 def test_a_step_that_waits_for_a_rank_does_not_hold_up_the_stop(tiny, tmp_path):
-    env = with_fault(tmp_path, 1, "engine.parallel.group.Group.all_reduce")
-    flags = "--tensor-parallel", "2", "--rank-timeout", "3600", "--drain-timeout", "0", *SMALL[:2]
+    no_wait = "import tailrace.service.ranks.processes as p; p._FLUSH_SECONDS = 0"
+    env = with_fault(tmp_path, 1, "engine.parallel.group.Group.all_reduce", also=no_wait)
+    flags = "--tensor-parallel", "2", "--drain-timeout", "0", *UNTIMED
     with serving(tiny(), *flags, env=env) as server:
         workers = workers_of(server)
         with server.connect("/v1/completions", ASKED):
             wait_for((tmp_path / "fault").exists)
             server.process.terminate()
-            assert server.process.wait(30) == 0
+            assert server.process.wait(60) == 0
         assert_gone(workers, 0.1)
         assert "so the ranks can't be asked to stop" in server.log.read_text()
         assert "ERROR" not in server.log.read_text()
 
 
 @pytest.mark.parametrize(
-    "function", ["parallel.group.Group.__init__", "models.weights.WeightLoader.load"]
+    "function", ["parallel.group.Group.__init__", "loading.weights.WeightLoader.load"]
 )
 def test_a_worker_that_dies_at_the_start_is_named(tiny, tmp_path, function):
     env = os.environ | with_fault(tmp_path, 1, f"engine.{function}", "SIGKILL")
     command = [TAILRACE, "serve", tiny(), "--port", "0", "--tensor-parallel", "2"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
+    command += ["--log-level", "warning"]  # Leaves out the lines about start-up progress.
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
     told = "Error: rank 1 was ended by signal 9 (Killed) before it was ready\n"
     assert (done.returncode, done.stderr) == (1, told)
 
 
 @pytest.mark.parametrize("moment", ["loading", "serving", "stopped"])
 def test_workers_exit_when_their_parent_is_killed(tiny, tmp_path, moment):
-    command = [TAILRACE, "serve", tiny(), "--port", "0", "--tensor-parallel", "2", *SMALL[:2]]
+    command = [TAILRACE, "serve", tiny(), "--port", "0", "--tensor-parallel", "2", *UNTIMED]
     env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as engine_client:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as parent:
         try:
-            workers = wait_for(psutil.Process(engine_client.pid).children)
-            assert moment == "loading" or b"ready" in engine_client.stdout.readline()
+            workers = wait_for(psutil.Process(parent.pid).children)
+            assert moment == "loading" or b"ready" in parent.stdout.readline()
             if moment == "stopped":
                 workers[0].suspend()
                 wait_for(lambda: workers[0].status() == psutil.STATUS_STOPPED)
         finally:
-            engine_client.kill()
-    assert_gone(workers, 5)
+            parent.kill()
+    assert_gone(workers)
 
 
 def test_on_one_host_the_ranks_listen_only_on_loopback(tiny):

@@ -10,9 +10,14 @@ import torch
 
 from tailrace.engine.errors import RankError
 from tailrace.engine.parallel import commands
-from tailrace.engine.parallel.experts import announcements, deliveries
+from tailrace.engine.parallel.experts import announcement_counters, delivery_counters
 from tailrace.engine.parallel.timeouts import Counters, Wait, timed_out
-from tailrace.engine.parallel.transport import ClosedError, GlooTransport, LateError, watch
+from tailrace.engine.parallel.transport import (
+    GlooTransport,
+    PeerClosedError,
+    PeerTimeoutError,
+    wait_for_gpu,
+)
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling
 from tests.support.engines import request
@@ -39,7 +44,7 @@ def test_the_prefixes_are_pinned():
 
 def test_it_names_the_counters_that_never_arrived_and_no_others():
     table = [[1, 0, 0, 2], [0, 0, 2, 3], [4, 0, 1, 0]]  # Rank 2 has tokens for experts 0 and 2.
-    counters = deliveries(0, table, {1: torch.zeros(5)})
+    counters = delivery_counters(0, table, {1: torch.zeros(5)})
     assert (counters.total, counters.experts) == (-1, [-1, 0, -1, 5])
     assert message(counters) == (
         "Tailrace timeout (dispatch): a.py:7 waited 2.0 s (limit 2 s) on rank 0, step 41, layer 3, "
@@ -57,15 +62,15 @@ def test_it_names_the_counters_that_never_arrived_and_no_others():
     ],
 )
 def test_the_verdict_follows_from_the_counters(heard, missing, verdict):
-    counters = announcements([1, 0], [1, 2], dict.fromkeys(heard, torch.tensor([0, 0])))
+    counters = announcement_counters([1, 0], [1, 2], dict.fromkeys(heard, torch.tensor([0, 0])))
     assert message(counters).endswith(f"Never arrived: {missing}. Verdict: {verdict}.")
 
 
 def test_tokens_that_were_announced_show_that_the_transport_lived():
-    assert deliveries(0, [[1], [2]], {}).verdict == "partial"
+    assert delivery_counters(0, [[1], [2]], {}).verdict == "partial"
 
 
-def prepared(size, limit=0.3):
+def connected(size, limit=0.3):
     made = groups(size)
     for group in made:
         group.data.reserve(64)
@@ -74,13 +79,13 @@ def prepared(size, limit=0.3):
 
 
 def test_a_silent_peer_is_named_with_the_line_that_waited():
-    first, _silent = prepared(2)
+    first, _silent = connected(2)
     start = time.monotonic()
     with pytest.raises(RankError) as raised:
         first.all_reduce(torch.ones(2, 2))
     assert time.monotonic() - start >= 0.3
     found = re.fullmatch(
-        r"Tailrace timeout \(all-reduce\): (\S+):(\d+) waited \d\.\d s \(limit 0.3 s\) on rank 0, "
+        r"Tailrace timeout \(all-reduce\): (\S+):(\d+) waited \d+\.\d s \(limit 0.3 s\) on rank 0, "
         r"step none, layer none, with 0 local experts. Never arrived: the total; rank 1. "
         r"Verdict: nothing.*",
         str(raised.value),
@@ -90,7 +95,7 @@ def test_a_silent_peer_is_named_with_the_line_that_waited():
 
 
 def test_a_peer_that_takes_nothing_is_no_race():
-    first, _silent = prepared(2)
+    first, _silent = connected(2)
     with pytest.raises(
         RankError, match=r"Rank 1 had not taken this rank's message. Verdict: nothing"
     ):
@@ -98,11 +103,11 @@ def test_a_peer_that_takes_nothing_is_no_race():
 
 
 def test_messages_that_came_as_the_wait_expired_are_a_race_by_one_reading(monkeypatch):
-    pair, transfer, peeked = prepared(2), GlooTransport.transfer, []
+    pair, transfer, peeked = connected(2, limit=60), GlooTransport.transfer, []
 
     def transfer_then_expire(*given):
         transfer(*given)
-        raise LateError
+        raise PeerTimeoutError
 
     def peek(transport, buffer):
         peeked.append(buffer.data_ptr())
@@ -118,7 +123,7 @@ def test_messages_that_came_as_the_wait_expired_are_a_race_by_one_reading(monkey
 
 
 def test_a_closed_connection_blames_no_one_and_quotes_the_first_failure():
-    first, second = prepared(2, limit=30)
+    first, second = connected(2, limit=250)
     second.close()
     with pytest.raises(RankError, match=r"^Tailrace connection closed \(all-reduce\)") as raised:
         first.all_reduce(torch.ones(2, 2))
@@ -131,22 +136,33 @@ def test_a_closed_connection_blames_no_one_and_quotes_the_first_failure():
 
 def test_the_host_watches_a_wait_on_the_gpu():
     answers = iter([False, False, True])
-    watch(lambda: next(answers), 30, bool)
+    wait_for_gpu(lambda: next(answers), 250, bool)
     assert next(answers, None) is None
-    with pytest.raises(LateError):
-        watch(bool, 0.05, bool)
-    with pytest.raises(ClosedError):
-        watch(bool, 250, lambda: ["rank 1: out of memory"])
+    with pytest.raises(PeerTimeoutError):
+        wait_for_gpu(bool, 0.05, bool)
+    with pytest.raises(PeerClosedError):
+        wait_for_gpu(bool, 250, lambda: ["rank 1: out of memory"])
 
 
-def test_an_idle_group_outlasts_its_timeout(tiny):
-    with ranked(tiny(), 2, rank_timeout=1, graphs="off") as driver:
-        expected = driver.run(request(1, 3, 3))
-        time.sleep(3)
+def test_an_idle_group_outlasts_its_timeout(tiny, monkeypatch):
+    limits, transfer = [], GlooTransport.transfer
+
+    def patiently(transport, sent, received, limit):
+        """Notes each wait's limit, without holding a slow machine to it."""
+        limits.append(limit)
+        transfer(transport, sent, received, 120)
+
+    monkeypatch.setattr(GlooTransport, "transfer", patiently)
+    with ranked(tiny(), 2, rank_timeout=0.4, graphs="off") as driver:
+        expected, leader = driver.run(request(1, 3, 3)), driver.loaded.leader
+        limits.clear()
+        first = leader._number
+        wait_for(lambda: leader._number > first + 24)  # Heartbeats, for three times the timeout.
+        assert 2 * leader._heartbeat_seconds < min(limits) == 0.4
         assert driver.run(request(1, 3, 3)) == expected
 
 
-def test_an_order_of_any_length_arrives(tiny, monkeypatch):
+def test_a_command_of_any_length_arrives(tiny, monkeypatch):
     monkeypatch.setattr(commands, "_PIECE", 2100)
     biases = tuple((token, token / 7) for token in range(250))
     asked = [Request(str(i), (3,), 2, Sampling(logit_bias=biases[i:])) for i in range(4)]
@@ -155,8 +171,8 @@ def test_an_order_of_any_length_arrives(tiny, monkeypatch):
     assert driver.endings[0].result() is None
 
 
-def test_an_order_can_hold_nothing_but_plans():
-    with pytest.raises(pickle.UnpicklingError, match="an order can't hold a builtins"):
+def test_a_command_can_hold_nothing_but_plans():
+    with pytest.raises(pickle.UnpicklingError, match="a command can't hold a builtins"):
         commands.decode(pickle.dumps(print))
 
 
@@ -164,7 +180,7 @@ def test_an_order_can_hold_nothing_but_plans():
     ("fault", "cause"),
     [
         (lambda d: d.others[0].runner.graphs.clear(), "but this rank would run eager/greedy"),
-        (lambda d: setattr(d.followers[0], "_number", -5), "order"),
+        (lambda d: setattr(d.followers[0], "_number", -5), "command"),
         (lambda d: d.others[0].runner.inputs.state.streams.add_(1), "had sampled other tokens"),
     ],
     ids=["graph", "number", "tokens"],

@@ -69,6 +69,7 @@ async def test_leaving_the_loop_cancels_the_request(engine):
         await asyncio.sleep(0.01)
     assert sum(graph.replays for graph in loaded.runner.graphs.values()) < 16000
     assert not loaded.scheduler.running
+    assert not loaded.scheduler.paused
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.servers import clients
 
 @contextlib.contextmanager
 def hosting(folder, load=True, **settings):
-    """Yields the site, and a `Server` that has no process or log."""
+    """Yields the server's state, and a `Server` that has no process or log."""
     state = ServerState(
         Settings(model=str(folder), served_model_name="tiny", **settings), RequestLog("tiny")
     )
@@ -41,7 +41,7 @@ def hosting(folder, load=True, **settings):
 
 
 class Gate:
-    """Makes a site's steps wait for permits, and lets a test fail them."""
+    """Makes a hosted server's steps wait for permits, and lets a test fail them."""
 
     def __init__(self, state):
         runner = state.model.engine.runner

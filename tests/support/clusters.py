@@ -2,17 +2,14 @@
 
 import contextlib
 import json
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from tests.support.servers import events, launching, serving, wait_for
 
 SECRET = "only-for-these-tests"
 ENV = {"TAILRACE_CLUSTER_SECRET": SECRET, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 TRANSCEIVERS = ["http", "nixl"]
-FAULTY = (sys.executable, Path(__file__).with_name("faulty.py"))
+PATIENT_ROUTER = "--worker-timeout=120"
 TEXT = "".join(f"{n} bottles of beer, é; " for n in range(99, 89, -1))[:230]  # Eight blocks.
 
 
@@ -27,6 +24,7 @@ def worker(model, role, *flags, **more):
 
 @contextlib.contextmanager
 def together(*launches):
+    """Starts the processes concurrently."""
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor(3) as pool:
             started = [pool.submit(stack.enter_context, launch) for launch in launches]
@@ -35,38 +33,23 @@ def together(*launches):
 
 def router(prefill, decode, *flags, env=None, **more):
     prefill, decode = ([getattr(w, "url", w) for w in kind] for kind in (prefill, decode))
-    words = "route", "--prefill", *prefill, "--decode", *decode, "--port", "0", *flags
-    return launching(words, env=ENV | (env or {}), **more)
+    words = "route", "--prefill", *prefill, "--decode", *decode, "--port", "0"
+    return launching([*words, PATIENT_ROUTER, *flags], env=ENV | (env or {}), **more)
 
 
-def arm(faulty, function, action, after=0):
-    """The worker does it on entering the function, once `after` calls have gone by.
-
-    Returns whether it has been there since.
-    """
-    serial, entered = str(time.time_ns()), faulty.log.with_name("entered")
-    (draft := faulty.log.with_name("draft")).write_text(f"{serial} {after} {action}")
-    draft.rename(faulty.log.with_name(function))
-    return lambda: entered.exists() and entered.read_text() == serial
+def transfers(process):
+    return process.runtime()["cluster"]["transfers"]
 
 
-def disarm(faulty, function):
-    arm(faulty, function, "nothing")
+def states(running_router):
+    return [each["state"] for each in running_router.runtime()["cluster"]["workers"]]
 
 
-def transfers(member):
-    return member.runtime()["cluster"]["transfers"]
-
-
-def states(engine_client):
-    return [each["state"] for each in engine_client.runtime()["cluster"]["workers"]]
-
-
-def assert_no_leak(*members):
-    for member in members:
-        member.wait_until_idle()
-        wait_for(lambda member=member: not transfers(member)["open"])
-        assert "Traceback" not in member.log.read_text()
+def assert_no_leak(*processes):
+    for process in processes:
+        process.wait_until_idle()
+        wait_for(lambda process=process: not transfers(process)["open"])
+        assert "Traceback" not in process.log.read_text()
 
 
 def route_of(body):
@@ -90,18 +73,16 @@ def essence(chunks):
     return choices, rest
 
 
-def answer(engine_client, body):
-    response = engine_client.http.post(route_of(body), json=body)
+def answer(server, body):
+    response = server.http.post(route_of(body), json=body)
     assert response.status_code == 200, response.text
     return essence(events(response) if body.get("stream") else [response.json()])
 
 
 @contextlib.contextmanager
-def reading(engine_client, body):
+def reading(server, body):
     """Yields a stream's events as they come."""
-    with engine_client.http.stream(
-        "POST", route_of(body), json=body | {"stream": True}
-    ) as response:
+    with server.http.stream("POST", route_of(body), json=body | {"stream": True}) as response:
         assert response.status_code == 200
         data = (line[6:] for line in response.iter_lines() if line.startswith("data: "))
         yield (line if line == "[DONE]" else json.loads(line) for line in data)

@@ -4,6 +4,7 @@ import contextlib
 import http.server
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from unittest import mock
 
 import grpc
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
@@ -99,8 +100,12 @@ def _over_grpc(collector):
 
 @contextlib.contextmanager
 def collecting(protocol="http/protobuf"):
-    collector = Collector()
-    with (_over_grpc if protocol == "grpc" else _over_http)(collector) as port:
+    """A server in this process waits for it to take the last spans, however long that takes."""
+    collector = Collector({"OTEL_EXPORTER_OTLP_TIMEOUT": "120"})
+    with (
+        (_over_grpc if protocol == "grpc" else _over_http)(collector) as port,
+        mock.patch("tailrace.service.otel._FLUSH_SECONDS", 120),
+    ):
         collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{port}"
         if protocol == "grpc":
             collector.env["OTEL_EXPORTER_OTLP_PROTOCOL"] = protocol

@@ -1,36 +1,82 @@
-"""`tailrace` with a parcel for each block. It signals itself where a file in its folder says."""
+"""Runs `tailrace` with faults that a test orders through files in the working folder.
+
+`tests.support.faults` writes the files. A transfer buffer holds one block, so that a fault can
+strike between any two blocks.
+"""
 
 import itertools
 import os
 import signal
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
+from tailrace.engine.core import EngineCore
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.transfer import buffers
 from tailrace.service.cli.main import main
+from tailrace.service.cluster import pairing
+from tailrace.service.cluster.kv_receiver import PrefillPeers
+from tailrace.service.cluster.role import Role
+from tailrace.service.structured import grammars
 
-counts = defaultdict(itertools.count)
+counts, returned = defaultdict(itertools.count), Counter()
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+
+def count_returns(owner, name):
+    right = getattr(owner, name)
+
+    def counted(*given):
+        result = right(*given)
+        returned[name] += result is not False
+        return result
+
+    setattr(owner, name, counted)
 
 
 def trap(owner, name):
-    right = getattr(owner, name)
+    right, path = getattr(owner, name), Path(name)
+
+    def obey(fault):
+        serial, after, action, requests = fault.split()
+        call = next(counts[name, serial]) - int(after)
+        if int(requests):
+            wait_until(lambda: returned["submit"] >= int(requests))
+            wait_until(lambda: returned["finish_transfer"] >= returned["fetch"])
+        if call >= 0:
+            Path(f"entered-{serial}").touch()
+        if action == "hold" and call >= 0:
+            wait_until(lambda: path.read_text() != fault)
+        elif action.startswith("SIG") and call == 0:
+            os.kill(os.getpid(), getattr(signal, action))
+            time.sleep(0.2)  # The signal may reach another thread first.
+        elif action in ("slow", "hold"):
+            time.sleep(0.01)
 
     def trapped(*given):
-        if (order := Path(name)).exists():
-            serial, calls, action = order.read_text().split()
-            Path("entered").write_text(serial)
-            time.sleep({"slow": 0.01, "slower": 0.5}.get(action, 0))
-            if action.startswith("SIG") and next(counts[name, serial]) == int(calls):
-                os.kill(os.getpid(), getattr(signal, action))
-                time.sleep(0.2)  # The signal may reach another thread first.
+        if path.exists():
+            obey(path.read_text())
         return right(*given)
 
     setattr(owner, name, trapped)
 
 
+# --kv-transfer-timeout applies only while a test asks for it, so healthy work need not beat it.
+Role.limit = property(
+    lambda role: role.given_limit if Path("impatient").exists() else 120,
+    lambda role, limit: setattr(role, "given_limit", limit),
+)
+grammars._PATIENCE_SECONDS = 60  # A constrained request is in every step.
+pairing._RETRIAL_SECONDS = 2
 buffers._BUFFER_BYTES["cpu"] = 1
+count_returns(EngineCore, "submit")
+count_returns(EngineCore, "finish_transfer")
+count_returns(PrefillPeers, "fetch")
 trap(Runner, "launch")
 trap(buffers.TransferBuffers, "pack")
 trap(buffers.TransferBuffers, "unpack")

@@ -13,7 +13,13 @@ from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.lockstep import Follower
 from tailrace.engine.parallel.rendezvous import Rendezvous
 from tests.support.engines import Driver
-from tests.support.servers import wait_for
+from tests.support.servers import PATIENT_FLUSH, at_startup, wait_for
+
+# For `at_startup`: a follower that exits by itself gets no signal, however long it takes.
+PATIENT_EXIT = f"""{PATIENT_FLUSH}
+import tailrace.service.ranks.processes as processes
+processes._FLUSH_SECONDS = 120
+"""
 
 
 def on_ranks(size, work):
@@ -48,25 +54,24 @@ def ranked(folder, tensor=1, expert=1, kind=Driver, differs=lambda rank: {}, **s
         try:
             yield driver
         finally:
-            driver.loaded.leader.stop(10)
+            driver.loaded.leader.stop(60)
 
 
-def with_fault(folder, rank, function, signal="SIGSTOP", when="True"):
+def with_fault(folder, rank, function, signal="SIGSTOP", when="True", also=PATIENT_FLUSH):
     """Variables under which that worker sends itself a signal on entering the function."""
     module, owner, name = function.rsplit(".", 2)
-    (folder / "sitecustomize.py").write_text(f"""
-import os, signal, sys, time
+    fault = f"""
+import os, signal, sys
 if sys.orig_argv[-3:-1] == ["tailrace.service.ranks.follower", "{rank}"]:
     from tailrace.{module} import {owner}
     def faulty(self, *given, right={owner}.{name}):
         if {when}:
-            with open("{folder / "fault"}", "w") as file:
-                file.write(str(time.time()))
+            open("{folder / "fault"}", "w").close()
             os.kill(os.getpid(), signal.{signal})
         return right(self, *given)
     {owner}.{name} = faulty
-""")
-    return {"PYTHONPATH": str(folder)}
+"""
+    return at_startup(folder, also, fault)
 
 
 def logged(log, start):
@@ -75,7 +80,7 @@ def logged(log, start):
     return datetime.fromisoformat(found[1]).timestamp(), found[2]
 
 
-def assert_gone(processes, seconds=15):
+def assert_gone(processes, seconds=60):
     def gone(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE

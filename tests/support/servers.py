@@ -18,9 +18,12 @@ import httpx
 import openai
 
 TAILRACE = Path(sys.executable).with_name("tailrace")
+# For `at_startup`: the last spans are sent, however long that takes.
+PATIENT_FLUSH = "import tailrace.service.otel as otel; otel._FLUSH_SECONDS = 120"
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=120):
+    """The deadline only guards against a hang."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -92,6 +95,12 @@ def clients(url, key=None):
         openai.OpenAI(base_url=f"{url}/v1", api_key=key or "unused", max_retries=0) as client,
     ):
         yield Server(url, http, client)
+
+
+def at_startup(folder, *sources):
+    """Variables under which a process, and each of its Python children, first runs this code."""
+    (folder / "sitecustomize.py").write_text("\n".join(sources))
+    return {"PYTHONPATH": str(folder)}
 
 
 def serving(model, *flags, **more):

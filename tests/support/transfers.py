@@ -12,14 +12,14 @@ class Courier:
     """A `RemotePrefill` that moves nothing until it is told to."""
 
     def __init__(self):
-        self.landings = []
+        self.transfers = []
 
     @property
     def busy(self):
-        return any(not transfer.closed for transfer in self.landings)
+        return any(not transfer.closed for transfer in self.transfers)
 
     def fetch(self, transfer):
-        self.landings.append(transfer)
+        self.transfers.append(transfer)
         return True
 
 
@@ -42,9 +42,9 @@ def deliver(transfer, prefill, decode):
 
 
 def transferred(request, prefill, decode):
-    """Its tokens and the bits of its logits, and its landing."""
+    """Its tokens and the bits of its logits, and its `PendingTransfer`."""
     decode.scheduler.add(replace(request, source=(courier := Courier())))
     assert decode.scheduler.plan() is None
-    deliver(courier.landings[0], prefill, decode)
+    deliver(courier.transfers[0], prefill, decode)
     decode.run()
-    return (decode.tokens.pop(request.id), decode.logits.pop(request.id)), courier.landings[0]
+    return (decode.tokens.pop(request.id), decode.logits.pop(request.id)), courier.transfers[0]

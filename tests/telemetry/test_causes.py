@@ -1,13 +1,14 @@
-"""Staged scenes: the trace must name the cause. Steps are given a cost that dwarfs any noise."""
+"""Staged scenes: the trace must name the cause. Time passes only where a scene says."""
 
 import contextlib
 import http.client
-import time
+import threading
 
 import pytest
 
 from tailrace.service.generation import engine_client
 from tests.support.apps import Gate, hosting
+from tests.support.clocks import StagedClock
 from tests.support.collectors import attributes, seconds
 from tests.support.servers import events, wait_for
 
@@ -36,17 +37,22 @@ def parts_of(span):
 
 
 @pytest.fixture
-def scene(tiny, collector):
+def clock(monkeypatch):
+    return StagedClock(monkeypatch)
+
+
+@pytest.fixture
+def scene(tiny, collector, clock):
     def play(*bodies, **settings):
         """Each request's slowest cause. They arrive in order, during the first step."""
         with hosting(tiny(), **settings) as (state, server), contextlib.ExitStack() as clients:
             gate, request_log = Gate(state), state.request_log
-            gate.fails = lambda plan: time.sleep(0.01 + 0.002 * plan.tokens)
+            gate.fails = lambda plan: clock.advance(0.01 + 0.002 * plan.tokens)
             for count, body in enumerate(bodies, 1):
                 clients.enter_context(server.connect(TEXT, body))
                 wait_for(
                     lambda n=count: (
-                        sum(bool(v.reply) for v in list(request_log.open)) == n and gate.steps
+                        sum(bool(ctx.reply) for ctx in list(request_log.open)) == n and gate.steps
                     )
                 )
             gate.open()
@@ -95,19 +101,29 @@ def test_preemption(scene, collector):
     assert attributes(victim)["tailrace.preemptions"] == 1
 
 
-def test_a_client_that_is_slow_to_send_or_to_read(tiny, collector, monkeypatch):
-    monkeypatch.setattr(engine_client, "MOST_UNREAD", 16)
+def test_a_client_that_is_slow_to_send_or_to_read(tiny, collector, clock, monkeypatch):
+    monkeypatch.setattr(engine_client, "MAX_UNREAD_OUTPUTS", 16)
     with hosting(tiny()) as (state, server):
+        scheduler, paused = state.model.engine.scheduler, threading.Event()
+        pause = scheduler.pause
+
+        def pause_for_a_second(request_id):
+            """On the engine thread, so that the request can't be resumed meanwhile."""
+            pause(request_id)
+            clock.advance(1)
+            paused.set()
 
         def slowly():
             yield b'{"prompt": "a",'
-            time.sleep(1)
+            wait_for(lambda: state.request_log.open)
+            clock.advance(1)
             yield b'"max_tokens": 1}'
 
         server.http.post(TEXT, content=slowly())
+        monkeypatch.setattr(scheduler, "pause", pause_for_a_second)
         with server.connect(TEXT, asks(2, 1500) | {"stream": True, "logprobs": 20}) as reader:
+            wait_for(paused.is_set)
             wait_for(lambda: server.runtime()["requests"]["paused"])
-            time.sleep(1)
             (response := http.client.HTTPResponse(reader)).begin()
             response.read()
         wait_for(lambda: not state.request_log.open)

@@ -101,6 +101,7 @@ def test_a_silent_collector_costs_counted_spans_and_no_request_or_exit(tiny, mon
             "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}"
         )
         monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "16")
+        monkeypatch.setattr("tailrace.service.otel._FLUSH_SECONDS", 0.1)
         with hosting(tiny(), trace_detail="step") as (_, server):
             body = {"prompt": "a", "max_tokens": 200, "ignore_eos": True}
             assert server.http.post(TEXT, json=body).status_code == 200

@@ -6,9 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.checkpoints import KINDS, VOCAB, save_tiny
 from tests.support.engines import Driver, request, scorer
+from tests.support.kernel_sets import matrix
 from tests.support.oracles import Choices, FullPrecisionKernels, HalfPrecisionCache, divergences
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=200)
@@ -28,9 +30,9 @@ def assert_matches_transformers(folder, kernels):
     torch.testing.assert_close(ours, rounded, atol=0.004, rtol=0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_logits_match_transformers(tiny, kind, kernels):
-    assert_matches_transformers(tiny(kind), kernels)
+@pytest.mark.parametrize(("set_name", "kind"), matrix(KINDS, ["llama", "gpt2", "glm5"]))
+def test_logits_match_transformers(tiny, set_name, kind):
+    assert_matches_transformers(tiny(kind), CpuKernels(set_name, 3))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -47,11 +49,13 @@ def test_with_a_float32_cache_every_logit_matches_transformers(tiny, kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "granitemoe", "deepseek-v3"])
-def test_sharded_16_bit_checkpoints_match_transformers(tmp_path, kernels, kind, dtype):
+@pytest.mark.parametrize(
+    ("set_name", "kind"), matrix(["qwen2", "gpt2", "granitemoe", "deepseek-v3"], ["qwen2"])
+)
+def test_sharded_16_bit_checkpoints_match_transformers(tmp_path, set_name, kind, dtype):
     save_tiny(tmp_path, kind, dtype, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert_matches_transformers(tmp_path, kernels)
+    assert_matches_transformers(tmp_path, CpuKernels(set_name, 3))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granitemoe", "deepseek-v3", "glm5"])
@@ -68,9 +72,9 @@ def test_greedy_generation_matches_transformers(tiny, kind):
     assert tokens == expected[0, 45:].tolist()
 
 
-@pytest.mark.parametrize("kind", CHOOSING)
-def test_int8_stays_near_transformers(tiny, kind, kernels):
-    choices = Choices(kernels)
+@pytest.mark.parametrize(("set_name", "kind"), matrix(CHOOSING, ["deepseek-v3"]))
+def test_int8_stays_near_transformers(tiny, set_name, kind):
+    choices = Choices(kernels := CpuKernels(set_name, 3))
     ours = scorer(tiny(kind), kernels, int8=True)(TOKENS)
     oracle = AutoModelForCausalLM.from_pretrained(tiny(kind))
     with choices.favoured(near=0.5):

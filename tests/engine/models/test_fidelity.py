@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tailrace.engine.loading.checkpoint import Checkpoint
-from tailrace.kernels.cpu.backend import CpuKernels
 from tests.conftest import DISTILGPT2
 from tests.support.engines import scorer
+from tests.support.kernel_sets import best_kernels
 from tests.support.oracles import divergences
 
 TOPICS = ("specialnames", "compound", "types")
@@ -48,9 +48,9 @@ def model(request, real_model):
 
 @pytest.mark.parametrize("weights", ["auto", "int8"])
 @pytest.mark.parametrize("model", ["chat model", DISTILGPT2], indirect=True)
-def test_real_models_agree_with_transformers(model, weights, kernel_set, note):
-    kl, agreed = compare(model, CpuKernels(kernel_set, 2), weights)
-    note(f"{model}, {weights}, {kernel_set}: KL {kl:.2g}, top token {agreed:.2%}")
+def test_real_models_agree_with_transformers(model, weights, note):
+    kl, agreed = compare(model, kernels := best_kernels(2), weights)
+    note(f"{model}, {weights}, {kernels.name}: KL {kl:.2g}, top token {agreed:.2%}")
     if weights == "int8":
         assert kl <= 0.005
     else:

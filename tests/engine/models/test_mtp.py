@@ -15,6 +15,7 @@ from tests.engine.models.test_families import TOKENS
 from tests.support.batches import Sequences, same_bits
 from tests.support.checkpoints import VOCAB
 from tests.support.engines import Driver, request
+from tests.support.kernel_sets import best_kernels
 from tests.support.oracles import Choices, FullPrecisionKernels, divergences
 from tests.support.predictors import PREDICTING, predict, save_pair, save_trained, tiny_pair
 
@@ -60,9 +61,9 @@ def test_the_layer_matches_transformers(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", PREDICTING)
-def test_the_native_kernels_run_it_too(tmp_path, kernels, kind):
+def test_the_native_kernels_run_it_too(tmp_path, kind):
     save_pair(tmp_path, *(pair := tiny_pair(kind)))
-    choices = Choices(kernels)
+    choices = Choices(kernels := best_kernels())
     ours = drafted_logits(tmp_path, kernels, TOKENS)
     with choices.favoured():
         assert divergences(oracle_logits(*pair, TOKENS), ours).mean() < 1e-5

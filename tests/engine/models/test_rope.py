@@ -28,7 +28,7 @@ def longrope(tiny, tmp_path_factory):
 
 def first_logits(folder, asked, **settings):
     _, logits = Driver(folder, **settings).run(asked)[asked.id]
-    return logits[0]
+    return torch.frombuffer(bytearray(logits[0]), dtype=torch.float32)
 
 
 @pytest.mark.parametrize(("prompt", "max_model_len"), [(50, TRAINED), (200, None)])

@@ -7,10 +7,10 @@ from tailrace.engine.runner.prefault import Prefaulter
 
 def test_it_touches_the_next_64_mib_and_no_block_that_was_ever_given_out():
     memory, pool = torch.ones(13, 16 << 20, dtype=torch.uint8), BlockPool(12, 4, True)
-    headroom = Prefaulter(pool, Pages([memory], 13))
+    prefault = Prefaulter(pool, Pages([memory], 13))
 
     def touched():
-        while headroom():
+        while prefault():
             pass
         blocks = (memory[:, ::4096] == 0).all(1).nonzero().flatten().tolist()
         memory.fill_(1)

@@ -9,6 +9,7 @@ import pytest
 from tailrace.engine.core import EngineCore
 from tailrace.engine.plan import Drafts
 from tailrace.engine.request import Failure
+from tailrace.kernels.cpu.backend import CpuKernels
 from tests.support.drafts import DRAFTERS, Drafting
 from tests.support.engines import (
     END,
@@ -20,10 +21,12 @@ from tests.support.engines import (
     request,
     serve_overlapped,
 )
+from tests.support.kernel_sets import matrix
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_graphs_on_equals_graphs_off_equals_no_speculation(trained, drafters, kernels, drafter):
+@pytest.mark.parametrize(("set_name", "drafter"), matrix(DRAFTERS, ["mtp"]))
+def test_graphs_on_equals_graphs_off_equals_no_speculation(trained, drafters, set_name, drafter):
+    kernels = CpuKernels(set_name, 3)
     expected = Driver(trained, kernels).run(*crowd(20))
     replayed = Drafting(trained, kernels, **drafters[drafter])
     eager = Drafting(trained, kernels, graphs="off", **drafters[drafter])
@@ -59,8 +62,10 @@ def test_other_families_verify_with_the_same_bits(tiny, kind, weights):
     assert driver.accepted > 30
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_preemption_and_late_steps_change_nothing(trained, drafters, kernels, drafter):
+@pytest.mark.parametrize(("set_name", "drafter"), matrix(DRAFTERS, ["mtp"]))
+def test_preemption_and_late_steps_change_nothing(trained, drafters, set_name, drafter):
+    kernels = CpuKernels(set_name, 3)
+
     def requests():
         mixed = crowd(10, longest=120)
         ending = [replace(r, end_tokens=frozenset({70, 95})) for r in mixed[:4]]

@@ -12,7 +12,7 @@ from tests.support.transfers import Courier, deliver, transferred
 
 
 @pytest.fixture(autouse=True)
-def small_parcels(monkeypatch):
+def small_buffers(monkeypatch):
     monkeypatch.setitem(buffers._BUFFER_BYTES, "cpu", 45_000)
 
 
@@ -40,7 +40,7 @@ def test_only_blocks_that_are_not_cached_are_pulled(tiny):
     assert (transfer.first, len(transfer.blocks)) == (3, 4)
     assert reply == Driver(tiny()).run(whole)[whole.id]
     again = replace(whole, source=(courier := Courier()))
-    assert (decode.run(again)[whole.id], courier.landings) == (reply, [])
+    assert (decode.run(again)[whole.id], courier.transfers) == (reply, [])
 
 
 def test_the_choices_of_a_prompt_share_one_transfer(tiny):
@@ -49,9 +49,9 @@ def test_the_choices_of_a_prompt_share_one_transfer(tiny):
     for name in "abc":
         decode.scheduler.add(replace(asked, id=name, source=courier))
     assert decode.scheduler.plan() is None
-    deliver(courier.landings[0], prefill, decode)
+    deliver(courier.transfers[0], prefill, decode)
     decode.run()
-    assert len(courier.landings) == 1
+    assert len(courier.transfers) == 1
     assert [decode.tokens[name] for name in "abc"] == [prefill.run(asked)[asked.id][0]] * 3
 
 
@@ -75,8 +75,8 @@ def test_streams_go_on_during_a_transfer_and_during_the_prefill_that_replaces_it
     for steps in range(1, 15):
         if steps == 5:
             for page in decode.runner.pages._pages:  # What half a transfer might leave.
-                page[courier.landings[0].blocks[:3]] = 0x3C003C003C003C00
-            decode.scheduler.finish_transfer(courier.landings[0], None)
+                page[courier.transfers[0].blocks[:3]] = 0x3C003C003C003C00
+            decode.scheduler.finish_transfer(courier.transfers[0], None)
         decode.step()
         assert (len(decode.tokens[stream.id]), decode.tokens[long.id]) == (steps, [])
     decode.run()
@@ -84,13 +84,13 @@ def test_streams_go_on_during_a_transfer_and_during_the_prefill_that_replaces_it
 
 
 @pytest.mark.parametrize("ending", ["cancel", "pause", "preemption"])
-def test_a_landing_that_has_lost_its_blocks_takes_no_write(tiny, ending):
+def test_a_transfer_that_has_lost_its_blocks_takes_no_write(tiny, ending):
     prefill, decode = pair(tiny(), kv_cache_tokens=256)
     scheduler, stream, long = decode.scheduler, request(1, 30, 10), request(2, 220, 5)
     scheduler.add(stream)
     scheduler.add(replace(long, source=(courier := Courier())))
     decode.step()
-    (transfer,) = courier.landings
+    (transfer,) = courier.transfers
     if ending != "preemption":
         getattr(scheduler, ending)(long.id)
     while decode.step():
@@ -102,7 +102,7 @@ def test_a_landing_that_has_lost_its_blocks_takes_no_write(tiny, ending):
     scheduler.resume(long.id)
     assert decode.step() is None
     if ending != "cancel":
-        deliver(courier.landings[1], prefill, decode)
+        deliver(courier.transfers[1], prefill, decode)
     decode.run()
     assert decode.tokens[long.id] == ([] if ending == "cancel" else prefill.run(long)[long.id][0])
 
@@ -113,7 +113,7 @@ def test_waiting_for_a_transfer_is_no_stall(tiny):
     assert scheduler.owes_a_step
     scheduler.plan()
     assert not scheduler.owes_a_step
-    scheduler.finish_transfer(courier.landings[0], None)
+    scheduler.finish_transfer(courier.transfers[0], None)
     assert scheduler.owes_a_step
 
 

@@ -12,7 +12,9 @@ from tailrace.service.settings import ROUTER_TYPES, TYPES, from_environment
 def serve(monkeypatch):
     """Runs the command up to the point of loading. Returns its settings, or its error line."""
     seen = []
-    monkeypatch.setattr("tailrace.service.cli.serve.run", lambda settings, _: seen.append(settings))
+    monkeypatch.setattr(
+        "tailrace.service.cli.serve.run", lambda settings, *_: seen.append(settings)
+    )
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def serve(*arguments, **env):

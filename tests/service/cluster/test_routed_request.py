@@ -1,4 +1,4 @@
-"""The router's choices in orders of events that real workers would seldom give."""
+"""The router's choices in sequences of events that real workers would seldom give."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tailrace.engine.errors import BusyError, EngineError
-from tailrace.service.cluster import worker_pool
+from tailrace.service.cluster import routed_request, worker_pool
 from tailrace.service.cluster.affinity import Prefixes
 from tailrace.service.cluster.messages import Admitted, Chunk, Start, Summary, WorkerStatus
 from tailrace.service.cluster.routed_request import RoutedRequest, new_call
@@ -16,6 +16,7 @@ from tailrace.service.cluster.rpc import RefusedError
 from tailrace.service.openai.endpoints import COMPLETION
 from tailrace.service.openai.replies import error_body
 from tailrace.service.settings import RouterSettings
+from tests.support.clocks import skip_waits
 
 
 @dataclass
@@ -85,6 +86,7 @@ def routed(monkeypatch):
 
     async def routed(*workers):
         monkeypatch.setattr(worker_pool, "RpcClient", lambda _: network)
+        skip_waits(monkeypatch, routed_request, worker_pool)
         network, sent = Network(workers), []
         settings = RouterSettings(decode=list(network.workers), worker_timeout=0.5)
 
@@ -99,7 +101,7 @@ def routed(monkeypatch):
                 worker_pool.WorkerPool(settings, request_log.rename),
                 new_call(COMPLETION.path, b"", ctx, request_log, 0.1),
             )
-            async with pool.watching(None), asyncio.timeout(30):
+            async with pool.probing(None), asyncio.timeout(30):
                 await RoutedRequest(pool, ctx, call, Prefixes([], 1), streamed=True).run(send)
         return b"".join(sent).decode()
 
@@ -116,7 +118,7 @@ async def test_a_stream_leaves_a_host_that_resets_no_connection(routed, fate):
     assert await routed(Scripted([fate]), Scripted()) == "01234."
 
 
-async def test_a_broken_connection_does_not_hand_the_fleet_to_another_model(routed):
+async def test_a_broken_connection_does_not_hand_the_pool_to_another_model(routed):
     async def drops(worker):
         worker.reachable = False
         asyncio.get_running_loop().call_later(0.05, setattr, worker, "reachable", True)

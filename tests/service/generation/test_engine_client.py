@@ -1,4 +1,4 @@
-"""The asyncio front over a real engine thread, with a runner that the test steps by hand."""
+"""The engine client over a real engine thread, with a runner that the test steps by hand."""
 
 import asyncio
 import threading
@@ -59,19 +59,19 @@ async def test_each_token_arrives_before_the_next_step_ends(engine_client, runne
         assert (output.token, output.finish_reason) == (token, reason)
 
 
-async def test_an_endless_chore_runs_only_while_there_is_no_step(scheduler, runner):
-    chores = []
-    engine_client = EngineClient(scheduler, runner, 2, lambda: not chores.append(scheduler.running))
+async def test_an_endless_idle_task_runs_only_while_there_is_no_step(scheduler, runner):
+    calls = []
+    engine_client = EngineClient(scheduler, runner, 2, lambda: not calls.append(scheduler.running))
     try:
-        wait_for(lambda: chores)
+        wait_for(lambda: calls)
         stream = engine_client.admit(Request("a", (1,), 3))
         runner.gate.release(3)
         assert [(await stream.next()).token for _ in range(3)] == [0, 1, 2]
-        done = len(chores)
-        wait_for(lambda: len(chores) > done)
+        done = len(calls)
+        wait_for(lambda: len(calls) > done)
     finally:
         engine_client.close()
-    assert not any(chores)
+    assert not any(calls)
 
 
 async def test_steps_are_launched_ahead_up_to_the_runners_limit(engine_client, runner):

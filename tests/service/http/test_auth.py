@@ -2,12 +2,12 @@ import pytest
 
 from tests.support.apps import hosting
 
-KEY, SITE = "s3cret-key", "https://app.example"
+KEY, ORIGIN = "s3cret-key", "https://app.example"
 
 
 @pytest.fixture(scope="module")
 def guarded(tiny):
-    with hosting(tiny(), api_key=KEY, cors_origins=f"{SITE}/, http://b.example") as (_, server):
+    with hosting(tiny(), api_key=KEY, cors_origins=f"{ORIGIN}/, http://b.example") as (_, server):
         yield server
 
 
@@ -38,5 +38,5 @@ def test_cors_is_for_the_named_origins_only_and_off_by_default(guarded, server):
         )
         return [response.headers.get("access-control-allow-origin") for response in responses]
 
-    assert allowed(guarded, SITE) == [SITE, SITE]
-    assert allowed(guarded, "https://other.example") == allowed(server, SITE) == [None, None]
+    assert allowed(guarded, ORIGIN) == [ORIGIN, ORIGIN]
+    assert allowed(guarded, "https://other.example") == allowed(server, ORIGIN) == [None, None]

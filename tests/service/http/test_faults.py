@@ -87,7 +87,9 @@ def test_a_full_queue_answers_429_at_once(gated):
     _, server, gate = gated(max_queue=4)
     with contextlib.ExitStack() as stack:
         body = LONG | {"stream": True}
-        connections = [stack.enter_context(server.connect(TEXT, body)) for _ in range(20)]
+        connections = [stack.enter_context(server.connect(TEXT, body))]
+        wait_for(lambda: gate.steps)  # The first has the only row, and is not counted as waiting.
+        connections += [stack.enter_context(server.connect(TEXT, body)) for _ in range(19)]
         replies = [stack.enter_context(response_of(connection)) for connection in connections]
         refused = [reply for reply in replies if reply.status != 200]
         assert [(r.status, r.headers["retry-after"]) for r in refused] == [(429, "1")] * 15
@@ -132,13 +134,14 @@ def test_a_client_that_leaves_is_cancelled_within_two_steps(tiny, collector, sta
 
 
 def test_a_stalled_reader_is_paused_and_later_gets_every_token(gated, monkeypatch):
-    monkeypatch.setattr(engine_client, "MOST_UNREAD", 64)
+    monkeypatch.setattr(engine_client, "MAX_UNREAD_OUTPUTS", 64)
     state, server, gate = gated()
     gate.open()
     body = LONG | {"max_tokens": 4000, "seed": 1, "logprobs": 20}
     with server.connect(TEXT, body | {"stream": True}) as connection:
         wait_for(lambda: server.runtime()["requests"]["paused"])
         expected = server.http.post(TEXT, json=body).json()["choices"][0]  # In its only row.
+        wait_for(lambda: len(state.request_log.open) == 1)  # It's closed after it's sent.
         (ctx,) = state.model.request_log.open
         assert ctx.reply.completion_tokens < 4000
         with response_of(connection) as response:
@@ -148,7 +151,7 @@ def test_a_stalled_reader_is_paused_and_later_gets_every_token(gated, monkeypatc
 
 
 def test_a_reader_or_a_sender_that_never_goes_on_is_dropped(gated, monkeypatch):
-    monkeypatch.setattr(asgi, "READER_SECONDS", 0.2)
+    monkeypatch.setattr(asgi, "SEND_SECONDS", 0.2)
     _, server, gate = gated()
     gate.open()
     with server.connect(TEXT, LONG | {"logprobs": 20, "stream": True}):
