@@ -62,7 +62,10 @@ class Settings(ServerSettings, EngineSettings):
 
     model: str
     served_model_name: str | None = None
+    revision: str | None = None
     chat_template: str | None = None
+    trust_control_tokens: bool = False
+    generation_config: Literal["auto", "none"] = "auto"
     max_queue: int = 4096
     origins: Mapping[str, str] = field(default_factory=dict)  # Where each given value came from.
 
@@ -105,6 +108,7 @@ _CHOICES = {
     "weights": "auto or int8",
     "package_activations": "auto, a16, a8 or split",
     "graphs": "auto or off",
+    "generation_config": "auto or none",
     "load_format": "auto or random",
     "speculate": "off, ngram, draft or mtp",
     "trace_detail": "request, step or kernel",

@@ -55,7 +55,13 @@ class Checkpoint:
     A package is fetched whole, since its seal covers every file.
     """
 
-    def __init__(self, model: str, phases: Phases | None = None, digest: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        phases: Phases | None = None,
+        digest: str | None = None,
+        revision: str | None = None,
+    ) -> None:
         """With a `digest`, `model` must be the package that has that digest."""
         self.phases = phases or Phases()
         local = Path(os.path.expanduser(model))

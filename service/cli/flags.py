@@ -114,7 +114,18 @@ _SERVER_FLAGS = [
         help="End a KV transfer whose peer is silent for this long.  [default: 30]",
     ),
     click.option("--served-model-name", metavar="NAME", help="Name in the API.  [default: MODEL]"),
+    click.option("--revision", metavar="REF", help="A hub model's branch, tag or commit."),
     click.option("--chat-template", metavar="FILE", help="Jinja template to use for chats."),
+    click.option(
+        "--trust-control-tokens/--no-trust-control-tokens",
+        default=None,
+        help="Let text in a chat's messages spell control tokens, such as <|im_end|>.",
+    ),
+    click.option(
+        "--generation-config",
+        metavar="auto|none",
+        help="Whether generation_config.json sets the default sampling parameters.",
+    ),
     click.option(
         "--max-logprobs", metavar="N", help="Most top logprobs for a token.  [default: 20]"
     ),

@@ -104,7 +104,7 @@ class PrefillWorker:
             raise RequestError(message, code="context_length_exceeded")
         if (call.top or 0) > limits.logprobs:
             raise RequestError(f"its --max-logprobs is {limits.logprobs}, below {call.top}")
-        self._model.preprocessor.check_ids(call.tokens, "prompt")
+        self._model.prompts.check_ids(call.tokens, "prompt")
 
     async def _compute(self, request: Request, ctx: RequestContext, emit: Emit) -> Computed:
         choice = Choice(0, request, Detokenizer(lambda _: ""), StopFilter(()), scores_only=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from tailrace.service.generation.output import Delta, Reply
-from tailrace.service.generation.request import GenerationRequest
+from tailrace.service.generation.request import GenerationRequest, ModelDefaults
 from tailrace.telemetry.timeline import Cause
 
 if TYPE_CHECKING:  # The router runs without a tokenizer.
@@ -74,7 +74,8 @@ class Endpoint(Generic[Body]):
     operation: str  # OpenTelemetry's `gen_ai.operation.name`.
     id_prefix: str
     parse: Callable[[object], Body]  # Validates decoded JSON. Raises RequestError.
-    translate: Callable[[Body, int], GenerationRequest]  # The int is --max-logprobs.
+    # The number is --max-logprobs.
+    translate: Callable[[Body, ModelDefaults, int], GenerationRequest]
     prompt_fields: Callable[[Body], object]  # The router hashes these to guess at cache hits.
     encoder: Callable[[Body, ReplySource], Encoder]
     # Takes the HTTP status, the message, the param and the code.

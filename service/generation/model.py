@@ -15,8 +15,11 @@ from tailrace.engine.settings import Resolved
 from tailrace.engine.startup import load
 from tailrace.service.generation.dialect import Body, Endpoint
 from tailrace.service.generation.engine_client import EngineClient
+from tailrace.service.generation.model_files import end_tokens, model_defaults
 from tailrace.service.generation.output import Reply
 from tailrace.service.generation.preprocess import Prepared, Preprocessor
+from tailrace.service.generation.prompts import PromptBuilder
+from tailrace.service.generation.request import ModelDefaults
 from tailrace.service.generation.request_log import RequestContext, RequestLog
 from tailrace.service.ranks.leader import RankGroup
 from tailrace.service.settings import Settings
@@ -111,13 +114,18 @@ class ServedModel:
         settings = self.settings
         if self.role:
             self.role.before_load()
-        self.checkpoint = checkpoint = Checkpoint(settings.model, phases, settings.package_digest)
+        self.checkpoint = checkpoint = Checkpoint(
+            settings.model, phases, settings.package_digest, settings.revision
+        )
         opened.enter_context(checkpoint)
         with phases("tokenizer.load") as noted:
             self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
-            self.template = ChatTemplate(tokenizer, checkpoint.folder, settings.chat_template)
-            named = {*checkpoint.end_tokens(), tokenizer.end_token}
-            ends = frozenset(t for t in named if t is not None and 0 <= t < tokenizer.size)
+            self.template = ChatTemplate(
+                tokenizer, checkpoint.folder, settings.chat_template, settings.trust_control_tokens
+            )
+            ends = end_tokens(checkpoint, tokenizer)
+            use_config = settings.generation_config == "auto"
+            self.defaults = model_defaults(checkpoint) if use_config else ModelDefaults()
             grammars = Grammars(tokenizer, ends)
             noted["vocabulary"] = tokenizer.size
         self.draft = open_draft(settings, tokenizer, phases)
@@ -125,8 +133,9 @@ class ServedModel:
         self.engine = engine = (
             ranks.load(*given, self.draft) if ranks else load(*given, draft=self.draft)
         )
+        self.prompts = PromptBuilder(tokenizer, self.template, engine.limits.context, engine.vocab)
         self.preprocessor = Preprocessor(
-            tokenizer, self.template, grammars, engine.limits, engine.vocab, ends
+            tokenizer, self.template, self.prompts, grammars, engine.limits, ends
         )
         if self.role:
             with phases("role.prepare", role=self.role.name):
@@ -163,7 +172,7 @@ class ServedModel:
         """
 
         def preprocess() -> Prepared:
-            request = endpoint.translate(body, self.engine.limits.logprobs)
+            request = endpoint.translate(body, self.defaults, self.engine.limits.logprobs)
             if request.seed is None:
                 request = replace(request, seed=default_seed)
             return self.preprocessor.prepare(request, ctx.id, parse_output)
@@ -192,7 +201,7 @@ class ServedModel:
         def work() -> None:
             count, wake = len(prepared.choices), self.engine_client.wake
             matchers = self.preprocessor.grammars.matchers(
-                grammar, prepared.grammar_param, count, wake
+                grammar, prepared.grammar_param, count, wake, prepared.grammar_given
             )
             for choice, matcher in zip(prepared.choices, matchers, strict=True):
                 choice.request = replace(choice.request, grammar=matcher)

@@ -104,6 +104,7 @@ class Reply:
         self.choices = choices
         self.completion_tokens = sum(choice.tokens for choice in choices)
         self.speculative = engine_client.speculates
+        self.reasoning_tokens = 0
         self.accepted = self.rejected = 0  # Counts of draft tokens.
         self.error: Exception | None = None
         self._prompts = [choice.request for choice in choices[::n]]

@@ -11,6 +11,17 @@ Prompt = str | list[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ModelDefaults:
+    """The values of the fields that a request leaves out. generation_config.json may set them."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
     """A dialect translates its request body into this. It is not yet checked against the model."""
 

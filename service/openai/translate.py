@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace.engine.errors import RequestError
 from tailrace.engine.sampling.params import Sampling
-from tailrace.service.generation.request import GenerationRequest, Prompt
+from tailrace.service.generation.request import GenerationRequest, ModelDefaults, Prompt
 from tailrace.service.openai import requests
 from tailrace.service.openai.requests import (
     MAX_CHOICES,
@@ -28,16 +28,20 @@ from tailrace.service.text.conversation import (
 _COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` on /v1/completions.
 
 
-def translate_chat(body: ChatRequest, max_logprobs: int) -> GenerationRequest:
-    request = _common(body, max_logprobs)
+def translate_chat(
+    body: ChatRequest, defaults: ModelDefaults, max_logprobs: int
+) -> GenerationRequest:
+    request = _common(body, defaults, max_logprobs)
     _check_lengths(request, scoring=False)
     # A chat template writes any special tokens itself.
     special = bool(body.add_special_tokens)
     return replace(request, input=conversation_of(body), add_special_tokens=special)
 
 
-def translate_completion(body: CompletionRequest, max_logprobs: int) -> GenerationRequest:
-    request = _common(body, max_logprobs)
+def translate_completion(
+    body: CompletionRequest, defaults: ModelDefaults, max_logprobs: int
+) -> GenerationRequest:
+    request = _common(body, defaults, max_logprobs)
     if body.echo and request.logprobs is not None:  # An echoed prompt is scored like the reply.
         request = replace(request, prompt_logprobs=max(request.logprobs, body.prompt_logprobs or 0))
     _check_lengths(request, scoring=bool(body.echo) or request.prompt_logprobs is not None)
@@ -65,14 +69,14 @@ def conversation_of(body: ChatRequest) -> Conversation:
     )
 
 
-def _common(body: Body, max_logprobs: int) -> GenerationRequest:
+def _common(body: Body, defaults: ModelDefaults, max_logprobs: int) -> GenerationRequest:
     """The fields that both routes read alike. The caller fills in the input."""
     sampling = Sampling(
-        temperature=1.0 if body.temperature is None else body.temperature,
-        top_k=max(0, body.top_k or 0),
-        top_p=1.0 if body.top_p is None else body.top_p,
-        min_p=body.min_p or 0.0,
-        repetition_penalty=body.repetition_penalty or 1.0,
+        temperature=defaults.temperature if body.temperature is None else body.temperature,
+        top_k=defaults.top_k if body.top_k is None else max(0, body.top_k),
+        top_p=defaults.top_p if body.top_p is None else body.top_p,
+        min_p=defaults.min_p if body.min_p is None else body.min_p,
+        repetition_penalty=body.repetition_penalty or defaults.repetition_penalty,
         frequency_penalty=body.frequency_penalty or 0.0,
         presence_penalty=body.presence_penalty or 0.0,
         logit_bias=tuple((body.logit_bias or {}).items()),

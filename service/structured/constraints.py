@@ -30,13 +30,13 @@ class OutputFormat:
     rule: str  # The right-hand side of a Lark rule.
 
     @classmethod
-    def json(cls, schema: Schema | str, param: str) -> Self:
+    def json(cls, schema: Schema | str, param: str, lenient: bool = False) -> Self:
         given = (
             load_json(schema.encode(errors="replace"), param) if isinstance(schema, str) else schema
         )
         if not isinstance(given, dict):
             raise RequestError(f"`{param}` must be a JSON schema, which is an object", param)
-        return cls(param, f"%json {_quoted(prepare_schema(given, param))}")
+        return cls(param, f"%json {_quoted(prepare_schema(given, param, lenient))}")
 
     @classmethod
     def regex(cls, pattern: str, param: str) -> Self:

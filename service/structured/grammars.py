@@ -144,7 +144,7 @@ class Grammars:
         return token if self._vocabulary.is_special_token(token) else None
 
     def matchers(
-        self, grammar: str, param: str, count: int, wake: Callable[[], None]
+        self, grammar: str, param: str, count: int, wake: Callable[[], None], given: str = ""
     ) -> list[Matcher]:
         """One matcher for each of a request's choices. `wake` is called when a late mask is ready.
 

@@ -13,13 +13,11 @@ import jinja2
 from tailrace.engine.errors import RequestError, StartupError, one_line
 from tailrace.service.bounded_json import load_json
 from tailrace.service.settings import read_text
-from tailrace.service.text.conversation import Conversation, Message, Thinking, Tool, ToolCall
+from tailrace.service.text.conversation import Conversation, Message, Tool, ToolCall
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import (
     DSML,
-    END_THINK,
     HERMES,
-    THINK,
     UNSUPPORTED,
     format_of,
 )
@@ -38,7 +36,13 @@ class ChatTemplate:
     text instead.
     """
 
-    def __init__(self, tokenizer: Tokenizer, folder: Path, given: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        folder: Path,
+        given: str | None,
+        trust_control_tokens: bool = False,
+    ) -> None:
         self._pretrained = pretrained = tokenizer.pretrained
         path = Path(os.path.expanduser(given)) if given else folder / "chat_template.jinja"
         if given or (path.exists() and isinstance(pretrained.chat_template, str)):
@@ -101,17 +105,6 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             message = f"the chat template refused these messages: {one_line(error)}"
             raise RequestError(message, "messages") from None
-
-    def thinking(self, prompt: str, constrained: bool) -> Thinking:
-        """Whether the reply to `prompt` may open with reasoning, or is already inside it.
-
-        A constrained reply may reason first only if the template mentions the think tags.
-        """
-        ending = prompt[-100:].rstrip()
-        knows = THINK in (self.source or "") or END_THINK in (self.source or "")
-        if knows and ending.endswith(THINK):
-            return "has begun"
-        return "never" if ending.endswith(END_THINK) or (constrained and not knows) else "may"
 
     def _apply(self, turns: list[Turn], **options: Any) -> str:
         return str(self._pretrained.apply_chat_template(turns, tokenize=False, **options))
