@@ -24,7 +24,6 @@ from tailrace.service.text.reply_start import thinking_after
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import END_THINK, THINK
 
-# Limits prompt tokens plus their logprobs, summed over all of a request's choices.
 MAX_BIASES = 1 << 18
 
 

@@ -65,6 +65,7 @@ class ToolPolicy:
     tools: Sequence[Tool]
     required: bool  # The reply must make a call.
     parallel: bool  # The reply may make more than one call.
+    restricted: bool = False  # The prompt lists more tools than these, so a grammar must hold it.
 
 
 @dataclass(frozen=True, slots=True)
