@@ -1,12 +1,15 @@
 """The model's tokenizer. Encoding may take long: keep it off the event loop."""
 
 import functools
+import itertools
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from tokenizers import AddedToken
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
@@ -16,6 +19,9 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _JSON_FILES = ("tokenizer*.json", "vocab.json", "special_tokens_map.json", "added_tokens.json")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _CUT_TOKENS = 256  # Cutting a text short adds fewer tokens than this at the cut.
+_PIECE, _OVERLAP = 1 << 16, 512  # In characters.
+_WORD_ENDS = (re.compile(r"\w "), re.compile(r"\w\W"))  # The safer place for a cut comes first.
+_MATCHING = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 class TooManyTokensError(Exception):
@@ -26,16 +32,17 @@ class TooManyTokensError(Exception):
 
 
 class Tokenizer:
-    """Encodes and decodes with a model's tokenizer files."""
+    """Encodes and decodes with a model's tokenizer files.
+
+    `backend` does that work. `pretrained` has the chat template and the special tokens' names.
+    """
 
     def __init__(self, folder: Path, config: Any = None) -> None:
         # Without its files transformers builds an empty tokenizer and says nothing.
         if not any((folder / name).exists() for name in _VOCABULARIES):
             raise StartupError(f"{folder / _VOCABULARIES[0]} is missing")
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False
-            )
+            self.pretrained = _load(folder, config)
             self.backend = self.pretrained.backend_tokenizer
         except Exception as error:  # The loaders raise many kinds, and name no file.
             _name_broken_file(folder)
@@ -44,32 +51,30 @@ class Tokenizer:
             ) from None
         self.backend.no_truncation()
         self.backend.no_padding()
+        if getattr(self.backend.model, "dropout", None):  # It would make a text's ids random.
+            self.backend.model.dropout = None
         self.size: int = max(self.backend.get_vocab().values()) + 1
         self.end_token: int | None = self.pretrained.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self._special: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
         self.special = frozenset(self._special)
+        self.opening = _opening(self.backend)  # What goes before a prompt, such as BOS.
         self._anchor = self.encode("a", "prompt", add_special_tokens=False)
         self.token_bytes = functools.lru_cache(1 << 16)(self._token_bytes)
 
     def encode(
         self, text: str, param: str, add_special_tokens: bool = True, most: int = 2**20
     ) -> list[int]:
-        """Encodes growing prefixes, and raises TooManyTokensError once one is well over `most`."""
-        length = 8 * (most + _CUT_TOKENS)
-        while True:
-            try:
-                # The batch form releases the GIL.
-                (encoding,) = self.backend.encode_batch_fast(
-                    [text[:length]], add_special_tokens=add_special_tokens
-                )
-            except (TypeError, UnicodeError):
-                raise RequestError(f"`{param}` is not valid Unicode text", param) from None
-            if length >= len(text):
-                return list(encoding.ids)
-            if len(encoding) > most + _CUT_TOKENS:
-                raise TooManyTokensError(len(encoding) - _CUT_TOKENS)
-            length *= 2
+        """Raises TooManyTokensError as soon as a long text is known to be well over `most`.
+
+        Special tokens are only put before the text. It is to be continued, and after an EOS the
+        model would begin another.
+        """
+        try:
+            tokens = encode_in_pieces(self.backend, text, most)
+        except (TypeError, UnicodeError):
+            raise RequestError(f"`{param}` is not valid Unicode text", param) from None
+        return [*self.opening, *tokens] if add_special_tokens else tokens
 
     def decode(self, tokens: Sequence[int], hidden: frozenset[int] = frozenset()) -> str:
         shown = [token for token in tokens if token not in hidden]
@@ -96,6 +101,78 @@ class Tokenizer:
         if "\ufffd" in text and "\ufffd" not in piece:
             return bytes(map(_BYTE_OF.__getitem__, piece))
         return text.encode()
+
+
+def encode_in_pieces(backend: Any, text: str, most: int) -> list[int]:
+    """The library's ids for `text`, with no special tokens added. Raises TooManyTokensError.
+
+    The library needs 100 to 200 bytes for each byte of text, so it is given one piece at a time.
+    A piece is encoded after the end of the one before it, which shows whether the cut changed any
+    token. If one did, the pieces only count tokens, and a text that may fit is encoded whole.
+    """
+
+    def encode(part: str) -> list[int]:
+        # The batch form releases the GIL.
+        return list(backend.encode_batch_fast([part], add_special_tokens=False)[0].ids)
+
+    tokens: list[int] = []
+    start, size, after_word, bad_cuts = 0, 8 * (most + _CUT_TOKENS), True, 0
+    while start < len(text):
+        size = min(size, _PIECE)
+        end, at_word = _cut(text, start + size)
+        overlap = text[max(0, start - _OVERLAP) : start]
+        before, piece = encode(overlap) if start else [], encode(overlap + text[start:end])
+        joins = piece[: len(before)] == before and before[-1:] == tokens[-1:]
+        bad_cuts += not (joins and after_word)
+        tokens += piece[len(before) :]
+        least = len(tokens) - (bad_cuts + 1) * _CUT_TOKENS
+        if least > most and (bad_cuts or end < len(text)):
+            raise TooManyTokensError(least)
+        start, size, after_word = end, 2 * size, at_word
+    return encode(text) if bad_cuts else tokens
+
+
+def _cut(text: str, near: int) -> tuple[int, bool]:
+    """Where to end a piece, and whether a word ends there."""
+    if near + _OVERLAP >= len(text):
+        return len(text), True
+    for pattern in _WORD_ENDS:
+        if found := pattern.search(text, near, near + _OVERLAP):
+            return found.start() + 1, True
+    return near, False
+
+
+def _load(folder: Path, config: Any) -> Any:
+    """Loads tokenizer.json as it is written, with any tokens that only the other files add.
+
+    AutoTokenizer would rebuild it from the rules of a class, which may not be the model's.
+    """
+    if not (path := folder / "tokenizer.json").exists():
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    pretrained = PreTrainedTokenizerFast.from_pretrained(
+        folder, split_special_tokens=False, fix_mistral_regex=False
+    )
+    backend = pretrained.backend_tokenizer
+    # tokenizer_config.json may mark a token as special, but not change where it is matched.
+    loaded = backend.get_added_tokens_decoder()
+    for written in json.loads(path.read_bytes()).get("added_tokens", ()):
+        token, rules = loaded.get(written["id"]), {rule: written[rule] for rule in _MATCHING}
+        if token and any(getattr(token, rule) != value for rule, value in rules.items()):
+            backend.add_tokens([AddedToken(token.content, special=token.special, **rules)])
+    # Files such as GPT-2's leave these names to the class.
+    for name in ("bos_token", "eos_token"):
+        token = getattr(config, f"{name}_id", None)
+        if name not in pretrained.init_kwargs and isinstance(token, int) and token in loaded:
+            setattr(pretrained, name, loaded[token].content)
+    return pretrained
+
+
+def _opening(backend: Any) -> tuple[int, ...]:
+    """The tokens that the post-processor puts before a text."""
+    # The probe holds a token's own text, since a vocabulary may have nothing for a letter.
+    probe = backend.encode(f"a{backend.id_to_token(0)}")
+    marked = zip(probe.ids, probe.special_tokens_mask, strict=True)
+    return tuple(token for token, _ in itertools.takewhile(lambda pair: pair[1], marked))
 
 
 def _name_broken_file(folder: Path) -> None:
