@@ -25,6 +25,8 @@ class HttpSettings:
     cors_origins: str | list[str] | None = None
     sse_keepalive: float = 15
     drain_timeout: float = 25
+    send_timeout: float = 600
+    max_connections: int = 8192
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["info", "warning"] = "info"
 
@@ -101,6 +103,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "sse_keepalive": (0, 3600),
     "stall_timeout": (0.1, 86400),
     "drain_timeout": (0, 86400),
+    "send_timeout": (0.1, 86400),
+    "max_connections": (1, 2**20),
 }
 _CHOICES = {
     "device": "auto, cpu or cuda",

@@ -31,6 +31,16 @@ _HTTP_FLAGS = [
         help="Time for open requests to finish on SIGTERM.  [default: 25]",
     ),
     click.option(
+        "--send-timeout",
+        metavar="SECONDS",
+        help="Abort a reply that its client leaves unread this long.  [default: 600]",
+    ),
+    click.option(
+        "--max-connections",
+        metavar="N",
+        help="Answer 503 beyond this many, except to probes.  [default: 8192]",
+    ),
+    click.option(
         "--log-format", metavar="text|json", help="Both formats write one line per event."
     ),
     click.option("--log-level", metavar="info|warning", help="info has a line for each request."),
