@@ -75,8 +75,9 @@ class EngineCore:
     def start(self) -> None:
         self._thread.start()
 
-    def submit(self, request: Request) -> None:
-        self._inbox.put(partial(self._scheduler.add, request))
+    def submit(self, *choices: Request) -> None:
+        """Queues the choices of one client request."""
+        self._inbox.put(partial(self._scheduler.add, *choices))
 
     def cancel(self, request_id: str) -> None:
         self._inbox.put(partial(self._scheduler.cancel, request_id))

@@ -1,9 +1,12 @@
 """Decides which tokens each step computes.
 
-A step is a budget of tokens, spent on requests in order of arrival. Planning never needs the result
-of a step in flight, so the caller may plan ahead of what it has committed. When KV blocks run out,
-the youngest request is preempted: it frees its blocks and is recomputed later. The pool holds at
-least one whole context, so the oldest request always advances.
+A step is a budget of tokens. Each decoding sequence gets one, and prompts get the rest, oldest
+first. A much smaller request may overtake a prompt, but leaves it a part of every step. Planning
+never needs the result of a step in flight, so the caller may plan ahead of what it has committed.
+
+Rows and KV blocks are shared between client requests, in the order that `Turns` gives. When they
+run out, a sequence is preempted: it frees its row and blocks, and is recomputed later. The pool
+holds at least one whole context, so the oldest sequence always advances.
 
 Each running request has a row, its index in the device's per-request state. A request whose prompt
 another worker computes gets its row and blocks like any other, and joins no step until the KV
@@ -11,7 +14,8 @@ transfer has ended.
 """
 
 import itertools
-from collections import OrderedDict, deque
+import math
+from collections import deque
 from collections.abc import Callable
 
 from tailrace.engine.draft_strategy import DraftStrategy
@@ -19,15 +23,19 @@ from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.kv.transfers import Lease, PendingTransfer, TransferResult
 from tailrace.engine.plan import StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
-from tailrace.engine.sampling.params import variant_of
-from tailrace.engine.sequence import Sequence
+from tailrace.engine.sequence import Group, Sequence
 from tailrace.engine.step import Step
 from tailrace.engine.step_stats import StepStats
+from tailrace.engine.turns import Turns
 
-_ADMISSION_LOOKAHEAD = 256  # How far into the queue admission looks for a request that is ready.
+_OVERTAKEN_SHARE = 0.25  # The part of the budget for prompts that an overtaken prompt keeps.
 
 Pending = Callable[[], StepResult]
 """Waits for a step that has been launched."""
+
+
+class _CommitFirstError(Exception):
+    """Planning needs a preemption, which must wait for the steps in flight."""
 
 
 class Scheduler:
@@ -43,8 +51,7 @@ class Scheduler:
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._free_rows = list(range(rows, 0, -1))  # Row 0 is reserved for padding.
-        self._waiting: OrderedDict[str, Sequence] = OrderedDict()
-        self._running: dict[str, Sequence] = {}  # Oldest first.
+        self._turns = Turns()
         self._paused: dict[str, Sequence] = {}
         self._leases: dict[str, Lease] = {}
         self._in_flight: deque[Step] = deque()
@@ -52,11 +59,11 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._turns.waiting)
 
     @property
     def running(self) -> int:
-        return len(self._running)
+        return len(self._turns.running)
 
     @property
     def paused(self) -> int:
@@ -68,13 +75,19 @@ class Scheduler:
 
         False while requests may be waiting for a KV transfer, which has its own deadline.
         """
-        running = self._running.values()
-        return bool(running or self._waiting) and not (
+        running = self._turns.running.values()
+        return bool(running or self._turns.waiting) and not (
             self._leases or any(sequence.transfer for sequence in running)
         )
 
-    def add(self, request: Request) -> None:
-        self._waiting[request.id] = Sequence(request, [*request.prompt, *request.reply])
+    def add(self, *choices: Request) -> None:
+        """Queues the choices of one client request."""
+        group = Group()
+        for request in choices:
+            sequence = Sequence(request, [*request.prompt, *request.reply], group)
+            if not group.waiting:  # A chat's next turn is small if its history is cached.
+                sequence.likely_cached = self.blocks.cached(sequence.tokens, sequence.reusable)
+            self._turns.enqueue(sequence)
 
     def cancel(self, request_id: str) -> None:
         """Cancels a request.
@@ -83,48 +96,50 @@ class Scheduler:
         """
         if lease := self._leases.pop(request_id, None):
             self.blocks.release(lease.table)
-        self._waiting.pop(request_id, None)
+        self._turns.dequeue(request_id)
         self._paused.pop(request_id, None)
-        if sequence := self._running.get(request_id):
+        if sequence := self._turns.running.get(request_id):
             self._end(sequence)
 
     def pause(self, request_id: str) -> None:
         """Frees the request's row and blocks, and keeps it out of the queue until it is resumed."""
-        if sequence := self._waiting.pop(request_id, None):
+        if sequence := self._turns.dequeue(request_id):
             self._move_to_paused(sequence)
-        elif sequence := self._running.get(request_id):
+        elif sequence := self._turns.running.get(request_id):
             sequence.paused = True
             self._release_row_if_due(sequence)
 
     def resume(self, request_id: str) -> None:
         if sequence := self._paused.pop(request_id, None):
-            self._requeue_at_front(sequence)
-        if sequence := sequence or self._running.get(request_id):
+            self._turns.enqueue(sequence, front=True)
+        if sequence := sequence or self._turns.running.get(request_id):
             sequence.paused = False
 
     def finish_transfer(self, transfer: PendingTransfer, result: TransferResult | None) -> None:
         """Ends a KV transfer. Without a `result` it failed, and nothing that it wrote is used."""
         if transfer.closed:
             return
-        (sequence := self._running[transfer.request_id]).finish_transfer(result)
+        (sequence := self._turns.running[transfer.request_id]).finish_transfer(result)
         if result:
             self.blocks.adopt_drafts(sequence.table, result.drafted)
             self.blocks.publish(sequence.table, sequence.tokens, sequence.planned)
-        else:  # Make it the youngest, or its prefill would take the decoding requests' budget.
-            self._running[transfer.request_id] = self._running.pop(transfer.request_id)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
-        in_flight = self._in_flight
-        if in_flight and self.strategy.needs_commit(in_flight[-1], self._running.values()):
+        in_flight, running = self._in_flight, self._turns.running.values()
+        if in_flight and self.strategy.needs_commit(in_flight[-1], running):
             return None
         plan = StepPlan(self._steps, [], [], [], "greedy")
         step = Step(plan, self._step_tokens, overlapped=bool(in_flight))
-        if self._continue_running(step):
-            step.had_room = self._admit_waiting(step)
-        if not plan.entries:
+        try:
+            self._allot_decodes(step)
+            self._allot_prompts(step)
+        except _CommitFirstError:
             return None
-        plan.variant = variant_of(sequence.request.sampling for sequence in step.sequences)
+        if not step.shares:
+            return None
+        step.had_room &= bool(self._free_rows)
+        step.write_plan()
         self._steps += 1
         in_flight.append(step)
         return plan
@@ -172,49 +187,72 @@ class Scheduler:
                     self._end(sequence)
         return failures
 
-    def _continue_running(self, step: Step) -> bool:
-        """Returns False if blocks ran short, in which case no one new should be admitted."""
-        preemptions = self.preemptions
-        for sequence in list(self._running.values()):
-            if not (step.budget and sequence.ready):
-                continue
-            while not self.blocks.grow(sequence.table, sequence.planned + 1):
-                # A commit may free blocks, and a victim's tokens must all be on the host.
-                if self._in_flight or self._preempt_youngest() is sequence:
-                    return False
-            step.add(sequence)
-        return self.preemptions == preemptions
+    def _allot_decodes(self, step: Step) -> None:
+        decodes, step.prompts = self._turns.ready(step.budget)
+        for sequence in decodes:
+            while sequence.row and not self.blocks.grow(sequence.table, sequence.planned + 1):
+                step.had_room = False
+                self._preempt(step, self._turns.victim())
+            if sequence.row:
+                step.allot_decode(sequence)
 
-    def _admit_waiting(self, step: Step) -> bool:
-        """Returns False if rows or blocks ran out."""
-        while self._waiting and self._free_rows and step.budget:
-            # The search is bounded, so that a step costs the same however many requests wait.
-            candidates = itertools.islice(self._waiting.values(), _ADMISSION_LOOKAHEAD)
-            if not (sequence := next((s for s in candidates if s.admissible), None)):
-                break
-            table = self.blocks.open(sequence.tokens, sequence.reusable)
-            if table is None:
-                return False  # Admit no later request, or a long prompt could starve.
-            self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
-            size = self.blocks.block_size
-            self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
-            sequence.assign_row(self._free_rows.pop(), table, size)
-            if not sequence.transfer:
-                step.add(sequence)
-        return bool(self._free_rows)
+    def _allot_prompts(self, step: Step) -> None:
+        overtaken = False
+        while step.budget and (sequence := self._next_prompt(step)):
+            if not overtaken and sequence.group.backlog > step.budget:
+                overtaken = True
+                self._overtake(step, sequence.group)
+            if sequence.row:
+                step.allot_prompt(sequence)
 
-    def _preempt_youngest(self) -> Sequence:
-        _, victim = self._running.popitem()
+    def _overtake(self, step: Step, ahead: Group) -> None:
+        """Serves smaller requests before one that would take the rest of the step."""
+        reserve = math.ceil(step.budget * _OVERTAKEN_SHARE)
+        for group in self._turns.overtakers(ahead, step.prompts):
+            while step.budget > reserve and (sequence := self._next_prompt(step, group)):
+                step.allot_prompt(sequence, reserve)
+            if step.budget <= reserve or not (group.running or step.had_room):
+                return  # If this request found no room for a first choice, larger ones won't.
+
+    def _next_prompt(self, step: Step, only: Group | None = None) -> Sequence | None:
+        """The oldest prompt that wants tokens, of any group or `only` of one.
+
+        A sequence is admitted no sooner than it can get tokens. By then the prompts before it are
+        in the prefix cache, where it may find the part that they share.
+        """
+        while not (sequence := next((s for s in step.prompts if only in (None, s.group)), None)):
+            waiting = self._turns.next_waiting(len(self._free_rows), only)
+            if not (waiting and self._admit(step, waiting)):
+                return None  # Admit no later request, or a long prompt could starve.
+        return sequence
+
+    def _admit(self, step: Step, sequence: Sequence) -> bool:
+        """Returns False if rows or blocks ran out, and no other request has a surplus."""
+        while not (
+            self._free_rows and (table := self.blocks.open(sequence.tokens, sequence.reusable))
+        ):
+            if not (victim := self._turns.surplus_for(sequence.group)):
+                step.had_room = False
+                return False
+            self._preempt(step, victim)
+        self._turns.start(sequence)
+        size = self.blocks.block_size
+        self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
+        sequence.assign_row(self._free_rows.pop(), table, size)
+        if not sequence.transfer:
+            step.prompts.append(sequence)
+        return True
+
+    def _preempt(self, step: Step, victim: Sequence) -> None:
+        if self._in_flight:  # A commit may free room, and a victim's tokens must be on the host.
+            raise _CommitFirstError
+        step.drop(victim)
+        self._turns.stop(victim)
         self._release_row(victim)
-        self._requeue_at_front(victim)
+        self._turns.enqueue(victim, front=True)
         self.preemptions += 1
         victim.request.timeline.preemptions += 1
         victim.request.timeline.enter("preempted")
-        return victim
-
-    def _requeue_at_front(self, sequence: Sequence) -> None:
-        self._waiting[sequence.request.id] = sequence
-        self._waiting.move_to_end(sequence.request.id, last=False)
 
     def _finish(self, sequence: Sequence) -> None:
         if lease := sequence.request.lease:
@@ -224,7 +262,7 @@ class Scheduler:
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        del self._running[sequence.request.id]
+        self._turns.stop(sequence)
         self.strategy.ended(sequence)
         self._release_row_if_due(sequence)
 
@@ -233,7 +271,8 @@ class Scheduler:
         if (sequence.ended or sequence.paused) and not sequence.steps_in_flight:
             self._release_row(sequence)
             if not sequence.ended:
-                self._move_to_paused(self._running.pop(sequence.request.id))
+                self._turns.stop(sequence)
+                self._move_to_paused(sequence)
 
     def _move_to_paused(self, sequence: Sequence) -> None:
         self._paused[sequence.request.id] = sequence
@@ -241,6 +280,7 @@ class Scheduler:
 
     def _release_row(self, sequence: Sequence) -> None:
         sequence.close_transfer()
+        sequence.likely_cached = sequence.table.known * self.blocks.block_size
         self.blocks.release(sequence.table)
         self._free_rows.append(sequence.row)
         sequence.row = 0

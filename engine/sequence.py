@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,16 +12,33 @@ from tailrace.engine.plan import Admission, Entry, Grant, Mask, Score, Targets
 from tailrace.engine.request import Failure, Output, Request
 
 
+@dataclass(slots=True, eq=False)
+class Group:
+    """The choices of one client request, which take their turns as one."""
+
+    waiting: OrderedDict[str, "Sequence"] = field(default_factory=OrderedDict)
+    running: dict[str, "Sequence"] = field(default_factory=dict)
+    waiting_tokens: int = 0
+
+    @property
+    def backlog(self) -> int:
+        """About how many prompt tokens are left to compute here."""
+        local = (s.unplanned for s in self.running.values() if not s.transfer)
+        return self.waiting_tokens + sum(tokens for tokens in local if tokens > 0)
+
+
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     """The scheduler's state for one request."""
 
     request: Request
     tokens: list[int]  # The prompt, then the committed samples.
+    group: Group = field(default_factory=Group)
     prompt_scores: list[Score] = field(default_factory=list)
     paused: bool = False
     ended: bool = False
     admitted_before: bool = False
+    likely_cached: int = 0  # While it waits, the tokens that were last seen in the prefix cache.
     # The remaining fields are valid only while the sequence has a row.
     row: int = 0
     table: BlockTable = field(default_factory=BlockTable)
@@ -42,6 +60,11 @@ class Sequence:
     def prefilling(self) -> bool:
         """Whether the sequence has committed no sample since it was last admitted."""
         return len(self.tokens) == self.prefill
+
+    @property
+    def unplanned(self) -> int:
+        """Tokens of its prefill that are in no step yet. Below 1 once it decodes."""
+        return self.prefill - self.planned if self.row else len(self.tokens) - self.likely_cached
 
     @property
     def reusable(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tailrace.engine.plan import StepPlan
+from tailrace.engine.sampling.params import variant_of
 from tailrace.engine.sequence import Sequence
 from tailrace.telemetry.records import Phase
 
@@ -34,23 +35,44 @@ class Step:
 
     plan: StepPlan
     budget: int  # Tokens that it still has room for.
+    # The tokens allotted to each sequence. They can be taken back until the plan is written.
+    shares: dict[Sequence, int] = field(default_factory=dict)
+    prompts: list[Sequence] = field(default_factory=list)  # Those that want more, oldest first.
     sequences: list[Sequence] = field(default_factory=list)  # One for each entry.
     # Each sequence's cached length after the step, not counting drafts.
     lengths: list[int] = field(default_factory=list)
     planned_at: int = field(default_factory=time.time_ns)
     overlapped: bool = False  # The step before it was still in flight when it was planned.
     # Rows and blocks were free, so only the token budget could keep a request waiting.
-    had_room: bool = False
+    had_room: bool = True
     drafting: DraftRound = field(default_factory=DraftRound)
 
-    def add(self, sequence: Sequence) -> None:
+    def allot_decode(self, sequence: Sequence) -> None:
+        self.shares[sequence] = 1
+        self.budget -= 1
+
+    def allot_prompt(self, sequence: Sequence, reserve: int = 0) -> None:
+        """Gives one of `prompts` as much of the budget as it wants, apart from `reserve` tokens."""
+        before = self.shares.get(sequence, 0)
+        self.shares[sequence] = share = min(sequence.unplanned, before + self.budget - reserve)
+        self.budget -= share - before
+        if share == sequence.unplanned:
+            self.prompts.remove(sequence)
+
+    def drop(self, sequence: Sequence) -> None:
+        self.budget += self.shares.pop(sequence, 0)
+        if sequence in self.prompts:
+            self.prompts.remove(sequence)
+
+    def write_plan(self) -> None:
         plan = self.plan
-        if not sequence.granted:
-            plan.admissions.append(sequence.admission())
-        plan.grants += sequence.grants()
-        plan.entries.append(entry := sequence.next_entry(self.budget))
-        if mask := sequence.mask():
-            plan.masks.append(mask)
-        self.sequences.append(sequence)
-        self.lengths.append(sequence.planned)
-        self.budget -= entry.length
+        for sequence, share in self.shares.items():
+            if not sequence.granted:
+                plan.admissions.append(sequence.admission())
+            plan.grants += sequence.grants()
+            plan.entries.append(sequence.next_entry(share))
+            if mask := sequence.mask():
+                plan.masks.append(mask)
+            self.sequences.append(sequence)
+            self.lengths.append(sequence.planned)
+        plan.variant = variant_of(sequence.request.sampling for sequence in self.sequences)

@@ -66,12 +66,7 @@ class BlockPool:
         At most `reusable` tokens come from the cache. By default that is all but the last, whose
         logits are needed.
         """
-        table, most = BlockTable(), len(tokens) - 1 if reusable is None else reusable
-        while (table.known + 1) * self.block_size <= most and (
-            hit := self._cached.get(self._next_key(table, tokens))
-        ):
-            table.blocks.append(hit.block)
-            table.known, table.serial = table.known + 1, hit.serial
+        table = self._lookup(tokens, len(tokens) - 1 if reusable is None else reusable)
         revived = sum(block in self._idle for block in table.blocks)
         if self._missing(table, len(tokens)) + revived > self._available():
             return None
@@ -80,6 +75,10 @@ class BlockPool:
             self._holders[block] = self._holders.get(block, 0) + 1
         self.grow(table, len(tokens))
         return table
+
+    def cached(self, tokens: Sequence[int], reusable: int) -> int:
+        """Counts the tokens that `open` would now take from the prefix cache."""
+        return self._lookup(tokens, reusable).known * self.block_size
 
     def grow(self, table: BlockTable, length: int) -> bool:
         """Makes room for `length` tokens, or changes nothing and returns False."""
@@ -140,6 +139,16 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._free.append(block)
+
+    def _lookup(self, tokens: Sequence[int], most: int) -> BlockTable:
+        """The cached blocks of at most `most` leading tokens. It takes no reference to them."""
+        table = BlockTable()
+        while (table.known + 1) * self.block_size <= most and (
+            hit := self._cached.get(self._next_key(table, tokens))
+        ):
+            table.blocks.append(hit.block)
+            table.known, table.serial = table.known + 1, hit.serial
+        return table
 
     def _available(self) -> int:
         return len(self._free) + len(self._idle)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from tailrace.engine.core import EngineCore, IdleTask, StepRunner, no_idle_task
@@ -25,18 +25,18 @@ class TokenStream:
         self.loop = asyncio.get_running_loop()
         self.outputs: asyncio.Queue[Output | Failure] = asyncio.Queue()
         self._core, self._request_ids = core, request_ids
-        self._paused = False
+        self.paused = False
 
     def put(self, output: Output | Failure) -> None:
         self.outputs.put_nowait(output)
-        if not self._paused and self.outputs.qsize() >= MAX_UNREAD_OUTPUTS:
-            self._paused = True
+        if not self.paused and self.outputs.qsize() >= MAX_UNREAD_OUTPUTS:
+            self.paused = True
             for request_id in self._request_ids:
                 self._core.pause(request_id)
 
     async def next(self) -> Output:
-        if self._paused and self.outputs.qsize() <= MAX_UNREAD_OUTPUTS // 4:
-            self._paused = False
+        if self.paused and self.outputs.qsize() <= MAX_UNREAD_OUTPUTS // 4:
+            self.paused = False
             for request_id in reversed(self._request_ids):
                 self._core.resume(request_id)
         if not self.outputs.empty():
@@ -87,31 +87,43 @@ class EngineClient:
     def working_seconds(self) -> float:
         return self._core.working_seconds
 
-    def check_capacity(self, also_waiting: int = 0, bounded: bool = True) -> None:
+    def check_capacity(self, also_waiting: int = 0, bounded: bool = True, choices: int = 1) -> None:
         """Raises EngineError if the engine has stopped, or BusyError if the queue is full.
 
         `also_waiting` counts requests that wait outside the engine, such as for a grammar to
-        compile. If `bounded` is false, the queue's limit is ignored.
+        compile. If `bounded` is false, the queue's limit is ignored. `choices` is the size of the
+        request that asks.
         """
-        scheduler = self._scheduler
-        # The scheduler's count lags by a step and would miss a burst, so open streams count too.
-        queued = max(scheduler.waiting, len(self._streams) - scheduler.paused - scheduler.rows)
         if self.error:
             raise EngineError(str(self.error))
-        if (queued := queued + also_waiting) >= self._max_queue and bounded:
+        at_most = max(len(self._streams), self._scheduler.waiting) + also_waiting
+        if not bounded or at_most < self._max_queue:
+            return
+        if (queued := self._queued(choices) + also_waiting) >= self._max_queue:
             raise BusyError(f"{queued} requests are waiting, and --max-queue is {self._max_queue}")
 
+    def _queued(self, most: int) -> int:
+        """Counts waiting choices, but at most `most` of any one request.
+
+        Requests take turns, so a batch delays a smaller request by no more choices than that has.
+        """
+        sizes = Counter(list(self._streams.values()))  # The engine's thread removes streams.
+        beyond = sum(size - most for size in sizes.values() if size > most)
+        # The scheduler's count lags by a step and would miss a burst, so open streams count too.
+        unpaused = sum(min(size, most) for stream, size in sizes.items() if not stream.paused)
+        return max(0, self._scheduler.waiting - beyond, unpaused - self._scheduler.rows)
+
     def admit(self, *requests: Request, bounded: bool = True) -> TokenStream:
-        """Submits requests that share one stream. The caller must release each, however it ends."""
+        """Submits one client request's choices. The caller must release each, however it ends."""
         stream = TokenStream(self._core, [request.id for request in requests])
         with self._admitting:
-            self.check_capacity(bounded=bounded)
+            self.check_capacity(bounded=bounded, choices=len(requests))
             self._streams |= {request.id: stream for request in requests}
         for request in requests:
             request.timeline.clock = self._scheduler.stats.clock
             request.timeline.own = requests[0].timeline.own
             request.timeline.enter("queue")
-            self._core.submit(request)
+        self._core.submit(*requests)
         return stream
 
     def release(self, request_id: str) -> None:

@@ -1,0 +1,126 @@
+"""Says whose turn it is. Client requests take turns, however many choices each one has.
+
+- A request with no running choice goes first, in order of arrival. The others take turns to start
+  one more choice, and those below an equal share of the rows go before those above it.
+- The choice to preempt is the youngest of the request that runs the most.
+- A request with at most half as many prompt tokens left may overtake a prompt that is under way.
+
+No method looks at more than the running choices and a bounded part of the queue, so a step costs
+the same however many requests wait.
+"""
+
+import itertools
+from collections import OrderedDict
+
+from tailrace.engine.sequence import Group, Sequence
+
+_LOOKAHEAD = 256  # How far into the queue a search goes.
+_SHORT_LINE = 8  # In requests that have no running choice.
+
+
+class Turns:
+    """Keeps the waiting and the running choices in order, for the scheduler."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Sequence] = {}
+        self.running: dict[str, Sequence] = {}  # Oldest first.
+        # The groups that have a waiting choice: those with none running, and the others.
+        self._unserved: OrderedDict[Group, None] = OrderedDict()
+        self._served: OrderedDict[Group, None] = OrderedDict()
+
+    def enqueue(self, sequence: Sequence, front: bool = False) -> None:
+        group, name = sequence.group, sequence.request.id
+        self.waiting[name] = group.waiting[name] = sequence
+        group.waiting.move_to_end(name, last=not front)
+        group.waiting_tokens += sequence.unplanned
+        self._place(group)
+        if front and not group.running:
+            self._unserved.move_to_end(group, last=False)
+
+    def dequeue(self, request_id: str) -> Sequence | None:
+        if sequence := self.waiting.pop(request_id, None):
+            del sequence.group.waiting[request_id]
+            sequence.group.waiting_tokens -= sequence.unplanned
+            self._place(sequence.group)
+        return sequence
+
+    def start(self, sequence: Sequence) -> None:
+        name = sequence.request.id
+        self.running[name] = sequence.group.running[name] = sequence
+        self.dequeue(name)
+
+    def stop(self, sequence: Sequence) -> None:
+        group = sequence.group
+        del self.running[sequence.request.id], group.running[sequence.request.id]
+        if group.running:
+            return
+        self._place(group)
+        # A turn is one choice. But in a long line it lasts for all the choices of one prompt, which
+        # would leave the prefix cache before the next turn came.
+        following = next(iter(group.waiting.values()), None)
+        long_line = len(self._unserved) > _SHORT_LINE
+        if long_line and following and following.request.prompt == sequence.request.prompt:
+            self._unserved.move_to_end(group, last=False)
+
+    def ready(self, budget: int) -> tuple[list[Sequence], list[Sequence]]:
+        """The running choices that get one token of a step's `budget`, and the prompts under way.
+
+        While some request has yet to decode, surplus choices leave half of the budget for prompts.
+        """
+        ready = [sequence for sequence in self.running.values() if sequence.ready]
+        prompts = [sequence for sequence in ready if sequence.unplanned > 1]
+        decodes = [s for s in ready if s.unplanned <= 1] if prompts else ready
+        if len(decodes) > budget // 2 and (self._unserved or prompts):
+            oldest = {sequence.group: sequence for sequence in reversed(decodes)}
+            if self._unserved or any(sequence.group not in oldest for sequence in prompts):
+                decodes.sort(key=lambda sequence: oldest[sequence.group] is not sequence)
+                del decodes[max(len(oldest), budget // 2) :]
+        return decodes[:budget], prompts
+
+    def next_waiting(self, free_rows: int, only: Group | None = None) -> Sequence | None:
+        """The choice to admit next, of any group or `only` of one."""
+        depth = max(1, _LOOKAHEAD // max(1, len(self._unserved) + len(self._served)))
+        unserved = itertools.islice(self._unserved, _LOOKAHEAD)
+        for group in [only] if only else itertools.chain(unserved, self._in_turn(free_rows)):
+            for sequence in itertools.islice(group.waiting.values(), depth):
+                if sequence.admissible:
+                    return sequence
+        return None
+
+    def victim(self) -> Sequence:
+        """The choice to preempt. It is the oldest of all only if it runs alone."""
+        return max(reversed(self.running.values()), key=lambda s: len(s.group.running))
+
+    def surplus_for(self, group: Group) -> Sequence | None:
+        """The choice that must make way for one of `group`'s, if any.
+
+        Its own group is then left with at least as many, so it can't take the place back.
+        """
+        if not self.running:
+            return None
+        victim = self.victim()
+        return victim if len(victim.group.running) > len(group.running) + 1 else None
+
+    def overtakers(self, ahead: Group, prompts: list[Sequence]) -> list[Group]:
+        """The groups that may overtake `ahead`, smallest first. `prompts` are those under way.
+
+        Between requests of like size, order of arrival gives the shorter mean wait.
+        """
+        unserved, most = itertools.islice(self._unserved, _LOOKAHEAD), ahead.backlog // 2
+        groups = itertools.chain((s.group for s in prompts), unserved, self._served)
+        sizes = {group: size for group in groups if (size := group.backlog) <= most}
+        return sorted(sizes, key=sizes.__getitem__)
+
+    def _in_turn(self, free_rows: int) -> list[Group]:
+        if not (groups := self._served):
+            return []
+        share = (free_rows + sum(len(group.running) for group in groups)) // len(groups)
+        return sorted(groups, key=lambda group: max(len(group.running), share))
+
+    def _place(self, group: Group) -> None:
+        """Files a group that has changed. One that had a turn goes to the back of its line."""
+        self._served.pop(group, None)
+        if group.running or not group.waiting:
+            self._unserved.pop(group, None)
+        if group.waiting:
+            (self._served if group.running else self._unserved)[group] = None
