@@ -1,8 +1,8 @@
 """Serves a routed request on a decode worker, from its start or from where another worker left."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from starlette.types import Message
@@ -15,6 +15,7 @@ from tailrace.service.cluster.prefill_worker import Emit
 from tailrace.service.generation.dialect import Body, Endpoint
 from tailrace.service.generation.model import ServedModel
 from tailrace.service.generation.output import Choice, Delta, Reply
+from tailrace.service.generation.reply_size import WholeReplies
 from tailrace.service.generation.request_log import RequestContext
 from tailrace.service.http.asgi import decode_body
 from tailrace.service.http.endpoints import ENDPOINTS
@@ -32,9 +33,18 @@ async def generate(state: ServerState, receiver: KvReceiver, call: Generate, emi
     model, endpoint = await state.loaded(), ENDPOINTS[call.path]
     with model.request_log.track(endpoint, {}, call.trace, call.id) as ctx:
         state.check_ready()
-        ctx.created, body = call.created, await decode_body(call.body, endpoint.parse)
+        offload = state.work.for_input(len(call.body))
+        ctx.created, body = call.created, await decode_body(call.body, endpoint.parse, offload)
         bounded = not call.admitted
-        prepared = await model.prepare(endpoint, body, ctx, default_seed=call.seed, bounded=bounded)
+        prepared = await model.prepare(
+            endpoint,
+            body,
+            ctx,
+            offload=offload,
+            whole=not body.stream,
+            default_seed=call.seed,
+            bounded=bounded,
+        )
         trace = model.request_log.tracing.carrier(ctx.trace)
         choices, n = prepared.choices, prepared.n
         for first in range(0, len(choices), n):
@@ -42,9 +52,9 @@ async def generate(state: ServerState, receiver: KvReceiver, call: Generate, emi
             for choice in choices[first : first + n]:
                 choice.request = replace(choice.request, source=source)
         for choice, tokens in zip(choices, call.emitted, strict=False):
-            await asyncio.to_thread(_replay, choice, tokens)
+            await offload(partial(_replay, choice, tokens))
         reply = model.start(prepared, ctx, bounded)
-        await _Relay(endpoint, body, reply, ctx, model, call, emit).run()
+        await _Relay(endpoint, body, reply, ctx, model, call, emit).run(state.whole_replies)
 
 
 def _replay(choice: Choice, tokens: list[int]) -> None:
@@ -82,9 +92,9 @@ class _Relay(ReplyResponse):
         self._engine_client, self._emit = model.engine_client, emit
         self._token: tuple[int, int] | None = None
 
-    async def run(self) -> None:
+    async def run(self, whole_replies: WholeReplies) -> None:
         await self._emit(Admitted(self._ctx.trace_id))
-        await self.send(self._frame)
+        await self.send(self._frame, whole_replies)
 
     async def _encode(self, encode: Callable[[Delta], T], delta: Delta) -> T:
         encoded = await super()._encode(encode, delta)

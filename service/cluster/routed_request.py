@@ -25,6 +25,7 @@ from tailrace.service.generation.request_log import RequestContext, RequestLog
 from tailrace.service.http import asgi
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.state import LOADING_SECONDS
+from tailrace.service.settings import HttpSettings
 
 _log = logging.getLogger(__name__)
 # Attempts allowed beyond three for each worker. There is a cap because the request itself may be
@@ -54,6 +55,7 @@ class RoutedRequest:
         call: Generate,
         prefixes: Prefixes,
         streamed: bool,
+        send_timeout: float = HttpSettings.send_timeout,
     ) -> None:
         self.summary: Summary | None = None
         self.first_token: int | None = None
@@ -62,14 +64,14 @@ class RoutedRequest:
         self._pool, self._ctx, self._prefixes, self._streamed = pool, ctx, prefixes, streamed
         self._model: Identity | None = None  # The model of the worker that admitted the request.
         self._refusals: dict[Peer, Exception] = {}  # Cleared whenever a worker admits the request.
-        self._responded = False
+        self._responded, self._send_timeout = False, send_timeout
 
     async def run(self, send: Send) -> None:
         self._client = send
         try:
             await self._try_workers()
         except _SlowClientError:
-            self.error = TimeoutError(f"the client read nothing for {asgi.SEND_SECONDS} s")
+            self.error = TimeoutError(f"the client read nothing for {self._send_timeout:g} s")
         except (EngineError, RequestError) as error:
             await self.fail(error)
 
@@ -175,7 +177,7 @@ class RoutedRequest:
     async def _send(self, message: Message) -> None:
         """uvicorn waits for room before it writes, so a cancelled message is not sent at all."""
         try:
-            async with asyncio.timeout(asgi.SEND_SECONDS):
+            async with asyncio.timeout(self._send_timeout):
                 await self._client(message)
         except TimeoutError:
             raise _SlowClientError from None

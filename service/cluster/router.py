@@ -23,7 +23,9 @@ from tailrace.service.cluster.routed_request import RoutedRequest, client_error,
 from tailrace.service.cluster.router_log import RouterLog
 from tailrace.service.cluster.rpc import RefusedError
 from tailrace.service.cluster.worker_pool import NO_WORKER, WorkerPool, ready
-from tailrace.service.http.asgi import GenerationRoute, decode_body, json_response, receive_body
+from tailrace.service.generation.work_pool import WorkPool
+from tailrace.service.http.asgi import GenerationRoute, answer_query, decode_body, json_response
+from tailrace.service.http.body_budget import BodyBudget
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.lifecycle import listening, process_lifetime, wait
 from tailrace.service.http.middleware import with_middleware
@@ -49,6 +51,8 @@ class Router:
     request_log: RouterLog
     pool: WorkerPool
     draining: bool = False
+    bodies: BodyBudget = field(default_factory=BodyBudget)
+    work: WorkPool = field(default_factory=WorkPool)
     _deadlines: set[asyncio.Timeout] = field(default_factory=set)
     _loop: asyncio.AbstractEventLoop | None = None
 
@@ -83,11 +87,15 @@ class Router:
 
     async def _complete(self, path: str, data: bytes, scope: Scope, send: Send) -> None:
         self._loop, ctx = asyncio.get_running_loop(), scope["request_context"]
-        endpoint = ENDPOINTS[path]
-        body = await decode_body(data, endpoint.parse)
-        prefixes = await asyncio.to_thread(Prefixes.of, endpoint.prompt_fields(body))
+        endpoint, offload = ENDPOINTS[path], self.work.for_input(len(data))
+
+        def read(fields: object) -> tuple[Prefixes, bool]:
+            body = endpoint.parse(fields)
+            return Prefixes.of(endpoint.prompt_fields(body)), bool(body.stream)
+
+        prefixes, streamed = await decode_body(data, read, offload)
         call = new_call(path, data, ctx, self.request_log, self.settings.sse_keepalive)
-        routed = RoutedRequest(self.pool, ctx, call, prefixes, bool(body.stream))
+        routed = RoutedRequest(self.pool, ctx, call, prefixes, streamed, self.settings.send_timeout)
         self.request_log.routed_requests[ctx] = routed
         try:
             async with asyncio.timeout(None) as deadline:
@@ -100,8 +108,10 @@ class Router:
             await routed.fail(EngineError(SHUTTING_DOWN))
 
     async def _query(self, path: str, request: Request) -> Response:
+        return await answer_query(self, request, partial(self._ask_workers, path, request))
+
+    async def _ask_workers(self, path: str, request: Request, body: bytes) -> Response:
         guarded = ["guarded"] if path == "/openapi.json" and self.settings.api_key else []
-        body = await receive_body(request) if request.method == "POST" else b""
         query, cause = Query(path, [*request.path_params.values(), *guarded], body), NO_WORKER
         for worker in sorted(ready(self.pool.decode), key=lambda worker: worker.load):
             try:
@@ -177,7 +187,8 @@ def run(settings: RouterSettings, listener: socket.socket) -> None:
     """
     with process_lifetime(settings), contextlib.closing(RouterLog()) as request_log:
         router = Router(settings, request_log, pool := WorkerPool(settings, request_log.rename))
-        with listening(router, router.app(), listener) as web:
+        # Each request has a connection to its client, and another to a worker.
+        with listening(router, router.app(), listener, files_each=2) as web:
             deadline = time.monotonic() + settings.worker_timeout
             wait(lambda: pool.settled or time.monotonic() > deadline)
             if pool.fatal_error:

@@ -57,7 +57,8 @@ class WorkerRoute:
         if not self._key.authorizes(scope):
             raise HTTPException(401, "the cluster's secret is missing or wrong")
         try:
-            call = _CALLS.decode(await receive_body(Request(scope, receive), _MAX_CALL_BYTES))
+            # The router has counted a client's body against its own budget.
+            call = _CALLS.decode(await receive_body(Request(scope, receive), None, _MAX_CALL_BYTES))
         except msgspec.DecodeError as error:
             raise HTTPException(422, f"this version of Tailrace can't read it: {error}") from None
         begun = False
@@ -129,5 +130,6 @@ class WorkerRoute:
     async def _query(self, query: Query) -> object:
         for operation in QUERIES:
             if operation.path == query.path:
-                return await operation.run(await self._state.loaded(), query.body, *query.arguments)
+                model, work = await self._state.loaded(), self._state.work
+                return await operation.run(model, work, query.body, *query.arguments)
         return openapi.document(guarded="guarded" in query.arguments)

@@ -19,8 +19,10 @@ from tailrace.service.generation.model_files import end_tokens, model_defaults
 from tailrace.service.generation.output import Reply
 from tailrace.service.generation.preprocess import Prepared, Preprocessor
 from tailrace.service.generation.prompts import PromptBuilder
+from tailrace.service.generation.reply_size import check_stated_size
 from tailrace.service.generation.request import ModelDefaults
 from tailrace.service.generation.request_log import RequestContext, RequestLog
+from tailrace.service.generation.work_pool import Offload
 from tailrace.service.ranks.leader import RankGroup
 from tailrace.service.settings import Settings
 from tailrace.service.structured.grammars import Grammars
@@ -162,6 +164,8 @@ class ServedModel:
         body: Body,
         ctx: RequestContext,
         *,
+        offload: Offload = asyncio.to_thread,
+        whole: bool = False,
         parse_output: bool = True,
         default_seed: int | None = None,
         bounded: bool = True,
@@ -169,18 +173,22 @@ class ServedModel:
         """Translates, tokenizes and validates a request, and compiles its grammar.
 
         Raises RequestError or EngineError. Unless `bounded`, a full queue does not refuse it.
+        `whole` says that the reply will be held until it is complete, which limits its size.
         """
 
         def preprocess() -> Prepared:
             request = endpoint.translate(body, self.defaults, self.engine.limits.logprobs)
             if request.seed is None:
                 request = replace(request, seed=default_seed)
-            return self.preprocessor.prepare(request, ctx.id, parse_output)
+            prepared = self.preprocessor.prepare(request, ctx.id, parse_output)
+            if whole:
+                check_stated_size(request, prepared.choices)
+            return prepared
 
         self.check_name(body.model)
         self.engine_client.check_capacity(bounded=bounded)
         with ctx.phases("tokenize"):
-            prepared = await asyncio.to_thread(preprocess)
+            prepared = await offload(preprocess)
         if prepared.grammar:
             self.engine_client.check_capacity(len(self._compiling), bounded)
             with ctx.phases("grammar.compile", characters=len(prepared.grammar)):

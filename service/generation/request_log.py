@@ -8,7 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, Self
 
 from tailrace.engine.errors import EngineError, RequestError
 from tailrace.service.generation.output import Reply
@@ -22,6 +22,7 @@ from tailrace.telemetry.tracing import Tracing
 _log = logging.getLogger(__name__)
 # A span captures at most this many characters of prompts, and as many of outputs.
 _CONTENT_CHARACTERS = 16_384
+_QUOTED_CHARACTERS = 200  # The most that a log field quotes of what a client sent.
 
 
 class RequestKind(Protocol):
@@ -32,6 +33,26 @@ class RequestKind(Protocol):
 
     @property
     def id_prefix(self) -> str: ...
+
+
+def quoted(text: str | None) -> str | None:
+    """A client's text, cut to fit a log field. The log's formatter escapes it."""
+    return text[:_QUOTED_CHARACTERS] if text else None
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Why a request was refused. It leaves out the error's message, which may quote the prompt."""
+
+    reason: str
+    param: str | None = None  # The field at fault.
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if not isinstance(error, RequestError):
+            return cls(type(error).__name__)
+        param = quoted(error.param)
+        return cls(error.code or f"invalid {param or 'body'}", param)
 
 
 @dataclass(slots=True, eq=False)
@@ -48,14 +69,14 @@ class RequestContext:
     reply: Reply | None = None  # Set when the request is admitted.
     status: int | None = None  # The HTTP status, once the response has started.
     refusal: str | None = None  # Why the request was refused, as a short code.
+    param: str | None = None  # The field that a refusal names.
+    client_request_id: str | None = None  # The caller's own X-Request-Id.
     # The reply's `created` timestamp, in seconds since the epoch.
     created: int = field(default_factory=lambda: int(time.time()))
 
     def refuse(self, error: Exception) -> None:
-        """Records the kind of error but not its message, which may quote the prompt."""
-        self.refusal = type(error).__name__
-        if isinstance(error, RequestError):
-            self.refusal = error.code or f"invalid {error.param or 'body'}"
+        refusal = Refusal.of(error)
+        self.refusal, self.param = refusal.reason, refusal.param
 
     def latency_breakdown(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
         """Returns the slowest choice's intervals, and the request's seconds so far by cause."""
@@ -171,15 +192,19 @@ class RequestLog:
         self.metrics.record(
             record, ctx.operation, ctx.arrived, result.first_token, result.slowest_tokens
         )
+        first = result.first_token
         fields = {
             "id": ctx.id,
+            "client_request_id": ctx.client_request_id,
             "trace_id": ctx.trace_id,
             "status": ctx.status,
             "seconds": round((ended - ctx.arrived) / 1e9, 3),
+            "first_token_seconds": round((first - ctx.arrived) / 1e9, 3) if first else None,
             "slowest_cause": slowest(seconds),
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "reason": reason,
+            "param": ctx.param,
         }
         _log.info("request %s", outcome, extra={"fields": fields})
 

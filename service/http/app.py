@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Scope, Send, StatelessLifespan
 
 from tailrace.service.generation.dialect import Endpoint
 from tailrace.service.http import openapi
-from tailrace.service.http.asgi import GenerationRoute, decode_body, json_response, receive_body
+from tailrace.service.http.asgi import GenerationRoute, answer_query, decode_body, json_response
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.middleware import with_middleware
 from tailrace.service.http.routes import QUERIES, Operation
@@ -31,14 +31,19 @@ def create_app(
     """
 
     async def complete(endpoint: Endpoint[Any], data: bytes, scope: Scope, send: Send) -> None:
-        body, ctx = await decode_body(data, endpoint.parse), scope["request_context"]
+        ctx, offload = scope["request_context"], state.work.for_input(len(data))
+        body = await decode_body(data, endpoint.parse, offload)
         model = await state.loaded()
-        reply = model.start(await model.prepare(endpoint, body, ctx), ctx)
-        await ReplyResponse(endpoint, body, reply, ctx, model).send(send)
+        prepared = await model.prepare(endpoint, body, ctx, offload=offload, whole=not body.stream)
+        response = ReplyResponse(endpoint, body, model.start(prepared, ctx), ctx, model)
+        await response.send(send, state.whole_replies)
 
     async def query(operation: Operation, request: Request) -> Response:
-        model, data = await state.loaded(), await receive_body(request) if operation.body else b""
-        return json_response(await operation.run(model, data, *request.path_params.values()))
+        async def answer(data: bytes) -> Response:
+            model, arguments = await state.loaded(), request.path_params.values()
+            return json_response(await operation.run(model, state.work, data, *arguments))
+
+        return await answer_query(state, request, answer)
 
     async def describe(_: Request) -> Response:
         return json_response(openapi.document(guarded=bool(state.settings.api_key)))

@@ -14,6 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.service.bounded_json import load_json
+from tailrace.service.generation.request_log import Refusal
+from tailrace.service.generation.work_pool import Offload
 from tailrace.service.http.state import SHUTTING_DOWN, AppState
 from tailrace.service.openai.replies import error_body
 
@@ -23,7 +25,6 @@ HEALTH, READY, INTERNAL = "/health", "/ready", "/internal"
 KEEP_ALIVE = b": keep-alive\n\n"
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 120
-SEND_SECONDS = 600  # How long a send waits for a client that has stopped reading.
 
 
 def json_response(
@@ -32,7 +33,10 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-async def receive_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+async def receive_body(
+    request: Request, grow: Callable[[int], None] | None, limit: int = MAX_BODY_BYTES
+) -> bytes:
+    """`grow` is told the body's size so far, and may raise to refuse it."""
     size, parts = 0, []
     declared = int(request.headers.get("content-length", 0))
     try:
@@ -42,6 +46,8 @@ async def receive_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
                     parts.append(part)
                     if (size := size + len(part)) > limit:
                         break
+                    if grow:
+                        grow(size)
     except TimeoutError:
         message = f"the body did not arrive within {BODY_SECONDS} s"
         raise HTTPException(408, message, {"connection": "close"}) from None
@@ -50,12 +56,12 @@ async def receive_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     return b"".join(parts)
 
 
-async def decode_body(data: bytes, parse: Callable[[object], T]) -> T:
-    return await asyncio.to_thread(lambda: parse(load_json(data)))
+async def decode_body(data: bytes, parse: Callable[[object], T], offload: Offload) -> T:
+    return await offload(lambda: parse(load_json(data)))
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Runs `work`, and cancels it if the client disconnects.
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
+    """Runs `work`, or cancels it and returns None if the client disconnects.
 
     The body must have been read already. `receive` then returns only when the client has gone or
     the response is complete.
@@ -67,8 +73,23 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> 
         gone.cancel()
         answering.cancel()
     await asyncio.wait([answering])
-    if not answering.cancelled():
-        answering.result()
+    try:
+        return None if answering.cancelled() else answering.result()
+    finally:
+        # An error's traceback holds this frame. With the task, that would be a cycle, which would
+        # keep the body in memory until the next full garbage collection.
+        del answering
+
+
+async def answer_query(
+    state: AppState, request: Request, answer: Callable[[bytes], Coroutine[Any, Any, Response]]
+) -> Response:
+    """Gives `answer` the body of a request that generates no text, unless the client leaves."""
+    with state.bodies.holding() as grow:
+        data = await receive_body(request, grow)
+        if response := await while_connected(request.receive, answer(data)):
+            return response
+    raise ClientDisconnect
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +103,14 @@ class GenerationRoute:
         ctx = scope["request_context"]
         if self.state.draining:
             raise EngineError(SHUTTING_DOWN)
-        try:
-            data = await receive_body(Request(scope, receive))
-        except ClientDisconnect:
-            return
-        finally:
-            ctx.upload = time.time_ns() - ctx.arrived
-        await while_connected(receive, self.answer(data, scope, send))
+        with self.state.bodies.holding() as grow:
+            try:
+                data = await receive_body(Request(scope, receive), grow)
+            except ClientDisconnect:
+                return
+            finally:
+                ctx.upload = time.time_ns() - ctx.arrived
+            await while_connected(receive, self.answer(data, scope, send))
 
 
 async def error_response(request: Request, error: Exception) -> Response:
@@ -97,6 +119,8 @@ async def error_response(request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     if "request_context" in request.scope:
         request.scope["request_context"].refuse(error)
+    else:
+        request.scope["refusal"] = Refusal.of(error)
     match error:
         case RequestError():
             param, code = error.param, error.code

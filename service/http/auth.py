@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import logging
 
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -12,8 +11,6 @@ from tailrace.service.http.asgi import HEALTH, INTERNAL, READY, json_response
 from tailrace.service.http.page import page
 from tailrace.service.openai.replies import error_body
 from tailrace.service.settings import HttpSettings
-
-_log = logging.getLogger(__name__)
 
 
 class ApiKey:
@@ -43,8 +40,6 @@ class _ApiKeyMiddleware:
             return
         if "request_context" in scope:
             scope["request_context"].refusal = "invalid_api_key"
-        else:
-            _log.info("request unauthorized", extra={"fields": {"path": scope["path"][:200]}})
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         body = error_body(401, message, code="invalid_api_key")
         response = json_response(body, 401, {"www-authenticate": "Bearer"})

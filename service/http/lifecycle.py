@@ -10,12 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from tailrace.engine.errors import EngineError
-from tailrace.service.http.state import AppState
+from tailrace.service.http.connections import BoundedProtocol, Connections, room_for_connections
+from tailrace.service.http.state import SHUTTING_DOWN, AppState
 from tailrace.service.logs import logging_to_stderr
 from tailrace.service.ranks.processes import on_signals
 from tailrace.service.settings import HttpSettings
@@ -96,12 +98,18 @@ class HttpServer:
 
 
 @contextlib.contextmanager
-def listening(state: AppState, app: ASGIApp, listener: socket.socket) -> Iterator[HttpServer]:
-    """Serves `app` on a background thread until the block exits."""
+def listening(
+    state: AppState, app: ASGIApp, listener: socket.socket, files_each: int = 1
+) -> Iterator[HttpServer]:
+    """Serves `app` on a background thread until the block exits.
+
+    `files_each` is the number of file descriptors that a connection needs.
+    """
+    limit = room_for_connections(state.settings.max_connections, files_each)
     config = uvicorn.Config(
         app,
         loop="uvloop",
-        http="httptools",
+        http=partial(BoundedProtocol, Connections(state, limit)),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         log_config=None,
@@ -120,6 +128,7 @@ def listening(state: AppState, app: ASGIApp, listener: socket.socket) -> Iterato
         yield HttpServer(state, url, http, thread)
     finally:
         state.draining = http.should_exit = True
+        state.work.close(SHUTTING_DOWN)
         thread.join(_EXIT_GRACE_SECONDS)
 
 

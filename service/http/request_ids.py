@@ -1,11 +1,19 @@
-"""Starts tracking each generation request on arrival, and puts its ids on the response."""
+"""Starts tracking each generation request on arrival, and puts its ids on the response.
+
+A request to any other route is logged only if it is refused.
+"""
+
+import logging
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tailrace.service.generation.request_log import RequestLog
+from tailrace.service.generation.request_log import RequestLog, quoted
+from tailrace.service.http.asgi import HEALTH, READY
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.telemetry.records import Attributes
+
+_log = logging.getLogger(__name__)
 
 
 class RequestIdMiddleware:
@@ -16,7 +24,7 @@ class RequestIdMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in ENDPOINTS:
-            await self._app(scope, receive, send)
+            await self._app(scope, receive, _logging_refusals(scope, send))
             return
 
         async def send_with_ids(message: Message) -> None:
@@ -40,5 +48,31 @@ class RequestIdMiddleware:
             "user_agent.original": headers.get("user-agent", "")[:256] or None,
         }
         with self._request_log.track(ENDPOINTS[scope["path"]], http, headers) as ctx:
+            ctx.client_request_id = quoted(headers.get("x-request-id"))
             scope["request_context"] = ctx
-            await self._app(scope, receive, send_with_ids)
+            try:
+                await self._app(scope, receive, send_with_ids)
+            finally:
+                # An idle connection keeps its last scope, and would keep the prompt with it.
+                del scope["request_context"]
+
+
+def _logging_refusals(scope: Scope, send: Send) -> Send:
+    async def logged(message: Message) -> None:
+        status = message["status"] if message["type"] == "http.response.start" else 0
+        # A probe's 503 is its answer, not a refusal.
+        if status >= 400 and not (status == 503 and scope["path"] in (HEALTH, READY)):
+            refusal = scope.get("refusal")
+            fields = {
+                "client_request_id": quoted(Headers(scope=scope).get("x-request-id")),
+                "method": scope["method"],
+                "path": quoted(scope["path"]),
+                "status": status,
+                "reason": refusal and refusal.reason,
+                "param": refusal and refusal.param,
+            }
+            outcome = {401: "unauthorized", 500: "failed"}.get(status, "rejected")
+            _log.info("request %s", outcome, extra={"fields": fields})
+        await send(message)
+
+    return logged

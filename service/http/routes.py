@@ -1,12 +1,12 @@
 """The table of a server's routes, and the handlers of those that generate no text."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.work_pool import WorkPool
 from tailrace.service.http import asgi
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.runtime import report
@@ -33,12 +33,13 @@ class Operation:
     body: type | None = None
     answer: Callable[..., object] | None = None
 
-    async def run(self, model: ServedModel, data: bytes, *arguments: str) -> object:
+    async def run(self, model: ServedModel, work: WorkPool, data: bytes, *arguments: str) -> object:
         assert self.answer
         if not self.body:
             return self.answer(model, *arguments)
-        body: object = await asgi.decode_body(data, partial(parse, kind=self.body))
-        return await asyncio.to_thread(self.answer, model, body)
+        offload = work.for_input(len(data))
+        body: object = await asgi.decode_body(data, partial(parse, kind=self.body), offload)
+        return await offload(partial(self.answer, model, body))
 
 
 def _card(model: ServedModel, name: str | None = None) -> replies.ModelCard:

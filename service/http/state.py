@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from tailrace.engine.errors import EngineError
+from tailrace.service.generation.reply_size import WholeReplies
 from tailrace.service.generation.request_log import RequestLog
+from tailrace.service.generation.work_pool import WorkPool
+from tailrace.service.http.body_budget import BodyBudget
 from tailrace.service.settings import HttpSettings, Settings
 
 if TYPE_CHECKING:  # The router runs without torch.
@@ -24,6 +27,8 @@ class AppState(Protocol):
     """
 
     draining: bool
+    bodies: BodyBudget
+    work: WorkPool
 
     @property
     def settings(self) -> HttpSettings: ...
@@ -44,6 +49,9 @@ class ServerState:
     request_log: RequestLog
     model: "ServedModel | None" = None
     draining: bool = False
+    bodies: BodyBudget = field(default_factory=BodyBudget)
+    work: WorkPool = field(default_factory=WorkPool)
+    whole_replies: WholeReplies = field(default_factory=WholeReplies)
 
     async def loaded(self) -> "ServedModel":
         """Waits for the model to load. Raises EngineError on shutdown or after the deadline."""

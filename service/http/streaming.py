@@ -8,17 +8,20 @@ from typing import TypeVar
 
 from starlette.types import Message, Send
 
-from tailrace.engine.errors import EngineError, RequestError
+from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.service.generation.dialect import Body, Endpoint, ReplySource
 from tailrace.service.generation.model import ServedModel
 from tailrace.service.generation.output import Delta, Reply
+from tailrace.service.generation.reply_size import WholeReplies
 from tailrace.service.generation.request_log import RequestContext
 from tailrace.service.http import asgi
 from tailrace.service.http.asgi import json_response
+from tailrace.service.http.state import SHUTTING_DOWN
 from tailrace.telemetry.timeline import Cause
 
 T = TypeVar("T")
 
+_RETRY = (429, 503)
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -51,27 +54,36 @@ class ReplyResponse:
         self._error_body, self._error_event = endpoint.error_body, endpoint.error_event
         self._reply, self._ctx, self._streamed = reply, ctx, body.stream
         self._keepalive = model.settings.sse_keepalive
+        self._send_timeout = model.settings.send_timeout
         self._written, self._opened = time.monotonic(), False
 
-    async def send(self, send: Send) -> None:
+    async def send(self, send: Send, whole_replies: WholeReplies) -> None:
         async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(asgi.SEND_SECONDS):
+            async with asyncio.timeout(self._send_timeout):
                 await send(message)
             self._written = time.monotonic()
 
         try:
-            await (self._stream(send_in_time) if self._streamed else self._whole(send))
+            await (
+                self._stream(send_in_time) if self._streamed else self._whole(send, whole_replies)
+            )
         except TimeoutError:
-            self._reply.error = TimeoutError(f"the client read nothing for {asgi.SEND_SECONDS} s")
+            self._reply.error = TimeoutError(
+                f"the client read nothing for {self._send_timeout:g} s"
+            )
 
-    async def _whole(self, send: Send) -> None:
+    async def _whole(self, send: Send, whole_replies: WholeReplies) -> None:
         try:
-            async for delta in self._reply:
-                await self._encode(self._encoder.collect, delta)
+            with whole_replies.collecting() as count:
+                async for delta in self._reply:
+                    count(delta)
+                    await self._encode(self._encoder.collect, delta)
+                response = await asyncio.to_thread(lambda: json_response(self._encoder.whole()))
         except (EngineError, RequestError) as error:
-            response = json_response(*self._failure(error))
-        else:
-            response = await asyncio.to_thread(lambda: json_response(self._encoder.whole()))
+            # Its traceback would hold what was collected until the next full garbage collection.
+            self._reply.error = error.with_traceback(None)
+            body, status = self._failure(error)
+            response = json_response(body, status, {"retry-after": "1"} if status in _RETRY else {})
         head = {"status": response.status_code, "headers": response.raw_headers}
         await send({"type": "http.response.start", **head})
         await send({"type": "http.response.body", "body": response.body})
@@ -110,5 +122,9 @@ class ReplyResponse:
         return encode(delta)
 
     def _failure(self, error: EngineError | RequestError) -> tuple[object, int]:
-        status, code = (400, error.code) if isinstance(error, RequestError) else (500, None)
-        return self._error_body(status, str(error), None, code), status
+        status, param, code = 503 if str(error) == SHUTTING_DOWN else 500, None, None
+        if isinstance(error, RequestError):
+            status, param, code = 400, error.param, error.code
+        elif isinstance(error, BusyError):
+            status, code = 429, "queue_full"
+        return self._error_body(status, str(error), param, code), status
