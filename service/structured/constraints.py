@@ -16,10 +16,12 @@ from tailrace.service.structured.json_schemas import (
     arguments_schema,
     prepare_schema,
 )
+from tailrace.service.structured.lark_strings import inside_json_string
 from tailrace.service.text.conversation import Schema, Thinking, Tool, ToolPolicy
 from tailrace.service.text.tool_formats import END_THINK, THINK, ToolFormat
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
+MAX_LARK_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,10 @@ class OutputFormat:
 
     param: str  # The request field that asked for it, which errors name.
     rule: str  # The right-hand side of a Lark rule.
+
+    @property
+    def is_json(self) -> bool:
+        return self.rule.startswith("%json")
 
     @classmethod
     def json(cls, schema: Schema | str, param: str, lenient: bool = False) -> Self:
@@ -53,32 +59,41 @@ class OutputFormat:
 
 
 def is_constrained(answer: OutputFormat | None, tool_policy: ToolPolicy | None) -> bool:
-    """Whether the reply needs a grammar: for an output format, a required call or a strict tool."""
-    strict = tool_policy and (tool_policy.required or any(f.strict for f in tool_policy.tools))
-    return bool(answer or strict)
+    """Whether the reply needs a grammar: for an output format, or to bind or limit its calls."""
+    if answer or not tool_policy:
+        return bool(answer)
+    strict = any(tool.strict for tool in tool_policy.tools)
+    return strict or tool_policy.required or tool_policy.restricted
 
 
 class GrammarWriter:
     """Builds one request's grammar: any reasoning, then tool calls or the answer."""
 
-    def __init__(self, special_token: Callable[[str], int | None]) -> None:
-        """`special_token` finds the id of a marker that a grammar can't spell as text."""
-        self._special_token = special_token
-        self._rules = ["TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/"]
+    def __init__(self, special_token: Callable[[str], int | None], continued: bool = False) -> None:
+        """`special_token` finds the id of a marker that has a token of its own.
+
+        If the reply is `continued`, markers may also be spelled, as the client's text has them.
+        """
+        self._special_token, self._continued = special_token, continued
+        self._rules = ["TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/", r"ANY_SPACE: /[ \n\r\t]*/"]
 
     def write(
         self, answer: OutputFormat | None, tool_policy: ToolPolicy | None, thinking: Thinking
     ) -> str:
-        options = []
-        if tool_policy:
-            options = self._calls_or_text(tool_policy, free=not (answer or tool_policy.required))
-        if answer and not (tool_policy and tool_policy.required):
+        if tool_policy and tool_policy.required:
+            answer = None
+        free = bool(tool_policy and not (answer or tool_policy.required))
+        options = self._calls_or_text(tool_policy, free) if tool_policy else []
+        if answer:
             options.append(self._rule(answer.rule))
-        thought = ""
-        if thinking != "never":
-            thought = f"{self._up_to(END_THINK)} SPACE?"
-            if thinking == "may":
-                thought = f"({self._literal(THINK)} {thought})?"
+        thought = "" if thinking == "never" else f"{self._up_to(END_THINK)} SPACE?"
+        if thinking == "may":
+            opening = f"SPACE? {self._literal(THINK)}"  # GLM-4.5 writes a line break first.
+            if free and self._special_token(THINK) is None:
+                opening = self._rule(opening, "[lazy]")  # Or free text would swallow the tag.
+            # Whitespace must not commit a model to thinking, where the answer can bear it.
+            spaced = not free and (not answer or answer.is_json)
+            thought = f"({opening} {thought}{' | SPACE' * spaced})?"
         # Forcing is off: llguidance tokenizes forced text like a prompt, so text that spells a
         # special token would become that token.
         head = '%llguidance {"no_forcing": true}'
@@ -86,19 +101,28 @@ class GrammarWriter:
 
     def _calls_or_text(self, tool_policy: ToolPolicy, free: bool) -> list[str]:
         """Returns the alternatives for a reply with tools. `free` also allows plain text."""
+        form = tool_policy.format
+        if form.bare:
+            return self._bare_call_or_text(tool_policy, free)
+        opening = " | ".join(map(self._up_to if free else self._literal, form.starts))
+        first = (form.opening + form.head.partition("NAME")[0]).removeprefix(form.markers[0])
+        openings = [f"({opening}) {self._literal(first, form)}"]
+        if free:
+            openings += map(self._up_to, form.inner_starts)
+        return [f"({' | '.join(openings)}) {self._calls(tool_policy)}", *["TEXT"] * free]
+
+    def _bare_call_or_text(self, tool_policy: ToolPolicy, free: bool) -> list[str]:
         form, marker = tool_policy.format, tool_policy.format.markers[0]
-        if not form.bare:
-            opening = " | ".join(map(self._up_to if free else self._literal, form.starts))
-            return [f"({opening}) {self._calls(tool_policy)}", *["TEXT"] * free]
         # The marker is optional in this format, and the lexer never backtracks. So if the
         # alternative is JSON, a call is split into the same lexemes as JSON. If the alternative is
         # plain text, a call's head is one lexeme, and the text may not begin with it.
         heads, calls = [], []
         for function in tool_policy.tools:
-            head = " SPACE? ".join(map(_quoted, ("{", '"name"', ":", _quoted(function.name))))
+            head = _bare_head(function.name, "SPACE?")
             if free:
-                heads.append(f"SPACE? {_quoted(marker)}? {head}")
-                head = self._lexeme(heads[-1])
+                # The parser allows any amount of whitespace in a head.
+                heads.append(f"ANY_SPACE {_bare_head(function.name, 'ANY_SPACE')}")
+                head = self._lexeme(f"SPACE? {_quoted(marker)}? {head}")
             arguments = self._rule(_arguments(function))
             calls.append(f'{head} {_quoted(", " + form.head.rpartition(", ")[2])} {arguments} "}}"')
         call = self._rule(" | ".join(calls))
@@ -109,8 +133,8 @@ class GrammarWriter:
         return [f"({words}? {tag})? {call}" if self._special_token(marker) else call, words]
 
     def _calls(self, tool_policy: ToolPolicy) -> str:
-        """The grammar for everything that follows the format's first marker."""
-        form, marker = tool_policy.format, tool_policy.format.markers[0]
+        """The grammar for the calls, from the first one's name onwards."""
+        form = tool_policy.format
         before, after = form.head.split("NAME")
         named = self._rule(
             " | ".join(
@@ -119,10 +143,9 @@ class GrammarWriter:
             )
         )
         call = f"{named} {self._literal(form.tail, form)}"
-        first = self._literal((form.opening + before).removeprefix(marker), form)
         more = f"({self._literal(form.between + before, form)} {call})*"
         closing = self._literal(form.closing, form)
-        return f"{first} {call} {more if tool_policy.parallel else ''} {closing}"
+        return f"{call} {more if tool_policy.parallel else ''} {closing}"
 
     def _rule(self, body: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -135,22 +158,45 @@ class GrammarWriter:
         return name
 
     def _up_to(self, marker: str) -> str:
-        """The grammar for any text up to and including `marker`."""
-        if self._special_token(marker) is not None:
-            return f"TEXT? {self._literal(marker)}"
-        return self._rule(f"TEXT {self._literal(marker)}", "[lazy]")
+        """The grammar for any text up to and including `marker`.
+
+        The parser sees only text, so a marker that has a special token counts when spelled too.
+        """
+        spelled = self._rule(f"TEXT {_quoted(marker)}", "[lazy]")
+        token = self._special_token(marker)
+        return spelled if token is None else f"({spelled} | TEXT? <[{token}]>)"
 
     def _literal(self, text: str, form: ToolFormat | None = None) -> str:
         """The grammar for exactly `text`. Markers that are special tokens are matched by id."""
         markers = form.markers if form else (text,)
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))
-        tokens = (
-            (piece, self._special_token(piece) if piece in markers else None) for piece in pieces
-        )
-        return " ".join(_quoted(p) if token is None else f"<[{token}]>" for p, token in tokens)
+        return " ".join(self._marker(p) if p in markers else _quoted(p) for p in pieces)
+
+    def _marker(self, marker: str) -> str:
+        if (token := self._special_token(marker)) is None:
+            return _quoted(marker)
+        return f"(<[{token}]> | {_quoted(marker)})" if self._continued else f"<[{token}]>"
+
+
+def _bare_head(name: str, space: str) -> str:
+    """The grammar for the start of a JSON call, up to the end of its name."""
+
+    def spaced(*texts: str) -> str:
+        return f" {space} ".join(map(_quoted, texts))
+
+    typed = spaced('"type"', ":", '"function"', ",")
+    named = spaced('"name"', ":", _quoted(name))
+    return f'"{{" {space} ({typed} {space})? {named}'
 
 
 def _arguments(function: Tool) -> str:
+    if function.input_grammar is not None:
+        if len(function.input_grammar) > MAX_LARK_CHARACTERS:
+            message = f"the grammar of {function.name!r} has over {MAX_LARK_CHARACTERS} characters"
+            raise RequestError(message, "tools")
+        head = " SPACE? ".join(map(_quoted, ("{", '"input"', ":", '"')))
+        text = f"%lark {{\n{inside_json_string(function.input_grammar)}\n}}"
+        return f'{head} {text} "\\"" SPACE? "}}"'
     return f"%json {_quoted(arguments_schema(function))}"
 
 

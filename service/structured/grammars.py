@@ -1,36 +1,24 @@
 """Compiles grammars with llguidance, and follows them token by token."""
 
 import contextlib
-import functools
+import json
 import re
-import threading
 import time
 from collections.abc import Callable, Sequence, Set
 from concurrent import futures
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from tailrace.engine.errors import RequestError, one_line
+from tailrace.engine.errors import EngineError, RequestError, one_line
 from tailrace.service.structured.constraints import MAX_GRAMMAR_CHARACTERS
+from tailrace.service.structured.fitting import Fitter
+from tailrace.service.structured.given_text import GivenText
+from tailrace.service.structured.threads import Lane, ThreadPool, on_a_deep_stack
 from tailrace.service.text.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=2_000_000, verbose_errors=False)
 _PATIENCE_SECONDS = 0.005  # How long the engine waits for a mask before stepping without its row.
-# llguidance recurses along a schema's references, and running out of stack would end the process.
-_STACK_BYTES = 1 << 30
-_stack_size = threading.Lock()
-
-
-def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
-    """Runs `work` on a new thread, whose stack is freed when it ends."""
-    with futures.ThreadPoolExecutor(1) as thread:
-        with _stack_size:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                result = thread.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+_MASK_THREADS = 64  # It takes this many slow grammars at once to delay any other.
 
 
 def _cause(matcher: LLMatcher) -> str:
@@ -47,20 +35,21 @@ def _allows(mask: bytes, token: int) -> bool:
 class Matcher:
     """One choice's place in a grammar. It implements the engine's `Grammar`.
 
-    Masks are computed on the request's own thread, since some take seconds. llguidance's batched
-    fill returns only when every mask is done, so one slow grammar would stall all the others.
+    Masks are computed in the request's own lane of a thread pool, since some take seconds.
+    llguidance's batched fill returns only when every mask is done, so one slow grammar would stall
+    all the others.
     """
 
     def __init__(
         self,
         matcher: LLMatcher,
         allowed: bytes,
-        thread: futures.Executor,
+        lane: Lane,
         wake: Callable[[], None],
     ) -> None:
         self.error: str | None = None
         self.seconds = 0.0  # Spent on masks.
-        self._matcher, self._thread, self._wake = matcher, thread, wake
+        self._matcher, self._lane, self._wake = matcher, lane, wake
         self._mask: futures.Future[bytes] = futures.Future()
         self._mask.set_result(allowed)
         self._awaited_until = 0.0
@@ -83,15 +72,15 @@ class Matcher:
     def advance(self, *tokens: int) -> None:
         self._awaited_until = time.monotonic() + _PATIENCE_SECONDS
         try:
-            self._mask = self._thread.submit(self._follow, *tokens)
-        except RuntimeError:  # The interpreter is exiting with the engine still open.
+            self._mask = self._lane.submit(self._follow, *tokens)
+        except EngineError:  # The interpreter is exiting with the engine still open.
             self._mask = futures.Future()
 
     def masks_after(self, drafts: Sequence[int]) -> list[bytes]:
         masks, deadline = [self.allowed], time.monotonic() + _PATIENCE_SECONDS
         if self._quick and _allows(masks[0], drafts[0]):
-            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-                work = self._thread.submit(self._look_ahead, drafts, masks, deadline)
+            with contextlib.suppress(EngineError):  # The interpreter is exiting.
+                work = self._lane.submit(self._look_ahead, drafts, masks, deadline)
                 futures.wait([work], _PATIENCE_SECONDS)
         return masks[1:]
 
@@ -125,6 +114,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int]) -> None:
         """Builds the vocabulary's trie now, since doing so holds the GIL."""
         self._tokenizer = tokenizer
+        self._mask_threads = ThreadPool("tailrace-mask", _MASK_THREADS)
         self._vocabulary: LLTokenizer | str = "the model has no end token"
         try:
             if end_tokens:
@@ -136,6 +126,13 @@ class Grammars:
                 )
         except ValueError as error:
             self._vocabulary = one_line(error)
+        if not isinstance(self._vocabulary, str):
+            markers = {
+                added.content: token
+                for token, added in tokenizer.backend.get_added_tokens_decoder().items()
+                if token not in end_tokens and self._vocabulary.is_special_token(token)
+            }
+            self._given_text = GivenText(self._vocabulary, markers)
 
     def special_token(self, marker: str) -> int | None:
         token: int | None = self._tokenizer.backend.token_to_id(marker)
@@ -148,26 +145,46 @@ class Grammars:
     ) -> list[Matcher]:
         """One matcher for each of a request's choices. `wake` is called when a late mask is ready.
 
-        Copies of a matcher share a lexer, with its budget and its errors, so requests share none.
+        They start after `given`, the part of the reply with which the prompt ends. Copies of a
+        matcher share a lexer, with its budget and its errors, so requests share none. Raises
+        RequestError, or EngineError if a thread is needed and can't be started.
         """
-        matcher, allowed = self._compile(grammar, param)
-        thread = futures.ThreadPoolExecutor(1, "tailrace-mask")  # It ends with the last matcher.
-        return [Matcher(matcher.deep_copy(), allowed, thread, wake) for _ in range(count)]
+        matcher, allowed = self._compile(grammar, param, given)
+        lane = self._mask_threads.lane()
+        return [Matcher(matcher.deep_copy(), allowed, lane, wake) for _ in range(count)]
 
-    def _compile(self, grammar: str, param: str) -> tuple[LLMatcher, bytes]:
-        if isinstance(self._vocabulary, str):
-            message = f"this model's replies can't be constrained: {self._vocabulary}"
+    def _compile(self, grammar: str, param: str, given: str) -> tuple[LLMatcher, bytes]:
+        if isinstance(vocabulary := self._vocabulary, str):
+            message = f"this model's replies can't be constrained: {vocabulary}"
             raise RequestError(message, param)
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             message = f"`{param}` makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters"
             raise RequestError(message, param)
         try:
-            matcher = _on_a_deep_stack(
-                functools.partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=_LIMITS)
-            )
+            (grammar + given).encode()
         except UnicodeError:
             raise RequestError(f"`{param}` is not valid Unicode text", param) from None
-        allowed = matcher.compute_bitmask()  # Some faults show only now.
+        # llguidance recurses along a schema's references, and running out of stack would end the
+        # process.
+        matcher = on_a_deep_stack(lambda: _fit(grammar, param, vocabulary))
+        taken = self._given_text.consume(matcher, given)
+        allowed = matcher.compute_bitmask()
         if matcher.is_error():
-            raise RequestError(f"`{param}` can't be enforced: {_cause(matcher)}", param)
+            message = f"`{param}` can't be enforced after the text to continue: {_cause(matcher)}"
+            raise RequestError(message, param)
+        if taken < len(given):
+            excerpt = json.dumps(given[taken : taken + 40], ensure_ascii=False)
+            raise RequestError(
+                f"the text to continue does not fit `{param}`: {excerpt} can't follow its first "
+                f"{taken} characters",
+                param,
+            )
         return matcher, allowed
+
+
+def _fit(grammar: str, param: str, vocabulary: LLTokenizer) -> LLMatcher:
+    fitter = Fitter(grammar, param, _LIMITS)
+    if (matcher := fitter.compile(vocabulary)).is_error():
+        what = f"{culprit} in `{param}`" if (culprit := fitter.culprit()) else f"`{param}`"
+        raise RequestError(f"{what} can't be enforced: {_cause(matcher)}", param)
+    return matcher

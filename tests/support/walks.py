@@ -1,0 +1,63 @@
+"""Follows grammars without a model, over the tiny models' vocabulary of single bytes."""
+
+import json
+import random
+
+from tailrace.service.structured.constraints import GrammarWriter, OutputFormat
+from tailrace.service.structured.grammars import Grammars
+from tailrace.service.text.conversation import Tool, ToolPolicy
+from tailrace.service.text.tool_formats import HERMES
+
+END = 1
+
+
+class Walker:
+    def __init__(self, tokenizer):
+        self.grammars = Grammars(tokenizer, {END})
+        tokens = set(range(tokenizer.size)) - tokenizer.special
+        self._token_of = {tokenizer.token_bytes(token): token for token in sorted(tokens)}
+
+    def answer(self, schema, lenient=False):
+        answer = OutputFormat.json(schema, "response_format", lenient)
+        return GrammarWriter(self.grammars.special_token).write(answer, None, "never")
+
+    def call(self, schema, strict=None):
+        """The grammar for one required call."""
+        policy = ToolPolicy(HERMES, [Tool("f", None, schema, strict)], True, False)
+        return GrammarWriter(self.grammars.special_token).write(None, policy, "never")
+
+    def accepts(self, grammar, text, given=""):
+        (matcher,) = self.grammars.matchers(grammar, "response_format", 1, list, given)
+        for token in [*(self._token_of[bytes([byte])] for byte in text.encode()), END]:
+            if not int.from_bytes(matcher.allowed, "little") >> token & 1:
+                return False
+            matcher.advance(token)
+        return True
+
+    def texts(self, grammar, count, seed=0):
+        rng = random.Random(seed)
+        matchers = self.grammars.matchers(grammar, "response_format", count, list)
+        return [self._walk(matcher, rng) for matcher in matchers]
+
+    def values(self, schema, count, lenient=False):
+        return [json.loads(text) for text in self.texts(self.answer(schema, lenient), count)]
+
+    def arguments(self, schema, count):
+        calls = (text.removeprefix("<tool_call>") for text in self.texts(self.call(schema), count))
+        return [json.loads(call.removesuffix("</tool_call>"))["arguments"] for call in calls]
+
+    def _walk(self, matcher, rng):
+        """Takes random allowed bytes, with a liking for those that bring the end nearer."""
+        text = b""
+        while len(text) < 5000:
+            mask = int.from_bytes(matcher.allowed, "little")
+            assert mask, f"a dead end after {text}: {matcher.error}"
+            allowed = [byte for byte, token in self._token_of.items() if mask >> token & 1]
+            if mask >> END & 1 and (not allowed or rng.random() < 0.5):
+                return text.decode()
+            liked = [byte for byte in allowed if byte in b'"]},.@:']
+            if not liked or rng.random() < 0.5:
+                liked = [byte for byte in allowed if not byte.isspace()] or allowed
+            text += (byte := rng.choice(liked))
+            matcher.advance(self._token_of[byte])
+        raise AssertionError(f"no end after {text}")
