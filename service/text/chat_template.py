@@ -2,38 +2,55 @@
 
 import contextlib
 import inspect
-import json
+import logging
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
-from tailrace.service.bounded_json import load_json
 from tailrace.service.settings import read_text
+from tailrace.service.text.control_tokens import ControlTokens, Marker
 from tailrace.service.text.conversation import Conversation, Message, Tool, ToolCall
+from tailrace.service.text.fitting import Fold, TemplateTraits, Turn, fit, in_call_order
+from tailrace.service.text.reasoning_effort import Efforts
+from tailrace.service.text.stand_ins import StandIn
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import (
     DSML,
+    END_THINK,
     HERMES,
+    THINK,
     UNSUPPORTED,
     format_of,
 )
 
-Turn = dict[str, Any]
+_log = logging.getLogger(__name__)
+_PROBE, _OTHER_PROBE = "probe_text", "other_words"
+_QUESTION, _ANSWER = Message("user", ["?"]), Message("assistant", ["!"])
+_TOOL_ROLES = ("tool", "tool_response", "ipython", "observation", "function")
+# What may help when a template raises an error, which says nothing that a program could use.
+_CURES_FOR_ERRORS = set(Fold) - {Fold.NAMES, Fold.TOOLS, Fold.BARE_THOUGHTS}
 
-_PROBE = "probe_text"
-_USER_TURN = {"role": "user", "content": "?"}
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    """A chat's prompt."""
+
+    text: str
+    marked: str  # The same with the caller's text marked, for `ChatTemplate.encode`.
 
 
 class ChatTemplate:
-    """Renders a conversation into a prompt with the model's Jinja template.
+    """Renders a conversation with the model's Jinja template, and tokenizes the result.
 
-    At startup it renders sample chats, to find out whether the template lists tools, writes past
-    calls and accepts a system message. Whatever the template can't write is put into the messages'
-    text instead.
+    Every part of the conversation reaches the prompt, or the request is refused (`fitting.py`).
+    Only the template writes control tokens (`control_tokens.py`).
     """
 
     def __init__(
@@ -43,158 +60,208 @@ class ChatTemplate:
         given: str | None,
         trust_control_tokens: bool = False,
     ) -> None:
-        self._pretrained = pretrained = tokenizer.pretrained
+        self._tokenizer, self._pretrained = tokenizer, (pretrained := tokenizer.pretrained)
         path = Path(os.path.expanduser(given)) if given else folder / "chat_template.jinja"
         if given or (path.exists() and isinstance(pretrained.chat_template, str)):
             pretrained.chat_template = read_text(path)  # transformers keeps a byte-order mark.
         else:
             path = folder / "tokenizer_config.json"
         self.source: str | None = None
+        self._fault: str | None = "this model has no chat template"
+        self._traits = TemplateTraits(HERMES)
         if pretrained.chat_template or given:
-            self._check(path, strictly=bool(given))
+            self._fault = self._check(path, is_given=bool(given))
             self.source = pretrained.get_chat_template(tools=[])
 
-        self._own_format = format_of(self.source or "")
-        self.tool_format = self._own_format or (
-            UNSUPPORTED if DSML in (self.source or "") else HERMES
-        )
-        function = {"name": _PROBE, "description": "", "parameters": {"type": "object"}}
-        listing = self._try([_USER_TURN], tools=[{"type": "function", "function": function}])
-        self._lists_tools = bool(self._own_format) and _PROBE in listing
-        self._takes_system = _PROBE in self._try(
-            [{"role": "system", "content": _PROBE}, _USER_TURN]
-        )
-        # How the template wants a past call's arguments, or None if it doesn't write calls.
-        self._arguments: type | None = None
-        self._takes_parallel_calls = True
-        calls = [ToolCall("f", {_PROBE: 1})]
-        one, two = (Message("assistant", ["!"], tool_calls=calls * count) for count in (1, 2))
-        written = _PROBE if self.tool_format.tags else f'"{_PROBE}": 1'
-        for kind in (dict, str, None) if self._own_format else ():
-            self._arguments = kind
-            if written in self._try([_USER_TURN, self._turn(one)]):
-                break
-        self._takes_parallel_calls = bool(self._try([_USER_TURN, self._turn(two)]))
+        source = self.source or ""
+        own_format = format_of(source)
+        self.tool_format = own_format or (UNSUPPORTED if DSML in source else HERMES)
+        self._traits = replace(self._traits, tool_format=self.tool_format)
+        # Left to itself, a template in an unknown format would ask for calls that we can't parse.
+        self._first_folds = set() if own_format else {Fold.TOOLS, Fold.CALLS, Fold.RESULTS}
+        self._learn_traits(source)
+        self._efforts = Efforts(source, partial(self._try, [_QUESTION], add_generation_prompt=True))
+        self._controls: ControlTokens | None = None
+        if not (trust_control_tokens or self._fault):
+            plain = self._try([_QUESTION, _ANSWER, _QUESTION], add_generation_prompt=True)
+            plain += self._try([Message("system", ["."]), _QUESTION])
+            self._controls = ControlTokens(tokenizer, source, plain)
 
-    def render(self, chat: Conversation) -> str:
-        if self.source is None:
+    def render(self, chat: Conversation) -> Rendered:
+        if self._fault:
+            way_out = "use /v1/completions, or serve it with --chat-template FILE"
+            raise RequestError(f"{self._fault}; {way_out}", "messages")
+        tools = chat.tools if chat.tool_choice != "none" else ()
+        if tools and self.tool_format is UNSUPPORTED:
             raise RequestError(
-                "this model has no chat template; use /v1/completions, or serve it with "
-                "--chat-template FILE",
-                "messages",
+                "this model's chat template writes tool calls in DSML, which is not supported; "
+                "leave out `tools`, or serve it with another --chat-template",
+                "tools",
             )
-        turns = [self._turn(message) for message in chat.messages]
-        options = self._options(chat)
-        if not self._own_format:
-            turns = _tool_results_as_user_turns(turns)
-        if chat.tools and chat.tool_choice != "none":
-            if self.tool_format is UNSUPPORTED:
-                raise RequestError(
-                    "this model's chat template writes tool calls in DSML, which is not supported; "
-                    "leave out `tools`, or serve it with another --chat-template",
-                    "tools",
-                )
-            if self._lists_tools:
-                options["tools"] = [
-                    {"type": "function", "function": tool.definition()} for tool in chat.tools
-                ]
-            else:
-                self._describe_tools(chat.tools, turns)
+        messages, variables = list(in_call_order(chat.messages)), self._variables(chat)
+        if self._controls:
+            marker = self._controls.marker()
+            messages = [_marked(message, marker) for message in messages]
+            tools = [
+                Tool(*marker.data([t.name, t.description, t.parameters, t.strict])) for t in tools
+            ]
+            variables = {name: marker.data(value) for name, value in variables.items()}
         try:
-            return self._apply(turns, **options)
+            marked = self._apply(
+                messages, tools, self._folds(messages, tools, variables), variables
+            )
+        except RequestError:
+            raise
         except Exception as error:  # A template is a program, and may raise anything.
             message = f"the chat template refused these messages: {one_line(error)}"
-            raise RequestError(message, "messages") from None
+            raise RequestError(self._unmarked(message), "messages") from None
+        # Some templates open the thoughts whatever they are told.
+        unwanted = chat.reasoning_effort == "none" and not self._efforts.is_overridden(
+            chat.template_kwargs
+        )
+        if unwanted and chat.add_generation_prompt and marked[-100:].rstrip().endswith(THINK):
+            marked += f"\n{END_THINK}\n\n" if marked.endswith("\n") else END_THINK
+        return Rendered(self._unmarked(marked), marked)
 
-    def _apply(self, turns: list[Turn], **options: Any) -> str:
-        return str(self._pretrained.apply_chat_template(turns, tokenize=False, **options))
+    def encode(self, prompt: Rendered, add_special_tokens: bool, most: int) -> list[int]:
+        """Raises TooManyTokensError if the prompt has well over `most` tokens."""
+        encoder = self._controls or self._tokenizer
+        return encoder.encode(prompt.marked, "messages", add_special_tokens, most)
 
-    def _try(self, turns: list[Turn], **options: Any) -> str:
-        """Renders the turns, or returns an empty string if the template raises an error."""
+    def _unmarked(self, text: str) -> str:
+        return self._controls.unmarked(text) if self._controls else text
+
+    def _variables(self, chat: Conversation) -> dict[str, Any]:
+        parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
+        for name in chat.template_kwargs.keys() & {*parameters, "messages", "self"} - {"documents"}:
+            message = f"`chat_template_kwargs` may not set `{name}`"
+            raise RequestError(message, "chat_template_kwargs")
+        return self._efforts.variables(chat.reasoning_effort, chat.template_kwargs) | {
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+        }
+
+    def _folds(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
+    ) -> set[Fold]:
+        """Adds folds until a stand-in comes through whole."""
+        own_reasoning = self._traits.takes_reasoning or END_THINK in (self.source or "")
+        stand_in, folds = StandIn(messages, bool(tools), own_reasoning), set(self._first_folds)
+        while True:
+            try:
+                lost = stand_in.lost(
+                    self._apply(stand_in.messages, stand_in.tools, folds, variables)
+                )
+            except Exception:
+                lost, cures = [], _CURES_FOR_ERRORS
+            else:
+                if not lost:
+                    return folds
+                cures = {fold for piece in lost for fold in piece.cures}
+            if cures <= folds:
+                break
+            folds.add(next(fold for fold in Fold if fold in cures - folds))
+        if not lost:  # The template's complaint about the real messages is the useful one.
+            self._apply(messages, tools, self._first_folds, variables)
+            return folds
+        raise RequestError(f"the chat template has no place for {lost[0].place}", "messages")
+
+    def _apply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        folds: set[Fold],
+        variables: dict[str, Any],
+    ) -> str:
+        turns: list[Turn] = fit(messages, tools, folds, self._traits)
+        if tools and Fold.TOOLS not in folds:
+            listed = [{"type": "function", "function": tool.definition()} for tool in tools]
+            variables = variables | {"tools": listed}
+        return str(self._pretrained.apply_chat_template(turns, tokenize=False, **variables))
+
+    def _try(self, messages: Sequence[Message], **variables: Any) -> str:
+        """Renders the messages as they are, or returns "" if the template raises an error."""
         with contextlib.suppress(Exception):
-            return self._apply(turns, **options)
+            return self._apply(messages, (), set(), variables)
         return ""
 
-    def _check(self, path: Path, strictly: bool) -> None:
+    def _check(self, path: Path, is_given: bool) -> str | None:
+        """Returns why the template can't be used. One that was given by name stops the start."""
+        probe = [Message("user", [_PROBE])]
+        for needs_parts in (False, True):
+            self._traits = replace(self._traits, needs_parts=needs_parts)
+            if self._pretrained.chat_template and _PROBE in self._try(probe):
+                return None
+        self._traits = replace(self._traits, needs_parts=False)
         try:
-            text = self._apply([{"role": "user", "content": _PROBE}])
+            self._apply(probe, (), set(), {})
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"{path}, line {error.lineno}: {one_line(error)}") from None
         except Exception:
-            text = _PROBE  # A valid template may demand other turns, such as a system message.
-        if strictly and (_PROBE not in text or not self._pretrained.chat_template):
+            if self._pretrained.chat_template:
+                return None  # A valid template may demand other turns, such as a system message.
+        if is_given:
             raise StartupError(f"{path} is not a chat template: it never writes a user's message")
+        fault = "this model's chat template never writes a user's message"
+        _log.warning("%s, so chats will be refused", fault)
+        return fault
 
-    def _options(self, chat: Conversation) -> dict[str, Any]:
-        options = dict(chat.template_kwargs)
-        parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
-        for name in options.keys() & {*parameters, "messages", "self"} - {"documents"}:
-            message = f"`chat_template_kwargs` may not set `{name}`"
-            raise RequestError(message, "chat_template_kwargs")
-        if chat.reasoning_effort:
-            options.setdefault("reasoning_effort", chat.reasoning_effort)
-        options["add_generation_prompt"] = chat.add_generation_prompt
-        options["continue_final_message"] = chat.continue_final_message
-        return options
+    def _learn_traits(self, source: str) -> None:
+        """Renders sample chats, and keeps the first form of each thing that comes through."""
 
-    def _turn(self, message: Message) -> Turn:
-        role = "system" if message.role == "developer" else message.role
-        turn: Turn = {"role": role, "content": "".join(message.parts)}
-        optional = {
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "tool_call_id": message.tool_call_id,
+        def choose(name: str, values: Sequence[Any], chat: list[Message], written: str) -> bool:
+            before = self._traits
+            for value in values:
+                self._traits = replace(before, **{name: value})
+                if written in self._try(chat):
+                    return True
+            self._traits = before
+            return False
+
+        call = ToolCall("f", {_PROBE: 1}, "123456789", {_PROBE: 1})
+        asked = [_QUESTION, Message("assistant", tool_calls=[call])]
+        if not self._first_folds:
+            written = _PROBE if self.tool_format.tags else f'"{_PROBE}": 1'
+            if not choose("arguments_as_text", (False, True), asked, written):
+                self._first_folds.add(Fold.CALLS)
+            result = Message("tool", [_OTHER_PROBE], tool_call_id=call.id)
+            choose("tool_role", _TOOL_ROLES, [*asked, result], _OTHER_PROBE)
+
+        # A template may show only the latest thoughts, or only those before a call, or none.
+        thinks = [
+            [*asked[:1], replace(turn, reasoning=_OTHER_PROBE)] for turn in (_ANSWER, asked[1])
+        ]
+        if not any(choose("takes_reasoning", [True], chat, _OTHER_PROBE) for chat in thinks):
+            self._traits = replace(self._traits, takes_reasoning="reasoning_content" in source)
+
+        before: dict[Any, list[Message]] = {
+            "user": [],
+            "system": [],
+            "assistant": [_QUESTION],
+            "tool": asked,
         }
-        turn |= {key: value for key, value in optional.items() if value}
-        calls = message.tool_calls
-        if calls and self._arguments and (self._takes_parallel_calls or len(calls) == 1):
-            turn["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": _function(call, self._arguments)}
-                for call in calls
-            ]
-        elif calls:
-            pairs = ((call.name, _function(call, str)["arguments"]) for call in calls)
-            turn["content"] += "\n" * bool(turn["content"]) + self.tool_format.write(pairs)
-        return turn
-
-    def _describe_tools(self, tools: Sequence[Tool], turns: list[Turn]) -> None:
-        """Adds the tools' definitions to `turns`, for a template that doesn't list tools itself."""
-        listed = (json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
-        example = self.tool_format.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
-        text = "\n".join(
-            ["You can call these functions:", *listed, "To call one, reply in this form:", example]
-        )
-        if turns[0]["role"] == "system":
-            turns[0]["content"] += f"\n\n{text}"
-        elif self._takes_system:
-            turns.insert(0, {"role": "system", "content": text})
-        else:
-            turns[0]["content"] = f"{text}\n\n{turns[0]['content']}"
+        self._traits, roles = replace(self._traits, takes_parts=frozenset(before)), set()
+        for role, start in before.items():
+            turn = Message(
+                role,
+                ["first_part", "second_part"],
+                tool_call_id=call.id if role == "tool" else None,
+            )
+            text = self._try([*start, turn, *[_QUESTION] * (role == "system")])
+            # Some templates print the list itself.
+            if re.search(r"""first_part[^"']*second_part""", text):
+                roles.add(role)
+        self._traits = replace(self._traits, takes_parts=frozenset(roles))
 
 
-def _function(call: ToolCall, arguments_as: type) -> dict[str, Any]:
-    arguments = call.arguments or {}
-    if isinstance(arguments, dict) and arguments_as is str:
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    elif isinstance(arguments, str) and arguments_as is dict:
-        with contextlib.suppress(RequestError):  # Truncated JSON stays a string.
-            arguments = load_json(arguments.encode(errors="replace"))
-    return {"name": call.name, "arguments": arguments}
-
-
-def _tool_results_as_user_turns(turns: list[Turn]) -> list[Turn]:
-    """Turns tool results into user turns, for a template that has no tool role.
-
-    Consecutive results share one turn.
-    """
-    merged: list[Turn] = []
-    for before, turn in zip([_USER_TURN, *turns], turns, strict=False):
-        if turn["role"] != "tool":
-            merged.append(turn)
-            continue
-        result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-        if before["role"] == "tool":
-            merged[-1]["content"] += f"\n{result}"
-        else:
-            merged.append({"role": "user", "content": result})
-    return merged
+def _marked(message: Message, marker: Marker) -> Message:
+    is_reply = message.role == "assistant"
+    calls = [
+        ToolCall(*marker.data([call.name, call.arguments, call.id, call.parsed]))
+        for call in message.tool_calls
+    ]
+    name, reasoning, answers = marker.data([message.name, message.reasoning, message.tool_call_id])
+    parts = [marker.text(part, is_reply) for part in message.parts]
+    return replace(
+        message, parts=parts, name=name, reasoning=reasoning, tool_calls=calls, tool_call_id=answers
+    )

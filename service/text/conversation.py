@@ -1,10 +1,12 @@
 """A chat, independent of any API dialect. Dialects decode messages and tools into these types."""
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 from tailrace.engine.errors import RequestError
+from tailrace.service.bounded_json import load_json
 from tailrace.service.text.tool_formats import ToolFormat
 
 Schema = dict[str, Any]
@@ -22,10 +24,14 @@ class Tool:
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+    freeform: bool = False  # It takes one text, which the model writes as the argument `input`.
+    input_grammar: str | None = None  # For that text, in Lark's syntax.
 
     def definition(self) -> dict[str, Any]:
         """The JSON object that chat templates expect. Fields that were not given are left out."""
-        given = ((each.name, getattr(self, each.name)) for each in fields(self))
+        given = (
+            (key, getattr(self, key)) for key in ("name", "description", "parameters", "strict")
+        )
         return {name: value for name, value in given if value is not None}
 
 
@@ -34,8 +40,22 @@ class ToolCall:
     """A call that the assistant made in an earlier turn."""
 
     name: str
-    arguments: str | dict[str, Any] | None = None  # A string holds JSON, perhaps cut short.
+    arguments: str | dict[str, Any]  # As the client sent them. A string should hold JSON.
     id: str | None = None
+    parsed: dict[str, Any] | None = None  # The arguments, if they are a JSON object.
+
+    @classmethod
+    def of(cls, name: str, arguments: str | dict[str, Any] | None, call_id: str | None) -> Self:
+        parsed = arguments = arguments or {}
+        if isinstance(arguments, str):
+            with contextlib.suppress(RequestError):
+                parsed = load_json(arguments.encode(errors="replace"))
+        return cls(name, arguments, call_id, parsed if isinstance(parsed, dict) else None)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the arguments are no JSON object, as when `max_tokens` cut them short."""
+        return self.parsed is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +68,7 @@ class Message:
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None  # In a tool message, the call that it answers.
+    name_is_implied: bool = False  # A tool message's name is that of the call before it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +76,14 @@ class NamedTool:
     """A tool choice that demands exactly one call, to this tool."""
 
     name: str
+
+
+@dataclass(frozen=True, slots=True)
+class AllowedTools:
+    """A tool choice that leaves every tool in the prompt, but lets the reply call only these."""
+
+    names: Sequence[str]
+    required: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +103,7 @@ class Conversation:
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -87,11 +116,23 @@ class Conversation:
         if len({tool.name for tool in tools}) < len(tools):
             raise RequestError("two of the `tools` have the same name", "tools")
         if isinstance(choice, NamedTool):
-            if not (named := [tool for tool in tools if tool.name == choice.name]):
-                raise RequestError(f"`tools` has no {choice.name!r}", "tool_choice")
-            return ToolPolicy(tool_format, named, required=True, parallel=False)
+            return ToolPolicy(
+                tool_format, self._named([choice.name]), required=True, parallel=False
+            )
+        if isinstance(choice, AllowedTools):
+            allowed, parallel = self._named(choice.names), self.parallel_tool_calls
+            return ToolPolicy(
+                tool_format, allowed, choice.required, parallel, len(allowed) < len(tools)
+            )
         if choice == "required" and not tools:
             raise RequestError("`tool_choice` is required, but there are no `tools`", "tool_choice")
         if choice == "none" or not tools:
             return None
         return ToolPolicy(tool_format, tools, choice == "required", self.parallel_tool_calls)
+
+    def _named(self, names: Sequence[str]) -> list[Tool]:
+        by_name = {tool.name: tool for tool in self.tools}
+        for name in names:
+            if name not in by_name:
+                raise RequestError(f"`tools` has no {name!r}", "tool_choice")
+        return [by_name[name] for name in dict.fromkeys(names)]

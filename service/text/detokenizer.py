@@ -49,6 +49,10 @@ class StopFilter:
         self._stops = stops
         self._held = ""
 
+    def __contains__(self, text: str) -> bool:
+        """Whether `text`, give or take whitespace, is one of the stop strings."""
+        return any(stop.strip() == text for stop in self._stops)
+
     def add(self, text: str, final: bool, armed: bool = True) -> str:
         """Returns the text that is safe to send. Stop strings that end in it count if `armed`."""
         seen, text = len(self._held), self._held + text

@@ -24,11 +24,12 @@ class CallBegun:
 
     index: int
     name: str
+    freeform: bool = False  # Its arguments are the tool's one text, not JSON.
 
 
 @dataclass(slots=True)
 class CallArguments:
-    """More of the JSON arguments of the latest call."""
+    """More of the arguments of the latest call."""
 
     index: int
     text: str
@@ -36,7 +37,7 @@ class CallArguments:
 
 @dataclass(slots=True)
 class End:
-    """A choice's last event. The reason is "tool_calls" if it stopped after making a call."""
+    """A choice's last event. The reason is "tool_calls" if it stopped with every call whole."""
 
     reason: Literal["stop", "length", "tool_calls"]
 

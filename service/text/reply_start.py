@@ -1,7 +1,14 @@
-"""The state in which a prompt leaves its reply."""
+"""The state in which a prompt leaves its reply. The parser and the grammar both start from it."""
 
-from tailrace.service.text.conversation import Thinking
-from tailrace.service.text.tool_formats import END_THINK, THINK
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from tailrace.service.text.conversation import Thinking, ToolPolicy
+from tailrace.service.text.detokenizer import partial_match
+from tailrace.service.text.output_parser import OutputParser, ParserOptions, Unwrap
+from tailrace.service.text.scanner import SPACES
+from tailrace.service.text.tool_formats import END_RESPONSE, END_THINK, RESPONSE, THINK
 
 
 def thinking_after(template: str, prompt: str, constrained: bool) -> Thinking:
@@ -9,8 +16,91 @@ def thinking_after(template: str, prompt: str, constrained: bool) -> Thinking:
 
     A constrained reply may reason first only if the template mentions the think tags.
     """
-    ending = prompt[-100:].rstrip()
-    knows = THINK in template or END_THINK in template
+    ending, knows = prompt[-100:].rstrip(), _knows_thoughts(template)
     if knows and ending.endswith(THINK):
         return "has begun"
     return "never" if ending.endswith(END_THINK) or (constrained and not knows) else "may"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReplyStart:
+    """Where a chat's reply begins: what the template opened, and what the client wrote of it."""
+
+    thinking: Thinking  # The state before `given`.
+    given: str
+    constrained: bool
+    knows_thoughts: bool
+    unwrap: Unwrap
+
+    @classmethod
+    def of(cls, template: str, prompt: str, reply_so_far: str, constrained: bool) -> Self:
+        """`reply_so_far` is the assistant's message that the prompt leaves open, if any."""
+        before, given = prompt.removesuffix(reply_so_far), reply_so_far
+        thinking, knows = thinking_after(template, before, constrained), _knows_thoughts(template)
+        if not prompt.endswith(given) and END_THINK in given:  # The template rewrote the thoughts.
+            thinking, given = "has begun", END_THINK + given.rpartition(END_THINK)[2]
+        elif knows and thinking == "never" and given.lstrip(SPACES).startswith(THINK):
+            thinking = "may"  # Qwen3's template writes empty thoughts before those given.
+        elif before.endswith(END_THINK) and not constrained:
+            # The whitespace that follows thoughts is no part of the answer, whoever closed them.
+            thinking, given = "has begun", END_THINK + given
+        unwrap: Unwrap = "never"
+        if RESPONSE in template and END_RESPONSE in template:
+            unwrap = "always" if RESPONSE + END_RESPONSE in before else "after thoughts"
+        return cls(
+            thinking=thinking,
+            given=given,
+            constrained=constrained,
+            knows_thoughts=knows,
+            unwrap=unwrap,
+        )
+
+    def parser(
+        self, tool_policy: ToolPolicy | None, stops: Sequence[str], formatted: bool, verbatim: bool
+    ) -> OutputParser:
+        """A parser for one choice. `formatted` says that an output format binds the answer.
+
+        With `verbatim` it only finds where the answer starts, and leaves all markup in place.
+        """
+        stops_at_space = any(stop[0] in SPACES for stop in stops)
+        options = ParserOptions(
+            given=self.given,
+            constrained=self.constrained,
+            space_before_thoughts=self.knows_thoughts or not stops_at_space,
+            unwrap="never" if formatted or verbatim else self.unwrap,
+            keep_think_tags=verbatim,
+        )
+        return OutputParser(self.thinking, None if verbatim else tool_policy, options)
+
+    def for_grammar(self, tool_policy: ToolPolicy | None) -> tuple[Thinking, str]:
+        """Where the grammar starts, and the text that it must consume before the first token.
+
+        That text leaves out what no grammar binds: thoughts, and words before a call.
+        """
+        thinking, text = self.thinking, self.given
+        if thinking == "may" and text.lstrip(SPACES).startswith(THINK):
+            thinking = "has begun"
+        if thinking == "has begun":
+            thoughts, closed, text = text.partition(END_THINK)
+            if not (text := text.lstrip(SPACES)):
+                return thinking, closed or _unfinished(thoughts, [END_THINK])
+        elif THINK.startswith(text.lstrip(SPACES)):
+            return thinking, text
+        if self.unwrap != "never" and text.startswith(RESPONSE):
+            text = text.removeprefix(RESPONSE).lstrip(SPACES)
+        if tool_policy:
+            starts = tool_policy.format.starts
+            if found := [at for at in map(text.find, starts) if at >= 0]:
+                text = text[min(found) :]
+            elif tool_policy.required and not tool_policy.format.bare:
+                text = _unfinished(text, starts)
+        return "never", text
+
+
+def _knows_thoughts(template: str) -> bool:
+    return THINK in template or END_THINK in template
+
+
+def _unfinished(text: str, markers: Sequence[str]) -> str:
+    """The longest ending of `text` that begins one of `markers`."""
+    return text[min(partial_match(text, marker) for marker in markers) :]

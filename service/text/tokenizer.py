@@ -142,6 +142,11 @@ def _cut(text: str, near: int) -> tuple[int, bool]:
     return near, False
 
 
+def token_text(given: object) -> str:
+    """The tokenizer's files name a special token by its text, or by an object that holds it."""
+    return str(given.get("content") if isinstance(given, dict) else given)
+
+
 def _load(folder: Path, config: Any) -> Any:
     """Loads tokenizer.json as it is written, with any tokens that only the other files add.
 
@@ -159,10 +164,16 @@ def _load(folder: Path, config: Any) -> Any:
         token, rules = loaded.get(written["id"]), {rule: written[rule] for rule in _MATCHING}
         if token and any(getattr(token, rule) != value for rule, value in rules.items()):
             backend.add_tokens([AddedToken(token.content, special=token.special, **rules)])
-    # Files such as GPT-2's leave these names to the class.
+    # transformers may skip special_tokens_map.json, and GPT-2's files leave these names to a class.
+    mapped = folder / "special_tokens_map.json"
+    names = json.loads(mapped.read_bytes()) if mapped.exists() else {}
     for name in ("bos_token", "eos_token"):
+        if name in pretrained.init_kwargs:
+            continue
         token = getattr(config, f"{name}_id", None)
-        if name not in pretrained.init_kwargs and isinstance(token, int) and token in loaded:
+        if names.get(name) and backend.token_to_id(token_text(names[name])) is not None:
+            setattr(pretrained, name, token_text(names[name]))
+        elif isinstance(token, int) and token in loaded:
             setattr(pretrained, name, loaded[token].content)
     return pretrained
 

@@ -20,6 +20,12 @@ _TYPES = {
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
+def names_of(parameters: Schema) -> set[str]:
+    """The names of the arguments that the schema lists."""
+    properties = parameters.get("properties")
+    return set(properties) if isinstance(properties, dict) else set()
+
+
 def types_of(parameters: Schema, name: str) -> set[str]:
     """The JSON types that the schema allows for argument `name`, or none if it doesn't say.
 

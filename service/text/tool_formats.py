@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 THINK, END_THINK = "<think>", "</think>"
+RESPONSE, END_RESPONSE = "<response>", "</response>"  # Granite 3.3 wraps its answer in these.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,7 +17,7 @@ class Tags:
     after_key: str
     value: str = ""
     after_value: str
-    end: str
+    ends: tuple[str, ...]  # Any of these ends the arguments.
     padded: bool = False  # A value has a line break on either side.
 
 
@@ -45,6 +46,16 @@ class ToolFormat:
     @property
     def starts(self) -> tuple[str, ...]:
         return self.markers[: self.start_count]
+
+    @property
+    def inner_starts(self) -> tuple[str, ...]:
+        """A tag that also starts the calls, if the model leaves out the marker around it."""
+        return (self.tags.name,) if self.tags and self.tags.name not in self.starts else ()
+
+    @property
+    def ending(self) -> str:
+        """The last markup of a turn's calls, if any follows their JSON."""
+        return (self.closing or self.tail).rpartition("\n")[2].lstrip("}")
 
     @property
     def is_json(self) -> bool:
@@ -85,7 +96,7 @@ GRANITE = ToolFormat(
     punctuation="[,]",
 )
 
-_CALLS, _END_CALLS, _CALL, _END_CALL, _SEPARATOR = _DEEPSEEK_MARKERS = tuple(
+_CALLS, _END_CALLS, _CALL, _END_CALL, SEPARATOR = _DEEPSEEK_MARKERS = tuple(
     f"<\uff5ctool▁{words}\uff5c>"  # Full-width bars.
     for words in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
 )
@@ -93,7 +104,7 @@ DEEPSEEK_V3 = ToolFormat(
     name="deepseek-v3",
     markers=_DEEPSEEK_MARKERS,
     opening=_CALLS,
-    head=f"{_CALL}function{_SEPARATOR}NAME\n```json\n",
+    head=f"{_CALL}function{SEPARATOR}NAME\n```json\n",
     tail=f"\n```{_END_CALL}",
     between="\n",
     closing=_END_CALLS,
@@ -103,7 +114,7 @@ DEEPSEEK_V31 = ToolFormat(
     name="deepseek-v3.1",
     markers=_DEEPSEEK_MARKERS,
     opening=_CALLS,
-    head=f"{_CALL}NAME{_SEPARATOR}",
+    head=f"{_CALL}NAME{SEPARATOR}",
     tail=_END_CALL,
     between="",
     closing=_END_CALLS,
@@ -120,7 +131,7 @@ GLM_45 = ToolFormat(
         after_key="</arg_key>",
         value="<arg_value>",
         after_value="</arg_value>",
-        end="</tool_call>",
+        ends=("</tool_call>",),
     ),
 )
 GLM_47 = replace(GLM_45, name="glm-4.7", tail="</tool_call>", between="")
@@ -136,7 +147,7 @@ QWEN3_CODER = ToolFormat(
         key="<parameter=",
         after_key=">",
         after_value="</parameter>",
-        end="</function>",
+        ends=("</function>", "</tool_call>"),
         padded=True,
     ),
 )

@@ -2,8 +2,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tailrace import RequestError, StartupError
+from tailrace.service.openai.messages import conversation_of
 from tailrace.service.openai.requests import ChatRequest, parse
-from tailrace.service.openai.translate import conversation_of
 from tailrace.service.text import tool_formats
 from tailrace.service.text.chat_template import ChatTemplate
 from tailrace.service.text.reply_start import thinking_after
@@ -19,7 +19,9 @@ def opened(folder, given=None):
 
 
 def render(template, messages=HELLO, **fields):
-    return template.render(conversation_of(parse({"messages": messages, **fields}, ChatRequest)))
+    return template.render(
+        conversation_of(parse({"messages": messages, **fields}, ChatRequest))
+    ).text
 
 
 @pytest.fixture
@@ -32,9 +34,11 @@ def given(tiny, tmp_path):
     return given
 
 
-def test_text_parts_give_the_same_prompt_as_the_plain_string(tiny):
+def test_text_parts_are_joined_with_a_line_break(tiny):
     parts = [{"type": "text", "text": text} for text in ("hé", "llo")]
-    assert render(opened(tiny()), [{"role": "user", "content": parts}]) == render(opened(tiny()))
+    assert render(opened(tiny()), [{"role": "user", "content": parts}]) == render(
+        opened(tiny()), [{"role": "user", "content": "hé\nllo"}]
+    )
 
 
 def test_the_template_is_found_in_either_file_or_is_asked_for(tiny, tmp_path):

@@ -1,0 +1,281 @@
+"""Reads a reply's tool calls in one family's format, and emits their arguments as JSON."""
+
+import json
+import re
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from tailrace.service.text.conversation import ToolPolicy
+from tailrace.service.text.events import CallArguments, CallBegun
+from tailrace.service.text.freeform import FreeformInput
+from tailrace.service.text.scanner import SPACES, Parsing, Scanner
+from tailrace.service.text.tool_arguments import as_json, names_of, types_of
+from tailrace.service.text.tool_formats import SEPARATOR, Tags
+
+# Each space in this pattern stands for any run of whitespace.
+_JSON_HEAD = re.compile(
+    r'\{ (?:"type" : "function" , )?"name" : "([^"\\]+)" , "(?:arguments|parameters)" : '.replace(
+        " ", f"[{SPACES}]*"
+    )
+)
+_MARKED_HEAD = re.compile(
+    rf"(?:function{SEPARATOR})?([^\s<>]+)(?:{SEPARATOR})?\s*(?:```(?:json)?\s*)?"
+)
+_IN_NAME = re.compile(r'[^\s"\\<>]')
+_BARE_STARTS = ('{"name"', '{"type":"function"')
+_MAX_HEAD_CHARACTERS = 400
+
+
+@dataclass(slots=True)
+class _Nesting:
+    """Tracks the nesting depth of JSON, one of the scanner's pieces at a time."""
+
+    depth: int = 0
+    quoted: bool = False
+    escaped: bool = False
+
+    def add(self, piece: str) -> str:
+        if self.escaped:
+            self.escaped = False
+        elif self.quoted:
+            self.escaped, self.quoted = piece == "\\", piece != '"'
+        else:
+            self.quoted = piece == '"'
+            self.depth += (piece in ("{", "[")) - (piece in ("}", "]"))
+        return piece
+
+
+@dataclass(slots=True)
+class CallParser:
+    """The part of the output parser that knows the syntax of calls."""
+
+    scanner: Scanner
+    policy: ToolPolicy
+    constrained: bool  # A grammar binds the calls.
+    emit: Callable[[CallBegun | CallArguments], None]
+    count: int = 0
+    broken: bool = False  # The arguments of some call never ended.
+    _freeform: FreeformInput | None = None  # Of the current call.
+
+    def starts_bare(self) -> Parsing[bool]:
+        """Whether the text opens like a JSON call that has no marker before it."""
+        while self.policy.format.bare:
+            dense = re.sub(f"[{SPACES}]", "", self.scanner.text)
+            if dense.startswith(_BARE_STARTS):
+                return True
+            if self.scanner.final or not any(start.startswith(dense) for start in _BARE_STARTS):
+                break
+            yield
+        return False
+
+    def read(self, follows_call: bool) -> Parsing[str | None]:
+        """Reads one call and the markup before it. Returns None, or the text if it is no call."""
+        form, scanner = self.policy.format, self.scanner
+        skipped = yield from scanner.skip(*form.markers, *form.punctuation)
+        # Without its marker, text counts as a call only if it names one of the request's tools.
+        marked = any(start in skipped for start in form.starts)
+        text: str | None = ""
+        if form.is_json and scanner.text.startswith("{"):
+            text = yield from self._json_call(known_only=form.bare and not marked)
+        elif form.tags and skipped.rstrip().endswith(form.tags.name):
+            text = yield from self._tagged_call(form.tags, known_only=not marked)
+        elif not (form.is_json or form.tags) and skipped.rstrip().endswith(form.markers[2]):
+            text = yield from self._marked_call()
+        if text is None:
+            return None
+        if not follows_call:
+            return skipped + text
+        if not text:
+            scanner.drop_partial(form.markers)
+        if not (text or scanner.text):
+            return ""
+        # What follows the end of the calls is content again, even if it looks like punctuation.
+        ended = form.ending and form.ending in skipped
+        kept = skipped.rpartition(form.ending)[2] if ended else skipped * bool(text)
+        return kept.lstrip(SPACES) + text
+
+    def _knows(self, name: object) -> bool:
+        return any(name == tool.name for tool in self.policy.tools)
+
+    def _json_call(self, known_only: bool) -> Parsing[str | None]:
+        """Reads a call that is one JSON object."""
+        nesting, text = _Nesting(), ""
+        while (nesting.depth or not text) and (yield from self._more_json(nesting)):
+            opens = self.scanner.text[0] == "{" and nesting.depth == 1
+            head = _JSON_HEAD.fullmatch(text) if opens else None
+            if head and (not known_only or self._knows(head[1])):
+                yield from self._stream_arguments(head[1])
+                yield from self._close_object()
+                return None
+            text += nesting.add(self.scanner.pop_piece())
+        # The call could not be streamed: its keys came in another order, or its arguments were a
+        # string or were missing. A grammar binds no such call, so under one it is free text.
+        if self.constrained:
+            return text
+        try:
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+        name, given = call.get("name"), call.get("arguments", call.get("parameters"))
+        stray = call.keys() - {"name", "type", "id", "arguments", "parameters"}
+        if not isinstance(name, str) or (known_only and not self._knows(name)):
+            return text
+        if given is None and (known_only or stray):
+            return text
+        given = given if isinstance(given, str) else json.dumps(given or {}, ensure_ascii=False)
+        self._begin(*(part.encode(errors="replace").decode() for part in (name, given)))
+        return None
+
+    def _close_object(self) -> Parsing[None]:
+        """Skips what is left of a call's object after its arguments, unless it never closes."""
+        nesting, rest = _Nesting(depth=1), (yield from self.scanner.skip())
+        if self.scanner.text.startswith((",", "}")):
+            while nesting.depth and (yield from self._more_json(nesting)):
+                rest += nesting.add(self.scanner.pop_piece())
+        if nesting.depth:
+            self.scanner.unread(rest)
+
+    def _more_json(self, nesting: _Nesting) -> Parsing[bool]:
+        """Whether the JSON goes on. A marker outside its strings ends it, closed or not."""
+        if not (yield from self.scanner.more()):
+            return False
+        return nesting.quoted or not (yield from self.scanner.peek(*self.policy.format.markers))
+
+    def _stream_arguments(self, name: str) -> Parsing[None]:
+        nesting = _Nesting()
+        self._begin(name, "")
+        while (yield from self._more_json(nesting)):
+            self._add(nesting.add(self.scanner.pop_piece()))
+            if not nesting.depth:
+                return
+        self.broken = True
+
+    def _marked_call(self) -> Parsing[str | None]:
+        """Reads DeepSeek's form: a name between markers, then JSON arguments."""
+        text = ""
+        while len(text) < _MAX_HEAD_CHARACTERS and (yield from self.scanner.more()):
+            if self.scanner.text[0] == "{" and (head := _MARKED_HEAD.fullmatch(text)):
+                yield from self._stream_arguments(head[1])
+                return None
+            text += self.scanner.pop(1)
+        return text
+
+    def _tagged_call(self, tags: Tags, known_only: bool) -> Parsing[str | None]:
+        """Reads a call whose arguments are in tags."""
+        name = yield from self._name()
+        text = name + (yield from self.scanner.skip(*tags.after_name))
+        if not name or (known_only and not self._knows(name)):
+            return text
+        if self.scanner.text.startswith("{"):
+            yield from self._stream_arguments(name)
+        elif (yield from self.scanner.peek(tags.key, *tags.ends)):
+            self._begin(name, "{")
+            self.broken |= not (yield from self._tagged_arguments(tags, name))
+        else:
+            return text
+        return None
+
+    def _name(self) -> Parsing[str]:
+        name, scanner = "", self.scanner
+        while (
+            len(name) < _MAX_HEAD_CHARACTERS
+            and (yield from scanner.more())
+            and _IN_NAME.match(scanner.text)
+        ):
+            name += scanner.pop(1)
+        return name
+
+    def _tagged_arguments(self, tags: Tags, name: str) -> Parsing[bool]:
+        """Returns False if the reply ended inside the arguments. Their JSON then stays open."""
+        scanner = self.scanner
+        schemas = (f.parameters for f in self.policy.tools if f.name == name and f.parameters)
+        schema, comma = next(schemas, {}), ""
+        to_come = names_of(schema)
+        while (yield from scanner.take(tags.key)):
+            key = ""
+            self._add(f'{comma}"')
+            while not (yield from scanner.take(tags.after_key)):
+                scanner.drop_partial([tags.after_key])
+                if not scanner.text:
+                    return False
+                key += (character := scanner.pop(1))
+                self._add(_escaped(character))
+            self._add('": ')
+            to_come.discard(key)
+            if not (yield from self._tagged_value(tags, types_of(schema, key), to_come)):
+                return False
+            yield from scanner.skip()
+            comma = ", "
+        if not (yield from scanner.peek(*tags.ends)):
+            scanner.drop_partial([tags.key, *tags.ends])
+            if scanner.cut and not scanner.text:  # More arguments might have followed.
+                return False
+        self._add("}")
+        return True
+
+    def _tagged_value(self, tags: Tags, types: set[str], to_come: Container[str]) -> Parsing[bool]:
+        """Reads one argument's value. Returns False if the reply ended inside it.
+
+        A value that can only be a string is streamed. Any other is buffered, since its type is
+        known only at its end.
+        """
+        if tags.padded:
+            yield from self.scanner.take("\n")
+        else:
+            yield from self.scanner.skip()
+            if not (yield from self.scanner.take(tags.value)):
+                self.scanner.drop_partial([tags.value])
+        if types == {"string"}:
+            self._add('"')
+            whole = yield from self._read_value(tags, to_come, lambda t: self._add(_escaped(t)))
+            self._add('"' * whole)
+            return whole
+        pieces: list[str] = []
+        whole = yield from self._read_value(tags, to_come, pieces.append)
+        value = "".join(pieces)
+        self._add(as_json(value, types) if whole else value)
+        return whole
+
+    def _read_value(
+        self, tags: Tags, to_come: Container[str], keep: Callable[[str], None]
+    ) -> Parsing[bool]:
+        scanner = self.scanner
+        while True:
+            line_break = yield from scanner.take("\n")
+            if (yield from scanner.take(tags.after_value)):
+                keep("" if tags.padded else line_break)
+                return True
+            if (yield from self._left_unclosed(tags, to_come)):
+                return True
+            scanner.drop_partial([tags.after_value])
+            if not scanner.text:
+                return False
+            keep(line_break or scanner.pop_piece())
+
+    def _left_unclosed(self, tags: Tags, to_come: Container[str]) -> Parsing[bool]:
+        """Whether a value ends here without its closing tag. It may also just quote a tag."""
+        scanner = self.scanner
+        if (yield from scanner.peek(*tags.ends)):
+            following = yield from scanner.first_of(tags.after_value, tags.key)
+            return following == tags.key or not (following or scanner.cut)
+        if not (yield from scanner.take(tags.key)):
+            return False
+        key = yield from self._name()
+        is_next = key in to_come and bool((yield from scanner.peek(tags.after_key)))
+        scanner.unread(tags.key + key)
+        return is_next
+
+    def _begin(self, name: str, arguments: str) -> None:
+        freeform = any(tool.freeform and tool.name == name for tool in self.policy.tools)
+        self._freeform = FreeformInput() if freeform else None
+        self.emit(CallBegun(self.count, name, freeform))
+        self.count += 1
+        self._add(arguments)
+
+    def _add(self, arguments: str) -> None:
+        text = self._freeform.add(arguments) if self._freeform else arguments
+        self.emit(CallArguments(self.count - 1, text))
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]

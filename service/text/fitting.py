@@ -1,0 +1,208 @@
+"""Rewrites a conversation into the turns that a chat template can take, losing nothing.
+
+Templates drop what they don't know, and seldom say so. `ChatTemplate` finds out by rendering a
+stand-in for the conversation, and adds a `Fold` for each thing that did not come through.
+"""
+
+import enum
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from tailrace.service.text.conversation import Message, Tool, ToolCall
+from tailrace.service.text.tool_formats import END_THINK, THINK, ToolFormat
+
+Turn = dict[str, Any]
+
+
+class Fold(enum.Enum):
+    """A way to put something where every template has room for it. They are tried in this order."""
+
+    NAMES = enum.auto()  # A speaker's name goes before the text.
+    THOUGHTS = enum.auto()  # The current turn's reasoning goes before the text, in think tags.
+    BROKEN_CALLS = enum.auto()  # Calls whose arguments are no JSON object are written as text.
+    PARTS = enum.auto()  # Text parts are joined with line breaks.
+    LATE_SYSTEM = enum.auto()  # Leading system messages merge, and later ones become the user's.
+    TOOLS = enum.auto()  # The tools are described in the system message.
+    BUSY_CALLS = enum.auto()  # Calls beside text or other calls are written as text.
+    CALLS = enum.auto()  # All calls are written as text.
+    RESULTS = enum.auto()  # Tool results become user turns.
+    BARE_THOUGHTS = enum.auto()  # As THOUGHTS, but without the tags, which templates cut at.
+    ALTERNATE = enum.auto()  # Neighbouring turns of one role merge, and the user speaks first.
+    SYSTEM = enum.auto()  # The first system message becomes the user's too.
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateTraits:
+    """The forms in which one template wants what it does take."""
+
+    tool_format: ToolFormat
+    arguments_as_text: bool = False
+    tool_role: str = "tool"
+    takes_reasoning: bool = False
+    takes_parts: frozenset[str] = frozenset()  # The roles whose content may be a list.
+    needs_parts: bool = False  # It reads no plain string.
+
+
+def fit(
+    messages: Sequence[Message], tools: Sequence[Tool], folds: set[Fold], traits: TemplateTraits
+) -> list[Turn]:
+    """The turns to render. With Fold.TOOLS they describe `tools` too."""
+    now, earlier_folds = current_turn(messages), folds - {Fold.THOUGHTS, Fold.BARE_THOUGHTS}
+    fitted = [
+        _fold_fields(message, folds if index >= now else earlier_folds, traits)
+        for index, message in enumerate(messages)
+    ]
+    if Fold.RESULTS in folds:
+        fitted = _merge_runs(fitted, "tool", _as_result)
+        fitted = [replace(m, role="user") if m.role == "tool" else m for m in fitted]
+    if Fold.LATE_SYSTEM in folds:
+        fitted = _system_as_user(_merge_runs(fitted, "system"), start=1)
+    if tools and Fold.TOOLS in folds:
+        described = Message("system", [_describe(tools, traits.tool_format)])
+        first = fitted[:1] if fitted[0].role == "system" else []
+        fitted[: len(first)] = [_merged([*first, described])]
+    if Fold.SYSTEM in folds:
+        fitted = _system_as_user(fitted, start=0)
+    if Fold.ALTERNATE in folds:
+        fitted = _merge_runs(_merge_runs(fitted, "user"), "assistant")
+        start = int(fitted[0].role == "system")
+        if fitted[start : start + 1] and fitted[start].role == "assistant":
+            fitted.insert(start, Message("user"))
+    return [_turn(message, folds, traits) for message in fitted]
+
+
+def current_turn(messages: Sequence[Message]) -> int:
+    """The index after the user's last message."""
+    return max((i + 1 for i, message in enumerate(messages) if message.role == "user"), default=0)
+
+
+def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
+    """Sorts each run of tool results as the calls were made, since few templates write call ids.
+
+    A result keeps its `name` only if that says more than the call which it answers.
+    """
+    calls: Sequence[ToolCall] = ()
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        group = list(run)
+        if are_results:
+            place = {call.id: index for index, call in enumerate(calls) if call.id}
+            if len(place) == len(calls) and all(m.tool_call_id in place for m in group):
+                group.sort(key=lambda result: place[result.tool_call_id or ""])
+            called = {call.name for call in calls}
+            group = [replace(m, name_is_implied=m.name in called) for m in group]
+        yield from group
+        calls = group[-1].tool_calls
+
+
+def _fold_fields(message: Message, folds: set[Fold], traits: TemplateTraits) -> Message:
+    """Moves into a message's text whichever of its other fields the template would drop."""
+    role = "system" if message.role == "developer" else message.role
+    before = after = ""
+    bare = Fold.BARE_THOUGHTS in folds or role != "assistant"
+    if message.reasoning and (bare or Fold.THOUGHTS in folds or not traits.takes_reasoning):
+        tagged = f"{THINK}\n{message.reasoning}\n{END_THINK}"
+        before = f"{message.reasoning if bare else tagged}\n\n"
+        message = replace(message, reasoning=None)
+    if message.name and Fold.NAMES in folds and not message.name_is_implied:
+        before, message = f"{before}{message.name}: ", replace(message, name=None)
+    if message.tool_calls and _calls_become_text(message, bool(before), folds):
+        pairs = ((call.name, _as_text(call.arguments)) for call in message.tool_calls)
+        after = "\n" * any(message.parts) + traits.tool_format.write(pairs)
+        message = replace(message, tool_calls=())
+    parts = [before + _text(message) + after] if before or after else message.parts
+    return replace(message, role=role, parts=parts)
+
+
+def _calls_become_text(message: Message, has_prefix: bool, folds: set[Fold]) -> bool:
+    calls = message.tool_calls
+    return (
+        Fold.CALLS in folds
+        or message.role != "assistant"
+        or (Fold.BUSY_CALLS in folds and (len(calls) > 1 or has_prefix or any(message.parts)))
+        or (Fold.BROKEN_CALLS in folds and any(call.is_broken for call in calls))
+    )
+
+
+def _text(message: Message) -> str:
+    return "\n".join(message.parts)
+
+
+def _as_text(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _as_result(message: Message) -> Message:
+    name = None if message.name_is_implied else message.name
+    return Message("tool", [f"<tool_response>\n{_text(message)}\n</tool_response>"], name)
+
+
+def _merged(run: Sequence[Message], separator: str = "\n\n") -> Message:
+    """One message with all that the run holds, in the role of its last."""
+    if len(run) == 1:
+        return run[0]
+    texts = (f"{m.name}: {_text(m)}" if m.name else _text(m) for m in run)
+    reasoning = "\n\n".join(m.reasoning for m in run if m.reasoning) or None
+    calls = [call for m in run for call in m.tool_calls]
+    return Message(run[-1].role, [separator.join(filter(None, texts))], None, reasoning, calls)
+
+
+def _merge_runs(
+    messages: Sequence[Message], role: str, wrap: Callable[[Message], Message] | None = None
+) -> list[Message]:
+    merged: list[Message] = []
+    for run_role, run in groupby(messages, lambda message: message.role):
+        group = list(run)
+        if run_role == role:
+            group = [_merged([*map(wrap, group)], "\n") if wrap else _merged(group)]
+        merged += group
+    return merged
+
+
+def _system_as_user(messages: Sequence[Message], start: int) -> list[Message]:
+    """System messages from index `start` on join the user turns beside them."""
+    folded = list(messages[:start])
+    for joins, run in groupby(messages[start:], lambda m: m.role in ("system", "user")):
+        group = list(run)
+        if joins and any(message.role == "system" for message in group):
+            group = [replace(_merged(group), role="user")]
+        folded += group
+    return folded
+
+
+def _describe(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
+    listed = (json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
+    example = tool_format.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
+    return "\n".join(
+        ["You can call these functions:", *listed, "To call one, reply in this form:", example]
+    )
+
+
+def _turn(message: Message, folds: set[Fold], traits: TemplateTraits) -> Turn:
+    role = traits.tool_role if message.role == "tool" else message.role
+    turn: Turn = {"role": role, "content": _text(message)}
+    keeps_parts = message.role in traits.takes_parts and Fold.PARTS not in folds
+    if len(message.parts) > 1 and keeps_parts:
+        turn["content"] = [{"type": "text", "text": text} for text in message.parts]
+    elif traits.needs_parts:
+        turn["content"] = [{"type": "text", "text": turn["content"]}]
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        # Templates know it by any of these names.
+        **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning),
+        "tool_calls": [_call(call, traits) for call in message.tool_calls],
+    }
+    return turn | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: ToolCall, traits: TemplateTraits) -> dict[str, Any]:
+    arguments = call.arguments
+    if traits.arguments_as_text:
+        arguments = _as_text(arguments)
+    elif call.parsed is not None:
+        arguments = call.parsed
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,95 @@
+"""Damaged replies in each tool format: any split gives the same result, and no text is lost."""
+
+import json
+import random
+
+import pytest
+
+from tailrace.service.text.conversation import Tool, ToolPolicy
+from tailrace.service.text.events import CallBegun, Reasoning, Text
+from tailrace.service.text.output_parser import OutputParser, ParserOptions
+from tests.support.tools import WRITTEN
+
+every_format = pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
+# No format's syntax has these letters, so each one that the model writes must reach the client.
+PAYLOAD = "жщюяф"
+TOOLS = [Tool("ж", parameters={"properties": {"щ": {"type": "string"}, "ю": {"type": "array"}}})]
+
+
+def call_in(form):
+    if not (tags := form.tags):
+        return form.write([("ж", '{"щ": "я \\"ф", "ю": ["ф", {}]}')])
+    pad = "\n" * tags.padded
+    arguments = (
+        f"{tags.key}{key}{tags.after_key}{tags.value}{pad}{value}{pad}{tags.after_value}{pad}"
+        for key, value in (("щ", 'я "ф'), ("ю", '["ф", {}]'))
+    )
+    return form.write([("ж", "".join(arguments))])
+
+
+def damaged(form, rng):
+    call = call_in(form)
+    strays = [*form.markers, *form.punctuation, *'{}"\n <', *PAYLOAD, "</think>", "</response>"]
+    opening = rng.choice(["", "", "\n<think>я\n</think>\n", "<think>я</think><response>", "ф "])
+    text = opening + "".join(rng.choices([call, call, "\n", " я", "</response>"], k=3))
+    for _ in range(rng.randrange(4)):
+        at = rng.randrange(len(text) + 1)
+        text = text[:at] + rng.choice(["", *strays]) + text[at + rng.choice([0, 0, 1, 12]) :]
+    return text[: rng.randrange(len(text) + 1)] if rng.random() < 0.4 else text
+
+
+def parse(form, pieces, cut=False, given=""):
+    policy = ToolPolicy(form, TOOLS, required=False, parallel=True)
+    parser = OutputParser("may", policy, ParserOptions(given=given, unwrap="after thoughts"))
+    events = [event for piece in pieces for event in parser.add(piece, final=False)]
+    joined = []
+    for event in events + parser.add("", final=True, cut=cut):
+        if isinstance(event, CallBegun):
+            joined.append([CallBegun, event.name])
+        elif joined and joined[-1][0] is type(event):
+            joined[-1][1] += event.text
+        else:
+            joined.append([type(event), event.text])
+    return joined, parser.broken_call
+
+
+def payload(text):
+    return "".join(character for character in text if character in PAYLOAD)
+
+
+@every_format
+def test_any_split_gives_the_same_result_and_no_text_is_lost(form):
+    rng = random.Random(form.name)
+    for _ in range(250):
+        text, cut = damaged(form, rng), rng.random() < 0.5
+        joined, _ = whole = parse(form, [text], cut)
+        ends = sorted(rng.choices(range(len(text) + 1), k=6))
+        pieces = [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
+        assert parse(form, pieces, cut) == whole, text
+        assert parse(form, text, cut) == whole, text
+        assert payload("".join(part for _, part in joined)) == payload(text), text
+
+
+@every_format
+def test_a_call_that_is_cut_anywhere_is_whole_or_known_to_be_broken(form):
+    call, expected = call_in(form), {"щ": 'я "ф', "ю": ["ф", {}]}
+    for end in range(len(call) + 1):
+        joined, broken = parse(form, [call[:end]], cut=True)
+        if any(kind is CallBegun for kind, _ in joined) and not broken:
+            assert json.loads(joined[1][1]) == expected, call[:end]
+    assert ([kind for kind, _ in joined].count(CallBegun), broken) == (1, False)
+
+
+@every_format
+def test_a_reply_continued_from_any_point_adds_the_rest_and_repeats_no_words(form):
+    thoughts, words, call = "<think>я ф</think>\n", "ю <щ\n", call_in(form)
+    text = thoughts + words + call
+    (*_, begun, arguments), _ = parse(form, [text])
+    for at in range(len(text) + 1):
+        joined, broken = parse(form, [text[at:]], given=text[:at])
+        said = {kind: part for kind, part in joined if kind in (Reasoning, Text)}
+        assert said.get(Reasoning, "") == text[max(at, len("<think>")) : text.index("</think>")]
+        assert said.get(Text, "") == text[max(at, len(thoughts)) : len(thoughts + words) - 1]
+        calls = joined[len(said) :]
+        assert calls == [begun, arguments] or (at > text.rindex("]") - 3 and not calls)
+        assert not broken
