@@ -16,6 +16,7 @@ from tailrace.service.generation.output import Choice, Delta
 from tailrace.service.openai import logprobs
 from tailrace.service.openai.replies import (
     AssistantMessage,
+    CalledCustomTool,
     CalledFunction,
     ChatChoice,
     ChatCompletion,
@@ -93,8 +94,12 @@ class _Encoder(ABC, Generic[Chunk]):
         reply = self._source.reply
         prompt, completion = reply.prompt_tokens, reply.completion_tokens
         usage = Usage(prompt, completion, prompt + completion, PromptDetails(reply.cached_tokens))
-        if reply.speculative:
-            usage.completion_tokens_details = CompletionDetails(reply.accepted, reply.rejected)
+        if reply.speculative or reply.reasoning_tokens:
+            usage.completion_tokens_details = CompletionDetails(
+                reply.accepted if reply.speculative else UNSET,
+                reply.rejected if reply.speculative else UNSET,
+                reply.reasoning_tokens or UNSET,
+            )
         return usage
 
     def _prompt_logprobs(self, delta: Delta) -> list[Raw] | UnsetType:
@@ -168,6 +173,7 @@ class ChatEncoder(_Encoder[ChatCompletion]):
         super().__init__(
             body, source, "chat.completion.chunk" if body.stream else "chat.completion"
         )
+        self._in_custom_call: dict[int, bool] = {}  # By choice.
 
     def is_slow(self, delta: Delta) -> bool:
         return bool(delta.output.prompt_scores)
@@ -191,16 +197,14 @@ class ChatEncoder(_Encoder[ChatCompletion]):
                 case Reasoning():
                     reasoning += event.text
                 case CallBegun():
-                    function = CalledFunction(name=event.name, arguments="")
-                    call_id = f"call_{uuid.uuid4().hex[:24]}"
-                    calls.append(
-                        ToolCall(index=event.index, id=call_id, type="function", function=function)
-                    )
-                case CallArguments() if calls:
-                    calls[-1].function.arguments += event.text
+                    self._in_custom_call[written.index] = event.freeform
+                    calls.append(call := _empty_call(event.index, event.freeform, event.name))
+                    call.id = f"call_{uuid.uuid4().hex[:24]}"
+                    call.type = "custom" if event.freeform else "function"
                 case CallArguments():
-                    function = CalledFunction(arguments=event.text)
-                    calls.append(ToolCall(index=event.index, function=function))
+                    if not calls:
+                        calls.append(_empty_call(event.index, self._in_custom_call[written.index]))
+                    _extend(calls[-1], event.text)
                 case End():
                     written.finish_reason = event.reason
         written.delta = AssistantMessage(
@@ -226,6 +230,23 @@ class ChatEncoder(_Encoder[ChatCompletion]):
         return whole
 
 
+def _empty_call(index: int, custom: bool, name: str | UnsetType = UNSET) -> ToolCall:
+    if custom:
+        return ToolCall(index=index, custom=CalledCustomTool(name=name, input=""))
+    return ToolCall(index=index, function=CalledFunction(name=name, arguments=""))
+
+
+def _arguments(call: ToolCall) -> str:
+    return call.function.arguments if call.function else call.custom.input if call.custom else ""
+
+
+def _extend(call: ToolCall, text: str) -> None:
+    if call.function:
+        call.function.arguments += text
+    elif call.custom:
+        call.custom.input += text
+
+
 def _message(deltas: Sequence[AssistantMessage]) -> AssistantMessage:
     calls: list[ToolCall] = []
     for call in (call for delta in deltas for call in delta.tool_calls or ()):
@@ -233,7 +254,7 @@ def _message(deltas: Sequence[AssistantMessage]) -> AssistantMessage:
             calls.append(call)
             call.index = UNSET
         else:
-            calls[-1].function.arguments += call.function.arguments
+            _extend(calls[-1], _arguments(call))
     content = "".join([delta.content or "" for delta in deltas])
     reasoning = "".join([delta.reasoning_content or "" for delta in deltas])
     shown = None if calls and not content else content

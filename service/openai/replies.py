@@ -15,10 +15,11 @@ class PromptDetails(Struct):
 
 
 class CompletionDetails(Struct):
-    """Drafts, under speculation. Only the accepted ones are among `completion_tokens`."""
+    """Predictions are drafts, under speculation. Only accepted ones are in `completion_tokens`."""
 
-    accepted_prediction_tokens: int
-    rejected_prediction_tokens: int
+    accepted_prediction_tokens: int | UnsetType = UNSET
+    rejected_prediction_tokens: int | UnsetType = UNSET
+    reasoning_tokens: int | UnsetType = UNSET
 
 
 class Usage(Struct):
@@ -39,13 +40,22 @@ class CalledFunction(Struct, kw_only=True):
     arguments: str
 
 
+class CalledCustomTool(Struct, kw_only=True):
+    name: str | UnsetType = UNSET
+    input: str
+
+
 class ToolCall(Struct, kw_only=True):
-    """In a stream it has an `index`, and its id, type and name come only once."""
+    """Has `function` or `custom`.
+
+    In a stream it has an `index`, and its id, type and name come only once.
+    """
 
     index: int | UnsetType = UNSET
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
-    function: CalledFunction
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    function: CalledFunction | UnsetType = UNSET
+    custom: CalledCustomTool | UnsetType = UNSET
 
 
 class AssistantMessage(Struct):

@@ -1,10 +1,11 @@
-"""The schemas of request bodies. Null means unset, and unknown fields are ignored.
+"""The schemas of request bodies. Null means unset, and unknown fields are logged and ignored.
 
 The classes' names and docstrings appear in the OpenAPI document.
 """
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -14,23 +15,31 @@ from tailrace.engine.errors import RequestError
 from tailrace.service.text.conversation import Schema
 
 MAX_CHOICES = 2048  # Limits the number of prompts times `n`.
+_MAX_LOGGED_NAMES = 256
+
+_log = logging.getLogger(__name__)
+_logged_names: set[str] = set()
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+Stops = StopString | Annotated[list[StopString], Meta(max_length=256)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 ToolName = Annotated[str, Meta(max_length=256, pattern=r'^[^\s"\\<>]+$(?!\n)')]
 Choices = Annotated[list[str], Meta(min_length=1, max_length=10_000)]
 
 
 class JsonSchema(Struct):
     schema: Schema | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema: Schema | None = None  # Where llama.cpp's clients put it.
 
 
 class StructuredOutputs(Struct):
@@ -52,11 +61,11 @@ class Generation(Struct, kw_only=True):
     seed: int | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     max_tokens: Count | None = None
     min_tokens: Count | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=256)] | None = None
+    stop: Stops | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     ignore_eos: bool | None = None
     response_format: ResponseFormat | None = None
@@ -84,11 +93,20 @@ class _Request(Generation, kw_only=True):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     regex: str | None = None
+    # Other servers' names for other fields. If a request has both names, ours wins.
+    n_predict: Annotated[int, Meta(ge=-2, lt=2**31)] | None = None  # Below 0, there is no limit.
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count | None = None
+    repeat_penalty: RepetitionPenalty | None = None
+    stop_sequences: Stops | None = None
+    n_probs: int | None = None
+    cache_prompt: bool | None = None
 
 
 class ContentPart(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
 
 
 class PastFunction(Struct):
@@ -96,17 +114,27 @@ class PastFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
-# A tool call in an earlier assistant message.
+class PastCustomCall(Struct):
+    name: str
+    input: str
+
+
+# A tool call in an earlier assistant message. It has a `function` or a `custom`.
 class PastCall(Struct):
-    function: PastFunction
+    function: PastFunction | None = None
+    custom: PastCustomCall | None = None
     id: str | None = None
 
 
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for the same.
+    refusal: str | None = None
+    audio: None = None
+    function_call: PastFunction | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
 
@@ -118,21 +146,52 @@ class Function(Struct, omit_defaults=True):
     strict: bool | None = None
 
 
-class Tool(Struct):
+class Tool(Struct, tag_field="type", tag="function"):
     """Also a `tool_choice`, where only the name counts."""
 
-    type: Literal["function"]
     function: Function
 
 
+class InputGrammar(Struct):
+    syntax: Literal["regex", "lark"]
+    definition: str
+
+
+class InputFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+
+class Custom(Struct):
+    name: ToolName
+    description: str | None = None
+    format: InputFormat | None = None
+
+
+class CustomTool(Struct, tag_field="type", tag="custom"):
+    """A tool that takes one text. Also a `tool_choice`, where only the name counts."""
+
+    custom: Custom
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool | CustomTool], Meta(min_length=1, max_length=1024)]
+
+
+class AllowedToolChoice(Struct, tag_field="type", tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
-Tools = Annotated[list[Tool], Meta(max_length=1024)]
+Tools = Annotated[list[Tool | CustomTool], Meta(max_length=1024)]
+ToolChoice = Literal["auto", "none", "required"] | Tool | CustomTool | AllowedToolChoice
 
 
 class ChatRequest(_Request, kw_only=True):
     messages: Messages
     tools: Tools | None = None
-    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -153,6 +212,8 @@ class TokenizeRequest(Struct, kw_only=True):
     add_special_tokens: bool | None = None
     messages: Messages | None = None
     tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -198,4 +259,15 @@ def parse(fields: object, kind: type[T]) -> T:
         unset = value is None or (not value and name != "skip_special_tokens")
         if not (unset or value in harmless or hasattr(request, name)):
             raise RequestError(f"`{name}` is not supported here", name, "unsupported_parameter")
+    _log_unknown(name for name in fields if name not in _UNSUPPORTED and not hasattr(request, name))
     return request
+
+
+def _log_unknown(names: Iterable[str]) -> None:
+    """Logs each name once in the life of the process, up to a limit."""
+    for name in (name[:64] for name in names):
+        if len(_logged_names) >= _MAX_LOGGED_NAMES:
+            return
+        if name not in _logged_names:
+            _logged_names.add(name)
+            _log.info("an unknown request field is ignored", extra={"fields": {"field": name}})

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from tailrace.engine.errors import RequestError
 from tailrace.engine.sampling.params import Sampling
 from tailrace.service.generation.request import GenerationRequest, ModelDefaults, Prompt
 from tailrace.service.openai import requests
+from tailrace.service.openai.messages import conversation_of
 from tailrace.service.openai.requests import (
     MAX_CHOICES,
     Body,
@@ -17,13 +19,10 @@ from tailrace.service.openai.requests import (
 )
 from tailrace.service.structured.constraints import OutputFormat
 from tailrace.service.text.conversation import (
-    Conversation,
-    Message,
-    NamedTool,
     Schema,
-    Tool,
-    ToolCall,
 )
+
+T = TypeVar("T")
 
 _COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` on /v1/completions.
 
@@ -49,23 +48,9 @@ def translate_completion(
         request,
         input=_prompts(body),
         add_special_tokens=body.add_special_tokens is not False,
-        default_max_tokens=max(_COMPLETION_TOKENS, request.min_tokens),
-    )
-
-
-def conversation_of(body: ChatRequest) -> Conversation:
-    functions = (tool.function for tool in body.tools or ())
-    choice, continues = body.tool_choice or "auto", bool(body.continue_final_message)
-    opens = not continues if body.add_generation_prompt is None else body.add_generation_prompt
-    return Conversation(
-        messages=[_message(index, message) for index, message in enumerate(body.messages)],
-        tools=[Tool(f.name, f.description, f.parameters, f.strict) for f in functions],
-        tool_choice=choice if isinstance(choice, str) else NamedTool(choice.function.name),
-        parallel_tool_calls=body.parallel_tool_calls is not False,
-        add_generation_prompt=opens,
-        continue_final_message=continues,
-        reasoning_effort=body.reasoning_effort,
-        template_kwargs=body.chat_template_kwargs or {},
+        default_max_tokens=None
+        if _is_endless(body)
+        else max(_COMPLETION_TOKENS, request.min_tokens),
     )
 
 
@@ -76,25 +61,40 @@ def _common(body: Body, defaults: ModelDefaults, max_logprobs: int) -> Generatio
         top_k=defaults.top_k if body.top_k is None else max(0, body.top_k),
         top_p=defaults.top_p if body.top_p is None else body.top_p,
         min_p=defaults.min_p if body.min_p is None else body.min_p,
-        repetition_penalty=body.repetition_penalty or defaults.repetition_penalty,
+        repetition_penalty=body.repetition_penalty
+        or body.repeat_penalty
+        or defaults.repetition_penalty,
         frequency_penalty=body.frequency_penalty or 0.0,
         presence_penalty=body.presence_penalty or 0.0,
         logit_bias=tuple((body.logit_bias or {}).items()),
     )
+    n_predict = None if _is_endless(body) else body.n_predict
+    stop = body.stop or body.stop_sequences
     return GenerationRequest(
         input=(),
         n=body.n or 1,
         sampling=sampling,
-        seed=body.seed,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        min_tokens=body.min_tokens or 0,
-        stop=[body.stop] if isinstance(body.stop, str) else body.stop or (),
+        seed=None if body.seed == -1 else body.seed,
+        max_tokens=_first(
+            body.max_completion_tokens, body.max_tokens, body.max_new_tokens, n_predict
+        ),
+        min_tokens=_first(body.min_tokens, body.min_new_tokens) or 0,
+        stop=[stop] if isinstance(stop, str) else stop or (),
         stop_token_ids=body.stop_token_ids or (),
         ignore_eos=bool(body.ignore_eos),
         output_format=_output_format(body),
         logprobs=_logprobs(body, max_logprobs),
         prompt_logprobs=body.prompt_logprobs,
+        use_prefix_cache=body.cache_prompt is not False,
     )
+
+
+def _first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _is_endless(body: Body) -> bool:
+    return (body.n_predict or 0) < 0
 
 
 def _check_lengths(request: GenerationRequest, scoring: bool) -> None:
@@ -108,29 +108,31 @@ def _check_lengths(request: GenerationRequest, scoring: bool) -> None:
 
 def _logprobs(body: Body, most: int) -> int | None:
     """How many alternatives to list for each of the reply's tokens."""
-    for name in ("logprobs", "top_logprobs", "prompt_logprobs"):
+    for name in ("logprobs", "top_logprobs", "prompt_logprobs", "n_probs"):
         if type(value := getattr(body, name)) is int and not 0 <= value <= most:
             message = f"`{name}` is {value}, but must be from 0 to {most} (--max-logprobs)"
             raise RequestError(message, name)
     if body.logprobs is None or body.logprobs is False:
         if body.top_logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-        return None
-    return body.top_logprobs or (0 if body.logprobs is True else body.logprobs)
+        return (body.n_probs or None) if body.logprobs is None else None
+    return body.top_logprobs or ((body.n_probs or 0) if body.logprobs is True else body.logprobs)
 
 
 def _output_format(body: Body) -> OutputFormat | None:
     outputs = body.structured_outputs or StructuredOutputs()
     schema: Schema | None = None
+    lenient = False
     if (form := body.response_format) and form.type != "text":
-        schema = {"type": "object"}
-        if form.type == "json_schema":
-            if not form.json_schema or form.json_schema.schema is None:
-                raise RequestError("`json_schema.schema` is missing", "response_format")
-            schema = form.json_schema.schema
+        named = form.json_schema or requests.JsonSchema()
+        schema, lenient = _first(named.schema, form.schema), named.strict is False
+        if schema is None and form.type == "json_schema":
+            raise RequestError("`json_schema.schema` is missing", "response_format")
+        if form.type == "json_object":
+            schema = schema or {"type": "object"}
     any_object = {"type": "object"} if outputs.json_object else None
     fields: list[tuple[str, Any, Callable[[Any, str], OutputFormat]]] = [
-        ("response_format", schema, OutputFormat.json),
+        ("response_format", schema, partial(OutputFormat.json, lenient=lenient)),
         ("structured_outputs", outputs.json, OutputFormat.json),
         ("structured_outputs", any_object, OutputFormat.json),
         ("structured_outputs", outputs.regex, OutputFormat.regex),
@@ -146,24 +148,6 @@ def _output_format(body: Body) -> OutputFormat | None:
         message = f"a reply can have one constraint, but {names} set one"
         raise RequestError(message, formats[1].param)
     return formats[0] if formats else None
-
-
-def _message(index: int, message: requests.Message) -> Message:
-    at, content = f"messages[{index}]", message.content
-    if content is None and message.role != "assistant":
-        raise RequestError(f"{at} has no content", "messages")
-    if not isinstance(content, list):
-        parts = [content or ""]
-    elif any(part.type != "text" or part.text is None for part in content):
-        raise RequestError(f"{at}: only text parts with a `text` are supported", "messages")
-    else:
-        parts = [part.text or "" for part in content]
-    calls = [
-        ToolCall(c.function.name, c.function.arguments, c.id) for c in message.tool_calls or ()
-    ]
-    return Message(
-        message.role, parts, message.name, message.reasoning_content, calls, message.tool_call_id
-    )
 
 
 def _prompts(body: CompletionRequest) -> Sequence[Prompt]:

@@ -1,0 +1,103 @@
+"""Translates OpenAI's messages and tools into a `Conversation`."""
+
+from typing import Literal
+
+from tailrace.engine.errors import RequestError
+from tailrace.service.openai import requests
+from tailrace.service.openai.requests import ChatRequest
+from tailrace.service.text.conversation import (
+    AllowedTools,
+    Conversation,
+    Message,
+    NamedTool,
+    Schema,
+    Tool,
+    ToolCall,
+)
+
+
+def conversation_of(body: ChatRequest) -> Conversation:
+    continues = bool(body.continue_final_message)
+    opens = not continues if body.add_generation_prompt is None else body.add_generation_prompt
+    return Conversation(
+        messages=[
+            _message(f"messages[{index}]", message) for index, message in enumerate(body.messages)
+        ],
+        tools=[_tool(tool) for tool in body.tools or ()],
+        tool_choice=_tool_choice(body.tool_choice or "auto"),
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        add_generation_prompt=opens,
+        continue_final_message=continues,
+        reasoning_effort=body.reasoning_effort,
+        template_kwargs=body.chat_template_kwargs or {},
+    )
+
+
+def _message(at: str, message: requests.Message) -> Message:
+    content, role = message.content, message.role
+    if content is None and role not in ("assistant", "function"):
+        raise RequestError(f"{at} has no content", "messages")
+    parts = [_text(at, part) for part in content] if isinstance(content, list) else [content or ""]
+    if message.refusal:
+        parts = [*filter(None, parts), message.refusal]
+    calls = [_call(at, call) for call in message.tool_calls or ()]
+    if message.function_call:
+        calls.append(_call(at, requests.PastCall(message.function_call)))
+    reasoning = message.reasoning_content or message.reasoning
+    return Message(
+        "tool" if role == "function" else role,
+        parts,
+        message.name,
+        reasoning,
+        calls,
+        message.tool_call_id,
+    )
+
+
+def _text(at: str, part: requests.ContentPart) -> str:
+    text = {"text": part.text, "refusal": part.refusal}.get(part.type)
+    if text is None:
+        raise RequestError(f"{at}: only text parts with a `text` are supported", "messages")
+    return text
+
+
+def _call(at: str, call: requests.PastCall) -> ToolCall:
+    if call.function:
+        return ToolCall.of(call.function.name, call.function.arguments, call.id)
+    if call.custom:
+        return ToolCall.of(call.custom.name, {"input": call.custom.input}, call.id)
+    raise RequestError(f"a tool call of {at} has neither `function` nor `custom`", "messages")
+
+
+def _tool(tool: requests.Tool | requests.CustomTool) -> Tool:
+    if isinstance(tool, requests.Tool):
+        function = tool.function
+        return Tool(function.name, function.description, function.parameters, function.strict)
+    custom, text, lark = tool.custom, {"type": "string"}, None
+    if custom.format and custom.format.type == "grammar":
+        if not (grammar := custom.format.grammar):
+            raise RequestError(f"the format of {custom.name!r} has no `grammar`", "tools")
+        if grammar.syntax == "regex":
+            text["pattern"] = f"^(?:{grammar.definition})$"
+        else:
+            lark = grammar.definition
+            text["description"] = f"Text that follows this Lark grammar:\n{lark}"
+    parameters: Schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return Tool(
+        custom.name, custom.description, parameters, strict=True, freeform=True, input_grammar=lark
+    )
+
+
+def _tool_choice(
+    choice: requests.ToolChoice,
+) -> Literal["auto", "none", "required"] | NamedTool | AllowedTools:
+    if isinstance(choice, str):
+        return choice
+    if isinstance(choice, requests.AllowedToolChoice):
+        allowed = choice.allowed_tools
+        return AllowedTools([*map(_name, allowed.tools)], required=allowed.mode == "required")
+    return NamedTool(_name(choice))
+
+
+def _name(tool: requests.Tool | requests.CustomTool) -> str:
+    return tool.function.name if isinstance(tool, requests.Tool) else tool.custom.name
