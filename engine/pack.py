@@ -54,8 +54,9 @@ class _Recorder:
         self._files, self._bits, self._coding = files, bits, False
         self._kernels = CpuKernels(runnable_sets()[0], threads)
         # The matrices that `Packer.pack` is told to keep exact.
-        exact = [spec.names.positions, spec.mixture and spec.mixture.names.router]
-        exact += ["indexer.wk", "indexer.weights_proj"]
+        exact = [spec.names.positions, "indexer.wk", "indexer.weights_proj"]
+        if spec.mixture:
+            exact += [spec.mixture.names.router, spec.mixture.names.fused_router]
         self._exact = tuple(f".{name}.weight" for name in exact if name)
 
     def __contains__(self, name: str) -> bool:

@@ -16,7 +16,7 @@ from tailrace.engine.loading.reader import ModelReader
 from tailrace.engine.loading.sizing import Sizing
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.parallel.group import Group
-from tailrace.engine.parallel.handshake import describe_ranks
+from tailrace.engine.parallel.handshake import compare_weights, describe_ranks
 from tailrace.engine.parallel.layers import RankParallelism
 from tailrace.engine.parallel.lockstep import Leader
 from tailrace.engine.runner.runner import Runner
@@ -116,6 +116,8 @@ def _load(
         sizing.vocab,
     )
     resolved |= reader.resolved
+    if group:
+        compare_weights(group, checkpoint, reader.fingerprint())
 
     def fit(memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
         return _agreed(group, *sizing.fit(memory)) if group else sizing.fit(memory)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,13 +63,23 @@ class Checkpoint:
         digest: str | None = None,
         revision: str | None = None,
     ) -> None:
-        """With a `digest`, `model` must be the package that has that digest."""
+        """With a `digest`, `model` must be the package that has that digest.
+
+        `revision` is a branch, tag or commit on the hub.
+        """
         self.phases = phases or Phases()
         local = Path(os.path.expanduser(model))
         if local.is_file():
             raise StartupError(f"{model} is a file; give the folder that holds config.json")
-        hub = self._repository = None if local.is_dir() else Repository(model, self.phases)
-        self.location = hub.download([*METADATA_FILES, _INDEX, MANIFEST, MARKER]) if hub else local
+        if revision and local.is_dir():
+            raise StartupError(
+                f"--revision {revision} chooses among a hub model's commits, but {model} is a "
+                "folder; drop the flag"
+            )
+        hub = None if local.is_dir() else Repository(model, self.phases, revision or None)
+        small = [*METADATA_FILES, _INDEX, MANIFEST, MARKER]
+        self._repository, self.location = hub, hub.snapshot(small, _has_weights) if hub else local
+        self.commit = self.location.name if hub else None
         self.folder = self.location  # Where the METADATA_FILES are to be read.
         self.package: Package | None = None
         if looks_sealed(self.location):
@@ -110,6 +121,9 @@ class Checkpoint:
     def _read_config(self, model: str) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")
         self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
+        # Not the config class's default, which is another model's token.
+        self._end_tokens = ids = _token_ids(raw.get("eos_token_id"), path)
+        raw["eos_token_id"] = ids[0] if len(ids) == 1 else ids or None
         self.family = raw.pop("model_type", None)
         if self.family == "deepseek_v4":
             raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
@@ -151,11 +165,12 @@ class Checkpoint:
 
     def end_tokens(self) -> set[int]:
         """The EOS ids in config.json and generation_config.json. The tokenizer may add one."""
-        found = [self.config.eos_token_id]
-        if (path := self.folder / "generation_config.json").exists():
-            found.append(read_json(path).get("eos_token_id"))
-        lists = (ids if isinstance(ids, list) else [ids] for ids in found)
-        return {token for ids in lists for token in ids if isinstance(token, int)}
+        generation = self.metadata(name := "generation_config.json")
+        return {*self._end_tokens, *_token_ids(generation.get("eos_token_id"), self.folder / name)}
+
+    def metadata(self, name: str) -> dict[str, Any]:
+        """One of the JSON `METADATA_FILES`, which is empty if the model has no such file."""
+        return read_json(path) if (path := self.folder / name).exists() else {}
 
     def tensors(self, whole: bool = True) -> TensorFiles | Package:
         """Opens the weights. A package's files are hashed up front only if read `whole`."""
@@ -168,12 +183,10 @@ class Checkpoint:
 
     def files(self) -> TensorFiles:
         """Downloads the weights if need be. As in transformers, a whole file beats an index."""
-        index = None
-        if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
-            index = self._read_index()
+        index = _read_index(self.folder)
         files = sorted(set(index.values())) if index else [_WEIGHTS]
         if self._repository:
-            self._repository.download(files, revision=self.folder.name)
+            self._repository.download_weights(files, self.folder)
         for file in files:
             if not (self.folder / file).is_file():
                 cause = f"{_INDEX} lists it" if index else "only safetensors weights are served"
@@ -181,11 +194,33 @@ class Checkpoint:
         paths = {name: self.folder / file for name, file in index.items()} if index else None
         return TensorFiles([self.folder / file for file in files], paths, self.fp8_block)
 
-    def _read_index(self) -> dict[str, str]:
-        index = read_json(self.folder / _INDEX).get("weight_map")
-        if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
-            raise StartupError(f"{self.folder / _INDEX} has no weight_map from tensors to files")
-        return index
+
+def _read_index(folder: Path) -> dict[str, str] | None:
+    if (folder / _WEIGHTS).exists() or not (folder / _INDEX).exists():
+        return None
+    index = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
+        raise StartupError(f"{folder / _INDEX} has no weight_map from tensors to files")
+    return index
+
+
+def _has_weights(folder: Path) -> bool:
+    if looks_sealed(folder):  # A package's weights are kept elsewhere.
+        return True
+    index = _read_index(folder)
+    return all((folder / file).exists() for file in (set(index.values()) if index else [_WEIGHTS]))
+
+
+def _token_ids(given: object, path: Path) -> list[int]:
+    """Reads an `eos_token_id`. Some files write a number as "2" or 2.0."""
+    items = given if isinstance(given, list) else [given]
+    texts = [str(item).removesuffix(".0") for item in items if item is not None]
+    if not all(re.fullmatch("-?[0-9]{1,18}", text) for text in texts):
+        raise StartupError(
+            f"eos_token_id in {path} is {json.dumps(given)[:80]}, but must be a token's id or a "
+            "list of ids"
+        )
+    return [int(text) for text in texts]
 
 
 def _fp8_block(quantization: object) -> tuple[int, int] | None:

@@ -1,22 +1,31 @@
 """Fetches a model's files from the Hugging Face hub, or finds them in its cache."""
 
+import contextlib
+import logging
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import (
+    GatedRepoError,
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from tqdm import tqdm
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.telemetry.records import Phases
 
+_log = logging.getLogger(__name__)
 _HUB_SECONDS = 10
+# Other programs cache a model without these, since they have alternatives. If the alternative is
+# missing too, its reader says so.
+_SPARE = ("vocab.json", "merges.txt", "tokenizer.model", "model.safetensors.index.json")
 
 
 class DownloadError(StartupError):
@@ -26,8 +35,35 @@ class DownloadError(StartupError):
 class Repository:
     """One model on the hub. If the hub does not answer, its files are taken from the cache."""
 
-    def __init__(self, name: str, phases: Phases) -> None:
+    def __init__(self, name: str, phases: Phases, revision: str | None = None) -> None:
         self._name, self._phases, self._offline = name, phases, False
+        self._revision = revision
+        # A ref of our own in the cache, to the last commit whose weights were fetched.
+        self._served_ref = f"tailrace/{revision or 'main'}"
+
+    def snapshot(self, files: list[str], has_weights: Callable[[Path], bool]) -> Path:
+        """Fetches `files` at the revision. The folder is named for the commit.
+
+        Looking at a newer commit moves the cache's branch before any weights have come. So without
+        the hub, a commit that lacks them gives way to the one that was last served.
+        """
+        try:
+            folder = self.download(files, self._revision)
+        except DownloadError:
+            if self._offline and (served := self._last_served(files)):
+                return served
+            raise
+        if self._offline and not has_weights(folder):
+            return self._last_served(files) or folder
+        return folder
+
+    def download_weights(self, files: list[str], snapshot: Path) -> None:
+        self.download(files, snapshot.name)
+        ref = snapshot.parent.parent / "refs" / self._served_ref
+        if snapshot.parent.name == "snapshots" and self._revision != snapshot.name:
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(snapshot.name)
 
     def download(
         self, files: list[str], revision: str | None = None, into: Path | None = None
@@ -50,6 +86,18 @@ class Repository:
             raise DownloadError(f"{self._name} could not be stored: {one_line(error)}") from None
         return into if self._offline else self.download(files, snapshot.name, into)
 
+    def _last_served(self, files: list[str]) -> Path | None:
+        try:
+            folder = self.download(files, self._served_ref)
+        except DownloadError:
+            return None
+        _log.warning(
+            "the hub is out of reach, and only part of the newest %s is cached; using commit %s",
+            self._name,
+            folder.name,
+        )
+        return folder
+
     def _fetch(self, files: list[str], revision: str | None, into: Path | None) -> Path:
         name = self._name
         try:
@@ -57,7 +105,7 @@ class Repository:
             folder = huggingface_hub.snapshot_download(
                 name,
                 revision=revision,
-                allow_patterns=files,
+                allow_patterns=[file for file in files if not (self._offline and file in _SPARE)],
                 local_files_only=self._offline,
                 local_dir=into,
                 tqdm_class=_reporting_to(self._phases) if self._phases.shows_progress else None,
@@ -67,13 +115,30 @@ class Repository:
         except LocalEntryNotFoundError as error:
             answer = f"failed: {one_line(error.__cause__ or error)}"
             hub = "is out of reach" if self._offline else answer
+            if huggingface_hub.constants.HF_HUB_OFFLINE:
+                hub = "is not asked, since HF_HUB_OFFLINE is set"
+            at = f" at --revision {self._revision}" if self._revision else ""
+            # The client gives the snapshot's path if the cache has a part of it.
+            whole = " whole" if hasattr(error, "snapshot_path") else ""
             raise DownloadError(
-                f"{name} is not a folder or in the cache, and the hub {hub}"
+                f"{name}{at} is not a folder or{whole} in the cache, and the hub {hub}"
+            ) from None
+        except RevisionNotFoundError:
+            raise DownloadError(
+                f"{name} has no branch, tag or commit {revision!r}; mend or drop --revision"
+            ) from None
+        except GatedRepoError:
+            token = "set HF_TOKEN to a token of that account"
+            if huggingface_hub.get_token():
+                token = "check that HF_TOKEN belongs to that account and may read gated models"
+            raise DownloadError(
+                f"{name} is gated: accept its licence at "
+                f"{huggingface_hub.constants.ENDPOINT}/{name}, and {token}"
             ) from None
         except RepositoryNotFoundError:
             raise DownloadError(
                 f"{name} is not a folder, and the hub has no such model that you may read; "
-                "for a private or gated one, set HF_TOKEN"
+                "for a private one, set HF_TOKEN"
             ) from None
         except Exception as error:  # The hub client's transports raise many kinds.
             raise DownloadError(
@@ -88,7 +153,8 @@ def _reporting_to(phases: Phases) -> Any:
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*args, **options)
             counters.extend([self] * (options.get("unit") == "B"))
 
         def update(self, n: float | None = 1) -> None:
@@ -104,5 +170,6 @@ def _hub_answers(name: str) -> bool:
     try:
         huggingface_hub.model_info(name, timeout=_HUB_SECONDS)
     except Exception as error:
-        return getattr(error, "response", None) is not None
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        return status is not None and status < 500 and status != 429
     return True

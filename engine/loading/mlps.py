@@ -47,9 +47,10 @@ class MlpLoader:
 
     def _mixture(self, at: Packer, mixture: MixtureSpec) -> Mixture:
         names, shape, routing = mixture.names, mixture.shape, mixture.routing
-        router = at.pack(at.linear(names.router, shape.count, shape.hidden), exact=True)
+        found = names.fused_router if f"{names.fused_router}.weight" in at else names.router
+        router = at.pack(at.linear(found, shape.count, shape.hidden), exact=True)
         if routing.sigmoid:
-            bias = at.vector(f"{names.router}.e_score_correction_bias", shape.count)
+            bias = at.vector(f"{found}.e_score_correction_bias", shape.count)
             routing = replace(routing, bias=bias)
         own = self.shard.experts, self.shard.expert_channels
         read = partial(_experts, at, mixture, *own)
@@ -86,17 +87,16 @@ def _experts(
 ) -> Iterator[tuple[Linear, Linear]]:
     names, shape, dtype, own = mixture.names, mixture.shape, at.files.dtype, scaled(channels)
     count, hidden, width = shape.count, shape.hidden, shape.intermediate
+    stacked = f"{names.fused}.gate_up_proj", f"{names.fused}.down_proj"
+    if not (fused := stacked[0] in at):
+        stacked = f"{names.expand[0]}.weight", f"{names.reduce}.weight"
     for expert in experts:
-        if "{}" in names.reduce:
+        if "{}" in names.reduce and not fused:
             parts = [name.format(expert) for name in names.expand]
             expand = at.joined(parts, [width] * 2, hidden, False, [own] * 2).weight
             reduce = at.linear(names.reduce.format(expert), hidden, width, columns=own).weight
         else:
             one, rows = slice(expert, expert + 1), chosen_rows([width] * 2, [own] * 2)
-            (expand,) = at.read(
-                f"{names.expand[0]}.weight", count, 2 * width, hidden, part=(one, rows)
-            )
-            (reduce,) = at.read(
-                f"{names.reduce}.weight", count, hidden, width, part=(one, ALL, own)
-            )
+            (expand,) = at.read(stacked[0], count, 2 * width, hidden, part=(one, rows))
+            (reduce,) = at.read(stacked[1], count, hidden, width, part=(one, ALL, own))
         yield Linear(expand.to(dtype)), Linear(reduce.to(dtype))

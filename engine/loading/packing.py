@@ -34,13 +34,16 @@ class Packer:
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         return self.files.read(self.at + name, *shape, part=part)
 
+    def __contains__(self, name: str) -> bool:
+        return self.at + name in self.files
+
     def require_absent(self, name: str) -> None:
         """Refuses a tensor that the config has no place for. Ignoring it would change the model."""
-        if self.at + name in self.files:
+        if name in self:
             raise StartupError(f"the checkpoint has {self.at}{name}, but its config has none")
 
     def vector(self, name: str, width: int) -> Tensor:
-        # A copy, since the tensor may be a view that keeps its whole file mapped.
+        # A copy, since the tensor may be a view of a larger one, or be changed in place.
         return self.read(name, width).to(self.kernels.device, torch.float32, copy=True)
 
     def linear(

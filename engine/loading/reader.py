@@ -6,7 +6,7 @@ from tailrace.engine.devices import ComputeDevice
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.draft import NO_PREDICTOR, in_draft_model
-from tailrace.engine.loading.tensors import RandomTensors
+from tailrace.engine.loading.tensors import RandomTensors, TensorFiles
 from tailrace.engine.loading.weights import WeightLoader
 from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.models.decoder import Decoder
@@ -45,6 +45,10 @@ class ModelReader:
         self.dtype = self._tensors.dtype
         self.precision = self._name_precision()
         self._kernels = device.kernels(self.dtype)
+
+    def fingerprint(self) -> str | None:
+        """Identifies a checkpoint's weights. A package has its digest, and random ones a seed."""
+        return self._tensors.fingerprint() if isinstance(self._tensors, TensorFiles) else None
 
     def read(self, context: int) -> tuple[Decoder, Decoder | None]:
         """The model, and its draft model or its multi-token-prediction layer."""

@@ -1,24 +1,24 @@
 """Reads tensors from a checkpoint's safetensors files, or generates random ones."""
 
+import hashlib
 import math
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.errors import StartupError
+from tailrace.engine.loading.weight_file import Stored, WeightFile
 from tailrace.engine.models.sources import Part
 from tailrace.engine.models.spec import Names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SCALES = "_scale_inv"  # The suffix that names an FP8 matrix's scales.
-_BYTES_PER_ENTRY = 1 << 14  # Reading this much takes about as long as parsing a header's entry.
+# A fingerprint covers every byte of a model up to this size. Of a larger one it takes samples.
+_FINGERPRINT_BYTES, _SAMPLE_BYTES = 64 << 20, 4096
 
 
 class RandomTensors:
@@ -42,26 +42,6 @@ class RandomTensors:
         return tensor.normal_(float(gain), 0.02, generator=self._random)
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"{path} is not a whole safetensors file: {one_line(error)}") from None
-
-
-@dataclass(slots=True)
-class _Opened:
-    """An open safetensors file, which is closed once `bytes_left` more bytes have been read.
-
-    While a file is open, the pages that were read stay resident beside their packed copy. But
-    reopening it parses its header again, which may list tens of thousands of expert matrices.
-    """
-
-    path: Path
-    file: Any
-    bytes_left: int
-
-
 class TensorFiles:
     """Reads and validates tensors from a checkpoint's safetensors files."""
 
@@ -75,19 +55,17 @@ class TensorFiles:
         self.paths, self._fp8_block = paths, fp8_block
         self.on_read: Callable[[int], None] = lambda _: None  # Hears the stored bytes of each read.
         self._folder = paths[0].parent
-        self._opened: _Opened | None = None
-        self._paths: dict[str, Path] = {}
+        self._files = [WeightFile(path) for path in paths]
+        self._stored: dict[str, Stored] = {}
         elements: Counter[str] = Counter()
-        for path in paths:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    if index is None or index.get(name) == path:
-                        self._paths[name] = path
-                        header = file.get_slice(name)
-                        if not name.endswith(_SCALES):
-                            elements[header.get_dtype()] += math.prod(header.get_shape())
+        for file in self._files:
+            for name, stored in file.tensors.items():
+                if index is None or index.get(name) == file.path:
+                    self._stored[name] = stored
+                    if not name.endswith(_SCALES):
+                        elements[stored.kind] += math.prod(stored.shape)
         for name, path in (index or {}).items():
-            if name not in self._paths:
+            if name not in self._stored:
                 raise StartupError(f"the index puts {name} in {path}, which does not hold it")
         if fp8_block:
             del elements["F8_E4M3"]
@@ -98,54 +76,69 @@ class TensorFiles:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
+        return sum(file.size for file in self._files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._stored
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        """The file is mapped, so only the pages of `part` are read."""
-        if name not in self._paths:
+        """Of the first dimension, only the slice that `part` gives is read from the file."""
+        if not (stored := self._stored.get(name)):
             raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
-        tensor = self._fetch(name)
-        if tensor.shape != shape:
+        if stored.shape != shape:
             raise StartupError(
-                f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+                f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
             )
-        stored_width = tensor.itemsize
-        if self._fp8_block and tensor.dtype == torch.float8_e4m3fn and len(shape) == 2:
-            tensor = self._widen(name, tensor, part, *self._fp8_block)
+        coded = stored.dtype == torch.float8_e4m3fn and len(shape) == 2
+        if self._fp8_block and coded:
+            tensor = self._widen(name, stored, part, *self._fp8_block)
+        elif stored.kind in _DTYPES:
+            tensor = _read_part(stored, part)
         else:
-            tensor = tensor[part]
-        self.on_read(tensor.numel() * stored_width)
-        if tensor.dtype not in _DTYPES.values():
             raise StartupError(
-                f"{name} is {tensor.dtype}; bfloat16, float16 and float32 are served"
+                f"{name} is {stored.dtype or stored.kind}; bfloat16, float16 and float32 are served"
             )
+        self.on_read(tensor.numel() * (1 if coded else tensor.itemsize))
         # A kernel's maximum may skip a NaN, and int8 would round one to an ordinary weight.
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            raise StartupError(f"{name} in {self._paths[name]} holds NaN or infinite values")
+            raise StartupError(f"{name} in {stored.file.path} holds NaN or infinite values")
         return tensor
 
-    def _fetch(self, name: str) -> Tensor:
-        path, opened = self._paths[name], self._opened
-        if opened is None or opened.path != path:
-            file = _open(path)
-            opened = _Opened(path, file, len(file.keys()) * _BYTES_PER_ENTRY)
-        tensor: Tensor = opened.file.get_tensor(name)
-        opened.bytes_left -= tensor.nbytes
-        self._opened = opened if opened.bytes_left > 0 else None
-        return tensor
+    def fingerprint(self) -> str:
+        """A hash that tells a model from its fine-tunes, however either is split into files.
 
-    def _widen(self, name: str, codes: Tensor, part: Part, rows: int, columns: int) -> Tensor:
+        Training changes a tensor throughout, so evenly spaced samples of each tensor are enough.
+        """
+        digest, tensors = hashlib.sha256(), sorted(self._stored.items())
+        small = sum(stored.size for _, stored in tensors) <= _FINGERPRINT_BYTES
+        count = min(max(_FINGERPRINT_BYTES // _SAMPLE_BYTES // len(tensors), 1), 8)
+        for name, stored in tensors:
+            digest.update(f"{name} {stored.kind} {stored.shape}".encode())
+            size = stored.size if small else min(stored.size, _SAMPLE_BYTES)
+            middles = ((stored.size - size) * (2 * i + 1) // (2 * count) for i in range(count))
+            for offset in dict.fromkeys(middles):
+                digest.update(stored.file.read(stored.start + offset, size))
+        return digest.hexdigest()[:16]
+
+    def _widen(self, name: str, stored: Stored, part: Part, rows: int, columns: int) -> Tensor:
         """Dequantizes `part` of a block-scaled FP8 matrix. Blocks at the edges may be partial."""
-        height, width = codes.shape
+        height, width = stored.shape
         scales = self.read(name + _SCALES, -(-height // rows), -(-width // columns)).float()
         down, across = (*part, slice(None), slice(None))[:2]
         bands, stripes = torch.arange(height)[down] // rows, torch.arange(width)[across] // columns
-        codes = codes.view(torch.uint8)[part].view(codes.dtype)
+        codes = _read_part(stored, part)
         wide = torch.empty(codes.shape, dtype=self.dtype)
         for first in range(0, len(codes), rows):
             some = slice(first, first + rows)
             wide[some] = codes[some].float() * scales[bands[some]][:, stripes]
         return wide
+
+
+def _read_part(stored: Stored, part: Part) -> Tensor:
+    first, end = 0, stored.shape[0]
+    if part and isinstance(part[0], slice):
+        first, end, _ = part[0].indices(end)
+        part = (slice(None), *part[1:])
+    rows = stored.rows(first, end)
+    # torch can't index FP8 by a tensor.
+    return rows.view(torch.uint8)[part].view(rows.dtype) if rows.itemsize == 1 else rows[part]

@@ -45,6 +45,8 @@ _GRANITE_EXPERTS = ExpertNames(
     router="block_sparse_moe.router.layer",
     expand=("block_sparse_moe.input_linear",),
     reduce="block_sparse_moe.output_linear",
+    fused_router="block_sparse_moe.router",
+    fused="block_sparse_moe.experts",
 )
 
 _MIXTRAL_EXPERTS = ExpertNames(

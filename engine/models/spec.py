@@ -37,6 +37,10 @@ class ExpertNames:
     router: str = "mlp.gate"
     expand: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj")
     reduce: str = "mlp.experts.{}.down_proj"
+    # transformers has other names in memory, and can save those. Its module of experts holds two
+    # tensors for them all, `gate_up_proj` and `down_proj`.
+    fused_router: str = "mlp.gate"
+    fused: str = "mlp.experts"
 
 
 @dataclass(frozen=True, slots=True)

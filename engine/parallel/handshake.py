@@ -1,4 +1,4 @@
-"""Checks, before any weights are read, that all ranks would run the same model in the same way."""
+"""Checks, before weights are loaded, that all ranks would run the same model in the same way."""
 
 import os
 import socket
@@ -68,6 +68,18 @@ def join(
             "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the network"
         ) from None
     return group, device, first["vocab"]
+
+
+def compare_weights(group: Group, checkpoint: Checkpoint, fingerprint: str | None) -> None:
+    """Refuses ranks whose checkpoints have one config and different weights."""
+    own = {"fingerprint": fingerprint, "location": str(checkpoint.location)}
+    first, *others = group.rendezvous.all_gather("open its weights", own)
+    for rank, other in enumerate(others, 1):
+        if other["fingerprint"] != first["fingerprint"]:
+            raise StartupError(
+                f"rank 0 has other weights in {first['location']} than rank {rank} has in "
+                f"{other['location']}; give every rank the same checkpoint, or the same --revision"
+            )
 
 
 def describe_ranks(

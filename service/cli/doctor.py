@@ -150,7 +150,9 @@ class Doctor:
 
         settings = self._settings
         try:
-            self._checkpoint = Checkpoint(settings.model, digest=settings.package_digest)
+            self._checkpoint = Checkpoint(
+                settings.model, digest=settings.package_digest, revision=settings.revision
+            )
         except PackageError:
             raise
         except StartupError as error:
@@ -163,6 +165,7 @@ class Doctor:
 
     def _model(self) -> str:
         from tailrace.service.generation.model import open_draft
+        from tailrace.service.generation.model_files import end_tokens
         from tailrace.service.text.chat_template import ChatTemplate
         from tailrace.service.text.tokenizer import Tokenizer
 
@@ -171,7 +174,7 @@ class Doctor:
         with self._checkpoint as checkpoint:
             tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
             ChatTemplate(tokenizer, checkpoint.folder, self._settings.chat_template)
-            checkpoint.end_tokens()
+            end_tokens(checkpoint, tokenizer)
         self._draft = open_draft(self._settings, tokenizer, checkpoint.phases)
         self._vocab = tokenizer.size
         _dry_run_weights(checkpoint, self._settings)

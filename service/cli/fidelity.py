@@ -33,9 +33,7 @@ def _chunks(tokenizer: Tokenizer, text: str, context: int, skip: int) -> list[li
     Leftover tokens make a shorter last chunk, which is dropped if it has no position to score.
     """
     tokens = tokenizer.encode(text, "--text", add_special_tokens=False, most=8 * len(text))
-    start = [t for t in tokenizer.encode("", "--text") if t == tokenizer.pretrained.bos_token_id][
-        :1
-    ]
+    start = [t for t in tokenizer.opening if t == tokenizer.pretrained.bos_token_id][:1]
     step = context - len(start)
     chunks = (start + tokens[first : first + step] for first in range(0, len(tokens), step))
     return [chunk for chunk in chunks if len(chunk) > skip + 1]

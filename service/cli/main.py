@@ -117,7 +117,7 @@ def doctor(config: str | None, **flags: object) -> None:
     "--api-key", metavar="KEY", envvar="TAILRACE_API_KEY", help="If the server requires one."
 )
 @click.option("--system", metavar="TEXT", help="A system message.")
-@click.option("--temperature", type=float, help="0 is greedy.  [default: 1]")
+@click.option("--temperature", type=float, help="0 is greedy.  [default: the model's]")
 @click.option("--max-tokens", type=int, help="Most tokens in each reply.")
 def chat(url: str, api_key: str | None, system: str | None, **fields: object) -> None:
     """Talk to a running server."""
@@ -132,6 +132,7 @@ def chat(url: str, api_key: str | None, system: str | None, **fields: object) ->
 @click.argument("out")
 @click.option("--bits", type=click.Choice(["4", "3"]), default="4", show_default=True)
 @click.option("--threads", metavar="N", help="Threads for quantizing.  [default: the usable cores]")
+@click.option("--revision", metavar="REF", help="A hub model's branch, tag or commit.")
 def pack(out: str, bits: str, **flags: object) -> None:
     """Write MODEL as a sealed package in the folder OUT, and print its digest.
 
@@ -143,14 +144,17 @@ def pack(out: str, bits: str, **flags: object) -> None:
     from tailrace.engine import host
     from tailrace.engine.loading.checkpoint import Checkpoint
     from tailrace.engine.pack import pack
+    from tailrace.service.generation.model_files import end_tokens
     from tailrace.service.text.chat_template import ChatTemplate
     from tailrace.service.text.tokenizer import Tokenizer
 
-    checkpoint, threads = Checkpoint(settings.model), settings.threads or host.usable_cores()
+    checkpoint = Checkpoint(settings.model, revision=settings.revision)
+    threads = settings.threads or host.usable_cores()
     # Check the tokenizer, template and end tokens first: a sealed package can't be edited.
     with checkpoint:
-        ChatTemplate(Tokenizer(checkpoint.folder, checkpoint.config), checkpoint.folder, None)
-        checkpoint.end_tokens()
+        tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+        ChatTemplate(tokenizer, checkpoint.folder, None)
+        end_tokens(checkpoint, tokenizer)
     with _progress("Packing") as progress:
         digest = pack(checkpoint, Path(os.path.expanduser(out)), int(bits), threads, progress)
     click.echo(digest)

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import json
 import secrets
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from tailrace.engine.errors import EngineError, StartupError
@@ -58,6 +60,8 @@ class Role:
             "model name": settings.name,
             "--max-model-len": str(engine.limits.context),
             "--max-logprobs": str(engine.limits.logprobs),
+            "default sampling parameters": json.dumps(asdict(model.defaults)),
+            "--trust-control-tokens": str(settings.trust_control_tokens).lower(),
             "tokenizer and template hash": identity.short_hash(*text),
         }
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -22,10 +22,12 @@ from tailrace.service.generation.prompts import PromptBuilder
 from tailrace.service.generation.reply_size import check_stated_size
 from tailrace.service.generation.request import ModelDefaults
 from tailrace.service.generation.request_log import RequestContext, RequestLog
+from tailrace.service.generation.span_attributes import request_attributes
 from tailrace.service.generation.work_pool import Offload
 from tailrace.service.ranks.leader import RankGroup
 from tailrace.service.settings import Settings
 from tailrace.service.structured.grammars import Grammars
+from tailrace.service.structured.threads import ThreadPool
 from tailrace.service.text.chat_template import ChatTemplate
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.telemetry.records import Attributes, Phases, StartupRecord
@@ -109,7 +111,7 @@ class ServedModel:
             leader.start(request_log.tracing.record, self.engine_client.on_exit)
         self.created = int(time.time())
         # Not the event loop's default pool, where slow grammars would hold up plain requests.
-        self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
+        self._compilers = ThreadPool("tailrace-grammar", 2)
         self._compiling: set[Future[None]] = set()
 
     def _load(self, phases: Phases, opened: contextlib.ExitStack, ranks: RankGroup | None) -> None:
@@ -146,12 +148,9 @@ class ServedModel:
     def close(self, reason: str = "the engine is closed") -> None:
         """Fails open requests at once. Ranks stop first, since a step may be waiting for one."""
         self.engine_client.on_exit(EngineError(reason))
-        try:
-            if self._ranks:
-                self._ranks.close()
-            self.engine_client.close(reason)
-        finally:
-            self._compilers.shutdown(wait=False)
+        if self._ranks:
+            self._ranks.close()
+        self.engine_client.close(reason)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
@@ -178,6 +177,8 @@ class ServedModel:
 
         def preprocess() -> Prepared:
             request = endpoint.translate(body, self.defaults, self.engine.limits.logprobs)
+            if ctx.trace.span.is_recording():
+                ctx.asked = request_attributes(request)
             if request.seed is None:
                 request = replace(request, seed=default_seed)
             prepared = self.preprocessor.prepare(request, ctx.id, parse_output)

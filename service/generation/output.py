@@ -8,8 +8,9 @@ from tailrace.engine.errors import EngineError, RequestError
 from tailrace.engine.request import FinishReason, Output, Request
 from tailrace.service.generation.engine_client import EngineClient
 from tailrace.service.text.detokenizer import Detokenizer, StopFilter
-from tailrace.service.text.events import End, Event, Text
+from tailrace.service.text.events import CallBegun, End, Event, Reasoning, Text
 from tailrace.service.text.output_parser import OutputParser
+from tailrace.service.text.tool_formats import END_THINK
 
 
 @dataclass(slots=True, eq=False)
@@ -25,53 +26,78 @@ class Choice:
     # The client wants only prompt scores, so the sampled token is dropped.
     scores_only: bool = False
     tokens: int = 0
+    reasoning_tokens: int = 0  # The reply's tokens up to and including the end of its thoughts.
     characters: int = 0
     finish_reason: FinishReason | None = None
+    end: End | None = None  # Its last event, whose reason tells calls from other stops.
     texts: list[str] = field(default_factory=list)  # The raw output, before parsing.
+    _called: bool = field(default=False, init=False)
 
     def take(self, output: Output) -> list[Event]:
         """Consumes one token and returns its events. A choice's last event is an `End`."""
         if self.scores_only:
-            self.finish_reason = "length"
-            return [End("length")]
+            self.finish_reason, self.end = "length", End("length")
+            return [self.end]
         self.tokens += 1
         reason = output.finish_reason
         text = "" if reason == "stop" else self.detokenizer.add(output.token)
         if reason:
             text += self.detokenizer.rest()
         self.characters += len(text)
-        if self.parser and self.parser.tool_policy:
-            events = self._parse_then_stop(self.parser, text, reason)
+        self.finish_reason = reason
+        if self.parser:
+            self.texts.append(text)
+            events = self._parse(self.parser, text)
         else:
-            events = self._stop_then_parse(text, reason)
+            self.texts.append(text := self._until_stop(text, final=reason is not None))
+            events = [Text(text)] if text else []
         if self.finish_reason:
-            called = self.finish_reason == "stop" and self.parser and self.parser.calls
-            events.append(End("tool_calls" if called else self.finish_reason))
+            whole = self._called and self.parser and not self.parser.broken_call
+            called = whole and self.finish_reason == "stop"
+            self.end = End("tool_calls" if called else self.finish_reason)
+            events.append(self.end)
         return events
 
-    def _stop_then_parse(self, text: str, reason: FinishReason | None) -> list[Event]:
-        self.texts.append(text := self._until_stop(text, reason))
-        if self.parser:
-            return self.parser.add(text, final=self.finish_reason is not None)
-        return [Text(text)] if text else []
-
-    def _parse_then_stop(
-        self, parser: OutputParser, text: str, reason: FinishReason | None
-    ) -> list[Event]:
-        """With tools, stop strings apply only to the answer, so that none cuts a call in two."""
-        self.texts.append(text)
-        events = parser.add(text, final=reason is not None)
-        for event in events:
+    def _parse(self, parser: OutputParser, text: str) -> list[Event]:
+        """Stop strings apply only to the answer, so that none ends a thought or cuts a call."""
+        reason, was_closed = self.finish_reason, parser.thoughts == "closed"
+        parsed = parser.add(text, final=reason is not None, cut=reason == "length")
+        if not was_closed and parser.thoughts != "none":
+            self.reasoning_tokens = self.tokens
+            if parser.thoughts == "closed" and END_THINK in self.stops and self._may_stop:
+                # The client asked for the thoughts alone.
+                self.finish_reason = "stop"
+                parsed = [
+                    Reasoning(event.text.partition(END_THINK)[0])
+                    for event in parsed
+                    if isinstance(event, Reasoning)
+                ]
+        if parser.done and not (reason and parser.broken_call):
+            self.finish_reason = "stop"
+        events: list[Event] = []
+        for event in parsed:
             if isinstance(event, Text):
-                event.text = self._until_stop(event.text, None)
-        events.append(Text(self._until_stop("", "stop" if parser.done else reason)))
+                event.text = self._until_stop(event.text, final=False)
+            elif isinstance(event, CallBegun):  # No stop string spans a call.
+                events.append(Text(self._until_stop("", final=True)))
+                self._called = True
+            elif isinstance(event, Reasoning) and parser.options.keep_think_tags:
+                event = Text(event.text)
+            events.append(event)
+            if self.stops.stopped:
+                break
+        if self.finish_reason and not self.stops.stopped:
+            events.append(Text(self._until_stop("", final=True)))
         return [event for event in events if not isinstance(event, Text) or event.text]
 
-    def _until_stop(self, text: str, reason: FinishReason | None) -> str:
+    @property
+    def _may_stop(self) -> bool:
+        return self.tokens > self.request.min_tokens
+
+    def _until_stop(self, text: str, final: bool) -> str:
+        text = self.stops.add(text, final, self._may_stop)
         if self.stops.stopped:
-            return ""
-        text = self.stops.add(text, reason is not None, self.tokens > self.request.min_tokens)
-        self.finish_reason = "stop" if self.stops.stopped else reason
+            self.finish_reason = "stop"
         return text
 
 
@@ -104,7 +130,6 @@ class Reply:
         self.choices = choices
         self.completion_tokens = sum(choice.tokens for choice in choices)
         self.speculative = engine_client.speculates
-        self.reasoning_tokens = 0
         self.accepted = self.rejected = 0  # Counts of draft tokens.
         self.error: Exception | None = None
         self._prompts = [choice.request for choice in choices[::n]]
@@ -119,6 +144,10 @@ class Reply:
     @property
     def cached_tokens(self) -> int:
         return sum(min(r.timeline.cached_tokens, len(r.prompt)) for r in self._prompts)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
 
     @property
     def slowest(self) -> Choice:

@@ -17,10 +17,10 @@ from tailrace.service.generation.request import GenerationRequest
 from tailrace.service.structured.constraints import GrammarWriter, is_constrained
 from tailrace.service.structured.grammars import Grammars
 from tailrace.service.text.chat_template import ChatTemplate
-from tailrace.service.text.conversation import Conversation, Thinking
+from tailrace.service.text.conversation import Conversation
 from tailrace.service.text.detokenizer import Detokenizer, StopFilter
 from tailrace.service.text.output_parser import OutputParser
-from tailrace.service.text.reply_start import thinking_after
+from tailrace.service.text.reply_start import ReplyStart
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import END_THINK, THINK
 
@@ -61,11 +61,16 @@ class Preprocessor:
         end_tokens = frozenset((*model_ends, *asked.stop_token_ids))
 
         prompts = self.prompts.build(asked)
-        thinking: Thinking = "never"
+        answer, so_far, start = asked.output_format, prompts[0].reply_so_far, None
         if chat:
-            thinking = thinking_after(
-                self.template.source or "", prompts[0].text or "", constrained
-            )
+            template, rendered = self.template.source or "", prompts[0].text or ""
+            start = ReplyStart.of(template, rendered, so_far, constrained)
+
+        def new_parser() -> OutputParser | None:
+            """Even a reply that is sent as written needs one, to keep stops off its thoughts."""
+            if not (start and (parse_output or asked.stop)):
+                return None
+            return start.parser(tool_policy, asked.stop, bool(answer), not parse_output)
 
         if len(prompts) * asked.n * len(asked.sampling.logit_bias) > MAX_BIASES:
             message = f"over all choices, `logit_bias` has more than {MAX_BIASES} entries"
@@ -88,13 +93,14 @@ class Preprocessor:
                     min_tokens=asked.min_tokens,
                     logprobs=asked.logprobs,
                     prompt_logprobs=None if chat and number else asked.prompt_logprobs,
+                    use_prefix_cache=asked.use_prefix_cache,
                 )
                 choice = Choice(
                     len(choices),
                     request,
-                    Detokenizer(decode, () if chat else prompt.tokens),
+                    Detokenizer(decode, () if chat and not so_far else prompt.tokens),
                     StopFilter(asked.stop),
-                    OutputParser(thinking, tool_policy) if chat and parse_output else None,
+                    new_parser(),
                     prompt.text,
                     scores_only=asked.max_tokens == 0,
                 )
@@ -102,9 +108,12 @@ class Preprocessor:
 
         if not constrained:
             return Prepared(choices, asked.n)
-        answer = asked.output_format
-        grammar = GrammarWriter(self.grammars.special_token).write(answer, tool_policy, thinking)
-        return Prepared(choices, asked.n, grammar, answer.param if answer else "tools")
+        thinking, given = start.for_grammar(tool_policy) if start else ("never", "")
+        if not answer or answer.is_json:  # Leading whitespace matters only to a regex or a choice.
+            given = given.lstrip()
+        writer = GrammarWriter(self.grammars.special_token, continued=bool(given))
+        grammar = writer.write(answer, tool_policy, thinking)
+        return Prepared(choices, asked.n, grammar, answer.param if answer else "tools", given)
 
     def _max_tokens(self, asked: GenerationRequest, prompt_tokens: int) -> int:
         if asked.max_tokens is not None:

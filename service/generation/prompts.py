@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tailrace.engine.errors import RequestError
 from tailrace.service.generation.request import GenerationRequest, Prompt
-from tailrace.service.text.chat_template import ChatTemplate
+from tailrace.service.text.chat_template import ChatTemplate, Rendered
 from tailrace.service.text.conversation import Conversation
 from tailrace.service.text.tokenizer import Tokenizer, TooManyTokensError
 
@@ -37,10 +37,9 @@ class PromptBuilder:
             return [
                 EncodedPrompt(ids, text if isinstance(text, str) else None) for ids, text in encoded
             ]
-        text, last = self.template.render(chat), chat.messages[-1]
-        continued = chat.continue_final_message and last.role == "assistant"
-        so_far = "".join(last.parts) if continued else ""
-        return [EncodedPrompt(self._encode([text], asked, "messages")[0], text, so_far)]
+        rendered = self.template.render(chat)
+        (tokens,) = self._encode([rendered], asked, "messages")
+        return [EncodedPrompt(tokens, rendered.text, _reply_so_far(chat, rendered.text))]
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -49,7 +48,7 @@ class PromptBuilder:
                 raise RequestError(message, param)
 
     def _encode(
-        self, given: Sequence[Prompt], asked: GenerationRequest, param: str
+        self, given: Sequence[Prompt | Rendered], asked: GenerationRequest, param: str
     ) -> list[tuple[int, ...]]:
         context = self.context
         reply = max(1, asked.min_tokens) if asked.max_tokens is None else asked.max_tokens
@@ -67,7 +66,9 @@ class PromptBuilder:
         prompts, entries = [], 0
         for prompt in given:
             try:
-                if isinstance(prompt, str):
+                if isinstance(prompt, Rendered):
+                    prompt = self.template.encode(prompt, asked.add_special_tokens, context)
+                elif isinstance(prompt, str):
                     prompt = self.tokenizer.encode(prompt, param, asked.add_special_tokens, context)
             except TooManyTokensError as error:
                 raise too_long(error.least, "at least ") from None
@@ -84,3 +85,14 @@ class PromptBuilder:
                 )
             prompts.append(tuple(prompt))
         return prompts
+
+
+def _reply_so_far(chat: Conversation, prompt: str) -> str:
+    """The continued message as the template wrote it, which may have trimmed or joined it."""
+    if not (chat.continue_final_message and (last := chat.messages[-1]).role == "assistant"):
+        return ""
+    start = len(prompt)
+    for part in reversed(last.parts):
+        if (start := prompt.rfind(part.strip(), 0, start)) < 0:
+            return "\n".join(last.parts)  # The template has rewritten its thoughts.
+    return prompt[start:]

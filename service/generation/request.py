@@ -36,6 +36,7 @@ class GenerationRequest:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    use_prefix_cache: bool = True
     output_format: OutputFormat | None = None
     logprobs: int | None = None  # Alternatives to list for each token. None asks for no logprobs.
     prompt_logprobs: int | None = None  # The same, for the prompt's tokens.

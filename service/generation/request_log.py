@@ -1,7 +1,6 @@
 """Records every request, however it ends: a count, a log line, metrics and a trace."""
 
 import contextlib
-import json
 import logging
 import time
 import uuid
@@ -12,6 +11,7 @@ from typing import Protocol, Self
 
 from tailrace.engine.errors import EngineError, RequestError
 from tailrace.service.generation.output import Reply
+from tailrace.service.generation.span_attributes import content_attributes, reply_attributes
 from tailrace.service.otel import checking_otel_variables, flush
 from tailrace.telemetry.metrics import Metrics
 from tailrace.telemetry.records import Attributes, Outcome, Phases, RequestRecord
@@ -20,8 +20,6 @@ from tailrace.telemetry.timeline import Cause, Interval, slowest, split
 from tailrace.telemetry.tracing import Tracing
 
 _log = logging.getLogger(__name__)
-# A span captures at most this many characters of prompts, and as many of outputs.
-_CONTENT_CHARACTERS = 16_384
 _QUOTED_CHARACTERS = 200  # The most that a log field quotes of what a client sent.
 
 
@@ -66,6 +64,7 @@ class RequestContext:
     trace_id: str | None  # A router that exports no spans uses its worker's trace id.
     phases: Phases = field(default_factory=Phases)
     upload: int = 0  # Nanoseconds spent receiving the request body.
+    asked: Attributes = field(default_factory=dict)  # What its span says about its fields.
     reply: Reply | None = None  # Set when the request is admitted.
     status: int | None = None  # The HTTP status, once the response has started.
     refusal: str | None = None  # Why the request was refused, as a short code.
@@ -132,6 +131,7 @@ class RequestLog:
             "gen_ai.operation.name": kind.operation,
             "gen_ai.provider.name": "tailrace",
             "gen_ai.request.model": self.model,
+            "gen_ai.response.model": self.model,
             "gen_ai.response.id": request_id,
             **(http or {}),
         }
@@ -164,8 +164,8 @@ class RequestLog:
         result.tokens = reply.prompt_tokens, reply.completion_tokens
         result.slowest_tokens = reply.slowest.tokens
         if ctx.trace.span.is_recording():
-            content = _content_attributes(reply) if self.tracing.captures_content else {}
-            result.attributes = _reply_attributes(reply) | content
+            content = content_attributes(reply) if self.tracing.captures_content else {}
+            result.attributes = reply_attributes(reply) | content
         return result
 
     def _close(self, ctx: RequestContext) -> None:
@@ -176,7 +176,9 @@ class RequestLog:
         self.outcomes[outcome] += 1
         ours = result.fault_kind or (ctx.status or 0) >= 500 or (result.admitted and ctx.refusal)
         error, (prompt, completion) = reason if ours else None, result.tokens
-        attributes: Attributes = result.attributes | {
+        attributes: Attributes = {
+            **ctx.asked,
+            **result.attributes,
             "http.response.status_code": ctx.status,
             "tailrace.reason": reason,
             "error.type": error and (ctx.refusal or result.fault_kind),
@@ -207,37 +209,3 @@ class RequestLog:
             "param": ctx.param,
         }
         _log.info("request %s", outcome, extra={"fields": fields})
-
-
-def _reply_attributes(reply: Reply) -> Attributes:
-    request = reply.slowest.request
-    return {
-        "gen_ai.request.choice.count": len(reply.choices),
-        "gen_ai.request.max_tokens": request.max_tokens,
-        "gen_ai.request.temperature": request.sampling.temperature,
-        "gen_ai.request.top_p": request.sampling.top_p,
-        "gen_ai.request.top_k": request.sampling.top_k or None,
-        "gen_ai.usage.cache_read.input_tokens": reply.cached_tokens,
-        "gen_ai.response.finish_reasons": [
-            c.finish_reason for c in reply.choices if c.finish_reason
-        ]
-        or None,
-        "tailrace.grammar_seconds": request.grammar.seconds if request.grammar else None,
-        "tailrace.accepted_tokens": reply.accepted if reply.speculative else None,
-        "tailrace.rejected_tokens": reply.rejected if reply.speculative else None,
-        "tailrace.preemptions": sum(
-            choice.request.timeline.preemptions for choice in reply.choices
-        ),
-    }
-
-
-def _content_attributes(reply: Reply) -> Attributes:
-    def messages(role: str, texts: list[str]) -> str:
-        parts = ({"type": "text", "content": t[: _CONTENT_CHARACTERS // len(texts)]} for t in texts)
-        return json.dumps([{"role": role, "parts": [part]} for part in parts], ensure_ascii=False)
-
-    prompts = dict.fromkeys(choice.prompt_text for choice in reply.choices)
-    return {
-        "gen_ai.input.messages": messages("user", [prompt for prompt in prompts if prompt]),
-        "gen_ai.output.messages": messages("assistant", ["".join(c.texts) for c in reply.choices]),
-    }

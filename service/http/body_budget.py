@@ -7,9 +7,8 @@ from tailrace.engine.errors import BusyError
 
 SMALL_BYTES = 64 << 10  # A body up to this size always has room. The connection limit bounds them.
 LARGE_BYTES = 1 << 20
-BUDGET_BYTES = (
-    256 << 20
-)  # Large bodies get only the first half, so that they can't shut out others.
+# Large bodies get only the first half, so that they can't shut out others.
+BUDGET_BYTES = 256 << 20
 
 
 class BodyBudget:

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections import defaultdict
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, get_args
 
@@ -62,6 +63,8 @@ def report(model: ServedModel) -> dict[str, Any]:
         "version": version("tailrace"),
         "model": model.name,
         "family": model.checkpoint.family,
+        "commit": model.checkpoint.commit,
+        "defaults": asdict(model.defaults),
         "tool_format": model.template.tool_format.name,
         "kernels": engine.kernels,
         "processor": engine.processor,

@@ -5,12 +5,12 @@ import msgspec
 from tailrace.engine.errors import RequestError
 from tailrace.service.generation.model import ServedModel
 from tailrace.service.openai import replies
+from tailrace.service.openai.messages import conversation_of
 from tailrace.service.openai.requests import (
     ChatRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
-from tailrace.service.openai.translate import conversation_of
 from tailrace.service.text.tokenizer import TooManyTokensError
 
 MAX_TOKENIZED = 1 << 20
@@ -20,14 +20,16 @@ def tokenize(model: ServedModel, body: TokenizeRequest) -> replies.Tokenized:
     model.check_name(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either `prompt` or `messages`", "prompt")
-    text, param, special = body.prompt or "", "prompt", body.add_special_tokens is not False
-    if body.messages:
-        fields = msgspec.structs.asdict(body)
-        del fields["prompt"]
-        text = model.template.render(conversation_of(ChatRequest(**fields)))
-        param, special = "messages", bool(body.add_special_tokens)
+    param = "messages" if body.messages else "prompt"
     try:
-        tokens = model.tokenizer.encode(text, param, special, MAX_TOKENIZED)
+        if body.messages:
+            fields = msgspec.structs.asdict(body)
+            del fields["prompt"]
+            rendered = model.template.render(conversation_of(ChatRequest(**fields)))
+            tokens = model.template.encode(rendered, bool(body.add_special_tokens), MAX_TOKENIZED)
+        else:
+            special = body.add_special_tokens is not False
+            tokens = model.tokenizer.encode(body.prompt or "", param, special, MAX_TOKENIZED)
     except TooManyTokensError:
         tokens = None
     if tokens is None or len(tokens) > MAX_TOKENIZED:

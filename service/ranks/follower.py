@@ -39,7 +39,9 @@ def _follow(settings: Settings, rendezvous: "Rendezvous") -> None:
             with checking_otel_variables():
                 tracing = Tracing()
             stack.callback(flush, spans=tracing.shutdown)
-            with Checkpoint(settings.model, digest=settings.package_digest) as checkpoint:
+            with Checkpoint(
+                settings.model, digest=settings.package_digest, revision=settings.revision
+            ) as checkpoint:
                 group, device, vocab = join(rendezvous, checkpoint, settings, None)
             engine = load(checkpoint, settings, vocab, device, None, group)
             signals: list[int] = []

@@ -17,6 +17,7 @@ from tailrace.engine.loading.tensors import TensorFiles
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.packages.seal import SealedFolder
 from tailrace.kernels.cpu.backend import CpuKernels
+from tests.engine.loading.test_checkpoints import edit_tensors
 from tests.support.checkpoints import copy_of
 from tests.support.drafts import Drafting
 from tests.support.engines import Driver, crowd, featured, request
@@ -237,7 +238,10 @@ def test_every_rank_gets_the_sum_in_order_of_rank(rows):
 
 def test_ranks_that_differ_are_refused_by_name(tiny, tmp_path):
     other = copy_of(tiny(), tmp_path, rms_norm_eps=0.5)
+    tuned = copy_of(tiny(), tmp_path / "tuned")
+    edit_tensors(tuned / "model.safetensors", lambda t: t["model.norm.weight"][7:8].add_(0.01))
     for change, message in (
+        ({"folder": tuned}, "rank 0 has other weights in .* than rank 1 has in .*tuned"),
         ({"weights": "int8"}, "rank 0 has the --weights auto, but rank 1 has int8"),
         ({"folder": other}, "rank 0 has the config.json hash"),
         ({"folder": tmp_path / "config.json"}, "rank 1: .*config.json is a file"),

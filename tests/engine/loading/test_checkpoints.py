@@ -185,3 +185,28 @@ def test_a_silent_hub_leaves_cached_models_usable_and_refuses_the_others(tiny, t
         done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.stdout == "torch.float32\n"
     assert done.stderr.endswith("or in the cache, and the hub is out of reach\n")
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3-moe", "granitemoe", "deepseek-v3", "glm4-moe"])
+def test_experts_saved_fused_give_the_same_logits(tiny, tmp_path, kind):
+    save_tiny(tmp_path, kind, save_original_format=False)
+    assert any("gate_up_proj" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert same_bits(logits(tmp_path), logits(tiny(kind)))
+
+
+@pytest.mark.parametrize("change", ["cut short", "rewritten"])
+def test_a_file_that_is_overwritten_while_it_loads_is_named(tiny, tmp_path, change):
+    tensors = Checkpoint(str(copy_of(tiny(), tmp_path))).tensors()
+    tensors.read(NORM, 72)
+    size = (path := tmp_path / "model.safetensors").stat().st_size
+    path.write_bytes(bytes(size) if change == "rewritten" else b"")
+    os.utime(path, ns=(0, 0))  # The file system's clock may be coarser than this test.
+    with pytest.raises(StartupError, match=r"model.safetensors changed while it was being read"):
+        tensors.read(HEAD, VOCAB, 72)
+
+
+def test_every_slice_of_a_tensor_is_what_safetensors_reads(tiny):
+    tensors, saved = Checkpoint(str(tiny())).tensors(), load_file(tiny() / "model.safetensors")
+    for name, tensor in saved.items():
+        for part in ((), (slice(3, 9),), (slice(None), slice(5, 7))[: tensor.ndim]):
+            assert torch.equal(tensors.read(name, *tensor.shape, part=part), tensor[part])

@@ -77,11 +77,11 @@ def test_the_tiny_checkpoints_have_the_published_names(tiny, kind, names):
     assert {f"model.layers.1.{name}.weight" for name in names.split()} <= saved.keys()
 
 
-def test_a_file_of_many_experts_is_not_opened_for_each(tiny, monkeypatch):
-    opened, real = [], tensors.safe_open
-    monkeypatch.setattr(tensors, "safe_open", lambda *given: opened.append(1) or real(*given))
+def test_the_header_of_a_file_of_many_experts_is_not_parsed_for_each(tiny, monkeypatch):
+    opened, real = [], tensors.WeightFile
+    monkeypatch.setattr(tensors, "WeightFile", lambda *given: opened.append(1) or real(*given))
     logits(tiny("qwen3-moe"))
-    assert len(opened) < 5
+    assert len(opened) == 1
 
 
 def save_fp8(folder, kind, dtype=torch.float32):

@@ -1,0 +1,112 @@
+"""One safetensors file, read with plain reads.
+
+The format's own library maps a file, and a process that touches a mapped page dies of SIGBUS if
+the file has been cut short, as `cp` does to a file that it overwrites. The library's `pread` mode
+reads a whole tensor for any slice of it, which is too slow for stacked experts.
+"""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.errors import StartupError, one_line
+
+_MAX_HEADER = 100_000_000  # The format's own limit, in bytes.
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor's entry in its file's header."""
+
+    file: "WeightFile"
+    kind: str  # The format's name for its type.
+    shape: tuple[int, ...]
+    start: int  # From the start of the file.
+    size: int  # In bytes.
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return _DTYPES.get(self.kind)
+
+    def rows(self, first: int, end: int) -> Tensor:
+        """Reads a range of its first dimension."""
+        tensor = torch.empty(end - first, *self.shape[1:], dtype=self.dtype)
+        offset = first * (self.size // self.shape[0])
+        self.file.read_into(tensor.view(-1).view(torch.uint8).numpy(), self.start + offset)
+        return tensor
+
+
+class WeightFile:
+    """A file's tensors. Every read checks that it is still the file whose header was read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._version = _version(status := path.stat())
+            self.size = status.st_size
+            self.tensors = self._read_header()
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            cause = one_line(error)
+            raise StartupError(f"{path} is not a whole safetensors file: {cause}") from None
+
+    def read(self, start: int, size: int) -> bytearray:
+        self.read_into(content := bytearray(size), start)
+        return content
+
+    def read_into(self, buffer: Any, start: int) -> None:
+        left = memoryview(buffer)
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                file.seek(start)
+                while left and (count := file.readinto(left)):
+                    left = left[count:]
+                changed = _version(os.fstat(file.fileno())) != self._version
+        except OSError as error:
+            raise StartupError(f"{self.path} could not be read: {one_line(error)}") from None
+        if changed or left:
+            raise StartupError(
+                f"{self.path} changed while it was being read; start again once it is written"
+            )
+
+    def _read_header(self) -> dict[str, Stored]:
+        length = int.from_bytes(self.read(0, min(8, self.size)), "little")
+        if length > min(self.size - 8, _MAX_HEADER):
+            raise ValueError(f"its {self.size:,} bytes don't begin with a header")
+        header, end = json.loads(self.read(8, length)), 0
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
+            stored = Stored(self, str(entry["dtype"]), shape, 8 + length + start, stop - start)
+            whole = all(type(number) is int and number >= 0 for number in (*shape, stored.size))
+            if not whole or start != end:
+                raise ValueError(f"its header misplaces {name}")
+            if stored.dtype and stored.size != math.prod(shape) * stored.dtype.itemsize:
+                raise ValueError(f"its header gives {name} the wrong size")
+            tensors[name], end = stored, stop
+        if (expected := 8 + length + end) != self.size:
+            raise ValueError(f"it has {self.size:,} bytes, but its header describes {expected:,}")
+        return tensors
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    # Not the inode's number, which some network file systems don't keep stable.
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,78 @@
+"""Revisions, gated models and the cache, with the real hub client and a hub on loopback."""
+
+import contextlib
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from tailrace import StartupError
+from tailrace.engine.loading.checkpoint import Checkpoint
+from tests.support.checkpoints import copy_of
+from tests.support.hubs import REVISION, files_of, hub_of
+
+NAME = "someone/tiny"
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """Starts a hub that the client uses, with an empty cache. Its tag `v1` has another config."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    monkeypatch.setenv("NO_PROXY", "*")
+    older = files_of(copy_of(tiny(), tmp_path / "v1", max_position_embeddings=99))
+
+    @contextlib.contextmanager
+    def start(**options):
+        with hub_of(NAME, files_of(tiny()), {"v1": older}, **options) as (address, fetched):
+            template = address + "/{repo_id}/resolve/{revision}/{filename}"
+            monkeypatch.setattr(constants, "ENDPOINT", address)
+            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            monkeypatch.setattr(hf_api.api, "endpoint", address)
+            yield fetched
+
+    return start
+
+
+def served(revision=None):
+    (checkpoint := Checkpoint(NAME, revision=revision)).tensors()
+    return checkpoint
+
+
+def test_a_revision_chooses_the_commit(hub):
+    with hub():
+        main, tagged = served(), served("v1")
+        assert (main.commit, main.spec.context, tagged.spec.context) == (REVISION, 16384, 99)
+        assert served(tagged.commit).spec.context == 99
+        with pytest.raises(StartupError, match="has no branch, tag or commit 'v2'"):
+            served("v2")
+
+
+def test_a_folder_has_no_revisions(tiny):
+    with pytest.raises(StartupError, match=r"--revision v1 .* is a folder"):
+        Checkpoint(str(tiny()), revision="v1")
+
+
+@pytest.mark.parametrize("offline", [False, True], ids=["no network", "HF_HUB_OFFLINE"])
+@pytest.mark.parametrize("revision", [None, "v1"])
+def test_a_model_that_was_served_starts_from_the_cache(hub, monkeypatch, revision, offline):
+    with hub():
+        commit = served(revision).commit
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert served(revision).commit == commit
+    with pytest.raises(StartupError, match="HF_HUB_OFFLINE" if offline else "out of reach"):
+        served("v1" if revision is None else None)
+
+
+def test_a_newer_commit_without_its_weights_gives_way_to_the_one_served(hub, tmp_path, caplog):
+    with hub():
+        served()
+        newer = Checkpoint(NAME, revision="v1").commit  # Only its small files are fetched.
+    (tmp_path / "cache/models--someone--tiny/refs/main").write_text(newer)
+    assert served().commit == REVISION
+    assert f"using commit {REVISION}" in caplog.text
+
+
+def test_a_gated_model_says_to_accept_the_licence_and_set_the_token(hub):
+    with hub(gated=True), pytest.raises(StartupError, match=r"accept its licence.*set HF_TOKEN"):
+        served()
