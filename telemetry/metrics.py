@@ -14,7 +14,18 @@ from prometheus_client import CollectorRegistry, generate_latest
 from tailrace.telemetry.exporters import exporters, resource
 from tailrace.telemetry.records import EngineCounts, RequestRecord
 
-_SECONDS = [0.001 * 2**i for i in range(20)]
+# The bucket boundaries that the GenAI conventions advise, in seconds.
+_BUCKETS = {
+    "request.duration": [0.01 * 2**i for i in range(14)],
+    "time_to_first_token": [
+        *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1),
+        *(0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0),
+    ],
+    "time_per_output_token": [
+        *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2),
+        *(0.3, 0.4, 0.5, 0.75, 1.0, 2.5),
+    ],
+}
 _GAUGES = (
     ("tailrace.requests", "requests", "state", "{choice}", "Choices in the engine"),
     ("tailrace.kv.blocks", "blocks", "state", "{block}", "Blocks of the KV cache"),
@@ -32,6 +43,17 @@ def _observations(label: str, value: Mapping[str, int] | float) -> Iterator[Obse
         yield from (Observation(count, {label: name}) for name, count in value.items())
     else:
         yield Observation(value)
+
+
+def _error_type(record: RequestRecord) -> str:
+    """The span's `error.type` if the server was at fault, and otherwise the HTTP status.
+
+    A refusal's own reason names a field of the client's choosing, so it would make endless series.
+    """
+    kind, status = (
+        record.attributes.get(key) for key in ("error.type", "http.response.status_code")
+    )
+    return str(kind or (status if isinstance(status, int) and status >= 400 else "_OTHER"))
 
 
 class Metrics:
@@ -52,7 +74,7 @@ class Metrics:
                 f"gen_ai.server.{name}",
                 "s",
                 description,
-                explicit_bucket_boundaries_advisory=_SECONDS,
+                explicit_bucket_boundaries_advisory=_BUCKETS[name],
             )
 
         self._duration = histogram("request.duration", "From arrival to the last byte")
@@ -81,12 +103,20 @@ class Metrics:
         tokens: int,
     ) -> None:
         """Records a request. `tokens` counts the choice that the record's intervals describe."""
-        labels = {"gen_ai.operation.name": operation, "gen_ai.request.model": self.model}
-        self._duration.record((record.ended - arrived) / 1e9, labels | {"outcome": record.outcome})
+        labels = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "tailrace",
+            "gen_ai.request.model": self.model,
+            "gen_ai.response.model": self.model,
+        }
+        ending: dict[str, str] = {"outcome": record.outcome}
+        if record.outcome in ("failed", "rejected"):
+            ending["error.type"] = _error_type(record)
+        self._duration.record((record.ended - arrived) / 1e9, labels | ending)
         for cause, seconds in record.seconds.items():
             if seconds > 0:
                 self._time.add(seconds, {"cause": cause})
-        if first_token:
+        if first_token and "error.type" not in ending:
             self._first_token.record((first_token - arrived) / 1e9, labels)
         decoding = [interval for interval in record.intervals if interval.stage == "decode"]
         if decoding and tokens > 1 and record.outcome == "finished":

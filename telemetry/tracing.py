@@ -1,6 +1,5 @@
 """Makes and exports spans on threads of their own, so that no collector holds up a step."""
 
-import importlib
 import logging
 import queue
 import threading
@@ -12,6 +11,7 @@ from opentelemetry.trace import SpanKind, set_span_in_context
 
 from tailrace.telemetry import spans
 from tailrace.telemetry.exporters import CountingProcessor, exporters, resource, setting
+from tailrace.telemetry.propagators import propagator
 from tailrace.telemetry.records import (
     Attributes,
     DispatchRecord,
@@ -36,8 +36,7 @@ class Tracing:
     def __init__(self) -> None:
         self._processors = [CountingProcessor(exporter) for exporter in exporters("TRACES")]
         self.enabled = bool(self._processors)
-        # This import reads OTEL_PROPAGATORS, and raises for an unknown propagator.
-        self._propagate = importlib.import_module("opentelemetry.propagate")
+        self._propagate = propagator()
         wanted = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").lower()
         self.captures_content = wanted in ("true", "span_only", "span_and_event")
         links = None if setting("OTEL_SPAN_LINK_COUNT_LIMIT") else spans.MOST_LINKS

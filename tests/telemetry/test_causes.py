@@ -36,6 +36,10 @@ def parts_of(span):
     return parts
 
 
+def is_sending(ctx):
+    return ctx.reply and all(c.request.timeline.stage == "send" for c in ctx.reply.choices)
+
+
 @pytest.fixture
 def clock(monkeypatch):
     return StagedClock(monkeypatch)
@@ -47,7 +51,13 @@ def scene(tiny, collector, clock):
         """Each request's slowest cause. They arrive in order, during the first step."""
         with hosting(tiny(), **settings) as (state, server), contextlib.ExitStack() as clients:
             gate, request_log = Gate(state), state.request_log
-            gate.fails = lambda plan: clock.advance(0.01 + 0.002 * plan.tokens)
+
+            def take_time(plan):
+                """Only once finished replies are sent, or that would seem to take a step."""
+                wait_for(lambda: not any(map(is_sending, list(request_log.open))))
+                clock.advance(0.01 + 0.002 * plan.tokens)
+
+            gate.fails = take_time
             for count, body in enumerate(bodies, 1):
                 clients.enter_context(server.connect(TEXT, body))
                 wait_for(
