@@ -138,7 +138,6 @@ bench-cluster: .venv/installed
 	$(BIN)/python -m loadtest.cluster --model "$(MODEL)" $(ARGS)
 
 soak: .venv/installed
-	$(BIN)/python -m loadtest.gaps --model "$(MODEL)"
 	$(BIN)/python -m loadtest.soak --model "$(MODEL)" $(ARGS)
 
 loadtest: .venv/installed
