@@ -53,6 +53,7 @@ class Request:
     grammar: Grammar | None = None
     logprobs: int | None = None  # Alternatives to list with each token's score; None asks for none.
     prompt_logprobs: int | None = None
+    use_prefix_cache: bool = True  # If false, its prompt is computed even if it is cached.
     # Tokens that another worker already generated. `grammar` has advanced past them.
     reply: tuple[int, ...] = ()
     source: RemotePrefill | None = None

@@ -235,6 +235,7 @@ class Scheduler:
                 step.had_room = False
                 return False
             self._preempt(step, victim)
+            self._turns.put_first(sequence.group)  # The room is for it, even if it needs more.
         self._turns.start(sequence)
         size = self.blocks.block_size
         self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size

@@ -21,6 +21,11 @@ class Group:
     waiting_tokens: int = 0
 
     @property
+    def single(self) -> bool:
+        """Whether one waiting choice is all that is left of it."""
+        return len(self.waiting) == 1 and not self.running
+
+    @property
     def backlog(self) -> int:
         """About how many prompt tokens are left to compute here."""
         local = (s.unplanned for s in self.running.values() if not s.transfer)
@@ -69,6 +74,8 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """Tokens whose logits nobody needs, so that they may come from the prefix cache."""
+        if not (self.request.use_prefix_cache or self.admitted_before):
+            return 0
         return len(self.prompt_scores) if self._scoring else len(self.tokens) - 1
 
     @property

@@ -41,7 +41,7 @@ class Step:
     sequences: list[Sequence] = field(default_factory=list)  # One for each entry.
     # Each sequence's cached length after the step, not counting drafts.
     lengths: list[int] = field(default_factory=list)
-    planned_at: int = field(default_factory=time.time_ns)
+    planned_at: int = field(default_factory=lambda: time.time_ns())
     overlapped: bool = False  # The step before it was still in flight when it was planned.
     # Rows and blocks were free, so only the token budget could keep a request waiting.
     had_room: bool = True

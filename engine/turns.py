@@ -3,6 +3,8 @@
 - A request with no running choice goes first, in order of arrival. The others take turns to start
   one more choice, and those below an equal share of the rows go before those above it.
 - The choice to preempt is the youngest of the request that runs the most.
+- If most running choices belong to different requests that have more waiting, none may have a
+  surplus. A request for a single choice then goes first, and may preempt one of them all the same.
 - A request with at most half as many prompt tokens left may overtake a prompt that is under way.
 
 No method looks at more than the running choices and a bounded part of the queue, so a step costs
@@ -11,6 +13,7 @@ the same however many requests wait.
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from tailrace.engine.sequence import Group, Sequence
 
@@ -35,7 +38,7 @@ class Turns:
         group.waiting_tokens += sequence.unplanned
         self._place(group)
         if front and not group.running:
-            self._unserved.move_to_end(group, last=False)
+            self.put_first(group)
 
     def dequeue(self, request_id: str) -> Sequence | None:
         if sequence := self.waiting.pop(request_id, None):
@@ -60,7 +63,7 @@ class Turns:
         following = next(iter(group.waiting.values()), None)
         long_line = len(self._unserved) > _SHORT_LINE
         if long_line and following and following.request.prompt == sequence.request.prompt:
-            self._unserved.move_to_end(group, last=False)
+            self.put_first(group)
 
     def ready(self, budget: int) -> tuple[list[Sequence], list[Sequence]]:
         """The running choices that get one token of a step's `budget`, and the prompts under way.
@@ -80,7 +83,9 @@ class Turns:
     def next_waiting(self, free_rows: int, only: Group | None = None) -> Sequence | None:
         """The choice to admit next, of any group or `only` of one."""
         depth = max(1, _LOOKAHEAD // max(1, len(self._unserved) + len(self._served)))
-        unserved = itertools.islice(self._unserved, _LOOKAHEAD)
+        unserved: Iterable[Group] = itertools.islice(self._unserved, _LOOKAHEAD)
+        if self._crowded and not only:
+            unserved = sorted(unserved, key=lambda group: not group.single)
         for group in [only] if only else itertools.chain(unserved, self._in_turn(free_rows)):
             for sequence in itertools.islice(group.waiting.values(), depth):
                 if sequence.admissible:
@@ -89,17 +94,24 @@ class Turns:
 
     def victim(self) -> Sequence:
         """The choice to preempt. It is the oldest of all only if it runs alone."""
-        return max(reversed(self.running.values()), key=lambda s: len(s.group.running))
+        youngest, crowded = reversed(self.running.values()), self._crowded
+        return max(
+            youngest, key=lambda s: (len(s.group.running), crowded and bool(s.group.waiting))
+        )
 
     def surplus_for(self, group: Group) -> Sequence | None:
         """The choice that must make way for one of `group`'s, if any.
 
-        Its own group is then left with at least as many, so it can't take the place back.
+        Its own group never has the right to take the place back, so the two can't thrash.
         """
         if not self.running:
             return None
         victim = self.victim()
-        return victim if len(victim.group.running) > len(group.running) + 1 else None
+        surplus = len(victim.group.running) > len(group.running) + 1
+        return victim if surplus or (self._crowded and group.single) else None
+
+    def put_first(self, group: Group) -> None:
+        (self._served if group.running else self._unserved).move_to_end(group, last=False)
 
     def overtakers(self, ahead: Group, prompts: list[Sequence]) -> list[Group]:
         """The groups that may overtake `ahead`, smallest first. `prompts` are those under way.
@@ -111,11 +123,15 @@ class Turns:
         sizes = {group: size for group in groups if (size := group.backlog) <= most}
         return sorted(sizes, key=sizes.__getitem__)
 
+    @property
+    def _crowded(self) -> bool:
+        return len(self._served) > max(1, len(self.running) // 2)
+
     def _in_turn(self, free_rows: int) -> list[Group]:
         if not (groups := self._served):
             return []
         share = (free_rows + sum(len(group.running) for group in groups)) // len(groups)
-        return sorted(groups, key=lambda group: max(len(group.running), share))
+        return sorted(groups, key=lambda group: max(len(group.running), share - 1))
 
     def _place(self, group: Group) -> None:
         """Files a group that has changed. One that had a turn goes to the back of its line."""
