@@ -171,9 +171,8 @@ def test_experts_latents_and_drafts_compile_without_spilling(
 ):
     variants = compile_all(capability, config, *options, *names)
     assert {variant["kernel"] for variant in variants} == names
-    assert (
-        "deterministic" not in options or len(variants) == len(names) + 3
-    )  # One per matrix shape.
+    if "deterministic" in options:
+        assert len(variants) == len(names) + 3  # One for each shape of matrix.
     for variant in variants:
         assert not variant["spilled"], variant
         if variant["kernel"] in kernels("expert attend_latent score"):

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tailrace import Engine, StartupError
-from tailrace.engine.packages import pack as packing
+from tailrace.engine import pack as packing
 from tailrace.engine.packages.writer import PackageWriter
 from tests.support.checkpoints import copy_of
 from tests.support.packages import MARKER, digest_of, files_of, pack_into, refusal, run

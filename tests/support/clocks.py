@@ -5,21 +5,12 @@ import itertools
 import time
 from types import SimpleNamespace
 
-from tailrace.engine.step import Step
-
 
 class StagedClock:
     """Replaces `time.time_ns`. It moves when it is advanced, and by a microsecond when read."""
 
     def __init__(self, monkeypatch):
         self._offset, self._readings = time.time_ns(), itertools.count(step=1000)
-        create = Step.__init__
-
-        def planned_now(step, *given, **named):  # The field's default holds the real clock.
-            create(step, *given, **named)
-            step.planned_at = self.now()
-
-        monkeypatch.setattr(Step, "__init__", planned_now)
         monkeypatch.setattr(time, "time_ns", self.now)
 
     def now(self):

@@ -12,7 +12,7 @@ def arm(server, function, action, after=0, requests=0):
     """The server takes the action on entering the function, once `after` calls have gone by.
 
     The action is a signal's name, "slow", or "hold", which blocks until the next `arm` or `disarm`.
-    With `requests`, each call first waits until the engine has been given that many requests since
+    With `requests`, each call first waits until the engine has been given that many choices since
     its start, and no KV transfer is under way.
 
     Returns a function that tells whether the action has begun.

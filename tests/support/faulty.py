@@ -28,12 +28,12 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-def count_returns(owner, name):
+def count_returns(owner, name, weight=lambda given: 1):
     right = getattr(owner, name)
 
     def counted(*given):
         result = right(*given)
-        returned[name] += result is not False
+        returned[name] += weight(given) * (result is not False)
         return result
 
     setattr(owner, name, counted)
@@ -74,7 +74,7 @@ Role.limit = property(
 grammars._PATIENCE_SECONDS = 60  # A constrained request is in every step.
 pairing._RETRIAL_SECONDS = 2
 buffers._BUFFER_BYTES["cpu"] = 1
-count_returns(EngineCore, "submit")
+count_returns(EngineCore, "submit", lambda given: len(given) - 1)
 count_returns(EngineCore, "finish_transfer")
 count_returns(PrefillPeers, "fetch")
 trap(Runner, "launch")

@@ -151,8 +151,7 @@ def test_a_stalled_reader_is_paused_and_later_gets_every_token(gated, monkeypatc
 
 
 def test_a_reader_or_a_sender_that_never_goes_on_is_dropped(gated, monkeypatch):
-    monkeypatch.setattr(asgi, "SEND_SECONDS", 0.2)
-    _, server, gate = gated()
+    _, server, gate = gated(send_timeout=0.2)
     gate.open()
     with server.connect(TEXT, LONG | {"logprobs": 20, "stream": True}):
         wait_for(lambda: server.runtime()["requests"]["failed"])
