@@ -130,9 +130,13 @@ nixl.nixl_agent.get_new_notifs = lambda a: os.path.exists({str(tmp_path / "well"
         with socket.create_server(("127.0.0.1", 0)) as free:
             later = f"127.0.0.1:{free.getsockname()[1]}"  # So that the router does not give up.
         with router([prefill, later], [decode]) as gateway:
-            wait_for(lambda: gateway.runtime()["cluster"]["pairs"][0]["transceiver"] == "nixl")
+            wait_for(lambda: all(map(paired_by_nixl, (gateway, decode))))
             answer(gateway, {"prompt": TEXT})
         assert transfers(decode)["finished"] == 1
+
+
+def paired_by_nixl(process):
+    return any(pair["transceiver"] == "nixl" for pair in process.runtime()["cluster"]["pairs"])
 
 
 def fails(*words, env):

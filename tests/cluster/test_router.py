@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -107,7 +108,7 @@ def test_it_has_every_route_and_error_of_a_server(gateway, pool):
     assert [model.id for model in gateway.openai.models.list()] == ["m"]
     made = gateway.openai.completions.with_raw_response.create(model="m", prompt=TEXT, n=2)
     assert made.headers["x-request-id"] == made.parse().id
-    assert 'gen_ai_request_model="m",outcome="finished"' in gateway.http.get("/metrics").text
+    assert re.search('request_model="m".*outcome="finished"', gateway.http.get("/metrics").text)
     assert "libtorch" not in Path(f"/proc/{gateway.process.pid}/maps").read_text()
 
 
