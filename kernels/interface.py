@@ -15,13 +15,14 @@ Shapes use T for a step's tokens, S for its entries and N for its picks. Indices
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.trellis import CodedWeights
 
 BLOCK_SIZE = 32
@@ -38,11 +39,18 @@ PENALIZED, BIASED = 1, 2
 
 Values = Sequence[float] | NDArray[Any]
 Size = Literal[
-    "head_dim", "kv_lora_rank", "kv_lora_rank + qk_rope_head_dim", "index_head_dim", "experts"
+    "head_dim",
+    "kv_lora_rank",
+    "kv_lora_rank + qk_rope_head_dim",
+    "index_head_dim",
+    "experts",
+    "convolution taps",
+    "recurrent key or state size",
 ]
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2"]
+Gate = Literal["identity", "sigmoid", "silu", "gelu_tanh"]
 SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
-"""Each activation is x * sigmoid(x * (linear + cubic * x**2)), with these two terms."""
+"""Each of these is x * sigmoid(x * (linear + cubic * x**2)), with these two terms."""
 
 
 class CaptureError(RuntimeError):
@@ -63,6 +71,8 @@ class Norm:
     centered: bool = False  # Layer norm rather than RMS norm.
     # Multiplies the sublayer's output before it is added to the residual.
     delta_scale: float = 1.0
+    residual_scale: float = 1.0  # Multiplies the residual after that addition.
+    normalizes: bool = True  # If false, the output is just the residual times `weight`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +85,12 @@ class Heads:
     rope: Tensor | None = None  # [positions, head_dim]: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None  # The three norms have the same epsilon.
+    # [count] float32: a score for each head that joins the softmax, with a value of zero
+    sinks: Tensor | None = None
+    soft_cap: float | None = None  # A key's score becomes soft_cap * tanh(score / soft_cap).
+    # The cache is an earlier layer's. `qkv` holds only queries, and `store_kv` stores nothing.
+    shares_cache: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +117,19 @@ class Routing:
     # scores, and experts are chosen only from the best `kept_groups` groups.
     groups: int = 1
     kept_groups: int = 1
+    gains: Tensor | None = None  # [experts] float32: multiplies a chosen expert's final weight
+
+
+@dataclass(frozen=True, slots=True)
+class Clamp:
+    """A clamped SwiGLU: g * sigmoid(alpha * g) * (u + shift).
+
+    The gate g is at most `limit`, and the up projection u is within ±`limit`.
+    """
+
+    limit: float
+    alpha: float = 1.0
+    shift: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +141,8 @@ class ExpertShape:
     hidden: int
     intermediate: int
     activation: Activation
+    gated: bool = True  # Otherwise an expert has an up projection and no gate.
+    clamp: Clamp | None = None  # Takes the activation's place.
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,9 +160,8 @@ class CodedCall:
 
 @dataclass(frozen=True, slots=True)
 class CacheShape:
-    """The sizes that determine the layout of a KV cache."""
+    """The sizes that determine the layout of one layer's keys and values."""
 
-    layers: int
     kv_heads: int
     head_dim: int
 
@@ -188,6 +218,16 @@ class Batch:
     # [T]: 1 for prompt tokens, else 0. It is set only if the step has prompt tokens and the model
     # is a package that computes them at another precision.
     in_prompt: Tensor | None = None
+    # [tables, rows, blocks per request], if layers differ in which blocks they keep. The first is
+    # `state.block_table`, and `slots` are always in that one.
+    block_tables: Tensor | None = None
+
+    def in_table(self, index: int) -> "Batch":
+        """The batch as a layer sees it whose blocks are listed in another table."""
+        if not index:
+            return self
+        assert self.block_tables is not None
+        return replace(self, state=replace(self.state, block_table=self.block_tables[index]))
 
 
 class Graph(Protocol):
@@ -233,25 +273,41 @@ class Kernels(Protocol[Matrix, Cache]):
         """Packs [heads, outputs, inputs], one matrix for each head, for `linear_heads`."""
 
     def pack_experts(
-        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+        self,
+        shape: ExpertShape,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        *,
+        int8: bool,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> Any:
         """Packs a layer's experts for `mix`, reading one at a time. All have one precision.
 
         Each expert is a pair: its gate and up projections [2 * intermediate, hidden], the gate
-        first, and its down projection [hidden, intermediate].
+        first, and its down projection [hidden, intermediate]. Without a gate, the first has half as
+        many rows. `biases` has the two matrices' biases, each as [experts, outputs].
         """
 
     def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> Any:
         """Packs trellis-coded experts for `mix_coded`, without decoding them."""
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        """The bytes of one KV block across all layers."""
+    def cache_bytes(self, shape: CacheShape) -> int:
+        """The bytes that one layer's keys and values take in a block."""
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
-        """A zeroed cache for each layer."""
+    def block_bytes(self, contents: int) -> int:
+        """The size of a block that holds so many bytes, with this back end's padding."""
 
-    def cache_memory(self, caches: Sequence[Cache]) -> list[Tensor]:
-        """The memory behind `caches`, as tensors that each divide evenly among the blocks."""
+    def allocate_blocks(self, blocks: int, size: int) -> Tensor:
+        """Zeroed bytes, [blocks, size]. On a CPU, they become resident only as they are used."""
+
+    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> Cache:
+        """One layer's cache, `offset` bytes into each of the blocks from `allocate_blocks`.
+
+        Layers with different block tables overlap there, and so do saved recurrent states. So a
+        slot that its request has not written may hold any bits, NaN included.
+        """
+
+    def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:
+        """memory[blocks[i]] = flat[i], or the reverse. Both are bytes, [any, size]."""
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         """A zeroed cache of one 16-bit vector for each token, [blocks * BLOCK_SIZE, width]."""
@@ -299,9 +355,10 @@ class Kernels(Protocol[Matrix, Cache]):
         """out[t] = table[ids[t]]"""
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
-        """residual += delta_scale * delta; out = norm(residual)
+        """residual = (residual + delta_scale * delta) * residual_scale; out = norm(residual)
 
-        Without `delta`, `residual` may have the type of activations.
+        Without `delta`, `residual` is left as it is. It may then have the type of activations, and
+        may be `out` itself.
         """
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
@@ -364,13 +421,67 @@ class Kernels(Protocol[Matrix, Cache]):
         """
 
     def store_kv(self, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
-        """Normalizes queries and keys and applies RoPE, in place, then caches keys and values."""
+        """Normalizes queries and keys and applies RoPE, in place, then caches keys and values.
+
+        It finds each token's slot from `batch.state.block_table`, not from `batch.slots`.
+        """
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
-        """Causal attention of the queries in `qkv`. Every key and value comes from the cache."""
+        """Causal attention of the queries in `qkv`. Every key and value comes from the cache.
+
+        No block that lies wholly behind a query's window affects its output.
+        """
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
         """out = kind(x), or kind(first half) * second half if `x` is twice as wide."""
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        """out = x * kind(gates), where `gates` is [T, width], [T, 1] or [1, width].
+
+        All three may be column slices of wider buffers, `out` may be `x` itself, and `gates` may be
+        float32.
+        """
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None) -> None:
+        """out = x + y, or a copy of `x`. Slices and overlap are allowed as for `gate`."""
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        """logits = limit * tanh(logits / limit)"""
+
+    def convolve(
+        self,
+        out: Tensor | None,
+        x: Tensor,
+        state: Tensor,
+        conv: Convolution,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        """Convolves x [T, channels] into a separate `out`. `recurrent.py` has the rules."""
+
+    def delta_rule(
+        self,
+        out: Tensor | None,
+        qkv: Tensor,
+        gates: Tensor,
+        state: Tensor,
+        rule: DeltaRule,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        """`qkv` has all heads' queries, then keys, then values. Float32 `gates` has b, then a."""
+
+    def scan(
+        self,
+        out: Tensor | None,
+        xbc: Tensor,
+        steps: Tensor,
+        state: Tensor,
+        space: StateSpace,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        """`xbc` has all heads' x, then all groups' B, then C. Float32 `steps` has each head's dt."""
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         """out[i] = x[indices[i]], where `x` may be a cache from `allocate_slots`."""

@@ -1,6 +1,6 @@
 """The kernel interface in plain torch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -19,13 +19,14 @@ from tailrace.kernels.interface import (
     CaptureError,
     CodedCall,
     ExpertShape,
+    Gate,
     Heads,
     Latents,
     Norm,
     Routing,
     Size,
 )
-from tailrace.kernels.reference import coded, latent, routing, sampler
+from tailrace.kernels.reference import coded, latent, recurrent, routing, sampler
 from tailrace.kernels.reference.int8 import round_trip
 from tailrace.kernels.synchronous import SynchronousKernels
 from tailrace.kernels.trellis import CodedWeights
@@ -49,7 +50,18 @@ class DenseExperts:
     matrices: list[tuple[DenseMatrix, DenseMatrix]]
 
 
+_FUNCTIONS: dict[Activation | Gate, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+}
+
+
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if not norm.normalizes:
+        return x * norm.weight
     if norm.centered:
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
@@ -62,9 +74,13 @@ def _rotate(heads: Tensor, angles: Tensor) -> None:
 
 
 class ReferenceKernels(SynchronousKernels):
-    """The reference back end. A layer's KV cache is [slots, 2, kv_heads, head_dim]."""
+    """The reference back end. A layer's KV cache is [blocks, BLOCK_SIZE, 2, kv_heads, head_dim]."""
 
     name = "reference"
+    cache_type = torch.float16
+    convolve = staticmethod(recurrent.convolve)
+    delta_rule = staticmethod(recurrent.delta_rule)
+    scan = staticmethod(recurrent.scan)
 
     @property
     def size_limits(self) -> dict[Size, int]:
@@ -84,26 +100,43 @@ class ReferenceKernels(SynchronousKernels):
         return [self.pack(head, None, int8=int8) for head in weight]
 
     def pack_experts(
-        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+        self,
+        shape: ExpertShape,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        *,
+        int8: bool,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> DenseExperts:
-        pack = partial(self.pack, bias=None, int8=int8)
-        return DenseExperts(shape, [(pack(expand), pack(reduce)) for expand, reduce in weights])
+        def pack(weight: Tensor, side: int, expert: int) -> DenseMatrix:
+            return self.pack(weight, biases[side][expert] if biases else None, int8=int8)
+
+        pairs = [(pack(up, 0, i), pack(down, 1, i)) for i, (up, down) in enumerate(weights)]
+        return DenseExperts(shape, pairs)
 
     def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> coded.CodedExperts:
         return coded.CodedExperts(shape, weights)
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
+    def cache_bytes(self, shape: CacheShape) -> int:
+        return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self.cache_type.itemsize
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
-        size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
-        return list(torch.zeros(size, dtype=torch.float16))
+    def block_bytes(self, contents: int) -> int:
+        return contents
 
-    def cache_memory(self, caches: Sequence[Tensor]) -> list[Tensor]:
-        return list(caches)
+    def allocate_blocks(self, blocks: int, size: int) -> Tensor:
+        return torch.zeros(blocks, size, dtype=torch.uint8)
+
+    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> Tensor:
+        own = memory[:, offset : offset + self.cache_bytes(shape)].view(self.cache_type)
+        return own.view(len(memory), BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
+
+    def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:
+        if to_blocks:
+            memory[blocks] = flat
+        else:
+            flat[:] = memory[blocks]
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
-        return torch.zeros(blocks * BLOCK_SIZE, width, dtype=torch.float16)
+        return torch.zeros(blocks * BLOCK_SIZE, width, dtype=self.cache_type)
 
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         """Plain torch allocates as it goes."""
@@ -131,6 +164,7 @@ class ReferenceKernels(SynchronousKernels):
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         if delta is not None:
             residual += norm.delta_scale * delta
+            residual *= norm.residual_scale
         out[:] = _normalize(residual, norm)
 
     def linear(self, out: Tensor, x: Tensor, matrix: DenseMatrix) -> None:
@@ -158,10 +192,15 @@ class ReferenceKernels(SynchronousKernels):
         outputs = x.new_zeros(*choices.shape, shape.hidden)
         for expert in set(choices.flatten().tolist()):
             tokens, places = torch.where(choices == expert)
-            widths = 2 * shape.intermediate, shape.intermediate, shape.hidden
+            widths = (1 + shape.gated) * shape.intermediate, shape.intermediate, shape.hidden
             expanded, activated, reduced = (x.new_empty(len(tokens), width) for width in widths)
             self.linear(expanded, x[tokens], experts.matrices[expert][0])
-            self.activate(activated, expanded, shape.activation)
+            if clamp := shape.clamp:
+                gate, up = expanded.clamp(max=clamp.limit).chunk(2, 1)
+                up = up.clamp(min=-clamp.limit) + clamp.shift
+                activated = gate * (clamp.alpha * gate).sigmoid() * up
+            else:
+                self.activate(activated, expanded, shape.activation)
             self.linear(reduced, activated, experts.matrices[expert][1])
             outputs[tokens, places] = reduced
         out[:] = (outputs * weights[..., None]).sum(1) + (out if add else 0)
@@ -196,42 +235,54 @@ class ReferenceKernels(SynchronousKernels):
         latent.attend(out, plain, rotary, cache, scale, chosen, batch)
 
     def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
-        kv_heads, head_dim = cache.shape[2:]
-        by_head = qkv.view(len(qkv), -1, head_dim)
+        kv_heads, positions = 0 if heads.shares_cache else cache.shape[3], batch.positions
+        by_head = qkv.view(len(qkv), -1, cache.shape[4])
         queries, keys, values = torch.split(by_head, [heads.count, kv_heads, kv_heads], dim=1)
         for part, norm in ((queries, heads.query_norm), (keys, heads.key_norm)):
             if norm:
                 part[:] = _normalize(part, norm)
             if heads.rope is not None:
-                _rotate(part, heads.rope[batch.positions])
-        limit = torch.finfo(cache.dtype).max
-        cache[batch.slots] = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
+                _rotate(part, heads.rope[positions])
+        if not heads.shares_cache:
+            values = _normalize(values, heads.value_norm) if heads.value_norm else values
+            limit = torch.finfo(cache.dtype).max
+            stored = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
+            blocks = batch.state.block_table[batch.rows, positions // BLOCK_SIZE]
+            cache[blocks, positions % BLOCK_SIZE] = stored
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
-        starts = batch.starts.tolist()
-        queries = qkv.view(len(qkv), -1, cache.shape[3])[:, : heads.count]
+        starts, group = batch.starts.tolist(), heads.count // cache.shape[3]
+        queries = qkv.view(len(qkv), -1, cache.shape[4])[:, : heads.count]
         for row, start, end in zip(batch.entry_rows.tolist(), starts, starts[1:], strict=False):
             positions = batch.positions[start:end, None]
-            past = torch.arange(int(positions.max()) + 1)
-            slots = (
-                batch.state.block_table[row, past // BLOCK_SIZE] * BLOCK_SIZE + past % BLOCK_SIZE
-            )
-            keys, values = cache[slots].float().permute(1, 2, 0, 3)  # [kv_heads, past, head_dim]
-            visible = (past <= positions) & (past > positions - (heads.window or len(past)))
-            attended = functional.scaled_dot_product_attention(
-                queries[start:end].transpose(0, 1),
-                keys,
-                values,
-                attn_mask=visible,
-                scale=heads.scale,
-                enable_gqa=True,
-            )
+            window = heads.window or int(positions.max()) + 1
+            past = torch.arange(max(0, int(positions.min()) + 1 - window), int(positions.max()) + 1)
+            stored = cache[batch.state.block_table[row, past // BLOCK_SIZE], past % BLOCK_SIZE]
+            # Each is [heads, past, head_dim].
+            keys, values = stored.float().permute(1, 2, 0, 3).repeat_interleave(group, 1)
+            scores = queries[start:end].transpose(0, 1) @ keys.mT * heads.scale
+            if heads.soft_cap:
+                self.cap(scores, heads.soft_cap)
+            scores.masked_fill_((past > positions) | (past <= positions - window), -torch.inf)
+            if heads.sinks is not None:
+                scores = torch.cat(
+                    [scores, heads.sinks[:, None, None].expand_as(scores[..., :1])], 2
+                )
+            attended = scores.softmax(2)[..., : len(past)] @ values
             out[start:end] = attended.transpose(0, 1).flatten(1)
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
-        gate, up = x[:, : out.shape[1]], x[:, out.shape[1] :]
-        y = functional.silu(gate) if kind == "silu" else functional.gelu(gate, approximate="tanh")
+        y, up = _FUNCTIONS[kind](x[:, : out.shape[1]]), x[:, out.shape[1] :]
         out[:] = y * up if up.numel() else y
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        out[:] = x * _FUNCTIONS[kind](gates)
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None) -> None:
+        out[:] = x if y is None else x + y
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        logits[:] = limit * (logits / limit).tanh()
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         out[:] = x[indices]

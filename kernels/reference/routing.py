@@ -24,4 +24,4 @@ def route(logits: Tensor, active: int, rule: Routing) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, choices)
     if rule.normalized:
         weights /= weights.sum(1, keepdim=True) + 1e-20
-    return choices, weights * rule.scale
+    return choices, weights * rule.scale * (1 if rule.gains is None else rule.gains[choices])

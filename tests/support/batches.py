@@ -43,6 +43,14 @@ class Sequences:
         return batch
 
 
+def second_cache(kernels, shape, blocks):
+    """One layer's cache, which follows another layer's in each block."""
+    size = kernels.cache_bytes(shape)
+    return kernels.cache_in(
+        kernels.allocate_blocks(blocks, kernels.block_bytes(2 * size)), size, shape
+    )
+
+
 def spans(sizes):
     return itertools.pairwise(itertools.accumulate(sizes, initial=0))
 

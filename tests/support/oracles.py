@@ -28,11 +28,7 @@ class HalfPrecisionCache(DynamicCache):
 
 
 class FullPrecisionKernels(ReferenceKernels):
-    def allocate_cache(self, shape, blocks):
-        return [cache.float() for cache in super().allocate_cache(shape, blocks)]
-
-    def allocate_slots(self, blocks, width):
-        return super().allocate_slots(blocks, width).float()
+    cache_type = torch.float32
 
 
 class Choices:
