@@ -19,16 +19,17 @@ from collections import deque
 from collections.abc import Callable
 
 from tailrace.engine.draft_strategy import DraftStrategy
+from tailrace.engine.fairness import Turns
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.kv.transfers import Lease, PendingTransfer, TransferResult
 from tailrace.engine.plan import StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
-from tailrace.engine.sequence import Group, Sequence
+from tailrace.engine.sequence import Sequence, SequenceGroup
 from tailrace.engine.step import Step
 from tailrace.engine.step_stats import StepStats
-from tailrace.engine.turns import Turns
 
-_OVERTAKEN_SHARE = 0.25  # The part of the budget for prompts that an overtaken prompt keeps.
+# While smaller requests go before a long prompt, it still gets this share of a step's prefill.
+_OVERTAKEN_SHARE = 0.25
 
 Pending = Callable[[], StepResult]
 """Waits for a step that has been launched."""
@@ -82,7 +83,7 @@ class Scheduler:
 
     def add(self, *choices: Request) -> None:
         """Queues the choices of one client request."""
-        group = Group()
+        group = SequenceGroup()
         for request in choices:
             sequence = Sequence(request, [*request.prompt, *request.reply], group)
             if not group.waiting:  # A chat's next turn is small if its history is cached.
@@ -205,7 +206,7 @@ class Scheduler:
             if sequence.row:
                 step.allot_prompt(sequence)
 
-    def _overtake(self, step: Step, ahead: Group) -> None:
+    def _overtake(self, step: Step, ahead: SequenceGroup) -> None:
         """Serves smaller requests before one that would take the rest of the step."""
         reserve = math.ceil(step.budget * _OVERTAKEN_SHARE)
         for group in self._turns.overtakers(ahead, step.prompts):
@@ -214,7 +215,7 @@ class Scheduler:
             if step.budget <= reserve or not (group.running or step.had_room):
                 return  # If this request found no room for a first choice, larger ones won't.
 
-    def _next_prompt(self, step: Step, only: Group | None = None) -> Sequence | None:
+    def _next_prompt(self, step: Step, only: SequenceGroup | None = None) -> Sequence | None:
         """The oldest prompt that wants tokens, of any group or `only` of one.
 
         A sequence is admitted no sooner than it can get tokens. By then the prompts before it are
@@ -235,7 +236,7 @@ class Scheduler:
                 step.had_room = False
                 return False
             self._preempt(step, victim)
-            self._turns.put_first(sequence.group)  # The room is for it, even if it needs more.
+            self._turns.put_first(sequence.group)  # So that no other request takes the freed room.
         self._turns.start(sequence)
         size = self.blocks.block_size
         self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size

@@ -13,7 +13,7 @@ from tailrace.engine.request import Failure, Output, Request
 
 
 @dataclass(slots=True, eq=False)
-class Group:
+class SequenceGroup:
     """The choices of one client request, which take their turns as one."""
 
     waiting: OrderedDict[str, "Sequence"] = field(default_factory=OrderedDict)
@@ -38,7 +38,7 @@ class Sequence:
 
     request: Request
     tokens: list[int]  # The prompt, then the committed samples.
-    group: Group = field(default_factory=Group)
+    group: SequenceGroup = field(default_factory=SequenceGroup)
     prompt_scores: list[Score] = field(default_factory=list)
     paused: bool = False
     ended: bool = False

@@ -37,7 +37,8 @@ class Step:
     budget: int  # Tokens that it still has room for.
     # The tokens allotted to each sequence. They can be taken back until the plan is written.
     shares: dict[Sequence, int] = field(default_factory=dict)
-    prompts: list[Sequence] = field(default_factory=list)  # Those that want more, oldest first.
+    # The sequences that could take more prompt tokens in this step, oldest first.
+    prompts: list[Sequence] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)  # One for each entry.
     # Each sequence's cached length after the step, not counting drafts.
     lengths: list[int] = field(default_factory=list)

@@ -58,7 +58,7 @@ class StepStats:
         self, step: Step, result: StepResult, start: int, kept: str, waiting: int
     ) -> StepRecord:
         plan, cost, use = step.plan, result.cost, self._blocks.use
-        members = [
+        entries = [
             StepEntry(sequence.request.timeline.trace, entry.length, bool(entry.tokens))
             for entry, sequence in zip(plan.entries, step.sequences, strict=True)
         ]
@@ -67,7 +67,7 @@ class StepStats:
             start=start,
             end=self._last_end,
             kept=kept,
-            members=members,
+            entries=entries,
             graph=cost.graph,
             sampling=plan.variant,
             padding=cost.padding,
@@ -78,5 +78,5 @@ class StepStats:
             total_blocks=use.total,
             draft=step.drafting.phase,
             dispatch=cost.dispatch,
-            accepted=result.accepted or [0] * len(members) if self._speculates else None,
+            accepted=result.accepted or [0] * len(entries) if self._speculates else None,
         )

@@ -117,7 +117,7 @@ class StepRecord:
     start: int
     end: int
     kept: str  # Why this step was sampled for a span.
-    members: Sequence[StepEntry]
+    entries: Sequence[StepEntry]
     graph: str | None
     sampling: str
     padding: int
@@ -127,7 +127,7 @@ class StepRecord:
     active_blocks: int
     total_blocks: int
     draft: Phase | None = None
-    accepted: Sequence[int] | None = None  # Accepted drafts by member, under speculation.
+    accepted: Sequence[int] | None = None  # Accepted drafts by entry, under speculation.
     dispatch: DispatchRecord | None = None
 
 

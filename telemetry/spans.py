@@ -149,13 +149,13 @@ def _record_failure(span: Span, record: Execution) -> None:
 
 def emit_step(tracer: Tracer, ids: ChosenIds, record: StepRecord) -> None:
     """Emits a step's span in a trace of its own, since it belongs to all of its requests alike."""
-    prompt = sum(member.tokens for member in record.members if member.is_prompt)
+    prompt = sum(entry.tokens for entry in record.entries if entry.is_prompt)
     attributes: Attributes = {
         "number": record.number,
         "kept": record.kept,
-        "requests": len(record.members),
+        "requests": len(record.entries),
         "prompt_tokens": prompt,
-        "decode_tokens": sum(member.tokens for member in record.members) - prompt,
+        "decode_tokens": sum(entry.tokens for entry in record.entries) - prompt,
         "padding_tokens": record.padding,
         "graph": record.graph or "eager",
         "sampling": record.sampling,
@@ -165,7 +165,7 @@ def emit_step(tracer: Tracer, ids: ChosenIds, record: StepRecord) -> None:
         "kv_total_blocks": record.total_blocks,
     }
     shares: defaultdict[RequestTrace, Counter[str]] = defaultdict(Counter)
-    for trace, tokens, is_prompt in record.members:
+    for trace, tokens, is_prompt in record.entries:
         if isinstance(trace, RequestTrace):  # A request's choices share one trace.
             shares[trace][f"tailrace.step.{'prompt' if is_prompt else 'decode'}_tokens"] += tokens
     attributes["tokens_by_link"] = [share.total() for share in shares.values()]
@@ -190,7 +190,7 @@ def emit_step(tracer: Tracer, ids: ChosenIds, record: StepRecord) -> None:
 def _speculation_phases(record: StepRecord) -> Iterable[Phase]:
     if record.draft:
         yield record.draft
-        if any(drafted := [member.tokens - 1 for member in record.members]):
+        if any(drafted := [entry.tokens - 1 for entry in record.entries]):
             attributes: Attributes = {
                 "verify.drafted_counts": drafted,
                 "verify.accepted_tokens": sum(record.accepted or ()),

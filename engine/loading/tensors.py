@@ -53,7 +53,7 @@ class TensorFiles:
         With `fp8_block`, FP8 matrices are widened to the precision of the other tensors.
         """
         self.paths, self._fp8_block = paths, fp8_block
-        self.on_read: Callable[[int], None] = lambda _: None  # Hears the stored bytes of each read.
+        self.on_read: Callable[[int], None] = lambda _: None  # Called with each read's bytes.
         self._folder = paths[0].parent
         self._files = [WeightFile(path) for path in paths]
         self._stored: dict[str, Stored] = {}

@@ -28,7 +28,7 @@ class Package:
         manifest = sealed.manifest
         self.sealed, self.digest, self.code = sealed, sealed.digest, manifest.code
         self.dtype = FLOATS[manifest.dtype]
-        self.on_read: Callable[[int], None] = lambda _: None  # Hears the stored bytes of each read.
+        self.on_read: Callable[[int], None] = lambda _: None  # Called with each read's bytes.
         self._spec, self._tensors = spec, manifest.contents.tensors
         self._mlps, self._used = manifest.contents.mlps, set[str]()
         if manifest.family != family:

@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tailrace.engine.errors import EngineError, RequestError, one_line
 from tailrace.service.structured.constraints import MAX_GRAMMAR_CHARACTERS
-from tailrace.service.structured.fitting import Fitter
 from tailrace.service.structured.given_text import GivenText
+from tailrace.service.structured.schema_relaxation import Fitter
 from tailrace.service.structured.threads import Lane, ThreadPool, on_a_deep_stack
 from tailrace.service.text.tokenizer import Tokenizer
 

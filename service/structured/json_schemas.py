@@ -1,6 +1,7 @@
 """Prepares a client's JSON schema for llguidance, and refuses one that is too costly to compile.
 
-This needs no compiler. What only llguidance can judge, such as a pattern, is left to `fitting.py`.
+This needs no compiler. What only llguidance can judge, such as a pattern, is left to
+`schema_relaxation.py`.
 """
 
 from collections.abc import Sized

@@ -17,7 +17,7 @@ from tailrace.engine.errors import RequestError, StartupError, one_line
 from tailrace.service.settings import read_text
 from tailrace.service.text.control_tokens import ControlTokens, Marker
 from tailrace.service.text.conversation import Conversation, Message, Tool, ToolCall
-from tailrace.service.text.fitting import Fold, TemplateTraits, Turn, fit, in_call_order
+from tailrace.service.text.folds import Fold, TemplateTraits, Turn, fit, in_call_order
 from tailrace.service.text.reasoning_effort import Efforts
 from tailrace.service.text.stand_ins import StandIn
 from tailrace.service.text.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ class Rendered:
 class ChatTemplate:
     """Renders a conversation with the model's Jinja template, and tokenizes the result.
 
-    Every part of the conversation reaches the prompt, or the request is refused (`fitting.py`).
+    Every part of the conversation reaches the prompt, or the request is refused (`folds.py`).
     Only the template writes control tokens (`control_tokens.py`).
     """
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tailrace.service.text.conversation import Message, Tool, ToolCall
-from tailrace.service.text.fitting import Fold, current_turn
+from tailrace.service.text.folds import Fold, current_turn
 
 _WORD = re.compile(r"probe(\d+)x")
 _SYSTEM_CURES = (Fold.PARTS, Fold.LATE_SYSTEM, Fold.SYSTEM)

@@ -202,6 +202,6 @@ def test_alternatives_that_overlap_are_refused_unless_lenient(walker):
 
 
 def test_a_schema_that_takes_too_long_to_fit_is_refused_not_loosened(walker, monkeypatch):
-    monkeypatch.setattr("tailrace.service.structured.fitting._MAX_SECONDS", -1)
+    monkeypatch.setattr("tailrace.service.structured.schema_relaxation._MAX_SECONDS", -1)
     with pytest.raises(RequestError, match="to compile"):
         walker.values({"type": "string", "pattern": "^a$"}, 1, lenient=True)

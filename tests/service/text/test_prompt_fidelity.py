@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tailrace import RequestError
 from tailrace.service.openai.messages import conversation_of
 from tailrace.service.openai.requests import ChatRequest, parse
-from tailrace.service.text import control_tokens, fitting
+from tailrace.service.text import control_tokens, folds
 from tailrace.service.text.chat_template import ChatTemplate
 from tailrace.service.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SPECIAL, TEMPLATE, copy_of
@@ -246,9 +246,9 @@ def test_a_models_own_template_that_never_writes_the_user_refuses_chats(tiny, tm
 
 
 def test_thousands_of_results_in_a_row_are_merged_once(template, monkeypatch):
-    merged, sizes = fitting._merged, []
+    merged, sizes = folds._merged, []
     monkeypatch.setattr(
-        fitting, "_merged", lambda run, *rest: sizes.append(len(run)) or merged(run, *rest)
+        folds, "_merged", lambda run, *rest: sizes.append(len(run)) or merged(run, *rest)
     )
     text = prompt(template(TEMPLATE), said("user", "?"), *[said("tool", "r")] * 9999)
     assert text.count("<tool_response>\nr\n</tool_response>") == 9999

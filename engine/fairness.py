@@ -15,10 +15,10 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from tailrace.engine.sequence import Group, Sequence
+from tailrace.engine.sequence import Sequence, SequenceGroup
 
 _LOOKAHEAD = 256  # How far into the queue a search goes.
-_SHORT_LINE = 8  # In requests that have no running choice.
+_SHORT_LINE = 8  # The queue is long if more requests than this have no running choice.
 
 
 class Turns:
@@ -28,8 +28,8 @@ class Turns:
         self.waiting: dict[str, Sequence] = {}
         self.running: dict[str, Sequence] = {}  # Oldest first.
         # The groups that have a waiting choice: those with none running, and the others.
-        self._unserved: OrderedDict[Group, None] = OrderedDict()
-        self._served: OrderedDict[Group, None] = OrderedDict()
+        self._unserved: OrderedDict[SequenceGroup, None] = OrderedDict()
+        self._served: OrderedDict[SequenceGroup, None] = OrderedDict()
 
     def enqueue(self, sequence: Sequence, front: bool = False) -> None:
         group, name = sequence.group, sequence.request.id
@@ -58,8 +58,8 @@ class Turns:
         if group.running:
             return
         self._place(group)
-        # A turn is one choice. But in a long line it lasts for all the choices of one prompt, which
-        # would leave the prefix cache before the next turn came.
+        # A request normally goes to the back after each choice. In a long queue, its prompt would
+        # be evicted from the prefix cache meanwhile, so the other choices of that prompt go next.
         following = next(iter(group.waiting.values()), None)
         long_line = len(self._unserved) > _SHORT_LINE
         if long_line and following and following.request.prompt == sequence.request.prompt:
@@ -80,10 +80,10 @@ class Turns:
                 del decodes[max(len(oldest), budget // 2) :]
         return decodes[:budget], prompts
 
-    def next_waiting(self, free_rows: int, only: Group | None = None) -> Sequence | None:
+    def next_waiting(self, free_rows: int, only: SequenceGroup | None = None) -> Sequence | None:
         """The choice to admit next, of any group or `only` of one."""
         depth = max(1, _LOOKAHEAD // max(1, len(self._unserved) + len(self._served)))
-        unserved: Iterable[Group] = itertools.islice(self._unserved, _LOOKAHEAD)
+        unserved: Iterable[SequenceGroup] = itertools.islice(self._unserved, _LOOKAHEAD)
         if self._crowded and not only:
             unserved = sorted(unserved, key=lambda group: not group.single)
         for group in [only] if only else itertools.chain(unserved, self._in_turn(free_rows)):
@@ -99,7 +99,7 @@ class Turns:
             youngest, key=lambda s: (len(s.group.running), crowded and bool(s.group.waiting))
         )
 
-    def surplus_for(self, group: Group) -> Sequence | None:
+    def surplus_for(self, group: SequenceGroup) -> Sequence | None:
         """The choice that must make way for one of `group`'s, if any.
 
         Its own group never has the right to take the place back, so the two can't thrash.
@@ -110,10 +110,10 @@ class Turns:
         surplus = len(victim.group.running) > len(group.running) + 1
         return victim if surplus or (self._crowded and group.single) else None
 
-    def put_first(self, group: Group) -> None:
+    def put_first(self, group: SequenceGroup) -> None:
         (self._served if group.running else self._unserved).move_to_end(group, last=False)
 
-    def overtakers(self, ahead: Group, prompts: list[Sequence]) -> list[Group]:
+    def overtakers(self, ahead: SequenceGroup, prompts: list[Sequence]) -> list[SequenceGroup]:
         """The groups that may overtake `ahead`, smallest first. `prompts` are those under way.
 
         Between requests of like size, order of arrival gives the shorter mean wait.
@@ -127,14 +127,14 @@ class Turns:
     def _crowded(self) -> bool:
         return len(self._served) > max(1, len(self.running) // 2)
 
-    def _in_turn(self, free_rows: int) -> list[Group]:
+    def _in_turn(self, free_rows: int) -> list[SequenceGroup]:
         if not (groups := self._served):
             return []
         share = (free_rows + sum(len(group.running) for group in groups)) // len(groups)
         return sorted(groups, key=lambda group: max(len(group.running), share - 1))
 
-    def _place(self, group: Group) -> None:
-        """Files a group that has changed. One that had a turn goes to the back of its line."""
+    def _place(self, group: SequenceGroup) -> None:
+        """Puts a group in the right queue. One that has just been served goes to the back."""
         self._served.pop(group, None)
         if group.running or not group.waiting:
             self._unserved.pop(group, None)
