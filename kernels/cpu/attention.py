@@ -1,7 +1,6 @@
 """The CPU's KV caches, and the kernels that write and read them."""
 
 import mmap
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,62 +40,64 @@ class Attention(NativeDevice):
         table = batch.state.block_table
         return *(self._at(b, INDEX) for b in (batch.rows, batch.positions, table)), table.shape[1]
 
-    def _layer_bytes(self, shape: CacheShape) -> int:
+    def cache_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.kv_heads * int(self._native.cache_head_size(shape.head_dim))
 
-    def block_bytes(self, shape: CacheShape) -> int:
+    def block_bytes(self, contents: int) -> int:
         # A block holds all its layers, so only blocks in use are resident. An odd number of pages
         # keeps one layer's blocks from all mapping to the same CPU cache sets.
-        return (-(-shape.layers * self._layer_bytes(shape) // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
+        return (-(-contents // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[LayerCache]:
+    def allocate_blocks(self, blocks: int, size: int) -> Tensor:
+        return map_bytes(blocks * size).view(blocks, size)
+
+    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> LayerCache:
         at_most("head size", shape.head_dim, self._native.MAX_HEAD_DIM)
-        stride = self.block_bytes(shape)
-        memory = map_bytes(blocks * stride)
-        starts = (memory.data_ptr() + i * self._layer_bytes(shape) for i in range(shape.layers))
-        return [
-            LayerCache(
-                self._native.Cache(start, stride // 2, shape.kv_heads, shape.head_dim),
-                memory,
-                shape,
-            )
-            for start in starts
-        ]
+        at_most("the end of a layer's cache", offset + self.cache_bytes(shape), memory.shape[1])
+        start, stride = memory.data_ptr() + offset, memory.stride(0) // 2
+        native = self._native.Cache(start, stride, shape.kv_heads, shape.head_dim)
+        return LayerCache(native, memory, shape)
 
-    def cache_memory(self, caches: Sequence[LayerCache]) -> list[Tensor]:
-        return [caches[0].memory]
+    def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:
+        count, size = len(blocks), memory.shape[1]
+        self._device.copy_blocks(
+            *self._strided(memory, len(memory), size, torch.uint8),
+            *self._strided(flat, count, size, torch.uint8),
+            *(self._at(blocks, INDEX), count, size, to_blocks),
+        )
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         return map_bytes(2 * blocks * BLOCK_SIZE * width).view(torch.float16).view(-1, width)
 
     def _heads(self, qkv: Tensor, cache: LayerCache, heads: Heads, batch: Batch) -> tuple[Any, ...]:
-        tokens = batch.tokens.shape[0]
-        expect(qkv, tokens, (heads.count + 2 * cache.shape.kv_heads) * cache.shape.head_dim)
+        tokens, kv_heads = len(batch.tokens), 0 if heads.shares_cache else cache.shape.kv_heads
+        rows = self._strided(qkv, tokens, (heads.count + 2 * kv_heads) * cache.shape.head_dim)
         self._keep(cache.memory)
-        return self._at(qkv), tokens, heads.count, cache.native
+        return rows, tokens, heads.count, cache.native, *self._paging(batch)
 
     def store_kv(self, qkv: Tensor, cache: LayerCache, heads: Heads, batch: Batch) -> None:
-        query, key = heads.query_norm, heads.key_norm
+        norms = heads.query_norm, heads.key_norm, heads.value_norm
         self._device.store_kv(
             *self._heads(qkv, cache, heads, batch),
-            self._at(batch.positions, INDEX),
-            self._at(batch.slots, INDEX),
             self._at(heads.rope),
-            self._at(query.weight) if query else 0,
-            self._at(key.weight) if key else 0,
-            query.eps if query else 0.0,
+            *(self._at(norm.weight) if norm else 0 for norm in norms),
+            next((norm.eps for norm in norms if norm), 0.0),
+            heads.shares_cache,
         )
 
     def attend(
         self, out: Tensor, qkv: Tensor, cache: LayerCache, heads: Heads, batch: Batch
     ) -> None:
         expect(out, qkv.shape[0], heads.count * cache.shape.head_dim)
+        if heads.sinks is not None:
+            expect(heads.sinks, heads.count)
         self._device.attend(
             self._at(out),
             *self._heads(qkv, cache, heads, batch),
-            *self._paging(batch),
             heads.scale,
             heads.window or 0,
+            self._at(heads.sinks),
+            heads.soft_cap or 0.0,
         )
 
     def scatter(self, cache: Tensor, x: Tensor, slots: Tensor) -> None:

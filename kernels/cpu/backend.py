@@ -6,7 +6,8 @@ from torch import Tensor
 from tailrace.kernels.cpu.attention import Attention
 from tailrace.kernels.cpu.coded import CodedProducts
 from tailrace.kernels.cpu.device import INDEX, expect, extension
-from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, Norm, Size
+from tailrace.kernels.cpu.recurrent import Recurrences
+from tailrace.kernels.interface import Activation, Batch, Gate, Norm, Size
 
 
 def runnable_sets() -> list[str]:
@@ -14,7 +15,7 @@ def runnable_sets() -> list[str]:
     return list(extension("portable").runnable_sets())
 
 
-class CpuKernels(CodedProducts, Attention):
+class CpuKernels(CodedProducts, Attention, Recurrences):
     """The CPU back end. This class adds the per-token kernels and the sampler to its bases."""
 
     def __init__(self, kernel_set: str, threads: int) -> None:
@@ -27,6 +28,8 @@ class CpuKernels(CodedProducts, Attention):
             "kv_lora_rank + qk_rope_head_dim": self._native.MAX_LATENT_WIDTH,
             "index_head_dim": self._native.MAX_INDEX_DIM,
             "experts": self._native.MAX_EXPERTS,
+            "convolution taps": self._native.MAX_TAPS,
+            "recurrent key or state size": self._native.MAX_STATE_DEPTH,
         }
         self._sampler_scratch = torch.empty(0)
 
@@ -57,19 +60,44 @@ class CpuKernels(CodedProducts, Attention):
             self._at(residual),
             self._at(delta),
             norm.delta_scale,
+            norm.residual_scale,
             rows,
             width,
             self._at(norm.weight),
             self._at(norm.bias),
             norm.eps,
             norm.centered,
+            norm.normalizes,
         )
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
         rows, width = out.shape
         gated = x.shape[1] != width
-        expect(x, rows, 2 * width if gated else width)
-        self._device.activate(self._at(out), self._at(x), rows, width, gated, *SIGMOID_TERMS[kind])
+        self._device.activate(
+            self._strided(out, rows, width),
+            self._strided(x, rows, 2 * width if gated else width),
+            *(rows, width, gated, self._activation(kind)),
+        )
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        rows, width = out.shape
+        one_gate = gates.shape[1] == 1
+        gates = gates.expand(rows, -1)
+        self._device.gate(
+            self._strided(out, rows, width),
+            self._strided(x, rows, width),
+            self._strided(gates, rows, 1 if one_gate else width),
+            *(rows, width, one_gate, self._activation(kind)),
+        )
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None) -> None:
+        rows, width = out.shape
+        y = None if y is None else y.expand(rows, -1)
+        self._device.add(*(self._strided(b, rows, width) for b in (out, x, y)), rows, width)
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        rows, width = logits.shape
+        self._device.cap(self._strided(logits, rows, width), rows, width, limit)
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         expect(out, len(indices), x.shape[1])

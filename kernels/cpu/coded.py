@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tailrace.kernels.cpu.device import INDEX, expect
 from tailrace.kernels.cpu.products import Products
-from tailrace.kernels.interface import SIGMOID_TERMS, CodedCall, ExpertShape
+from tailrace.kernels.interface import CodedCall, ExpertShape
 from tailrace.kernels.trellis import ATOM, STREAMS, Code, CodedWeights, rotation_size
 
 
@@ -89,6 +89,6 @@ class CodedProducts(Products):
             *(self._at(out), self._at(x), experts.native),
             *(self._at(call.choices, INDEX), self._at(call.weights)),
             *(self._at(call.in_prompt, INDEX), tokens, shape.active, call.add, call.a8),
-            *SIGMOID_TERMS[shape.activation],
+            self._activation(shape.activation, shape.clamp),
             self._scratch(self._product_scratch, needed),
         )

@@ -1,6 +1,7 @@
 """Loads the native extension, checks the buffers that are passed to it, and records tapes."""
 
 import importlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cpu.tape import Tape
-from tailrace.kernels.interface import CaptureError
+from tailrace.kernels.interface import SIGMOID_TERMS, Activation, CaptureError, Clamp, Gate
 from tailrace.kernels.synchronous import SynchronousKernels
 
 INDEX = torch.int32
@@ -45,6 +46,26 @@ class NativeDevice(SynchronousKernels):
             raise ValueError(f"expected a contiguous {dtype} buffer, not this {buffer.dtype} one")
         self._keep(buffer)
         return buffer.data_ptr()
+
+    def _strided(
+        self, buffer: Tensor | None, rows: int, width: int, dtype: torch.dtype = torch.float32
+    ) -> tuple[int, int]:
+        """Like `_at`, for rows that need not be adjacent. Returns the address and their stride."""
+        if buffer is None:
+            return 0, 0
+        expect(buffer, rows, width)
+        if buffer.dtype is not dtype or (width > 1 and buffer.stride(1) != 1):
+            raise ValueError(f"expected contiguous {dtype} rows, not these {buffer.dtype} ones")
+        self._keep(buffer)
+        return buffer.data_ptr(), buffer.stride(0)
+
+    def _activation(self, kind: Activation | Gate, clamp: Clamp | None = None) -> Any:
+        native, functions = self._native.Activation, self._native.Function
+        if clamp:
+            return native(functions.swish, clamp.alpha, 0, clamp.limit, clamp.shift)
+        if kind in SIGMOID_TERMS:
+            return native(functions.swish, *SIGMOID_TERMS[kind], math.inf, 0)
+        return native(functions[kind], 0, 0, math.inf, 0)
 
     def _keep(self, buffer: Tensor) -> None:
         """During a capture, makes the tape keep `buffer` alive."""

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tailrace.kernels.cpu.device import INDEX, NativeDevice, at_most, expect
 from tailrace.kernels.cpu.memory import Arena, map_bytes
-from tailrace.kernels.interface import SIGMOID_TERMS, ExpertShape, Routing
+from tailrace.kernels.interface import ExpertShape, Routing
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Products(NativeDevice):
     ) -> None:
         expect(weight := weight.contiguous(), stack.outputs, stack.inputs)
         if bias is not None:
-            expect(bias := bias.float(), stack.outputs)
+            expect(bias := bias.float().contiguous(), stack.outputs)
         source = self._at(weight, stack.source), self._format(stack.source)
         self._device.pack(stack.native.member(member), *source, self._at(bias))
 
@@ -94,18 +94,28 @@ class Products(NativeDevice):
         return stack
 
     def pack_experts(
-        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+        self,
+        shape: ExpertShape,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        *,
+        int8: bool,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> PackedExperts:
         for expert, (first, second) in zip(range(shape.count), weights, strict=True):
-            expect(first, 2 * shape.intermediate, shape.hidden)
+            expect(first, (1 + shape.gated) * shape.intermediate, shape.hidden)
             expect(second, shape.hidden, shape.intermediate)
+            first_bias, second_bias = (b[expert] for b in biases) if biases else (None, None)
             if expert == 0:
                 reduce = self._allocate(second, shape.count, int8)
-            paired = _interleave(first, reduce.native.panel_width // 2)
+            paired, run = first, reduce.native.panel_width // 2
+            if shape.gated:
+                paired = _interleave(first, run)
+                if first_bias is not None:
+                    first_bias = _interleave(first_bias[:, None], run).flatten()
             if expert == 0:
                 expand = self._allocate(paired, shape.count, int8)
-            self._fill(expand, expert, paired)
-            self._fill(reduce, expert, second)
+            self._fill(expand, expert, paired, first_bias)
+            self._fill(reduce, expert, second, second_bias)
         needs = partial(self._native.mix_scratch_bytes, reduce.native)
         self._scratch_needs.append(lambda tokens: needs(tokens * shape.active))
         return PackedExperts(shape, expand, reduce)
@@ -137,12 +147,13 @@ class Products(NativeDevice):
         at_most("the number of expert groups", rule.groups, experts)
         expect(choices, tokens, active)
         expect(weights, tokens, active)
-        if rule.bias is not None:
-            expect(rule.bias, experts)
+        for by_expert in (rule.bias, rule.gains):
+            if by_expert is not None:
+                expect(by_expert, experts)
         self._device.route(
             *(self._at(choices, INDEX), self._at(weights), self._at(logits)),
             *(tokens, experts, active, rule.sigmoid, rule.normalized, rule.scale),
-            *(self._at(rule.bias), rule.groups, rule.kept_groups),
+            *(self._at(rule.bias), rule.groups, rule.kept_groups, self._at(rule.gains)),
         )
 
     def mix(
@@ -165,6 +176,6 @@ class Products(NativeDevice):
         self._device.mix(
             *(self._at(out), self._at(x), experts.expand.native, experts.reduce.native),
             *(self._at(choices, INDEX), self._at(weights), tokens, shape.active, add),
-            *SIGMOID_TERMS[shape.activation],
+            *(shape.gated, self._activation(shape.activation, shape.clamp)),
             self._scratch(self._product_scratch, needed),
         )

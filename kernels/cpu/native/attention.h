@@ -5,12 +5,16 @@
 // within a segment and restarts at each segment. Segments are merged in order, whichever threads
 // ran them. A masked key has a weight of exactly zero, so the other queries of a tile change
 // nothing.
+//
+// A slot that the request has not written may hold NaN. Its score is replaced, and its value is
+// never read. Nor is any block that lies wholly behind the windows of a tile's queries.
 #pragma once
 
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "elementwise.h"
 #include "slots.h"
 #include "tile.h"
 
@@ -19,7 +23,9 @@ namespace TAILRACE_SET {
 static_assert(kBlockSize == kPanel, "a block of keys is one panel");
 constexpr int kSpan = 4 * kBlockSize;
 constexpr int kSegment = 4 * kSpan;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+// An odd number of cache lines. Otherwise a tile's queries would share a few cache sets.
+constexpr int kQueryStride = kMaxHeadDim + 16;
 constexpr int kTaskQueries = 48;
 
 // One layer's cache. In a block, each head has its keys as one panel, [head_dim][kBlockSize], then
@@ -41,22 +47,30 @@ struct Cache {
   }
 };
 
-inline void store_kv(Pool& pool, float* qkv, int tokens, int query_heads, Cache cache,
-                     const int32_t* positions, const int32_t* slots, const float* rope,
-                     const float* query_norm, const float* key_norm, float eps) {
-  const int dim = cache.head_dim;
+// With `shares_cache`, `qkv` holds only queries, and nothing is stored.
+inline void store_kv(Pool& pool, Strided qkv, int tokens, int query_heads, Cache cache,
+                     const int32_t* rows, const int32_t* positions, const int32_t* block_table,
+                     int table_width, const float* rope, const float* query_norm,
+                     const float* key_norm, const float* value_norm, float eps, bool shares_cache) {
+  const int dim = cache.head_dim, kv_heads = shares_cache ? 0 : cache.heads;
   // Neighbouring tokens share the cache lines of their keys, so long runs stay on one thread.
   pool.run_rows(tokens, std::clamp(tokens / (2 * pool.threads()), 1, kBlockSize), [&](int t) {
-    float* head = qkv + int64_t{t} * (query_heads + 2 * cache.heads) * dim;
-    for (int h = 0; h < query_heads + cache.heads; ++h) {
+    float* head = qkv[t];
+    for (int h = 0; h < query_heads + kv_heads; ++h) {
       if (const float* weight = h < query_heads ? query_norm : key_norm)
         normalize(head + h * dim, head + h * dim, dim, weight, nullptr, eps, false);
       if (rope) rotate_head(head + h * dim, rope + int64_t{positions[t]} * dim, dim);
     }
-    const int block = slots[t] / kBlockSize, offset = slots[t] % kBlockSize;
-    for (int h = 0; h < cache.heads; ++h) {
+    const int block = block_table[int64_t{rows[t]} * table_width + positions[t] / kBlockSize];
+    const int offset = positions[t] % kBlockSize;
+    for (int h = 0; h < kv_heads; ++h) {
       const float* key = head + (query_heads + h) * dim;
-      const float* value = key + cache.heads * dim;
+      const float* value = key + kv_heads * dim;
+      float normalized[kMaxHeadDim];
+      if (value_norm) {
+        normalize(normalized, value, dim, value_norm, nullptr, eps, false);
+        value = normalized;
+      }
       f16* keys = cache.keys(block, h) + offset;
       for (int i = 0; i < dim; i += kLanes) {
         f16 lanes[kLanes];
@@ -70,16 +84,22 @@ inline void store_kv(Pool& pool, float* qkv, int tokens, int query_heads, Cache 
 
 // The running softmax of one query.
 struct Query {
-  f32v output[kMaxHeadDim / kLanes];
   f32v weight_sum;
   float largest;
   int first_key, last_key;
+  alignas(64) f32v output[kMaxHeadDim / kLanes];
 
   void start(int first, int last, int dim) {
     first_key = first, last_key = last;
     largest = std::numeric_limits<float>::lowest();
     weight_sum = f32v{};
     std::fill_n(output, round_up(dim, kPanel) / kLanes, f32v{});
+  }
+
+  // Unlike an assignment, this skips the outputs that a small head leaves unused.
+  void copy(const Query& other, int dim) {
+    weight_sum = other.weight_sum, largest = other.largest;
+    std::copy_n(other.output, ceil_div(dim, kLanes), output);
   }
 
   // If one of the two has seen no key, the result is exactly the other.
@@ -91,8 +111,10 @@ struct Query {
     largest = now, weight_sum = fma(later.weight_sum, theirs, weight_sum * mine);
   }
 
-  void finish(float* to, int dim) const {
-    const float inverse = 1 / sum_lanes(weight_sum);
+  // `sink` is the head's sink, or null.
+  void finish(float* to, int dim, const float* sink) const {
+    const float sunk = sink ? exp2(splat(std::min(*sink * kLog2E - largest, 100.f)))[0] : 0;
+    const float inverse = 1 / (sum_lanes(weight_sum) + sunk);
     for (int i = 0; i < dim; i += kLanes) store_some(to + i, output[i / kLanes] * inverse, dim - i);
   }
 
@@ -123,10 +145,14 @@ struct Query {
   }
 };
 
+__attribute__((noinline)) inline void cap_scores(float* scores, int count, float limit) {
+  for (int i = 0; i < count; i += kLanes) store(scores + i, soft_cap(load(scores + i), limit));
+}
+
 // R queries of one sequence, in order of position, against the span of keys at `base`.
 template <int R>
 void attend_span(Query* queries, const float* q, const Cache& cache, const int32_t* blocks,
-                 int head, int base) {
+                 int head, int base, float score_limit) {
   constexpr int V = tile_vectors(R);
   const int dim = cache.head_dim;
   const int begin = std::max(0, queries[0].first_key - base) / kBlockSize * kBlockSize;
@@ -145,13 +171,15 @@ void attend_span(Query* queries, const float* q, const Cache& cache, const int32
                                              : cache.values(block_at(begin), head, 0));
     for (int offset = 0; offset < kBlockSize; offset += V * kLanes) {
       f32v sums[R][V] = {};
-      accumulate(sums, q, kMaxHeadDim, cache.keys(block_at(key), head) + offset, dim, ahead);
+      accumulate(sums, q, kQueryStride, cache.keys(block_at(key), head) + offset, dim, ahead);
       UNROLLED_FOR (int r = 0; r < R; ++r)
         UNROLLED_FOR (int v = 0; v < V; ++v)
           store(&scores[r][key + offset + v * kLanes], sums[r][v]);
     }
   }
 
+  for (int r = 0; score_limit && r < R; ++r)
+    cap_scores(scores[r] + begin, round_up(end, kBlockSize) - begin, score_limit);
   f32v shrink[R];
   for (int r = 0; r < R; ++r)
     shrink[r] = queries[r].weigh(scores[r], base, begin, round_up(end, kBlockSize));
@@ -177,9 +205,9 @@ void attend_span(Query* queries, const float* q, const Cache& cache, const int32
 }
 
 // `count` queries of one sequence, in order of position, against segments [begin, end) of its keys.
-inline void attend_segments(Query* queries, const float (*q)[kMaxHeadDim], int count,
-                            const Cache& cache, const int32_t* blocks, int head, int begin,
-                            int end) {
+inline void attend_segments(Query* queries, const float (*q)[kQueryStride], int count,
+                            const Cache& cache, const int32_t* blocks, int head, int begin, int end,
+                            float score_limit) {
   const int first = std::max(begin * kSegment, queries[0].first_key / kSpan * kSpan);
   const int stop = std::min(end * kSegment, queries[count - 1].last_key + 1);
   Query later[kTaskQueries];
@@ -190,7 +218,7 @@ inline void attend_segments(Query* queries, const float (*q)[kMaxHeadDim], int c
     do {
       for (int at = 0; at < count; at += kFloatRows)
         with_rows<kFloatRows>(count - at, [&]<int R>() {
-          attend_span<R>(parts + at, q[at], cache, blocks, head, base);
+          attend_span<R>(parts + at, q[at], cache, blocks, head, base, score_limit);
         });
     } while ((base += kSpan) % kSegment && base < stop);
     for (int at = 0; at < count && parts == later; ++at)
@@ -198,18 +226,23 @@ inline void attend_segments(Query* queries, const float (*q)[kMaxHeadDim], int c
   }
 }
 
-// `window` is the number of keys a query sees, itself included; 0 means all.
-inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int query_heads,
-                   Cache cache, const int32_t* rows, const int32_t* positions,
-                   const int32_t* block_table, int table_width, float scale, int window) {
+// `window` is the number of keys a query sees, itself included; 0 means all. A `score_limit` of 0
+// means no soft cap.
+inline void attend(Pool& pool, float* out, Strided qkv, int tokens, int query_heads, Cache cache,
+                   const int32_t* rows, const int32_t* positions, const int32_t* block_table,
+                   int table_width, float scale, int window, const float* sinks,
+                   float score_limit) {
   // The queries that share a KV head are numbered token * group + member.
   const int dim = cache.head_dim, group = query_heads / cache.heads, total = tokens * group;
   const int wanted = 4 * pool.threads(), share = std::max(1, total * cache.heads / wanted);
   const int per_task =
       std::min(kTaskQueries, round_up(share, share > kFloatRows ? kFloatRows : group));
   const int tasks = ceil_div(total, per_task);
-  const auto offset = [&](int heads_per_token, int head, int index) {
-    return (int64_t{index / group} * heads_per_token + head * group + index % group) * dim;
+  const auto query_head = [&](int head, int index) { return head * group + index % group; };
+  const auto finish = [&](const Query& query, int head, int index) {
+    const int own = query_head(head, index);
+    query.finish(out + (int64_t{index / group} * query_heads + own) * dim, dim,
+                 sinks ? sinks + own : nullptr);
   };
 
   // If there are too few queries to keep the threads busy, the keys are split among threads too, by
@@ -234,24 +267,24 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
     const int piece = tile % pieces, task = tile / pieces % tasks, head = tile / pieces / tasks;
     const int stop = std::min(total, (task + 1) * per_task);
     Query queries[kTaskQueries];
-    alignas(64) float q[kTaskQueries][kMaxHeadDim];
+    alignas(64) float q[kTaskQueries][kQueryStride];
 
     for (int first = task * per_task, count; first < stop; first += count) {
       const int row = rows[first / group];
       for (count = 0; first + count < stop && rows[(first + count) / group] == row; ++count) {
         queries[count].start(first_key(first + count), positions[(first + count) / group], dim);
-        const float* from = qkv + offset(query_heads + 2 * cache.heads, head, first + count);
+        const float* from = qkv[(first + count) / group] + query_head(head, first + count) * dim;
         for (int i = 0; i < dim; i += kLanes)
           store(q[count] + i, load_some(from + i, dim - i) * (scale * kLog2E));
       }
       attend_segments(queries, q, count, cache, block_table + int64_t{row} * table_width, head,
-                      piece, parts ? piece + 1 : segments);
+                      piece, parts ? piece + 1 : segments, score_limit * kLog2E);
       for (int at = 0; at < count; ++at) {
         const Query& query = queries[at];
         const int own = piece - query.first_key / kSegment;
-        if (!parts) query.finish(out + offset(query_heads, head, first + at), dim);
+        if (!parts) finish(query, head, first + at);
         else if (own >= 0 && piece <= query.last_key / kSegment)
-          parts_of(head, first + at)[own] = query;
+          parts_of(head, first + at)[own].copy(query, dim);
       }
     }
   });
@@ -260,7 +293,7 @@ inline void attend(Pool& pool, float* out, const float* qkv, int tokens, int que
   pool.run_rows(cache.heads * total, kTaskQueries, [&](int i) {
     const std::span<Query> own = parts_of(i / total, i % total);
     for (const Query& later : own.subspan(1)) own[0].merge(later, dim);
-    own[0].finish(out + offset(query_heads, i / total, i % total), dim);
+    finish(own[0], i / total, i % total);
   });
 }
 

@@ -86,8 +86,9 @@ inline void activate_atom(float* to, int64_t stride, const float (*products)[kBl
     };
     const f32v scale = load(scales + last * kAtom + i) * (1 / std::sqrt(float{kAtom}));
     for (int row = 0; row < rows; ++row) {
-      const f32v gate = activation(product(0, row));
-      store(to + row * stride + i, (last == 2 ? gate * product(1, row) : gate) * scale);
+      const f32v first = product(0, row);
+      store(to + row * stride + i,
+            (last == 2 ? activation.gated(first, product(1, row)) : activation(first)) * scale);
     }
   }
 }
@@ -95,7 +96,7 @@ inline void activate_atom(float* to, int64_t stride, const float (*products)[kBl
 // Without `choices`, every token takes the one expert. See CodedCall in kernels/interface.py.
 inline void mix_coded(Pool& pool, float* out, const float* x, Coded coded, const int32_t* choices,
                       const float* weights, const int32_t* in_prompt, int tokens, int active,
-                      bool add, bool a8, float linear, float cubic, uintptr_t scratch) {
+                      bool add, bool a8, Activation activation, uintptr_t scratch) {
   const int hidden = coded.hidden, padded = coded.padded(), narrow = coded.atoms * kAtom;
   const float norm = 1 / std::sqrt(static_cast<float>(coded.rotation));
   const Tables tables(coded.tables, a8 ? 128 : 0);
@@ -138,8 +139,7 @@ inline void mix_coded(Pool& pool, float* out, const float* x, Coded coded, const
       multiply({products[matrix][0], kAtom, kAtom}, {work.wide, work.wide_stride, work.quantized},
                run, coded.expand_panel(run.expert, atom, matrix), thread);
     activate_atom(work.narrow + run.first * work.narrow_stride + atom * kAtom, work.narrow_stride,
-                  products, run.rows, coded, int64_t{run.expert} * coded.atoms + atom,
-                  {linear, cubic});
+                  products, run.rows, coded, int64_t{run.expert} * coded.atoms + atom, activation);
   });
 
   work.for_each_row(pool, [&](int row) {

@@ -8,8 +8,8 @@
 
 #include <utility>
 
+#include "elementwise.h"
 #include "panel.h"
-#include "rowwise.h"
 
 namespace TAILRACE_SET {
 
@@ -108,12 +108,12 @@ inline int64_t mix_scratch_bytes(const Matrix& reduce, int pairs) {
   return Mixture(reduce, pairs, 0).bytes;
 }
 
-// Each panel of `expand` holds gate columns in its first half and the matching up columns in its
-// second, so only the activations are ever written to the scratch.
+// If `gated`, each panel of `expand` holds gate columns in its first half and the matching up
+// columns in its second, so only the activations are ever written to the scratch.
 inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, Matrix reduce,
                         const int32_t* choices, const float* weights, int tokens, int active,
-                        bool add, float linear, float cubic, uintptr_t scratch) {
-  const int hidden = reduce.n, width = expand.panel_width(), half = width / 2;
+                        bool add, bool gated, Activation activation, uintptr_t scratch) {
+  const int hidden = reduce.n, width = expand.panel_width(), made = gated ? width / 2 : width;
   Mixture work(reduce, tokens * active, scratch);
   work.sort(reduce.count, [&](int pair) { return choices[pair]; });
   pool.run_rows(tokens, kRowsPerTile, [&](int t) {
@@ -130,11 +130,14 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
     const Inputs inputs{work.wide, work.wide_stride, work.quantized};
     multiply_panel({products[0], kPanel, width}, inputs.from(run.first, matrix.k), run.rows, matrix,
                    panel);
-    float* to = work.narrow + run.first * work.narrow_stride + panel * half;
+    float* to = work.narrow + run.first * work.narrow_stride + panel * made;
+    const int columns = std::min(made, reduce.k - panel * made);
+    const Activation own = activation;
     for (int row = 0; row < run.rows; ++row, to += work.narrow_stride)
-      for (int i = 0; i < half; i += kLanes)
-        store(to + i,
-              Activation{linear, cubic}(load(products[row] + i)) * load(products[row] + half + i));
+      for (int i = 0; i < columns; i += kLanes) {
+        const f32v first = load(products[row] + i);
+        store(to + i, gated ? own.gated(first, load(products[row] + made + i)) : own(first));
+      }
   });
 
   if (work.quantized)

@@ -6,6 +6,7 @@
 // was compiled for another. Buffers arrive as addresses: kernels/cpu/device.py checks them and
 // keeps them alive.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 
 #include <chrono>
 #include <functional>
@@ -14,10 +15,12 @@
 
 #include "attention.h"
 #include "coded.h"
+#include "convolution.h"
 #include "experts.h"
 #include "indexer.h"
 #include "linear.h"
 #include "logprobs.h"
+#include "recurrent.h"
 #include "routing.h"
 #include "viterbi.h"
 
@@ -56,12 +59,17 @@ struct Device {
   std::vector<Lap> laps;
 };
 
+// Python passes a pointer as an address, and strided rows as (address, stride).
 template <class T>
-using Argument = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+using Argument = std::conditional_t<
+    std::is_pointer_v<T>, uintptr_t,
+    std::conditional_t<std::is_same_v<T, Strided>, std::pair<uintptr_t, int64_t>, T>>;
 
 template <class T>
 T from_argument(Argument<T> argument) {
   if constexpr (std::is_pointer_v<T>) return reinterpret_cast<T>(argument);
+  else if constexpr (std::is_same_v<T, Strided>)
+    return {from_argument<float*>(argument.first), argument.second};
   else return argument;
 }
 
@@ -105,6 +113,8 @@ void define(nb::module_& module) {
   module.attr("MAX_LATENT_WIDTH") = kMaxLatentWidth;
   module.attr("MAX_INDEX_DIM") = kMaxIndexDim;
   module.attr("MAX_EXPERTS") = kMaxExperts;
+  module.attr("MAX_TAPS") = kMaxTaps;
+  module.attr("MAX_STATE_DEPTH") = kMaxStateDepth;
   module.def("runnable_sets", runnable_sets);
   module.def("cache_head_size", Cache::head_size);
   module.def("linear_scratch_bytes", linear_scratch_bytes);
@@ -118,6 +128,17 @@ void define(nb::module_& module) {
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8);
+
+  nb::enum_<Function>(module, "Function")
+      .value("identity", Function::identity)
+      .value("sigmoid", Function::sigmoid)
+      .value("swish", Function::swish)
+      .value("relu2", Function::relu2);
+
+  nb::class_<Activation>(module, "Activation")
+      .def("__init__",
+           [](Activation* self, Function function, float linear, float cubic, float limit,
+              float shift) { new (self) Activation{function, linear, cubic, limit, shift}; });
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, Format format, int n, int k,
@@ -187,6 +208,13 @@ void define(nb::module_& module) {
       .def("store_kv", launcher("store_kv", store_kv))
       .def("attend", launcher("attend", attend))
       .def("activate", launcher("activate", activate))
+      .def("gate", launcher("gate", gate))
+      .def("add", launcher("add", add))
+      .def("cap", launcher("cap", cap))
+      .def("convolve", launcher("convolve", convolve))
+      .def("delta_rule", launcher("delta_rule", delta_rule))
+      .def("scan", launcher("scan", scan))
+      .def("copy_blocks", launcher("copy_blocks", copy_blocks))
       .def("select", launcher("select", select))
       .def("rotate", launcher("rotate", rotate))
       .def("scatter", launcher("scatter", scatter))

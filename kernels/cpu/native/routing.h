@@ -1,6 +1,7 @@
 // The MoE router, which picks each token's experts. kernels/reference/routing.py is its reference.
 #pragma once
 
+#include "elementwise.h"
 #include "sampler.h"
 
 namespace TAILRACE_SET {
@@ -16,10 +17,9 @@ inline int take_best(float* values, int count) {
   return best;
 }
 
-inline void score_experts(float* scores, Logits logits, bool sigmoid) {
-  if (sigmoid) {
-    for (int i = 0; i < logits.size; i += kLanes)
-      store(scores + i, 1.f / (1.f + exp2(min(splat(100.f), logits.at(i) * -kLog2E))));
+inline void score_experts(float* scores, Logits logits, bool by_sigmoid) {
+  if (by_sigmoid) {
+    for (int i = 0; i < logits.size; i += kLanes) store(scores + i, sigmoid(logits.at(i)));
     return;
   }
   const float top = max_lanes(logits.lane_maxima(0, logits.size));
@@ -48,7 +48,7 @@ inline void drop_groups(float* ranked, int size, int groups, int kept) {
 
 inline void route(Pool& pool, int32_t* all_choices, float* all_weights, const float* logits,
                   int tokens, int experts, int active, bool sigmoid, bool normalized, float scale,
-                  const float* bias, int groups, int kept_groups) {
+                  const float* bias, int groups, int kept_groups, const float* gains) {
   pool.run_rows(tokens, 4 * kRowsPerTile, [&](int t) {
     alignas(64) float scores[kMaxExperts], ranked[kMaxExperts];
     score_experts(scores, {logits + int64_t{t} * experts, experts}, sigmoid);
@@ -62,7 +62,8 @@ inline void route(Pool& pool, int32_t* all_choices, float* all_weights, const fl
     float *weights = all_weights + int64_t{t} * active, total = 1e-20f;
     for (int i = 0; i < active; ++i) total += scores[choices[i] = take_best(ranked, experts)];
     for (int i = 0; i < active; ++i)
-      weights[i] = scores[choices[i]] / (normalized ? total : 1) * scale;
+      weights[i] =
+          scores[choices[i]] / (normalized ? total : 1) * scale * (gains ? gains[choices[i]] : 1);
   });
 }
 

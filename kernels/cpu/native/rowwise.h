@@ -1,5 +1,4 @@
-// Ops that treat each token by itself: input building, norms, rotation, activations and row
-// selection.
+// Ops that treat each token by itself: input building, norms, rotation and copies of rows.
 #pragma once
 
 #include "pool.h"
@@ -10,6 +9,15 @@ namespace TAILRACE_SET {
 constexpr int kBlockSize = 32;
 constexpr int kPaddingRow = 0;
 constexpr int kRowsPerTile = 4;
+
+// Rows of floats that need not be adjacent, such as some columns of a wider buffer.
+struct Strided {
+  float* data;  // Null for an operand that is left out.
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Strided from_column(int column) const { return {data + column, stride}; }
+};
 
 // The KV cache slot of `position`, in a sequence whose block table is `blocks`.
 ALWAYS_INLINE int64_t slot_of(const int32_t* blocks, unsigned position) {
@@ -57,17 +65,19 @@ inline void normalize(float* out, const float* x, int width, const float* weight
 }
 
 inline void norm(Pool& pool, float* out, float* residual, const float* delta, float delta_scale,
-                 int rows, int width, const float* weight, const float* bias, float eps,
-                 bool centered) {
+                 float residual_scale, int rows, int width, const float* weight, const float* bias,
+                 float eps, bool centered, bool normalizes) {
   pool.run_rows(rows, kRowsPerTile, [&](int row) {
     const int64_t start = int64_t{row} * width;
     float* x = residual + start;
-    for (int i = 0; delta && i < width; i += kLanes)
-      store_some(
-          x + i,
-          load_some(x + i, width - i) + delta_scale * load_some(delta + start + i, width - i),
-          width - i);
-    normalize(out + start, x, width, weight, bias, eps, centered);
+    for (int i = 0; delta && i < width; i += kLanes) {
+      const int left = width - i;
+      const f32v sum = load_some(x + i, left) + delta_scale * load_some(delta + start + i, left);
+      store_some(x + i, sum * residual_scale, left);
+    }
+    if (normalizes) return normalize(out + start, x, width, weight, bias, eps, centered);
+    for (int i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
+      store_some(out + start + i, load_some(x + i, left) * load_some(weight + i, left), left);
   });
 }
 
@@ -91,33 +101,23 @@ inline void rotate(Pool& pool, float* x, int rows, int heads, int head_dim, cons
   });
 }
 
-// SiLU and the tanh form of GELU are both x * sigmoid(x * (linear + cubic * x^2)).
-struct Activation {
-  float linear, cubic;
-
-  ALWAYS_INLINE f32v operator()(f32v x) const {
-    const f32v slope = fma(x * x, splat(-kLog2E * cubic), splat(-kLog2E * linear));
-    return x / (1.f + exp2(min(x * slope, splat(100.f))));
-  }
-};
-
-inline void activate(Pool& pool, float* out, const float* x, int rows, int width, bool gated,
-                     float linear, float cubic) {
-  pool.run_rows(rows, kRowsPerTile, [&](int row) {
-    const float* from = x + int64_t{row} * width * (gated ? 2 : 1);
-    float* to = out + int64_t{row} * width;
-    for (int i = 0, n = width; i < n; i += kLanes) {
-      f32v y = Activation{linear, cubic}(load_some(from + i, n - i));
-      if (gated) y *= load_some(from + n + i, n - i);
-      store_some(to + i, y, n - i);
-    }
-  });
-}
-
 inline void select(Pool& pool, float* out, const float* x, const int32_t* indices, int rows,
                    int width) {
   pool.run_rows(rows, 8 * kRowsPerTile, [&](int row) {
     std::copy_n(x + int64_t{indices[row]} * width, width, out + int64_t{row} * width);
+  });
+}
+
+// Copies `size` bytes from each row of `flat` to its block of `memory`, or the reverse.
+inline void copy_blocks(Pool& pool, char* memory, int64_t memory_stride, char* flat,
+                        int64_t flat_stride, const int32_t* blocks, int count, int64_t size,
+                        bool to_blocks) {
+  constexpr int64_t kPiece = 256 << 10;
+  const int pieces = static_cast<int>((size + kPiece - 1) / kPiece);
+  pool.run(count * pieces, [&](int tile, int) {
+    const int64_t i = tile / pieces, at = tile % pieces * kPiece;
+    char *block = memory + blocks[i] * memory_stride + at, *row = flat + i * flat_stride + at;
+    std::memcpy(to_blocks ? block : row, to_blocks ? row : block, std::min(kPiece, size - at));
   });
 }
 

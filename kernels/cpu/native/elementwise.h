@@ -1,0 +1,96 @@
+// Ops that treat each element by itself: activations, gates, sums and soft caps.
+#pragma once
+
+#include "rowwise.h"
+
+namespace TAILRACE_SET {
+
+ALWAYS_INLINE f32v sigmoid(f32v x) { return 1.f / (1.f + exp2(min(splat(100.f), x * -kLog2E))); }
+
+// log(1 + e^x), with its relative precision kept for very negative x.
+ALWAYS_INLINE f32v softplus(f32v x) {
+  const f32v e = exp2(abs(x) * -kLog2E);
+  return max(f32v{}, x) + (e < 0.4f ? twice_atanh(e / (2.f + e)) : log(1.f + e));
+}
+
+// limit * tanh(x / limit). Near zero it takes the series, since 1 - e would cancel. NaN stays NaN.
+ALWAYS_INLINE f32v soft_cap(f32v x, float limit) {
+  const f32v y = x * (1 / limit), e = exp2(abs(y) * (-2 * kLog2E));
+  const f32v far = (1.f - e) / (1.f + e) * limit;
+  f32v series = splat(62.f / 2835);
+  UNROLLED_FOR (float c : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f})
+    series = fma(series, y * y, splat(c));
+  return abs(y) > 0.3f ? (y < 0.f ? -far : far) : series * x;
+}
+
+// `swish` is x * sigmoid(x * (linear + cubic * x^2)), which covers SiLU and the tanh form of GELU.
+enum class Function { identity, sigmoid, swish, relu2 };
+
+struct Activation {
+  Function function;
+  float linear = 1, cubic = 0;
+  float limit = kInfinity, shift = 0;  // As in Clamp, in kernels/interface.py.
+
+  ALWAYS_INLINE f32v operator()(f32v x) const {
+    if (function == Function::swish) [[likely]] {
+      const f32v slope = fma(x * x, splat(-kLog2E * cubic), splat(-kLog2E * linear));
+      return x / (1.f + exp2(min(x * slope, splat(100.f))));
+    }
+    if (function == Function::relu2) return max(f32v{}, x) * max(f32v{}, x);
+    return function == Function::sigmoid ? sigmoid(x) : x;
+  }
+
+  ALWAYS_INLINE f32v gated(f32v gate, f32v up) const {
+    if (limit < kInfinity || shift != 0) [[unlikely]]
+      gate = min(splat(limit), gate), up = max(splat(-limit), min(splat(limit), up)) + shift;
+    return (*this)(gate)*up;
+  }
+};
+
+// out[row][i] = value(row, i, left), a vector at a time. `left` counts the columns from i on.
+template <class Value>
+void fill(Pool& pool, Strided out, int rows, int width, const Value& value) {
+  // A smaller tile would take less time than handing it to another thread.
+  constexpr int kTileFloats = 8192;
+  if (!width) return;
+  const int pieces = ceil_div(width, kTileFloats);
+  pool.run_rows(rows * pieces, std::max(1, kTileFloats / width), [&](int piece) {
+    // The stores can't alias local copies, so these stay in registers.
+    const Value own = value;
+    const int row = piece / pieces, begin = piece % pieces * kTileFloats;
+    float* to = out[row];
+    for (int i = begin, end = std::min(width, begin + kTileFloats); i < end; i += kLanes)
+      store_some(to + i, own(row, i, end - i), end - i);
+  });
+}
+
+inline void activate(Pool& pool, Strided out, Strided x, int rows, int width, bool gated,
+                     Activation activation) {
+  fill(pool, out, rows, width, [=](int row, int i, int left) {
+    const f32v y = activation(load_some(x[row] + i, left));
+    return gated ? y * load_some(x[row] + width + i, left) : y;
+  });
+}
+
+// With `one_gate`, each row of `gates` has a single value.
+inline void gate(Pool& pool, Strided out, Strided x, Strided gates, int rows, int width,
+                 bool one_gate, Activation activation) {
+  fill(pool, out, rows, width, [=](int row, int i, int left) {
+    return load_some(x[row] + i, left) *
+           activation(one_gate ? splat(*gates[row]) : load_some(gates[row] + i, left));
+  });
+}
+
+inline void add(Pool& pool, Strided out, Strided x, Strided y, int rows, int width) {
+  fill(pool, out, rows, width, [=](int row, int i, int left) {
+    const f32v first = load_some(x[row] + i, left);
+    return y.data ? first + load_some(y[row] + i, left) : first;
+  });
+}
+
+inline void cap(Pool& pool, Strided logits, int rows, int width, float limit) {
+  fill(pool, logits, rows, width,
+       [=](int row, int i, int left) { return soft_cap(load_some(logits[row] + i, left), limit); });
+}
+
+}  // namespace TAILRACE_SET
