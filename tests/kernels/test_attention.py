@@ -1,26 +1,28 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tailrace.engine.models.rope import Rope
 from tailrace.kernels.cpu.backend import CpuKernels
-from tailrace.kernels.interface import CacheShape, Heads, Norm
+from tailrace.kernels.interface import BLOCK_SIZE, CacheShape, Heads, Norm
 from tailrace.kernels.reference.backend import ReferenceKernels
-from tests.support.batches import Sequences, randn, same_bits
+from tests.support.batches import Sequences, randn, same_bits, second_cache, spans
 
 LENGTH = 300
 LONG = 1600  # Four segments of keys.
 # (query heads, KV heads, head size)
-GEOMETRIES = [(9, 3, 64), (2, 2, 12), (7, 1, 80), (52, 1, 8), (2, 1, 256)]
+GEOMETRIES = [(9, 3, 64), (2, 2, 12), (7, 1, 80), (52, 1, 8), (2, 1, 256), (2, 1, 512)]
 
 
-def attend(kernels, geometry, steps, window=None, qkv=None, length=LENGTH):
+def attend(kernels, geometry, steps, window=None, qkv=None, length=LENGTH, **options):
     """Runs steps of {row: token count}, and returns each row's outputs."""
     count, kv_heads, head_dim = geometry
     norm = Norm(randn(head_dim, seed=5) * 0.2 + 1.5, 1e-6) if window else None
     rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2)).table(length, head_dim)
-    heads = Heads(count, head_dim**-0.5, window, rope, norm, norm)
+    heads = Heads(count, head_dim**-0.5, window, rope, norm, norm, **options)
     sequences = Sequences(kernels, 4, length)
-    cache = kernels.allocate_cache(CacheShape(2, kv_heads, head_dim), sequences.blocks)[1]
+    cache = second_cache(kernels, CacheShape(kv_heads, head_dim), sequences.blocks)
     if qkv is None:
         qkv = randn(5, length, (count + 2 * kv_heads) * head_dim) * 1.5
     outputs = torch.zeros(5, length, count * head_dim)
@@ -65,6 +67,71 @@ def test_threads_that_share_a_long_context_change_no_bit(kernel_set, geometry, w
     torch.testing.assert_close(whole, run(ReferenceKernels(), [{1: LONG}]), atol=2e-3, rtol=0)
     sizes = [510, 1, 1, 1, 1, 509, 2, 1, 507, 1, 1, 1, 1, 61, 1, 1]
     assert same_bits(run(CpuKernels(kernel_set, 3), [{2: 1, 1: size} for size in sizes]), whole)
+
+
+def options_for(geometry):
+    """The sinks range from negligible to far above every score."""
+    count, _, head_dim = geometry
+    sinks = randn(count) * 3
+    sinks[0], sinks[-1] = -200, 200 if count > 2 else 2
+    value_norm = Norm(randn(head_dim, seed=6) * 0.2 + 1, 1e-6)
+    return {"value_norm": value_norm, "sinks": sinks, "soft_cap": 4.0}
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES[:2] + GEOMETRIES[-1:], ids=str)
+@pytest.mark.parametrize("window", [None, 45])
+def test_sinks_caps_and_value_norms_match_the_reference_however_split(kernels, geometry, window):
+    def run(kernels, sizes):
+        steps = [{1: size} for size in sizes]
+        return attend(kernels, geometry, steps, window, length=600, **options_for(geometry))[1]
+
+    whole = run(kernels, [600])
+    torch.testing.assert_close(whole, run(ReferenceKernels(), [600]), atol=2e-3, rtol=0)
+    assert same_bits(run(kernels, [1, 2, 508, 1, 1, 1, 85, 1]), whole)
+
+
+def test_a_layer_that_shares_a_cache_reads_it_and_stores_nothing(kernels):
+    norm, rope = Norm(randn(24) * 0.2 + 1, 1e-6), randn(50, 24).tanh()
+    owner = Heads(4, 0.2, None, rope, norm, norm)
+    sharer, results = replace(owner, shares_cache=True), []
+    for backend in (kernels, ReferenceKernels()):
+        sequences = Sequences(backend, 2, 50)
+        cache = second_cache(backend, CacheShape(2, 24), sequences.blocks)
+        batch = sequences.step({1: [0] * 40, 2: [0] * 3})
+        backend.store_kv(randn(43, 8 * 24), cache, owner, batch)
+        queries, out = randn(43, 4 * 24, seed=1), torch.zeros(43, 4 * 24)
+        backend.store_kv(queries, cache, sharer, batch)
+        backend.attend(out, queries, cache, sharer, batch)
+        results.append((queries, out))
+    torch.testing.assert_close(*results, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES[:3], ids=str)
+@pytest.mark.parametrize("window", [None, 1, 45, 150])
+def test_unwritten_slots_and_blocks_behind_the_window_may_hold_nan(kernels, geometry, window):
+    count, kv_heads, head_dim = geometry
+    shape, length = CacheShape(kv_heads, head_dim), 700
+    heads = Heads(count, head_dim**-0.5, window, **options_for(geometry))
+    qkv, results = randn(length, (count + 2 * kv_heads) * head_dim), []
+    for poisoned in (False, True):
+        sequences, out = Sequences(kernels, 1, length), torch.zeros(length, count * head_dim)
+        memory = kernels.allocate_blocks(sequences.blocks, kernels.cache_bytes(shape))
+        cache = kernels.cache_in(memory.fill_(255 * poisoned), 0, shape)
+        for start, end in spans([1, 30, 1, 1, 170, 1, 307, 1, 1, 3, 60, 1, 123]):
+            batch = sequences.step({1: [0] * (end - start)})
+            if poisoned:
+                # Block 0 is never written here. The first table, and so `slots`, is not this one.
+                table = batch.state.block_table.clone()
+                table[1] = table[1].flip(0)
+                behind = max(0, start + 1 - (window or length)) // BLOCK_SIZE
+                memory[table[1, :behind]] = 255
+                table[1, :behind:2], table[1, -(-end // BLOCK_SIZE) :] = 0, 0
+                batch = replace(batch, state=replace(batch.state, block_table=table))
+            kernels.store_kv(mixed := qkv[start:end].clone(), cache, heads, batch)
+            kernels.attend(out[start:end], mixed, cache, heads, batch)
+        results.append(out)
+    assert results[0].isfinite().all()
+    assert same_bits(*results)
 
 
 def test_values_round_to_float16_and_saturate(kernels):

@@ -4,17 +4,23 @@ import pytest
 import torch
 
 from tailrace.kernels.cpu.backend import CpuKernels
-from tailrace.kernels.interface import CaptureError, ExpertShape, Routing
+from tailrace.kernels.interface import CaptureError, Clamp, ExpertShape, Routing
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import randn, same_bits
 from tests.support.products import formats, relative_error
 
 SHAPES = [ExpertShape(5, 3, 44, 21, "silu"), ExpertShape(3, 1, 600, 64, "gelu_tanh")]
+BIASED = {
+    "clamped": ExpertShape(5, 3, 44, 21, "silu", clamp=Clamp(0.9, 1.702, 1)),
+    "ungated": ExpertShape(5, 3, 44, 45, "relu2", gated=False),
+    "ungated and narrow": ExpertShape(3, 2, 40, 16, "gelu_tanh", gated=False),
+}
 # (experts, active, rule)
 RULES = {
     "softmax": (32, 8, Routing()),
     "unnormalized": (7, 7, Routing(normalized=False, scale=1.5)),
     "biased": (21, 4, Routing(True, bias=randn(21) * 0.3)),
+    "gains": (9, 2, Routing(scale=2, gains=randn(9))),
     "groups": (256, 8, Routing(True, True, 2.5, randn(256).round() / 4 - 1, 8, 4)),
     "small groups": (6, 3, Routing(True, groups=3, kept_groups=1)),
 }
@@ -27,11 +33,13 @@ def route(kernels, logits, active, rule):
     return choices, weights
 
 
-def pack(kernels, shape, dtype=torch.float32, int8=False):
-    first = randn(shape.count, 2 * shape.intermediate, shape.hidden) / shape.hidden**0.5
+def pack(kernels, shape, dtype=torch.float32, int8=False, biased=False):
+    expanded = (1 + shape.gated) * shape.intermediate
+    first = randn(shape.count, expanded, shape.hidden) / shape.hidden**0.5
     second = randn(shape.count, shape.hidden, shape.intermediate, seed=1)
     weights = zip(first.to(dtype), second.to(dtype), strict=True)
-    experts = kernels.pack_experts(shape, weights, int8=int8)
+    biases = tuple(randn(shape.count, n, seed=2).to(dtype) for n in (expanded, shape.hidden))
+    experts = kernels.pack_experts(shape, weights, int8=int8, biases=biases if biased else None)
     kernels.reserve(290, 1, 1)
     return experts
 
@@ -82,6 +90,16 @@ def test_mixtures_match_the_reference(kernels, shape, dtype, int8):
         error = relative_error(mix(kernels, ours, *case), mix(reference, theirs, *case))
         # With int8, a value on a rounding boundary may land on either side.
         assert error < (1e-3 if int8 else 2e-6)
+
+
+@formats
+@pytest.mark.parametrize("shape", BIASED.values(), ids=BIASED)
+def test_biased_experts_match_the_reference_whatever_the_batch(kernels, shape, dtype, int8):
+    reference, case = ReferenceKernels(), inputs(shape, 150)
+    ours, theirs = (pack(backend, shape, dtype, int8, True) for backend in (kernels, reference))
+    out = mix(kernels, ours, *case)
+    assert relative_error(out, mix(reference, theirs, *case)) < (1e-3 if int8 else 2e-6)
+    assert same_bits(mix(kernels, ours, *(b[77:78] for b in case)), out[77:78])
 
 
 @formats

@@ -22,15 +22,28 @@ def test_norm_matches_the_reference(kernels, width, centered, added):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
-@pytest.mark.parametrize("gated", [False, True])
-def test_activations_match_the_reference_out_to_extreme_inputs(kernels, kind, gated):
-    x = randn(9, 74 if gated else 37) * 4
-    x[0, :6] = torch.tensor([0, 1e-20, 90, -90, 1e4, -1e4])
-    ours, theirs = torch.zeros(2, 9, 37)
-    kernels.activate(ours, x, kind)
-    ReferenceKernels().activate(theirs, x, kind)
-    torch.testing.assert_close(ours, theirs)
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_a_scaled_residual_and_a_norm_in_place_match_the_reference(kernels, normalizes):
+    norm = Norm(randn(75, seed=1), 1e-3, delta_scale=2, residual_scale=0.3, normalizes=normalizes)
+    results = []
+    for backend in (kernels, ReferenceKernels()):
+        out, residual, alone = torch.zeros(11, 75), randn(11, 75), randn(11, 75, seed=2)
+        backend.norm(out, residual, randn(11, 75, seed=3), norm)
+        backend.norm(alone, alone, None, norm)
+        results.append((out, residual, alone))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("size", [24, 600_001])
+def test_blocks_are_copied_out_and_back(kernels, size):
+    memory, blocks = kernels.allocate_blocks(5, size), torch.tensor([3, 0]).int()
+    wide = torch.randint(1, 256, (2, size + 9), dtype=torch.uint8)
+    kernels.copy_blocks(memory, blocks, wide[:, 4:-5], True)
+    assert torch.equal(memory[blocks], wide[:, 4:-5])
+    assert not memory[[1, 2, 4]].any()
+    expected = torch.cat([wide[:, :4], wide[:, 4:-5].flip(0), wide[:, -5:]], 1)
+    kernels.copy_blocks(memory, blocks.flip(0), wide[:, 4:-5], False)
+    assert torch.equal(wide, expected)
 
 
 def test_select_copies_the_named_rows(kernels):
