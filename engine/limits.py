@@ -1,9 +1,11 @@
 """Sizes the context, the batch and the KV cache to fit the model and the memory."""
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, field
 
 from tailrace.engine.errors import StartupError
-from tailrace.engine.models.activations import Activations
+from tailrace.engine.kv.paging import Paging
+from tailrace.engine.models.activations import total_width
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
@@ -45,6 +47,13 @@ class Memory:
     block: int
     measured: int = 0  # GPU use apart from the KV cache: weights, buffers, libraries, graphs.
     packed: bool = False  # The weights come from a package.
+    paging: Paging = field(default_factory=Paging)
+    row: int = 0  # The recurrent state of one running request.
+    held: int = 0  # What recurrent layers hold for each token of a step with drafts.
+
+    def capacity(self, blocks: int) -> int:
+        """The tokens that so many blocks hold. More fit where blocks behind a window are freed."""
+        return self.paging.capacity(blocks, BLOCK_SIZE)
 
 
 def size_text(count: float) -> str:
@@ -73,7 +82,13 @@ def fit_limits(
 
     rows = min(32 * threads if threads else 256, 256, settings.max_num_batched_tokens or 256)
     reason = "32 for each thread, within 256 and" if threads else "256 on a GPU, within"
-    rows = choose("max_num_seqs", rows, f"{reason} a step's tokens")
+    reason += " a step's tokens"
+    if memory.row and (fitting := (memory.available - memory.weights) // 4 // memory.row) < rows:
+        rows, reason = (
+            max(1, fitting),
+            "as many as have their recurrent state in a quarter of the memory",
+        )
+    rows = choose("max_num_seqs", rows, reason)
     tokens = max(rows, min(128 * max(threads, 2), 2048) if threads else 2048)
     reason = "128 for each thread, from 256 to 2,048" if threads else "2,048 on a GPU"
     tokens = choose("max_num_batched_tokens", tokens, reason)
@@ -103,43 +118,54 @@ def fit_limits(
 
     # For each token id: a logit for each pick, and a count and a bias for each row.
     picks = Limits(context, rows, tokens, 0, drafts=drafts).picks
-    buffers = 4 * tokens * (sum(Activations.widths(spec).values()) + 2 * logprobs)
+    buffers = 4 * tokens * (_width(spec) + 2 * logprobs)
     buffers += 4 * (picks + 2 * rows) * spec.vocab
+    buffers += (rows + 1) * memory.row + picks * memory.held * bool(drafts)
     if draft:
-        buffers += 4 * picks * (sum(Activations.widths(draft).values()) + draft.vocab)
+        buffers += 4 * picks * (_width(draft) + draft.vocab)
     # Buffers for the collectives, and for the tokens routed to this rank's experts.
     if settings.ranks > 1:
-        choices = spec.mixture.shape.active if spec.mixture and settings.expert_parallel > 1 else 0
+        choices = spec.experts.active if spec.experts and settings.expert_parallel > 1 else 0
         buffers += 8 * (tokens * spec.hidden * (2 + 2 * choices) + picks * spec.vocab)
     buffers = max(buffers, memory.measured - memory.weights)
     fixed = memory.weights + buffers + _HEADROOM
     room = (memory.available - fixed) // memory.block
-    least = _blocks(settings.kv_cache_tokens or settings.max_model_len or min(context, 512))
+    paging, asked = memory.paging, settings.kv_cache_tokens
+
+    def needed(length: int) -> int:
+        return paging.needed(length, tokens, BLOCK_SIZE)
+
+    shortest = asked or settings.max_model_len or min(context, 512)
+    least = paging.holding(asked, BLOCK_SIZE) if asked else needed(shortest)
     if least > room:
         kind = "memory" if threads else "GPU memory within --gpu-memory-utilization"
         narrower = "" if memory.packed else "--weights int8, or "
         raise StartupError(
             f"not enough {kind}: {size_text(memory.available)} is available, but the weights need "
-            f"{size_text(memory.weights)}, a KV cache of {least * BLOCK_SIZE} tokens "
+            f"{size_text(memory.weights)}, a KV cache of {shortest} tokens "
             f"{size_text(least * memory.block)} and buffers {size_text(buffers + _HEADROOM)}; "
             f"try {narrower}a smaller --kv-cache-tokens or --max-model-len"
         )
 
-    blocks = min(room, rows * _blocks(context))
+    blocks = min(room, rows * paging.holding(context, BLOCK_SIZE))
     reason = "the GPU memory that weights, buffers and graphs leave, within a full batch"
     if threads:
         # The prefix cache fills whatever it is given, so the default leaves the machine usable.
         modest = min(blocks, room // 2, _DEFAULT_CACHE_BYTES // memory.block)
-        blocks = max(modest, min(_blocks(context), room * 9 // 10), least)
+        blocks = max(modest, min(needed(context), room * 9 // 10), least)
         reason = "half of the free memory, within 4 GiB and a full batch, or one whole context"
-    capacity = choose("kv_cache_tokens", blocks * BLOCK_SIZE, reason)
+    capacity = choose("kv_cache_tokens", memory.capacity(blocks), reason)
+    blocks = least if asked else blocks
 
-    if settings.max_model_len and context > capacity:
+    # One request may be longer than the capacity, if its windows free the blocks behind them.
+    longest = bisect.bisect(range(1, context + 1), blocks, key=needed)
+    longest = longest if any(paging.windows) else capacity
+    if settings.max_model_len and context > longest:
         raise StartupError(f"--max-model-len {context} is above --kv-cache-tokens {capacity}")
-    reason = "the model's context" if context <= capacity else "all that the KV cache holds"
-    context = choose("max_model_len", min(context, capacity), reason)
-    return Limits(context, rows, tokens, _blocks(capacity), logprobs, drafts), why
+    reason = "the model's context" if context <= longest else "all that the KV cache holds"
+    context = choose("max_model_len", min(context, longest), reason)
+    return Limits(context, rows, tokens, blocks, logprobs, drafts), why
 
 
-def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+def _width(spec: ModelSpec) -> int:
+    return 3 * spec.hidden + total_width(spec.buffers)

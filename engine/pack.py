@@ -54,9 +54,8 @@ class _Recorder:
         self._files, self._bits, self._coding = files, bits, False
         self._kernels = CpuKernels(runnable_sets()[0], threads)
         # The matrices that `Packer.pack` is told to keep exact.
-        exact = [spec.names.positions, "indexer.wk", "indexer.weights_proj"]
-        if spec.mixture:
-            exact += [spec.mixture.names.router, spec.mixture.names.fused_router]
+        kinds = spec.kinds + (spec.predictor.kinds if spec.mtp else [])
+        exact = {spec.names.positions, *(name for kind in kinds for name in kind.exact)}
         self._exact = tuple(f".{name}.weight" for name in exact if name)
 
     def __contains__(self, name: str) -> bool:
@@ -89,9 +88,10 @@ class _Recorder:
 
     def drop_tied_head(self, spec: ModelSpec) -> None:
         """Drops a tied output head that the checkpoint stores as a copy of the embedding."""
-        head, table = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
+        heads, table = (f"{h}.weight" for h in spec.names.heads), f"{spec.names.embedding}.weight"
+        head = next((name for name in heads if name in self.tensors), None)
         twin = next((name for name in self.tensors if name.endswith(table)), None)
-        if spec.tied_head and twin and head in self.tensors:
+        if spec.tied_head and twin and head:
             parts = "", layout.INT8_SCALES
             if all(self.tensors[head + part].equal(self.tensors[twin + part]) for part in parts):
                 del self.tensors[head], self.tensors[head + layout.INT8_SCALES]

@@ -21,6 +21,7 @@ class Admission:
     sampling: Sampling
     prompt: tuple[int, ...] = ()  # `prompt` and `reply` are sent only if penalties apply.
     reply: tuple[int, ...] = ()
+    snapshot: tuple[int, ...] = ()  # The blocks that hold its per-row state after `length` tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,15 @@ class Grant:
     row: int
     first: int
     blocks: list[int]
+    table: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    """Copies a row's per-row state into blocks, once the step has run."""
+
+    row: int
+    blocks: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +98,7 @@ class StepPlan:
     entries: list[Entry]
     variant: Variant
     masks: list[Mask] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:

@@ -118,12 +118,8 @@ class Scheduler:
 
     def finish_transfer(self, transfer: PendingTransfer, result: TransferResult | None) -> None:
         """Ends a KV transfer. Without a `result` it failed, and nothing that it wrote is used."""
-        if transfer.closed:
-            return
-        (sequence := self._turns.running[transfer.request_id]).finish_transfer(result)
-        if result:
-            self.blocks.adopt_drafts(sequence.table, result.drafted)
-            self.blocks.publish(sequence.table, sequence.tokens, sequence.planned)
+        if not transfer.closed:
+            self._turns.running[transfer.request_id].finish_transfer(result, self.blocks)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
@@ -140,7 +136,7 @@ class Scheduler:
         if not step.shares:
             return None
         step.had_room &= bool(self._free_rows)
-        step.write_plan()
+        step.write_plan(self.blocks)
         self._steps += 1
         in_flight.append(step)
         return plan
@@ -167,7 +163,8 @@ class Scheduler:
             outputs += (own := sequence.take(entry, accepted, samples, scores))
             if not sequence.ended:  # Rejected drafts' KV lies beyond `verified`.
                 verified = min(length + accepted, len(sequence.tokens))
-                self.blocks.publish(sequence.table, sequence.tokens, verified)
+                sends = sequence.request.lease is not None
+                self.blocks.advance(sequence.table, sequence.tokens, verified, sends)
             if own and own[-1].last:
                 self._finish(sequence)
             else:
@@ -191,11 +188,23 @@ class Scheduler:
     def _allot_decodes(self, step: Step) -> None:
         decodes, step.prompts = self._turns.ready(step.budget)
         for sequence in decodes:
-            while sequence.row and not self.blocks.grow(sequence.table, sequence.planned + 1):
-                step.had_room = False
-                self._preempt(step, self._turns.victim())
-            if sequence.row:
+            if self._make_room(step, sequence, 1):
                 step.allot_decode(sequence)
+
+    def _allot_prompt(self, step: Step, sequence: Sequence, reserve: int = 0) -> None:
+        """Gives a prompt as much of the budget as it can use, apart from `reserve` tokens."""
+        start = sequence.planned
+        wanted = self.blocks.chunk_end(sequence.table, start, sequence.prefill) - start
+        share = min(wanted, step.shares.get(sequence, 0) + step.budget - reserve)
+        if self._make_room(step, sequence, share):
+            step.allot_prompt(sequence, share, sated=share == wanted)
+
+    def _make_room(self, step: Step, sequence: Sequence, tokens: int) -> bool:
+        """Preempts until the sequence has blocks for more tokens. False if it had to go itself."""
+        while sequence.row and not self.blocks.grow(sequence.table, sequence.planned + tokens):
+            step.had_room = False
+            self._preempt(step, self._turns.victim())
+        return bool(sequence.row)
 
     def _allot_prompts(self, step: Step) -> None:
         overtaken = False
@@ -204,14 +213,14 @@ class Scheduler:
                 overtaken = True
                 self._overtake(step, sequence.group)
             if sequence.row:
-                step.allot_prompt(sequence)
+                self._allot_prompt(step, sequence)
 
     def _overtake(self, step: Step, ahead: SequenceGroup) -> None:
         """Serves smaller requests before one that would take the rest of the step."""
         reserve = math.ceil(step.budget * _OVERTAKEN_SHARE)
         for group in self._turns.overtakers(ahead, step.prompts):
             while step.budget > reserve and (sequence := self._next_prompt(step, group)):
-                step.allot_prompt(sequence, reserve)
+                self._allot_prompt(step, sequence, reserve)
             if step.budget <= reserve or not (group.running or step.had_room):
                 return  # If this request found no room for a first choice, larger ones won't.
 
@@ -229,9 +238,9 @@ class Scheduler:
 
     def _admit(self, step: Step, sequence: Sequence) -> bool:
         """Returns False if rows or blocks ran out, and no other request has a surplus."""
-        while not (
-            self._free_rows and (table := self.blocks.open(sequence.tokens, sequence.reusable))
-        ):
+        transfers = bool(sequence.request.lease or sequence.request.source)
+        asked = sequence.tokens, sequence.reusable, self._step_tokens, transfers
+        while not (self._free_rows and (table := self.blocks.open(*asked))):
             if not (victim := self._turns.surplus_for(sequence.group)):
                 step.had_room = False
                 return False
@@ -240,7 +249,7 @@ class Scheduler:
         self._turns.start(sequence)
         size = self.blocks.block_size
         self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
-        sequence.assign_row(self._free_rows.pop(), table, size)
+        sequence.assign_row(self._free_rows.pop(), table, self.blocks)
         if not sequence.transfer:
             step.prompts.append(sequence)
         return True

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tailrace.engine.kv.blocks import BlockTable
+from tailrace.engine.kv.blocks import BlockPool, BlockTable
 from tailrace.engine.kv.transfers import PendingTransfer, TransferResult
-from tailrace.engine.plan import Admission, Entry, Grant, Mask, Score, Targets
+from tailrace.engine.plan import Admission, Entry, Grant, Mask, Save, Score, Targets
 from tailrace.engine.request import Failure, Output, Request
 
 
@@ -19,6 +19,8 @@ class SequenceGroup:
     waiting: OrderedDict[str, "Sequence"] = field(default_factory=OrderedDict)
     running: dict[str, "Sequence"] = field(default_factory=dict)
     waiting_tokens: int = 0
+    # By the identity of a prompt: the choice that is computing it, for the others to find cached.
+    computing: dict[int, "Sequence"] = field(default_factory=dict)
 
     @property
     def single(self) -> bool:
@@ -49,7 +51,9 @@ class Sequence:
     table: BlockTable = field(default_factory=BlockTable)
     prefill: int = 0  # Its length on admission. Later tokens are fed back on the device.
     planned: int = 0  # Tokens that are in the cache, or in a step in flight.
-    granted: int = 0  # Blocks already in the device's block table.
+    # For each table, the blocks that the device has been sent. Empty before the first step.
+    granted: list[int] = field(default_factory=list)
+    shares_until: int = 0  # Its other choices wait until this many of its blocks are cached.
     steps_in_flight: int = 0
     transfer: PendingTransfer | None = None  # While another worker computes its tokens.
 
@@ -90,7 +94,12 @@ class Sequence:
 
     @property
     def admissible(self) -> bool:
-        return not (self._awaits_mask or (self.request.source and self.request.source.busy))
+        if self._awaits_mask or (self.request.source and self.request.source.busy):
+            return False
+        first = self.group.computing.get(id(self.request.prompt))
+        return not (
+            first and first.row and first.table.known < first.shares_until and self.reusable
+        )
 
     @property
     def _awaits_mask(self) -> bool:
@@ -100,40 +109,49 @@ class Sequence:
     def _scoring(self) -> bool:
         return self.request.prompt_logprobs is not None and not self.generated
 
-    def assign_row(self, row: int, table: BlockTable, block_size: int) -> None:
+    def assign_row(self, row: int, table: BlockTable, pool: BlockPool) -> None:
         """Admits the sequence.
 
         If more than a block of its tokens is uncached, it asks any `source` for a remote prefill.
         """
         self.row, self.table, self.prefill = row, table, len(self.tokens)
-        self.planned, self.granted = table.known * block_size, 0
+        self.planned, self.granted = table.known * pool.block_size, []
         request, timeline = self.request, self.request.timeline
+        shared = (len(request.prompt) - 1) // pool.block_size
+        if pool.prefix_cache and self.group.waiting and table.known < shared:
+            self.group.computing[id(request.prompt)], self.shares_until = self, shared
         if not self.admitted_before:
             self.admitted_before, timeline.cached_tokens = True, self.planned
-        if request.source and self.prefill - self.planned > block_size:
-            top, blocks = request.prompt_logprobs if self._scoring else None, table.blocks
+        if request.source and self.prefill - self.planned > pool.block_size:
+            top = request.prompt_logprobs if self._scoring else None
+            blocks = pool.expect_transfer(table, self.prefill)
             transfer = PendingTransfer(
-                request.id, tuple(self.tokens), top, table.known, blocks[table.known :], timeline
+                request.id, tuple(self.tokens), top, table.known, blocks, timeline
             )
             self.transfer = transfer if request.source.fetch(transfer) else None
+            if not self.transfer:
+                pool.abandon_transfer(table)
         # Once it has generated a token here, recomputation counts in the stage that lost its blocks
         # (preempted or paused).
         if not self.transfer and self.generated == len(request.reply):
             timeline.enter("prefill")
 
-    def finish_transfer(self, result: TransferResult | None) -> None:
+    def finish_transfer(self, result: TransferResult | None, pool: BlockPool) -> None:
         """Resumes after a KV transfer.
 
-        The last token is still computed here, for its logits. Without a `result`, the whole prefill
-        runs here.
+        The last token is still computed here, for its logits, and with per-row state so is the rest
+        of its block. Without a `result`, the whole prefill runs here.
         """
         self.close_transfer()
         timeline, fresh = self.request.timeline, self.generated == len(self.request.reply)
         timeline.enter("prefill" if fresh else "preempted")
-        if result:
-            self.planned, self.prompt_scores = self.prefill - 1, result.scores
-            if fresh and not timeline.preemptions:
-                timeline.cached_tokens = max(timeline.cached_tokens, result.cached)
+        if not result:
+            pool.abandon_transfer(self.table)
+            return
+        self.planned = pool.adopt_transfer(self.table, self.tokens, result.drafted)
+        self.prompt_scores = result.scores
+        if fresh and not timeline.preemptions:
+            timeline.cached_tokens = max(timeline.cached_tokens, result.cached)
 
     def close_transfer(self) -> None:
         if self.transfer:
@@ -141,16 +159,28 @@ class Sequence:
             self.transfer = None
 
     def admission(self) -> Admission:
-        request = self.request
+        request, snapshot = self.request, tuple(self.table.snapshot)
         if not request.sampling.penalized:
-            return Admission(self.row, self.planned, request.sampling)
+            return Admission(self.row, self.planned, request.sampling, snapshot=snapshot)
         reply = tuple(self.tokens[len(request.prompt) :])
-        return Admission(self.row, self.planned, request.sampling, request.prompt, reply)
+        return Admission(self.row, self.planned, request.sampling, request.prompt, reply, snapshot)
 
     def grants(self) -> list[Grant]:
         """Returns the blocks that the sequence has gained since the last call, if any."""
-        first, self.granted = self.granted, len(self.table.blocks)
-        return [Grant(self.row, first, self.table.blocks[first:])] if first < self.granted else []
+        tables = self.table.tables
+        if self.granted and self.granted[-1] == len(tables[-1]):  # The last table grows last.
+            return []
+        before, self.granted = self.granted or [0] * len(tables), [*map(len, tables)]
+        return [
+            Grant(self.row, first, blocks[first:], table)
+            for table, (first, blocks) in enumerate(zip(before, tables, strict=True))
+            if first < len(blocks)
+        ]
+
+    def save(self, pool: BlockPool) -> Save | None:
+        """Asks for a snapshot after the entry just planned, if the pool wants one there."""
+        blocks = pool.plan_snapshot(self.table, self.planned, self.planned >= self.prefill)
+        return Save(self.row, tuple(blocks)) if blocks else None
 
     def next_entry(self, budget: int) -> Entry:
         request, start = self.request, self.planned

@@ -110,17 +110,15 @@ def _load(
     sizing = Sizing(
         checkpoint, settings, vocab, device, draft_checkpoint, group.rank if group else 0
     )
-    parallel = RankParallelism(group, sizing.shard) if group else None
-    reader, vocab = (
-        ModelReader(checkpoint, draft_checkpoint, settings, device, parallel),
-        sizing.vocab,
-    )
+    parallel = RankParallelism(group, sizing.spec) if group else None
+    shard, vocab = sizing.spec.shard, sizing.vocab
+    reader = ModelReader(checkpoint, draft_checkpoint, settings, device, shard, parallel)
     resolved |= reader.resolved
     if group:
         compare_weights(group, checkpoint, reader.fingerprint())
 
     def fit(memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
-        return _agreed(group, *sizing.fit(memory)) if group else sizing.fit(memory)
+        return _agreed(group, memory, *sizing.fit(memory)) if group else sizing.fit(memory)
 
     limits, why = fit(memory := sizing.memory(reader.dtype))
     free = device.gpu.free_memory() if device.gpu else 0
@@ -157,7 +155,7 @@ def _load(
         model.kernels.profile()
     host.return_freed_memory()
 
-    pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache)
+    pool = BlockPool(limits.blocks, BLOCK_SIZE, settings.prefix_cache, runner.paging)
     leader = Leader(runner, group, settings.rank_timeout) if group and not group.rank else None
     speculating = speculator(model, draft, runner, pool, limits, leader) if limits.drafts else None
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens, speculating)
@@ -177,7 +175,7 @@ def _load(
 
 
 def _agreed(
-    group: Group, own: Limits, why: dict[str, Resolved]
+    group: Group, memory: Memory, own: Limits, why: dict[str, Resolved]
 ) -> tuple[Limits, dict[str, Resolved]]:
     """Takes the smallest of each limit, since ranks of any size must run the same steps."""
     each = group.rendezvous.all_gather("size its buffers", astuple(own))
@@ -186,7 +184,7 @@ def _agreed(
         "max_model_len": least.context,
         "max_num_seqs": least.rows,
         "max_num_batched_tokens": least.step_tokens,
-        "kv_cache_tokens": least.blocks * BLOCK_SIZE,
+        "kv_cache_tokens": memory.capacity(least.blocks),
     }
     lowered = (name for name in why.keys() & settings if why[name].value != settings[name])
     return least, why | {

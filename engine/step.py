@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.plan import StepPlan
 from tailrace.engine.sampling.params import variant_of
 from tailrace.engine.sequence import Sequence
@@ -52,12 +53,11 @@ class Step:
         self.shares[sequence] = 1
         self.budget -= 1
 
-    def allot_prompt(self, sequence: Sequence, reserve: int = 0) -> None:
-        """Gives one of `prompts` as much of the budget as it wants, apart from `reserve` tokens."""
-        before = self.shares.get(sequence, 0)
-        self.shares[sequence] = share = min(sequence.unplanned, before + self.budget - reserve)
-        self.budget -= share - before
-        if share == sequence.unplanned:
+    def allot_prompt(self, sequence: Sequence, share: int, sated: bool) -> None:
+        """Raises the share of one of `prompts`. If `sated`, it can take no more in this step."""
+        self.budget -= share - self.shares.get(sequence, 0)
+        self.shares[sequence] = share
+        if sated:
             self.prompts.remove(sequence)
 
     def drop(self, sequence: Sequence) -> None:
@@ -65,7 +65,7 @@ class Step:
         if sequence in self.prompts:
             self.prompts.remove(sequence)
 
-    def write_plan(self) -> None:
+    def write_plan(self, pool: BlockPool) -> None:
         plan = self.plan
         for sequence, share in self.shares.items():
             if not sequence.granted:
@@ -74,6 +74,8 @@ class Step:
             plan.entries.append(sequence.next_entry(share))
             if mask := sequence.mask():
                 plan.masks.append(mask)
+            if pool.paging.snapshot and (save := sequence.save(pool)):
+                plan.saves.append(save)
             self.sequences.append(sequence)
             self.lengths.append(sequence.planned)
         plan.variant = variant_of(sequence.request.sampling for sequence in self.sequences)

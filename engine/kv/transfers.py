@@ -39,7 +39,7 @@ class PendingTransfer:
     tokens: tuple[int, ...]
     top: int | None  # If set, asks for prompt logprobs with this many alternatives.
     first: int  # The index of the first block to fetch. Earlier ones came from the prefix cache.
-    blocks: list[int]  # The blocks to fill, from `first` on.
+    blocks: list[int]  # The blocks to fill, as `BlockTable.transferred` lists them.
     timeline: Timeline
     on_close: Callable[[], object] = lambda: None
     closed: bool = False

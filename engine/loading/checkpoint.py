@@ -13,7 +13,6 @@ import transformers
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.hub import Repository
 from tailrace.engine.loading.tensors import TensorFiles
-from tailrace.engine.models.config_checks import faults
 from tailrace.engine.models.families import FAMILIES
 from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
 from tailrace.engine.packages.metadata import MetadataFiles
@@ -150,7 +149,7 @@ class Checkpoint:
         try:
             self.config = transformers.AutoConfig.for_model(self.family, **raw)
             self.spec = FAMILIES[self.family](self.config)
-            for fault in faults(self.spec):
+            for fault in self.spec.faults():
                 raise StartupError(f"{path} is not valid: {fault}")
         except StartupError:
             raise

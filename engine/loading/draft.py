@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
-from tailrace.engine.models.decoder import block_bytes
+from tailrace.engine.models.caches import StateLayout
+from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.state import PerRow
 from tailrace.kernels.interface import BLOCK_SIZE, Kernels
 
 NO_PREDICTOR = "has no multi-token-prediction layer; try --speculate ngram or draft"
@@ -32,18 +34,24 @@ class DraftModel:
 
     @classmethod
     def choose(
-        cls, speculate: str, target: Checkpoint, draft: Checkpoint | None, vocab: int
+        cls, speculate: str, target: Checkpoint, shard: Shard, draft: Checkpoint | None, vocab: int
     ) -> Self | None:
         if speculate == "mtp":
-            if not target.spec.predicts:
+            if not target.spec.mtp:
                 raise StartupError(f"a {target.family} model {NO_PREDICTOR}")
-            return cls(target.spec.predictor, None)
+            return cls(target.spec.sharded(shard).predictor, None)
         if draft and draft.spec.vocab < vocab:
             raise StartupError(
                 f"--draft-model has {draft.spec.vocab} token ids, but the model has {vocab}"
+            )
+        states = (s for kind in draft.spec.kinds for s in kind.state(Shard())) if draft else ()
+        if any(isinstance(state, PerRow) for state in states):
+            raise StartupError(
+                "--draft-model has recurrent layers, whose state can't be taken back after a "
+                "rejected draft; choose one with attention only, or --speculate mtp or ngram"
             )
         return cls(draft.spec, draft) if draft else None
 
     def block_bytes(self, kernels: Kernels[Any, Any]) -> int:
         states = 0 if self.checkpoint else BLOCK_SIZE * self.spec.hidden * 2
-        return block_bytes(kernels, self.spec) + states
+        return StateLayout(self.spec, kernels, slides=False).block_bytes + states

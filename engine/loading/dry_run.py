@@ -12,12 +12,13 @@ from tailrace.engine.models.spec import ModelSpec
 
 class _NoKernels:
     device = torch.device("cpu")
+    dtype = torch.float32
 
     def pack(self, *_: object, **__: object) -> None: ...
 
     pack_heads = pack_coded = pack
 
-    def pack_experts(self, _: object, weights: Iterable[object], *, int8: bool) -> None:
+    def pack_experts(self, _: object, weights: Iterable[object], **__: object) -> None:
         for _ in weights:
             pass
 

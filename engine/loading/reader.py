@@ -1,7 +1,5 @@
 """Reads the weights of a model, and of its draft model or MTP layer."""
 
-from dataclasses import replace
-
 from tailrace.engine.devices import ComputeDevice
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
@@ -11,6 +9,7 @@ from tailrace.engine.loading.weights import WeightLoader
 from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.parallelism import Parallelism
+from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.sources import Tensors
 from tailrace.engine.settings import EngineSettings, Resolved
 
@@ -24,11 +23,13 @@ class ModelReader:
         draft_checkpoint: Checkpoint | None,
         settings: EngineSettings,
         device: ComputeDevice,
+        shard: Shard,
         parallel: Parallelism | None,
     ) -> None:
         """Fetches and opens the weight files. A draft model is never sharded."""
         self._checkpoint, self._settings, self._device = checkpoint, settings, device
         self._parallel, self._random = parallel, settings.load_format == "random"
+        self._shard = shard
         self.resolved: dict[str, Resolved] = {}
         packed = bool(checkpoint.package or (draft_checkpoint and draft_checkpoint.package))
         # Only rank 0 opens a draft model, but every rank must classify steps as it does.
@@ -84,12 +85,11 @@ class ModelReader:
     ) -> tuple[Decoder, Decoder | None]:
         package = source.package
         int8, coder = (True, package.coded) if package else (self._settings.weights == "int8", None)
-        spec = source.spec
-        if spec.rope:  # By the setting, not by `context`, which may follow from the free memory.
-            longest = self._settings.max_model_len or spec.context
-            spec = replace(spec, rope=spec.rope.for_context(longest))
+        spec = source.spec.sharded(self._shard) if parallel else source.spec
+        # By the setting, not by `context`, which may follow from the free memory.
+        longest = self._settings.max_model_len
         loader = WeightLoader(
-            tensors, spec, self._kernels, int8, context, coder, self._paths, parallel
+            tensors, spec, self._kernels, int8, context, coder, self._paths, parallel, longest
         )
         if predicts and not (loader.has_predictor or self._random):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")

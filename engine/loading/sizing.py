@@ -7,7 +7,7 @@ from tailrace.engine.errors import StartupError
 from tailrace.engine.limits import Limits, Memory, fit_limits
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.draft import DraftModel, in_draft_model
-from tailrace.engine.models.decoder import block_bytes
+from tailrace.engine.models.caches import StateLayout
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
@@ -29,17 +29,18 @@ class Sizing:
         self._checkpoint, self._draft_checkpoint = checkpoint, draft_checkpoint
         self._settings, self._device = settings, device
         self.vocab = min(vocab, checkpoint.spec.vocab)
-        self._drafting = DraftModel.choose(
-            settings.speculate, checkpoint, draft_checkpoint, self.vocab
-        )
         parallel = settings.tensor_parallel, settings.expert_parallel
-        self.shard = Shard.of(checkpoint.spec, rank, *parallel, checkpoint.package is not None)
-        # A separate draft model is not sharded.
-        self._models = [(checkpoint, self.shard, settings.speculate == "mtp")]
-        self._models += (
-            [(draft_checkpoint, Shard.of(draft_checkpoint.spec), False)] if draft_checkpoint else []
+        shard = Shard(rank, *parallel, coded=checkpoint.package is not None)
+        self.spec = checkpoint.spec.sharded(shard)
+        self._drafting = DraftModel.choose(
+            settings.speculate, checkpoint, shard, draft_checkpoint, self.vocab
         )
-        self.parameters = sum(sum(shard.parameters(mtp)) for _, shard, mtp in self._models)
+        # A separate draft model is not sharded.
+        self._models = [(checkpoint, self.spec, settings.speculate == "mtp")]
+        self._models += (
+            [(draft_checkpoint, draft_checkpoint.spec, False)] if draft_checkpoint else []
+        )
+        self.parameters = sum(spec.parameters(mtp).total for _, spec, mtp in self._models)
         self._check_package_settings(rank)
         self.fit(self.memory(torch.bfloat16))  # The narrowest precision.
         self._check_sizes(checkpoint.spec)
@@ -52,18 +53,24 @@ class Sizing:
         each = kernels.int8_bytes if settings.weights == "int8" else dtype.itemsize
 
         weights = sum(
-            source.package.resident_bytes(kernels.int8_bytes, predicts, shard)
+            source.package.resident_bytes(kernels.int8_bytes, predicts, spec)
             if source.package
-            else int(each * sum(shard.parameters(predicts)))
-            for source, shard, predicts in self._models
+            else int(each * spec.parameters(predicts).total)
+            for source, spec, predicts in self._models
         )
-        checkpoint, spec = self._checkpoint, self.shard.spec
-        block = block_bytes(kernels, spec) + (drafting.block_bytes(kernels) if drafting else 0)
-        packed = checkpoint.package is not None
-        return Memory(self._device.available_memory(), weights, block, packed=packed)
+        layout = StateLayout(self.spec, kernels, drafted=drafting is not None)
+        return Memory(
+            self._device.available_memory(),
+            weights,
+            layout.block_bytes + (drafting.block_bytes(kernels) if drafting else 0),
+            packed=self._checkpoint.package is not None,
+            paging=layout.paging,
+            row=layout.row_bytes,
+            held=4 * layout.held_width,
+        )
 
     def fit(self, memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
-        spec, draft = self.shard.spec, self._drafting.spec if self._drafting else None
+        spec, draft = self.spec, self._drafting.spec if self._drafting else None
         return fit_limits(self._settings, spec, memory, self._device.threads, self.vocab, draft)
 
     def _check_package_settings(self, rank: int) -> None:
@@ -88,7 +95,7 @@ class Sizing:
     def _check_sizes(self, spec: ModelSpec) -> None:
         kernels = self._device.kernels(torch.bfloat16)
         for name, most in kernels.size_limits.items():
-            if (size := spec.sizes.get(name, 0)) > most:
+            if (size := max(kind.sizes.get(name, 0) for kind in spec.kinds)) > most:
                 raise StartupError(
                     f"config.json has {name} of {size}, "
                     f"but {kernels.name} kernels take up to {most}"

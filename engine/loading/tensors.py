@@ -26,7 +26,7 @@ class RandomTensors:
 
     def __init__(self, names: Names, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
-        self._embedding = f"{names.prefix}{names.embedding}.weight"
+        self._embedding = f"{names.prefixes[0]}{names.embedding}.weight"
         self._random = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:

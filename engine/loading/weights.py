@@ -1,29 +1,41 @@
 """Builds a Decoder from a checkpoint, one matrix at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from tailrace.engine.errors import StartupError
-from tailrace.engine.loading.latent import latent_attention
-from tailrace.engine.loading.mlps import MlpLoader
-from tailrace.engine.loading.packing import Packer
 from tailrace.engine.models.coded import ActivationPaths
-from tailrace.engine.models.decoder import Decoder, Layer, MtpMerge
-from tailrace.engine.models.layers import GroupedAttention, Sublayer
+from tailrace.engine.models.decoder import Block, Decoder, MtpMerge
+from tailrace.engine.models.packing import Packer
 from tailrace.engine.models.parallelism import Parallelism
-from tailrace.engine.models.shard import Shard, scaled
+from tailrace.engine.models.rope import RopeTables
+from tailrace.engine.models.shard import scaled
 from tailrace.engine.models.sources import Coder, Linear, Tensors
-from tailrace.engine.models.spec import LayerSpec, ModelSpec
-from tailrace.kernels.interface import Heads, Kernels, Norm
+from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec
+from tailrace.engine.models.state import SharedWith
+from tailrace.engine.models.sublayer import Sublayer
+from tailrace.kernels.interface import Kernels, Norm
+
+
+class _Layer(NamedTuple):
+    blocks: list[Block]
+    scalar: float  # Multiplies the residual afterwards.
+
+
+class _Outer(NamedTuple):
+    embedding: object
+    positions: object | None
+    prologue: list[Sublayer]
+    final_norm: Norm
+    head: object
 
 
 class WeightLoader:
-    """Reads one rank's weights and packs them into a Decoder."""
+    """Reads the weights of `spec.shard`, and packs them into a Decoder."""
 
     def __init__(
         self,
@@ -35,18 +47,27 @@ class WeightLoader:
         coder: Coder | None = None,
         paths: ActivationPaths | None = None,
         parallel: Parallelism | None = None,
+        longest: int | None = None,
     ) -> None:
         """With a `coder`, MLPs are trellis-coded and run on the activation `paths`.
 
-        With `parallel`, only this rank's shard is loaded.
+        `longest` is the context that chooses among a rope's frequencies.
         """
-        names = spec.names
-        bare = f"{names.embedding}.weight" in files
-        self._root = Packer(files, kernels, int8, "" if bare else names.prefix)
-        self._files, self._spec, self._kernels, self._int8 = files, spec, kernels, int8
-        self._parallel, self._shard = parallel, parallel.shard if parallel else Shard.of(spec)
-        self._mlps = MlpLoader(self._shard, coder, paths or ActivationPaths())
-        self._rope = cache(partial(_rope_table, spec, context, kernels.device))
+        names, ropes = spec.names, RopeTables(context, longest or spec.context, kernels.device)
+        found = (at for at in ("", *names.prefixes) if f"{at}{names.embedding}.weight" in files)
+        self._files, self._spec, self._kernels = files, spec, kernels
+        self._root = Packer(
+            files=files,
+            kernels=kernels,
+            int8=int8,
+            at=next(found, names.prefixes[0]),
+            shard=spec.shard,
+            norms=spec.norms,
+            ropes=ropes,
+            coder=coder,
+            paths=paths or ActivationPaths(),
+            parallel=parallel,
+        )
 
     @property
     def has_predictor(self) -> bool:
@@ -54,19 +75,21 @@ class WeightLoader:
 
     def load(self) -> Decoder:
         self._check_depth()
-        spec = self._shard.spec
-        layers = [self._layer(index, layer) for index, layer in enumerate(spec.layers)]
-        embedding, positions, final_norm, head = self._outer_weights()
+        root, spec = self._root, self._spec
+        layers = [self._layer(self._in_layer(i), layer) for i, layer in enumerate(spec.layers)]
+        outer = self._outer_weights()
+        blocks, final_norm = _chained(layers, outer.final_norm)
         return Decoder(
             self._kernels,
             spec,
-            embedding,
-            positions,
-            layers,
+            outer.embedding,
+            outer.positions,
+            outer.prologue,
+            blocks,
             final_norm,
-            head,
-            self._mlps.paths,
-            self._parallel,
+            outer.head,
+            root.paths,
+            root.parallel,
         )
 
     def load_predictor(self, model: Decoder) -> Decoder:
@@ -77,29 +100,43 @@ class WeightLoader:
         difference because RoPE depends only on relative positions.
         """
         merge, layer, final_norm = self._predictor(len(self._spec.layers))
-        spec = model.spec.predictor
-        return replace(model, spec=spec, layers=[layer], final_norm=final_norm, merge=merge)
+        blocks, final_norm = _chained([layer], final_norm)
+        changed = replace(model, spec=model.spec.predictor, prologue=[], blocks=blocks)
+        return replace(changed, final_norm=final_norm, merge=merge)
 
     def parts(self) -> dict[str, Callable[[], object]]:
         """Returns a function that loads each part: the tables, each layer and each MTP layer."""
         self._check_depth()
         parts: dict[str, Callable[[], object]] = {"tables": self._outer_weights}
         for index, layer in enumerate(self._spec.layers):
-            parts[f"layer-{index}"] = partial(self._layer, index, layer)
+            parts[f"layer-{index}"] = partial(self._layer, self._in_layer(index), layer)
         while self._predicts(index := len(parts) - 1):
             parts[f"layer-{index}"] = partial(self._predictor, index)
         return parts
 
+    def _predictor_places(self, index: int) -> tuple[Packer, Packer]:
+        """Where the modules around MTP layer `index` are, and where the layer itself is."""
+        at, mtp = self._in_layer(index), self._spec.mtp
+        if not (mtp and mtp.root):
+            return at, at
+        around = replace(at, at=f"{mtp.root}.")
+        return around, around.within(f"layers.{index - len(self._spec.layers)}")
+
     def _predicts(self, index: int) -> bool:
-        return self._spec.predicts and f"{self._in_layer(index).at}eh_proj.weight" in self._files
+        mtp = self._spec.mtp
+        if not mtp or (mtp.root and index > len(self._spec.layers)):
+            return False
+        return f"{mtp.merge}.weight" in self._predictor_places(index)[0]
 
     def _check_depth(self) -> None:
-        layers = len(self._spec.layers)
-        beyond = f"{self._in_layer(layers).at}{self._spec.names.attention_norm}.weight"
-        if beyond in self._files and not self.has_predictor:
-            raise StartupError(f"the checkpoint has {beyond}, but its config has {layers} layers")
+        spec, count = self._spec, len(self._spec.layers)
+        first, at = spec.layers[-1].blocks[0], self._in_layer(count)
+        beyond, numbered = f"{first.norm or first.post_norm}.weight", spec.mtp and not spec.mtp.root
+        if beyond in at and not (numbered and self.has_predictor):
+            message = f"the checkpoint has {at.at}{beyond}, but its config has {count} layers"
+            raise StartupError(message)
 
-    def _outer_weights(self) -> tuple[object, object | None, Norm, object]:
+    def _outer_weights(self) -> _Outer:
         spec, names, root = self._spec, self._spec.names, self._root
         positions = None
         if names.positions:
@@ -108,24 +145,25 @@ class WeightLoader:
         final_norm = self._norm(root, names.final_norm)
         final_norm.weight.mul_(spec.logit_scale)
         embedding, head = self._tables(final_norm)
-        return embedding, positions, final_norm, head
+        prologue = [kind.load(root) for kind in spec.prologue]
+        return _Outer(embedding, positions, prologue, final_norm, head)
 
-    def _predictor(self, index: int) -> tuple[MtpMerge, Layer, Norm]:
-        spec, at = self._spec.predictor, self._in_layer(index)
-        joined = at.linear("eh_proj", spec.hidden, 2 * spec.hidden).weight
-        from_token, from_state = joined.chunk(2, 1)
+    def _predictor(self, index: int) -> tuple[MtpMerge, _Layer, Norm]:
+        mtp, hidden, (at, within) = self._spec.mtp, self._spec.hidden, self._predictor_places(index)
+        assert mtp
+        from_token, from_state = at.linear(mtp.merge, hidden, 2 * hidden).weight.chunk(2, 1)
         merge = MtpMerge(
-            self._norm(at, "hnorm"),
+            self._norm(at, mtp.state_norm),
             at.pack(Linear(from_state)),
-            self._norm(at, "enorm"),
+            self._norm(at, mtp.token_norm),
             at.pack(Linear(from_token)),
         )
-        return merge, self._layer(index, *spec.layers), self._norm(at, "shared_head.norm")
+        return merge, self._layer(within, mtp.layer), self._norm(at, mtp.final_norm)
 
     def _in_layer(self, index: int) -> Packer:
         names = self._spec.names
-        at = f"{self._root.at}{names.layers}.{index}."
-        return replace(self._root, at=at, transposed=names.transposed)
+        at = self._root.within(f"{names.layers}.{index}")
+        return replace(at, transposed=names.transposed, layer=index)
 
     def _tables(self, final_norm: Norm) -> tuple[object, object]:
         """Loads the embedding and the output head.
@@ -133,68 +171,53 @@ class WeightLoader:
         As in transformers, a tied pair needs only one tensor, and two that differ are kept
         separate.
         """
-        spec = self._spec
-        names = [f"{self._root.at}{spec.names.embedding}.weight", f"{spec.names.head}.weight"]
+        spec, root = self._spec, self._root
+        heads = [f"{name}.weight" for name in spec.names.heads]
+        names = [f"{root.at}{spec.names.embedding}.weight"]
+        names.append(next((name for name in heads if name in self._files), heads[0]))
         if spec.tied_head:
             names = [name for name in names if name in self._files] or names
-        own = (scaled(self._shard.vocab),)
+        own = (scaled(spec.shard.part(spec.vocab)),)
         tables = [self._files.read(name, spec.vocab, spec.hidden, part=own) for name in names]
         if len(tables) == 2 and torch.equal(*tables):
             tables.pop()
         # GPT-2's final norm makes a few inputs of the head a hundred times larger than the rest.
         gains = final_norm.weight.abs()
         damping = (gains.median() / gains).nan_to_num(1).clamp(1 / 32, 1)
-        head = self._kernels.pack(tables.pop(), None, int8=self._int8, damping=damping)
-        return self._kernels.pack(tables[0], None, int8=self._int8) if tables else head, head
+        head = self._kernels.pack(tables.pop(), None, int8=root.int8, damping=damping)
+        return root.pack(Linear(tables[0])) if tables else head, head
 
-    def _layer(self, index: int, layer: LayerSpec) -> Layer:
-        spec, names, at = self._spec, self._spec.names, self._in_layer(index)
-        attention_norm, mlp_norm = (
-            self._norm(at, n) for n in (names.attention_norm, names.mlp_norm)
+    def _layer(self, at: Packer, layer: LayerSpec) -> _Layer:
+        blocks = [self._block(at, block) for block in layer.blocks]
+        return _Layer(blocks, float(at.read(layer.scalar, 1)) if layer.scalar else 1.0)
+
+    def _block(self, at: Packer, block: BlockSpec) -> Block:
+        kind = block.kind
+        return Block(
+            f"layer {at.layer}'s {kind.title}",
+            self._norm(at, block.norm),
+            kind.load(at),
+            at.norm(block.post_norm, self._spec.hidden) if block.post_norm else None,
+            stateful=any(not isinstance(state, SharedWith) for state in kind.state(at.shard)),
         )
-        sizes = spec.hidden, spec.heads * spec.head_dim
-        own = scaled(self._shard.heads, spec.head_dim)
-        out = at.pack(at.linear(names.attention_out, *sizes, spec.attention_out_bias, columns=own))
-        attention: Sublayer
-        if spec.latent:
-            attention = latent_attention(at, self._shard, layer, self._rope, out)
-        else:
-            attention = self._attention(at, layer, out)
-        mlp: Sublayer = self._mlps.load(at, layer)
-        if parallel := self._parallel:
-            attention, mlp = parallel.attention(attention, index), parallel.mlp(mlp, index)
-        return Layer(attention_norm, attention, mlp_norm, mlp)
 
-    def _attention(self, at: Packer, layer: LayerSpec, out: object) -> GroupedAttention:
-        shard, whole, spec = self._shard, self._spec, self._shard.spec
-        names, dim = spec.names, spec.head_dim
-        sizes = [heads * dim for heads in (whole.heads, whole.kv_heads, whole.kv_heads)]
-        own = [scaled(heads, dim) for heads in (shard.heads, shard.kv_heads, shard.kv_heads)]
-        qkv = at.joined(names.qkv, sizes, spec.hidden, spec.qkv_bias, own)
-        if not names.query_key_norms:
-            at.require_absent("self_attn.q_norm.weight")
-        gains = [at.vector(f"{name}.weight", dim) for name in names.query_key_norms or ()]
-        if spec.rope and 2 * len(spec.rope.frequencies) < dim:
-            order, rows = spec.rope.order(dim), torch.arange(spec.qkv_width).view(-1, dim)
-            rows[: -spec.kv_heads] = rows[: -spec.kv_heads, order]
-            qkv, gains = qkv[rows.flatten()], [gain[order] for gain in gains]
-        norms = (Norm(gain, spec.norm_eps) for gain in gains)
-        rope = self._rope(dim) if spec.rope else None
-        heads = Heads(spec.heads, layer.scale, layer.window, rope, *norms)
-        return GroupedAttention(at.pack(qkv), heads, out)
+    def _norm(self, at: Packer, name: str | None) -> Norm:
+        """Loads a norm of the residual. Without a name, it passes the residual on as it is.
 
-    def _norm(self, at: Packer, name: str) -> Norm:
-        """Loads a norm.
-
-        The residual is kept divided by `embedding_scale`, so the epsilon is scaled to match.
+        The residual is kept divided by `embedding_scale`, so the norm is scaled to match.
         """
         spec, scale = self._spec, self._spec.embedding_scale
-        weight = at.vector(f"{name}.weight", spec.hidden)
-        bias = at.vector(f"{name}.bias", spec.hidden) if spec.layer_norm else None
-        eps = spec.norm_eps / scale**2
-        return Norm(weight, eps, bias, spec.layer_norm, spec.delta_scale / scale)
+        if name:
+            norm = at.norm(name, spec.hidden)
+        else:
+            norm = Norm(at.floats(torch.full([spec.hidden], scale)), 0, normalizes=False)
+        return replace(norm, eps=norm.eps / scale**2, delta_scale=spec.delta_scale / scale)
 
 
-def _rope_table(spec: ModelSpec, context: int, device: torch.device, dim: int) -> Tensor:
-    assert spec.rope
-    return spec.rope.table(context, dim).to(device)
+def _chained(layers: Iterable[_Layer], final_norm: Norm) -> tuple[list[Block], Norm]:
+    """Gives each layer's scalar to the norm that follows the layer."""
+    blocks, scalar = [], 1.0
+    for (first, *rest), following in layers:
+        blocks += [replace(first, norm=replace(first.norm, residual_scale=scalar)), *rest]
+        scalar = following
+    return blocks, replace(final_norm, residual_scale=scalar)

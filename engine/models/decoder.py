@@ -1,6 +1,6 @@
 """The decoder-only transformer, written once against the kernel interface."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,26 +8,21 @@ from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.coded import ActivationPaths
-from tailrace.engine.models.layers import Collective, Launch, Sublayer
 from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.kernels.interface import BLOCK_SIZE, Batch, Kernels, Norm
-
-
-def block_bytes(kernels: Kernels[Any, Any], spec: ModelSpec) -> int:
-    if spec.latent:
-        return BLOCK_SIZE * 2 * sum(spec.latent_widths)
-    return kernels.block_bytes(spec.cache_shape)
+from tailrace.engine.models.sublayer import Collective, Launch, Sublayer
+from tailrace.kernels.interface import Batch, Kernels, Norm
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
-    """One transformer block: attention and an MLP, each with the norm before it."""
+class Block:
+    """One addition to the residual: a sublayer between its norms."""
 
-    attention_norm: Norm
-    attention: Sublayer
-    mlp_norm: Norm
-    mlp: Sublayer
+    name: str  # Such as "layer 3's attention", for errors.
+    norm: Norm
+    sublayer: Sublayer
+    post_norm: Norm | None
+    stateful: bool  # It writes a cache.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,25 +43,21 @@ class Decoder:
     spec: ModelSpec
     embedding: object
     positions: object | None
-    layers: list[Layer]
+    prologue: list[Sublayer]
+    blocks: list[Block]
     final_norm: Norm
     head: object
     paths: ActivationPaths  # A draft model shares the target model's.
-    parallel: Parallelism | None = None  # If set, `spec` has the widths of this rank's shard.
+    parallel: Parallelism | None = None
     merge: MtpMerge | None = None
 
-    def allocate_caches(self, blocks: int) -> list[Any]:
-        if self.spec.latent:
-            return [self.kernels.allocate_slots(blocks, width) for width in self.spec.latent_widths]
-        return self.kernels.allocate_cache(self.spec.cache_shape, blocks)
-
-    def cache_memory(self, caches: list[Any]) -> list[Tensor]:
-        return list(caches) if self.spec.latent else self.kernels.cache_memory(caches)
+    def allocate_buffers(self, tokens: int) -> Activations:
+        return Activations.allocate(self.kernels, self.spec.hidden, self.spec.buffers, tokens)
 
     def trunk(
-        self, batch: Batch, caches: Sequence[object], buffers: Activations, states: bool = True
+        self, batch: Batch, caches: Iterable[object], buffers: Activations, states: bool = True
     ) -> Iterator[Launch]:
-        """Runs the layers over the batch and writes its KV cache.
+        """Runs the layers over the batch and writes their caches.
 
         With `states`, the final hidden states are left in `buffers.normed`. With `merge`, the
         previous tokens' states must be in `buffers.normed` at the start.
@@ -75,10 +66,12 @@ class Decoder:
         depends only on the token count, so it can be captured in pieces for any mix of requests.
         """
         k, x, remaining_caches = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
-        if self.parallel and self.parallel.shard.by_tensor:
+        if self.parallel and self.spec.shard.by_tensor:
             yield self.parallel.embed(k, x.residual, self.embedding, batch.tokens)
         else:
             k.embed(x.residual, self.embedding, batch.tokens)
+        for sublayer in self.prologue:
+            yield from sublayer.run(k, x, remaining_caches, batch)
         delta = None
         if self.positions is not None:
             k.embed(delta := x.delta, self.positions, batch.positions)
@@ -88,16 +81,18 @@ class Decoder:
             k.linear(x.residual, x.delta, merge.from_state)
             k.linear(delta := x.delta, x.normed, merge.from_token)
 
-        for layer in self.layers:
-            k.norm(x.normed, x.residual, delta, layer.attention_norm)
-            attention = layer.attention.run(k, x, remaining_caches, batch)
-            if layer is self.layers[-1] and not states:
-                next(iter(attention))  # The last cache is written, and nothing reads the rest.
+        last = None if states else next((b for b in reversed(self.blocks) if b.stateful), None)
+        for block in self.blocks:
+            k.norm(x.normed, x.residual, delta, block.norm)
+            launches = block.sublayer.run(k, x, remaining_caches, batch)
+            if block is last:
+                next(iter(launches), None)  # The last cache is written, and nothing reads the rest.
                 return
-            yield from attention
-            k.norm(x.normed, x.residual, delta := x.delta, layer.mlp_norm)
-            yield from layer.mlp.run(k, x, remaining_caches, batch)
-        k.norm(x.normed, x.residual, x.delta, self.final_norm)
+            yield from launches
+            if block.post_norm:
+                k.norm(x.delta, x.delta, None, block.post_norm)
+            delta = x.delta
+        k.norm(x.normed, x.residual, delta, self.final_norm)
 
     def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> list[Collective]:
         """After `trunk`, writes the logits [N, vocab] of the batch's picks.
@@ -107,7 +102,13 @@ class Decoder:
         """
         picked = buffers.delta[: len(batch.picks)]
         self.kernels.select(picked, buffers.normed, batch.picks)
-        if self.parallel and self.parallel.shard.by_tensor:
-            return [self.parallel.score(self.kernels, logits, picked, self.head)]
-        self.kernels.linear(logits, picked, self.head)
+
+        def project(out: Tensor) -> None:
+            self.kernels.linear(out, picked, self.head)
+            if self.spec.logit_cap:
+                self.kernels.cap(out, self.spec.logit_cap)
+
+        if self.parallel and self.spec.shard.by_tensor:
+            return [self.parallel.score(logits, project)]
+        project(logits)
         return []

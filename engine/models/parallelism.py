@@ -1,31 +1,29 @@
 """What a sharded model needs from the other ranks. `engine/parallel/layers.py` implements it."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
-from tailrace.engine.models.layers import Collective, Sublayer
-from tailrace.engine.models.shard import Shard
+from tailrace.engine.models.sublayer import Collective, Sublayer
 from tailrace.kernels.interface import Kernels
 
 
 class Parallelism(Protocol):
     """Adds the collectives of tensor and expert parallelism to one rank's shard of a model."""
 
-    shard: Shard
+    def summed(self, own: Sublayer, layer: int) -> Sublayer:
+        """Wraps this rank's heads or channels, so that the ranks' outputs are summed."""
 
-    def attention(self, own: Sublayer, layer: int) -> Sublayer:
-        """Wraps this rank's attention heads, so that the ranks' outputs are summed."""
-
-    def mlp(self, own: Sublayer, layer: int) -> Sublayer:
-        """Wraps this rank's channels or experts, so that the ranks' outputs are combined."""
+    def dispatched(self, own: Any, layer: int) -> Sublayer:
+        """Wraps this rank's `Experts`, so that tokens travel to the ranks of their experts."""
 
     def embed(self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor) -> Collective:
         """Looks up `ids` in an embedding table that is sharded by token id."""
 
-    def score(self, k: Kernels[Any, Any], logits: Tensor, x: Tensor, head: object) -> Collective:
-        """Computes this rank's slice of the logits, and gathers the other ranks' slices."""
+    def score(self, logits: Tensor, project: Callable[[Tensor], None]) -> Collective:
+        """Has `project` write this rank's slice of the logits, and gathers the others' slices."""
 
     def reserve(self, tokens: int, picks: int, like: Tensor) -> int:
         """Allocates the collectives' buffers. Returns the most rows that a kernel may be given."""

@@ -1,6 +1,7 @@
 """Rotary position embeddings. transformers supplies each rope type's frequencies."""
 
 import copy
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from tailrace.engine.errors import StartupError
 _TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Rope:
     """A model's rotary frequencies. They never depend on the length of a request."""
 
@@ -23,6 +24,8 @@ class Rope:
     reach: int = 0  # The context that YaRN's factor implies, which may exceed the config's.
     score_gain: float = 1.0  # Multiplies latent attention's scores: DeepSeek's `mscale_all_dim`.
     short: "Rope | None" = None  # LongRoPE's other frequencies, for contexts up to their `reach`.
+    # (beta, period): a query is multiplied by 1 + beta * log(1 + position // period).
+    query_growth: tuple[float, int] | None = None
 
     def for_context(self, context: int) -> "Rope":
         """Chooses between LongRoPE's two sets of frequencies, once for the whole server.
@@ -51,6 +54,25 @@ class Rope:
         cos, sin = (part * self.amplitude for part in (angles.cos(), angles.sin()))
         still = angles.new_zeros(positions, dim // 2 - len(self.frequencies))
         return torch.cat([cos, still + 1, sin, still], dim=1).float()
+
+
+class RopeTables:
+    """Makes the tables by position for one model. Layers with the same rope share them."""
+
+    def __init__(self, positions: int, longest: int, device: torch.device) -> None:
+        """`longest` chooses between LongRoPE's sets of frequencies."""
+        self._positions, self._longest, self._device = positions, longest, device
+        self.angles = functools.cache(self._angles)
+        self.query_gains = functools.cache(self._query_gains)
+
+    def _angles(self, rope: Rope, dim: int) -> Tensor:
+        return rope.for_context(self._longest).table(self._positions, dim).to(self._device)
+
+    def _query_gains(self, rope: Rope, dtype: torch.dtype) -> Tensor:
+        assert rope.query_growth
+        beta, period = rope.query_growth
+        periods = (torch.arange(self._positions) // period).double()
+        return (1 + beta * periods.log1p())[:, None].to(self._device, dtype)
 
 
 def read_rope(config: Any, head_dim: int, partial: bool = False) -> Rope:

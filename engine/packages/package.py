@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import PackageError
-from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.sources import MlpSource, Part
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.packages import layout
@@ -47,10 +46,10 @@ class Package:
         files = self.sealed.manifest.contents.files
         return sum(files[name].size for name in {tensor.file for tensor in self._tensors.values()})
 
-    def resident_bytes(self, int8_bytes: float, predicts: bool, shard: Shard) -> int:
+    def resident_bytes(self, int8_bytes: float, predicts: bool, own: ModelSpec) -> int:
         """The memory that a rank's shard takes once loaded. `predicts` adds the first MTP layer."""
-        both = shard.parameters(predicts), Shard.of(shard.whole).parameters(predicts)
-        coded, other = (own / max(whole, 1) for own, whole in zip(*both, strict=True))
+        part, whole = own.parameters(predicts), self._spec.parameters(predicts)
+        coded, other = part.coded / max(whole.coded, 1), part.other / max(whole.other, 1)
         factors = {"U8": coded, "I8": other * int8_bytes}
         names = (n for n in self._within(int(predicts)) if not n.endswith(layout.INT8_SCALES))
         return int(
@@ -119,11 +118,15 @@ class Package:
 
     def _within(self, predictors: int) -> Iterator[str]:
         """Yields every tensor's name, except in the MTP layers after the first `predictors`."""
-        spec = self._spec
+        spec, mtp = self._spec, self._spec.mtp
         for name in self._tensors:
+            if mtp and mtp.root:
+                if predictors or not name.startswith(f"{mtp.root}."):
+                    yield name
+                continue
             layer = re.match(rf"(?:.*\.)?{spec.names.layers}\.([0-9]{{1,6}})\.", name)
-            beyond = layer and spec.predicts and int(layer[1]) >= len(spec.layers) + predictors
-            if not (layer and beyond and f"{layer[0]}eh_proj.weight" in self._tensors):
+            beyond = layer and mtp and int(layer[1]) >= len(spec.layers) + predictors
+            if not (layer and mtp and beyond and f"{layer[0]}{mtp.merge}.weight" in self._tensors):
                 yield name
 
     def _expect(self, name: str, dtype: str, shape: tuple[int, ...], other: str) -> None:

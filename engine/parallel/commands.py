@@ -50,6 +50,7 @@ _KINDS = (
     plan.Feed,
     plan.Entry,
     plan.Targets,
+    plan.Save,
 )
 _KNOWN = {(k.__module__, k.__name__): k for k in (*_KINDS, plan.Admission, plan.Grant, plan.Mask)}
 

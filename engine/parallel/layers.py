@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.models.activations import Activations
-from tailrace.engine.models.layers import Collective, Launch, Mixture, Sublayer
-from tailrace.engine.models.shard import Shard, scaled, spans
+from tailrace.engine.models.layers.mixture import Experts
+from tailrace.engine.models.shard import scaled, spans
+from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.sublayer import Collective, Launch, Sublayer
 from tailrace.engine.parallel.experts import Dispatcher, ReceivedTokens
 from tailrace.engine.parallel.group import Group
 from tailrace.kernels.interface import Batch, Kernels
@@ -23,23 +25,23 @@ from tailrace.kernels.interface import Batch, Kernels
 class RankParallelism:
     """Implements `Parallelism`: the collectives that one rank's shard of the decoder needs."""
 
-    def __init__(self, group: Group, shard: Shard) -> None:
-        self.group, self.shard, mixture = group, shard, shard.whole.mixture
-        self.dispatcher = Dispatcher(group, mixture.shape) if shard.by_expert and mixture else None
+    def __init__(self, group: Group, spec: ModelSpec) -> None:
+        self.group, self.spec, self.shard, experts = group, spec, spec.shard, spec.experts
+        self.dispatcher = Dispatcher(group, experts) if spec.shard.by_expert and experts else None
         self._dispatched: list[Dispatched] = []
 
-    def attention(self, own: Sublayer, layer: int) -> Sublayer:
+    def summed(self, own: Sublayer, layer: int) -> Sublayer:
         return Summed(own, self, layer) if self.shard.by_tensor else own
 
-    def mlp(self, own: Sublayer, layer: int) -> Sublayer:
-        if self.dispatcher and isinstance(own, Mixture):
+    def dispatched(self, own: Experts, layer: int) -> Sublayer:
+        if self.dispatcher:
             self._dispatched.append(Dispatched(own, self, self.dispatcher, layer))
             return self._dispatched[-1]
-        return self.attention(own, layer)
+        return self.summed(own, layer)
 
     def reserve(self, tokens: int, picks: int, like: Tensor) -> int:
         """Returns the most rows that a kernel may be given. `like` has the activations' type."""
-        spec, size = self.shard.whole, self.group.size
+        spec, size = self.spec, self.group.size
         logits = picks * -(-spec.vocab // size) if self.shard.by_tensor else 0
         self.group.reserve(tokens, 4 * spec.hidden)
         self.group.data.reserve(4 * logits)
@@ -62,7 +64,7 @@ class RankParallelism:
 
     def embed(self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor) -> Collective:
         """The rank whose vocabulary shard holds a token looks it up, and the others add zeros."""
-        own = self.shard.vocab
+        own = self.shard.part(self.spec.vocab)
 
         def work() -> None:
             local = ids - own.start
@@ -72,10 +74,10 @@ class RankParallelism:
 
         return self.collective(None, work)
 
-    def score(self, k: Kernels[Any, Any], logits: Tensor, x: Tensor, head: object) -> Collective:
+    def score(self, logits: Tensor, project: Callable[[Tensor], None]) -> Collective:
         """Every rank gets all the logits, and so samples the same tokens."""
-        own = logits.view(-1)[: len(x) * len(self.shard.vocab)].view(len(x), -1)
-        k.linear(own, x, head)
+        picks, width = len(logits), len(self.shard.part(self.spec.vocab))
+        project(own := logits.view(-1)[: picks * width].view(picks, width))
         parts = [logits[:, scaled(s)] for s in spans(logits.shape[1], self.group.size)]
         return self.collective(None, partial(self.group.gather, "all-reduce", own, parts))
 
@@ -99,7 +101,7 @@ class Summed:
 class Dispatched:
     """An expert-parallel MoE layer: each rank routes some tokens and owns some experts."""
 
-    own: Mixture
+    own: Experts
     parallel: RankParallelism
     dispatcher: Dispatcher
     layer: int
@@ -118,9 +120,10 @@ class Dispatched:
             if len(ours.normed):
                 # A copy, since a GPU's kernels are compiled for the alignment of their buffers.
                 self.own.route(k, ours, None if marks is None else marks.clone())
-            results = self.dispatcher.run(ours.normed, ours.choices, marks, partial(self._mix, k))
+            routed = ours.view(self.own.buffers)
+            results = self.dispatcher.run(ours.normed, routed.choices, marks, partial(self._mix, k))
             total = ours.delta.float() if self.own.shared else torch.zeros_like(ours.residual)
-            for weighted in (results * ours.weights[..., None]).unbind(1):
+            for weighted in (results * routed.weights[..., None]).unbind(1):
                 total += weighted
             group.gather("combine", total.to(x.delta.dtype), parts)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.limits import Limits
-from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.caches import Caches, StateLayout
 from tailrace.engine.models.decoder import Decoder
-from tailrace.engine.models.layers import Collective
+from tailrace.engine.models.sublayer import Collective
 from tailrace.engine.plan import DraftPlan, Drafts, Feed
 from tailrace.engine.runner.graphs import (
     Buckets,
@@ -37,17 +37,17 @@ class DraftRunner:
         graphs: dict[GraphKey, Captured],
     ) -> None:
         kernels, spec, device = model.kernels, model.spec, model.kernels.device
-        self.caches = model.allocate_caches(limits.blocks + 1)
+        layout = StateLayout(spec, kernels, slides=False)  # It uses the target's first table.
+        self.caches = Caches(layout, kernels, limits.blocks + 1, rows=0, held=0)
         # For a multi-token-prediction layer: the target's final state of every cached token.
         self.states: Tensor | None = None
         if model.merge:
             self.states = kernels.allocate_slots(limits.blocks + 1, spec.hidden)
-        self.memory = model.cache_memory(self.caches)
-        self.memory += [] if self.states is None else [self.states]
+        self.memory = self.caches.paged + ([] if self.states is None else [self.states])
         self.busy_seconds = 0.0
         self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
-        self._activations = Activations.allocate(kernels, spec, limits.picks)
+        self._activations = model.allocate_buffers(limits.picks)
         self._first = replace(inputs.state, lengths=torch.zeros_like(inputs.state.lengths))
         # A grammar's mask is known only for the first draft.
         self._later = replace(self._first, masked_until=torch.zeros_like(self._first.lengths))

@@ -3,13 +3,13 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.models.coded import Path
-from tailrace.engine.models.layers import Collective, Launch
+from tailrace.engine.models.sublayer import AfterAccept, Collective, Launch
 from tailrace.engine.plan import StepPlan
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling, Variant
@@ -66,7 +66,7 @@ class Captured:
         """Replays the pieces. `batch` is needed only if attentions lie between them."""
         for piece, launch in zip(self.pieces, self.between, strict=False):
             piece.replay()
-            launch(batch)  # type: ignore[arg-type]
+            launch(batch)  # type: ignore[arg-type, operator]
         self.pieces[-1].replay()
 
     @property
@@ -74,13 +74,19 @@ class Captured:
         return sum((Counter(piece.nodes) for piece in self.pieces), Counter())
 
 
-def launch_attentions(launches: Iterable[Launch], batch: Batch) -> Iterator[Collective]:
-    """Runs the attention launches, and yields the collectives."""
+def launch_attentions(
+    launches: Iterable[Launch], batch: Batch
+) -> Generator[Collective, None, list[AfterAccept]]:
+    """Runs the attention launches, yields the collectives, and returns what must wait."""
+    waiting = []
     for launch in launches:
         if isinstance(launch, Collective):
             yield launch
+        elif isinstance(launch, AfterAccept):
+            waiting.append(launch)
         else:
             launch(batch)
+    return waiting
 
 
 def run(region: Iterable[Collective]) -> None:

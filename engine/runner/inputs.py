@@ -43,17 +43,19 @@ class Inputs:
         blocks: int,
         vocab: int,
         drafts: int = 0,
+        tables: int = 1,
     ) -> None:
-        """Room for `rows` requests of up to `blocks` blocks each, and steps of up to `tokens`."""
+        """Room for `rows` requests with `tables` of `blocks` each, and steps of up to `tokens`."""
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=kernels.device)
 
         count = rows + 1  # With the padding row.
+        self._block_tables = zeros(tables, count, blocks)
         self.state = Rows(
             lengths=zeros(count),
             last_tokens=zeros(count),
-            block_table=zeros(count, blocks),
+            block_table=self._block_tables[0],
             temperatures=zeros(count, dtype=torch.float32),
             top_ks=zeros(count),
             top_ps=zeros(count, dtype=torch.float32),
@@ -81,6 +83,7 @@ class Inputs:
     def clear(self) -> None:
         for name in Rows.__slots__:
             getattr(self.state, name).zero_()
+        self._block_tables.zero_()
         self._staged.zero_()
         self._derived.zero_()
 
@@ -158,6 +161,7 @@ class Inputs:
             self.tables,
             depths if shape.tentative else None,
             in_prompt=self._in_prompt[: shape.tokens] if shape.prompts_marked else None,
+            block_tables=self._block_tables,
         )
 
     def entry_per_token(self, batch: Batch) -> Batch:
@@ -180,7 +184,7 @@ class Inputs:
         for mask in plan.masks:
             self._upload_mask(mask)
         for grant in plan.grants:
-            upload(state.block_table[grant.row], grant.first, grant.blocks)
+            upload(self._block_tables[grant.table, grant.row], grant.first, grant.blocks)
 
     def _upload_adjustments(self, admission: Admission) -> None:
         row, sampling, upload = admission.row, admission.sampling, self._kernels.upload

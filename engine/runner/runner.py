@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.limits import Limits
-from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.caches import Caches, StateLayout
 from tailrace.engine.models.decoder import Decoder
-from tailrace.engine.models.layers import Collective
+from tailrace.engine.models.sublayer import Collective
 from tailrace.engine.plan import Cost, Score, StepPlan, StepResult
 from tailrace.engine.runner.drafts import DraftRunner
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, launch_attentions, run
@@ -39,30 +39,33 @@ class Runner:
         self.keeps_states = bool(draft and draft.merge)
         self._busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
+        layout = StateLayout(spec, kernels, drafted=draft is not None)
+        self.paging, tables = layout.paging, len(layout.paging.windows)
         self.inputs = Inputs(
-            kernels, limits.rows, limits.step_tokens, table_width, vocab, limits.drafts
+            kernels, limits.rows, limits.step_tokens, table_width, vocab, limits.drafts, tables
         )
-        self.caches = model.allocate_caches(limits.blocks + 1)
+        verified = limits.picks if limits.drafts else 0
+        self.caches = Caches(layout, kernels, limits.blocks + 1, limits.rows + 1, verified)
         self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
-        self._activations = Activations.allocate(kernels, spec, limits.step_tokens)
+        self._activations = model.allocate_buffers(limits.step_tokens)
         self._scorer = Scorer(limits, vocab, self.logits, self._samples, self._activations)
         # Synchronous kernels leave nothing to overlap. Their mixed steps run eagerly, because
         # padding would cost more than a graph saves.
         self.steps_in_flight = 2 if kernels.asynchronous else 1
         mixed_tokens = limits.step_tokens if kernels.asynchronous else 0
         # Every running request holds a block of its own.
-        rows, verified = min(limits.rows, limits.blocks), limits.picks if limits.drafts else 0
+        rows = min(limits.rows, limits.blocks)
         self._buckets = Buckets(rows, mixed_tokens, verified, self.paths.split)
         self.drafts: DraftRunner | None = None
         if draft:
             self.drafts = DraftRunner(draft, limits, vocab, self.inputs, self._buckets, self.graphs)
-        memory = model.cache_memory(self.caches) + (self.drafts.memory if self.drafts else [])
+        memory = self.caches.paged + (self.drafts.memory if self.drafts else [])
         self.pages = Pages(memory, limits.blocks + 1)
         self._kernels = kernels
         self._model = model
         specs = [spec, draft.spec] if draft else [spec]
-        indexed = limits.context if any(each.indexer for each in specs) else 0
+        indexed = limits.context if any(k.searches for each in specs for k in each.kinds) else 0
         tokens = limits.step_tokens
         if model.parallel:
             tokens = model.parallel.reserve(tokens, limits.picks, self._activations.delta)
@@ -138,7 +141,12 @@ class Runner:
 
         def work() -> None:
             nonlocal scores
+            for admission in plan.admissions:
+                if admission.snapshot:
+                    self.caches.copy_state(admission.row, admission.snapshot, to_blocks=False)
             self._run(key, shape, plan)
+            for save in plan.saves:
+                self.caches.copy_state(save.row, save.blocks, to_blocks=True)
             self.paths.ran_eagerly(phase)
             scores = self._score(plan, shape, self._model)
 
@@ -201,10 +209,11 @@ class Runner:
         """Runs from staged inputs to samples. It uses only kernels and views, for capture."""
         model.kernels.prepare(batch := self.inputs.batch(shape))
         queries = self.inputs.entry_per_token(batch) if shape.tentative else batch
-        yield from launch_attentions(
-            model.trunk(batch, self.caches, self._activations, states), queries
-        )
+        trunk = model.trunk(batch, self.caches, self._activations, states)
+        after_accept = yield from launch_attentions(trunk, queries)
         yield from self._sample(model, batch, variant)
+        for launch in after_accept:
+            launch.run()
 
     def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> Iterator[Collective]:
         if self.drafts and self.drafts.states is not None:

@@ -29,4 +29,4 @@ def speculator(
 
 
 def _pass_size(spec: ModelSpec) -> int:
-    return spec.layer_parameters + spec.vocab * spec.hidden
+    return spec.layer_parameters.total + spec.vocab * spec.hidden

@@ -116,6 +116,7 @@ class Speculator(DraftStrategy):
 
     def _grant(self, plan: StepPlan, sequence: Sequence, depth: int) -> int:
         """Allocates blocks for `depth` drafts without preempting. Returns how many drafts fit."""
+        depth = self._blocks.drafts_before_snapshot(sequence.planned, depth)
         self._blocks.grow(sequence.table, sequence.planned + depth)
         plan.grants.extend(sequence.grants())
-        return min(depth, sequence.granted * self._blocks.block_size - sequence.planned)
+        return min(depth, min(sequence.granted) * self._blocks.block_size - sequence.planned)

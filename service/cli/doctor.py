@@ -186,7 +186,6 @@ class Doctor:
     def _memory(self) -> str:
         from tailrace.engine.limits import size_text
         from tailrace.engine.loading.sizing import Sizing
-        from tailrace.kernels.interface import BLOCK_SIZE
 
         checkpoint = self._checkpoint
         sizing = Sizing(checkpoint, self._settings, self._vocab, self._compute_device, self._draft)
@@ -196,7 +195,7 @@ class Doctor:
         limits, _ = sizing.fit(memory)
         return (
             f"weights of {size_text(memory.weights)} and a KV cache of "
-            f"{limits.blocks * BLOCK_SIZE:,} tokens fit in {size_text(memory.available)}"
+            f"{memory.capacity(limits.blocks):,} tokens fit in {size_text(memory.available)}"
         )
 
     def _transfer(self) -> str:

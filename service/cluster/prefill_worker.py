@@ -77,7 +77,7 @@ class PrefillWorker:
             try:
                 with role.counting_transfer():
                     await emit(await self._compute(request, ctx, emit))
-                    blocks, buffers = lease.table.blocks[call.first :], role.buffers
+                    blocks, buffers = lease.table.transferred(call.first), role.buffers
                     packs = (partial(buffers.pack, part) for part in buffers.divide(blocks))
                     await self._send_payloads(role.transceivers[call.transceiver], packs, emit)
                 role.transfers.update(blocks=len(blocks), bytes=len(blocks) * buffers.block_bytes)

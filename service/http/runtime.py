@@ -78,6 +78,8 @@ def report(model: ServedModel) -> dict[str, Any]:
         "kv_cache": {
             "block_tokens": BLOCK_SIZE,
             "block_bytes": engine.memory.block,
+            "windows": engine.memory.paging.windows,
+            "row_state_bytes": engine.memory.row,
             "total_blocks": blocks.total,
             "active_blocks": blocks.active,
             "cached_blocks": blocks.cached,
@@ -133,7 +135,7 @@ def summary(model: ServedModel, url: str) -> str:
         "role": model.role
         and f"{model.role.name}, over {settings['kv_transceiver'].value} "
         f"({settings['kv_transceiver'].reason})",
-        "KV cache": f"{limits.blocks * BLOCK_SIZE:,} tokens "
+        "KV cache": f"{engine.memory.capacity(limits.blocks):,} tokens "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
         "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",
         "drafts": limits.drafts and f"{source}, up to {limits.drafts} tokens a step",

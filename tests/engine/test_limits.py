@@ -76,7 +76,7 @@ def test_too_little_memory_is_found_before_the_weights_are_fetched(tiny, monkeyp
 @pytest.mark.parametrize(
     ("kind", "config", "words"),
     [
-        ("llama", {"head_dim": 288}, "head_dim of 288, but cpu-.* take up to 256"),
+        ("llama", {"head_dim": 544}, "head_dim of 544, but cpu-.* take up to 512"),
         ("deepseek-v3", {"kv_lora_rank": 704}, r"kv_lora_rank \+ qk_rope_head_dim of 712"),
         ("deepseek-v32", {"index_head_dim": 288}, "index_head_dim of 288"),
         ("mixtral", {"num_local_experts": 2049}, "experts of 2049"),

@@ -57,6 +57,16 @@ _YARN = {
     "rope_parameters": {**_SCALED, "rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
 }
 _INDEXED = _LATENT | {"index_n_heads": 20, "index_head_dim": 24, "index_topk": 37}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 14,
+}
 
 
 def _rope(kind, **more):
@@ -116,6 +126,7 @@ KINDS = {
         "glm_moe_dsa",
         _INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
     ),
+    "qwen3.5": ("qwen3_5_text", _DELTA_NET),
     "gpt2": ("gpt2", {}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 90}),
 }

@@ -14,7 +14,7 @@ from tailrace.engine.core import EngineCore
 from tailrace.engine.devices import cpu_device, gpu_device
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.weights import WeightLoader
-from tailrace.engine.models.activations import Activations
+from tailrace.engine.models.caches import Caches, StateLayout
 from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.parallel.handshake import join
 from tailrace.engine.request import Failure, Request
@@ -170,18 +170,24 @@ def featured(prompt=40, reply=30, **given):
     ]
 
 
+def caches_of(decoder, sequences):
+    """For one row, whose one block table keeps every block."""
+    layout = StateLayout(decoder.spec, decoder.kernels, slides=False)
+    return Caches(layout, decoder.kernels, sequences.blocks, rows=2, held=0)
+
+
 def scorer(model, kernels, int8=False, path="a16"):
     """A function from tokens to the logits at every position, computed in uneven chunks."""
     checkpoint = Checkpoint(str(model))
     spec = checkpoint.spec
     coded = checkpoint.package and checkpoint.package.coded, ActivationPaths(path)
     decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8, 512, *coded).load()
-    buffers = Activations.allocate(kernels, spec, 150)
-    kernels.reserve(150, 1, spec.vocab, 512 if spec.indexer else 0)
+    buffers = decoder.allocate_buffers(150)
+    kernels.reserve(150, 1, spec.vocab, 512)
 
     def score(tokens):
         sequences = Sequences(kernels, 1, len(tokens))
-        caches = decoder.allocate_caches(sequences.blocks)
+        caches = caches_of(decoder, sequences)
         logits = torch.zeros(len(tokens), spec.vocab, device=kernels.device)
         cuts = sorted({0, *range(150, len(tokens), 150), *range(len(tokens) - 3, len(tokens) + 1)})
         for start, end in itertools.pairwise(cuts):

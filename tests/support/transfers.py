@@ -8,7 +8,7 @@ from tailrace.engine.kv.transfers import Lease, TransferResult
 from tailrace.engine.request import Request
 
 
-class Courier:
+class ManualPrefill:
     """A `RemotePrefill` that moves nothing until it is told to."""
 
     def __init__(self):
@@ -31,7 +31,10 @@ def deliver(transfer, prefill, decode):
         outputs = prefill.scheduler.commit(prefill.launch())
     sender, receiver = prefill.loaded.transfer_buffers, decode.loaded.transfer_buffers
     buffer = torch.empty(sender.largest, dtype=torch.uint8, device=sender.device)
-    blocks = sender.divide(lease.table.blocks[transfer.first :]), receiver.divide(transfer.blocks)
+    blocks = (
+        sender.divide(lease.table.transferred(transfer.first)),
+        receiver.divide(transfer.blocks),
+    )
     for theirs, ours in zip(*blocks, strict=True):
         receiver.unpack(ours, sender.pack(theirs, buffer))
     decode.scheduler.finish_transfer(
@@ -42,9 +45,9 @@ def deliver(transfer, prefill, decode):
 
 
 def transferred(request, prefill, decode):
-    """Its tokens and the bits of its logits, and its `PendingTransfer`."""
-    decode.scheduler.add(replace(request, source=(courier := Courier())))
+    """Serves a request across both. Returns what `Driver.run` would, and the transfer."""
+    decode.scheduler.add(replace(request, source=(manual := ManualPrefill())))
     assert decode.scheduler.plan() is None
-    deliver(courier.transfers[0], prefill, decode)
+    deliver(manual.transfers[0], prefill, decode)
     decode.run()
-    return (decode.tokens.pop(request.id), decode.logits.pop(request.id)), courier.transfers[0]
+    return (decode.tokens.pop(request.id), decode.logits.pop(request.id)), manual.transfers[0]

@@ -7,14 +7,13 @@ import torch
 
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.weights import WeightLoader
-from tailrace.engine.models.activations import Activations
 from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.reference.sampler import gumbel_noise
 from tests.engine.loading.test_checkpoints import logits
 from tests.engine.models.test_families import TOKENS
 from tests.support.batches import Sequences, same_bits
 from tests.support.checkpoints import VOCAB
-from tests.support.engines import Driver, request
+from tests.support.engines import Driver, caches_of, request
 from tests.support.kernel_sets import best_kernels
 from tests.support.oracles import Choices, FullPrecisionKernels, divergences
 from tests.support.predictors import PREDICTING, predict, save_pair, save_trained, tiny_pair
@@ -30,12 +29,12 @@ def drafted_logits(folder, kernels, tokens):
     weights, count = loader(folder, kernels), len(tokens) - 1
     model = weights.load()
     predictor = weights.load_predictor(model)
-    buffers = Activations.allocate(kernels, model.spec, count)
-    kernels.reserve(count, 1, model.spec.vocab, 256 if model.spec.indexer else 0)
+    buffers = model.allocate_buffers(count)
+    kernels.reserve(count, 1, model.spec.vocab, 256)
     sides = []
     for shift, decoder in enumerate((model, predictor)):
         sequences = Sequences(kernels, 1, count)
-        sides.append((shift, decoder, sequences, decoder.allocate_caches(sequences.blocks)))
+        sides.append((shift, decoder, sequences, caches_of(decoder, sequences)))
     scores = torch.zeros(count, model.spec.vocab)
     for start, end in itertools.pairwise([0, 70, *range(count - 3, count + 1)]):
         for shift, decoder, sequences, caches in sides:

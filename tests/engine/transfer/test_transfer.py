@@ -8,7 +8,7 @@ from tailrace.engine.kv.transfers import RevokedError
 from tailrace.engine.transfer import buffers
 from tests.support.drafts import Drafting
 from tests.support.engines import Driver, featured, request
-from tests.support.transfers import Courier, deliver, transferred
+from tests.support.transfers import ManualPrefill, deliver, transferred
 
 
 @pytest.fixture(autouse=True)
@@ -39,19 +39,19 @@ def test_only_blocks_that_are_not_cached_are_pulled(tiny):
     reply, transfer = transferred(whole, prefill, decode)
     assert (transfer.first, len(transfer.blocks)) == (3, 4)
     assert reply == Driver(tiny()).run(whole)[whole.id]
-    again = replace(whole, source=(courier := Courier()))
-    assert (decode.run(again)[whole.id], courier.transfers) == (reply, [])
+    again = replace(whole, source=(manual := ManualPrefill()))
+    assert (decode.run(again)[whole.id], manual.transfers) == (reply, [])
 
 
 def test_the_choices_of_a_prompt_share_one_transfer(tiny):
     prefill, decode = pair(tiny())
-    courier, asked = Courier(), request(1, 100)
+    manual, asked = ManualPrefill(), request(1, 100)
     for name in "abc":
-        decode.scheduler.add(replace(asked, id=name, source=courier))
+        decode.scheduler.add(replace(asked, id=name, source=manual))
     assert decode.scheduler.plan() is None
-    deliver(courier.transfers[0], prefill, decode)
+    deliver(manual.transfers[0], prefill, decode)
     decode.run()
-    assert len(courier.transfers) == 1
+    assert len(manual.transfers) == 1
     assert [decode.tokens[name] for name in "abc"] == [prefill.run(asked)[asked.id][0]] * 3
 
 
@@ -69,14 +69,14 @@ def test_the_draft_cache_comes_too(trained, drafters, drafter):
 
 def test_streams_go_on_during_a_transfer_and_during_the_prefill_that_replaces_it(tiny):
     decode = Driver(tiny(), max_num_batched_tokens=16)
-    long, stream = replace(request(1, 200), source=(courier := Courier())), request(2, 5, 40)
+    long, stream = replace(request(1, 200), source=(manual := ManualPrefill())), request(2, 5, 40)
     for asked in (long, stream):
         decode.scheduler.add(asked)
     for steps in range(1, 15):
         if steps == 5:
             for page in decode.runner.pages._pages:  # What half a transfer might leave.
-                page[courier.transfers[0].blocks[:3]] = 0x3C003C003C003C00
-            decode.scheduler.finish_transfer(courier.transfers[0], None)
+                page[manual.transfers[0].blocks[:3]] = 0x3C003C003C003C00
+            decode.scheduler.finish_transfer(manual.transfers[0], None)
         decode.step()
         assert (len(decode.tokens[stream.id]), decode.tokens[long.id]) == (steps, [])
     decode.run()
@@ -88,9 +88,9 @@ def test_a_transfer_that_has_lost_its_blocks_takes_no_write(tiny, ending):
     prefill, decode = pair(tiny(), kv_cache_tokens=256)
     scheduler, stream, long = decode.scheduler, request(1, 30, 10), request(2, 220, 5)
     scheduler.add(stream)
-    scheduler.add(replace(long, source=(courier := Courier())))
+    scheduler.add(replace(long, source=(manual := ManualPrefill())))
     decode.step()
-    (transfer,) = courier.transfers
+    (transfer,) = manual.transfers
     if ending != "preemption":
         getattr(scheduler, ending)(long.id)
     while decode.step():
@@ -102,18 +102,18 @@ def test_a_transfer_that_has_lost_its_blocks_takes_no_write(tiny, ending):
     scheduler.resume(long.id)
     assert decode.step() is None
     if ending != "cancel":
-        deliver(courier.transfers[1], prefill, decode)
+        deliver(manual.transfers[1], prefill, decode)
     decode.run()
     assert decode.tokens[long.id] == ([] if ending == "cancel" else prefill.run(long)[long.id][0])
 
 
 def test_waiting_for_a_transfer_is_no_stall(tiny):
     scheduler = Driver(tiny(), graphs="off").scheduler
-    scheduler.add(replace(request(1, 100), source=(courier := Courier())))
+    scheduler.add(replace(request(1, 100), source=(manual := ManualPrefill())))
     assert scheduler.owes_a_step
     scheduler.plan()
     assert not scheduler.owes_a_step
-    scheduler.finish_transfer(courier.transfers[0], None)
+    scheduler.finish_transfer(manual.transfers[0], None)
     assert scheduler.owes_a_step
 
 

@@ -1,15 +1,20 @@
 """Reads a checkpoint's modules and packs them into a kernel back end's layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
-from tailrace.engine.models.sources import Linear, Part, Tensors
-from tailrace.kernels.interface import Kernels
+from tailrace.engine.models.coded import ActivationPaths, CodedMlp
+from tailrace.engine.models.parallelism import Parallelism
+from tailrace.engine.models.rope import Rope, RopeTables
+from tailrace.engine.models.shard import Shard
+from tailrace.engine.models.sources import Coder, Linear, MlpSource, Part, Tensors
+from tailrace.engine.models.sublayer import Sublayer
+from tailrace.kernels.interface import Kernels, Norm
 
 ALL = slice(None)
 
@@ -22,14 +27,33 @@ def chosen_rows(outputs: Sequence[int], rows: Sequence[slice]) -> slice | Tensor
 
 
 @dataclass(frozen=True, slots=True)
+class NormStyle:
+    """How a family's norms work."""
+
+    eps: float
+    centered: bool = False  # Layer norm with a bias, rather than RMS norm.
+    offset: float = 0.0  # Added to the stored weights. Gemma 3 stores them minus 1.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Packer:
-    """Reads and packs the tensors under one name prefix, `at`."""
+    """All that a kind of layer loads itself with. It reads the tensors under the prefix `at`."""
 
     files: Tensors
     kernels: Kernels[Any, Any]
     int8: bool
     at: str
+    shard: Shard
+    norms: NormStyle
+    ropes: RopeTables
+    coder: Coder | None  # Set if the model is a package.
+    paths: ActivationPaths
+    parallel: Parallelism | None
+    layer: int = 0
     transposed: bool = False
+
+    def within(self, module: str) -> Self:
+        return replace(self, at=f"{self.at}{module}.")
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         return self.files.read(self.at + name, *shape, part=part)
@@ -42,9 +66,29 @@ class Packer:
         if name in self:
             raise StartupError(f"the checkpoint has {self.at}{name}, but its config has none")
 
-    def vector(self, name: str, width: int) -> Tensor:
+    def floats(self, tensor: Tensor) -> Tensor:
         # A copy, since the tensor may be a view of a larger one, or be changed in place.
-        return self.read(name, width).to(self.kernels.device, torch.float32, copy=True)
+        return tensor.to(self.kernels.device, torch.float32, copy=True)
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return self.floats(self.read(name, width))
+
+    def norm(self, name: str, width: int, order: Tensor | slice = ALL) -> Norm:
+        """A norm in the family's style, with its weights in the given `order`."""
+        style, weight = self.norms, self.vector(f"{name}.weight", width)[order]
+        bias = self.vector(f"{name}.bias", width)[order] if style.centered else None
+        return Norm(
+            weight + style.offset if style.offset else weight, style.eps, bias, style.centered
+        )
+
+    def unweighted_norm(self, width: int) -> Norm:
+        return Norm(self.floats(torch.ones(width)), self.norms.eps)
+
+    def rope(self, rope: Rope, dim: int) -> Tensor:
+        return self.ropes.angles(rope, dim)
+
+    def query_gains(self, rope: Rope) -> Tensor | None:
+        return self.ropes.query_gains(rope, self.kernels.dtype) if rope.query_growth else None
 
     def linear(
         self,
@@ -73,10 +117,11 @@ class Packer:
         names: Sequence[str],
         outputs: Sequence[int],
         inputs: int,
-        bias: bool,
-        rows: Sequence[slice],
+        bias: bool = False,
+        rows: Sequence[slice] = (),
     ) -> Linear:
         """Concatenates the given `rows` of several matrices, stored separately or already fused."""
+        rows = rows or [ALL] * len(outputs)
         if len(names) < len(outputs):
             return self.linear(names[0], sum(outputs), inputs, bias, chosen_rows(outputs, rows))
         each = zip(names, outputs, rows, strict=True)
@@ -91,3 +136,15 @@ class Packer:
         would save nothing.
         """
         return self.kernels.pack(linear.weight, linear.bias, int8=self.int8 and not exact)
+
+    def coded(self, source: MlpSource) -> CodedMlp:
+        assert self.coder
+        return CodedMlp(self.kernels.pack_coded(source.own_shape, self.coder(source)), self.paths)
+
+    def summed(self, own: Sublayer) -> Sublayer:
+        """Under tensor parallelism, adds the collective that sums the ranks' outputs."""
+        return self.parallel.summed(own, self.layer) if self.parallel else own
+
+    def dispatched(self, own: Sublayer) -> Sublayer:
+        """Adds the collectives of a mixture of experts."""
+        return self.parallel.dispatched(own, self.layer) if self.parallel else own
