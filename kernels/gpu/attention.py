@@ -4,25 +4,37 @@ The queries that share a KV head are numbered token * group + member, and a prog
 them from one entry. Tiles of keys start at fixed positions, and a tile that a query can't see
 leaves that query's sums exactly unchanged. So unless keys are split among programs (split-KV), a
 query's result is bit for bit independent of the batch.
+
+Slots past an entry's last token, and blocks behind its window, may hold any bits. A weight of zero
+doesn't cancel a NaN, so they are never loaded.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.gpu.elementwise import tanh
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.linear import product
 from tailrace.kernels.gpu.rowwise import BLOCK_SIZE
 from tailrace.kernels.interface import Batch, Heads
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 _MOST_SPLITS = 32
-_DECODE_QUERIES = 16
 _PARTIAL_FLOATS = 32 * (512 + 4)  # The largest partial result of one latent attention program.
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not NaN.
+_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2.
+
+
+class _Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
 
 
 @triton.jit
@@ -79,23 +91,29 @@ def finish(
         tl.store(partial + DIM + 1, weight_sum, is_query)
 
 
-@triton.jit(do_not_specialize=["rows", "starts", "positions", "entries", "table_width"])
+@triton.jit(
+    do_not_specialize=["block_table", "rows", "starts", "positions", "entries", "table_width"]
+)
 def attend_kernel(
     out: tl.tensor,
     partials: tl.tensor,
     qkv: tl.tensor,
+    qkv_stride: tl.tensor,
     cache: tl.tensor,
+    block_stride: tl.tensor,
     block_table: tl.tensor,
     rows: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
     entries: tl.tensor,
     table_width: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     DECODE: tl.constexpr,
     TILE_Q: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -118,30 +136,36 @@ def attend_kernel(
     index = tl.minimum(index, end * GROUP - 1)
     token, head = (index // GROUP).to(tl.int64), kv_head * GROUP + index % GROUP
     d = tl.arange(0, TILE_D)[None, :]
-    q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d, d < DIM, 0.0)
+    q = tl.load(qkv + (token * qkv_stride + head * DIM)[:, None] + d, d < DIM, 0.0)
     position = tl.load(positions + token)
     blocks = block_table + tl.load(rows + start).to(tl.int64) * table_width
 
     keys_end = tl.max(position) + 1
-    first, last = keys_end * 0, tl.cdiv(keys_end, TILE_K)
-    if WINDOW is not None:
-        first = tl.maximum(tl.min(position) + 1 - WINDOW, 0) // TILE_K
+    keys_start = keys_end * 0 if WINDOW is None else tl.maximum(tl.min(position) + 1 - WINDOW, 0)
+    first, last = keys_start // TILE_K, tl.cdiv(keys_end, TILE_K)
     share = tl.cdiv(last - first, splits)
     first += split * share
 
     top = tl.full((TILE_Q,), NO_SCORE, tl.float32)
     weight_sum = tl.zeros((TILE_Q,), tl.float32)
+    if sinks is not None:  # A sink is the first split's first key, with a value of zero.
+        top = tl.maximum(tl.load(sinks + head, split == 0, NO_SCORE) * _LOG2_E, top)
+        weight_sum += (split == 0).to(tl.float32)
     total = tl.zeros((TILE_Q, TILE_D), tl.float32)
     for span in range(first, tl.minimum(first + share, last)):
         key = span * TILE_K + tl.arange(0, TILE_K)
-        block = tl.load(blocks + key // BLOCK_SIZE, key < keys_end, 0).to(tl.int64)
-        slot = block * BLOCK_SIZE + key % BLOCK_SIZE
-        source = cache + ((slot * 2 * KV_HEADS + kv_head) * DIM)[:, None] + d
-        stored = (key < keys_end)[:, None] & (d < DIM)
+        needed = key < keys_end
+        if WINDOW is not None:
+            needed &= key >= keys_start
+        block = tl.load(blocks + key // BLOCK_SIZE, needed, 0).to(tl.int64)
+        slot = block * block_stride + (key % BLOCK_SIZE * 2 * KV_HEADS + kv_head) * DIM
+        source, stored = cache + slot[:, None] + d, needed[:, None] & (d < DIM)
         k = tl.load(source, stored, 0.0).to(q.dtype)
         v = tl.load(source + KV_HEADS * DIM, stored, 0.0).to(q.dtype)
 
         scores = product(q, tl.trans(k), tl.zeros((TILE_Q, TILE_K), tl.float32)) * scale
+        if SOFT_CAP is not None:
+            scores = tanh(scores) * (SOFT_CAP * _LOG2_E)
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
@@ -192,8 +216,20 @@ def merge(launch: Launcher, out: Tensor, scratch: Tensor | None, splits: int, di
             DIM=dim,
             TILE_S=_MOST_SPLITS,
             TILE_D=padded(dim),
-            num_warps=4 if dim <= MAX_HEAD_DIM else 8,
+            num_warps=4 if dim <= 256 else 8,
         )
+
+
+def _choose_tile(dim: int, itemsize: int, decode: bool) -> _Tile:
+    """Wide heads need fewer keys to fit shared memory, and more warps to hold their sums."""
+    width = padded(dim)
+    if itemsize == 4:
+        return _Tile(16, 16, 8, 1) if width > 256 else _Tile(16, 32 if width > 64 else 64, 4, 1)
+    if width > 256:
+        return _Tile(16 if decode else 32, 16, warps=8, stages=3)
+    if width > 128:
+        return _Tile(16, 32, warps=4, stages=3) if decode else _Tile(64, 32, warps=8, stages=3)
+    return _Tile(16 if decode else 64, 64, warps=4, stages=3)
 
 
 def attend(
@@ -206,32 +242,32 @@ def attend(
     scratch: Tensor | None,
 ) -> None:
     """Without `scratch`, decode steps run the same kernel as prefill, with no split-KV."""
-    kv_heads, dim = cache.shape[2:]
+    kv_heads, dim = cache.shape[3:]
     entries, group = len(batch.entry_rows), heads.count // kv_heads
     decode = scratch is not None and len(qkv) == entries
-    wide = padded(dim) * qkv.itemsize > 256  # Wide heads need smaller tiles to fit shared memory.
-    tile_q = _DECODE_QUERIES if decode or qkv.itemsize == 4 else 64
+    tile = _choose_tile(dim, qkv.itemsize, decode)
     if decode:
-        programs = entries * tiles(group, tile_q)
+        programs = entries * tiles(group, tile.queries)
         splits = count_splits(launch, programs * kv_heads)
     else:
-        programs, splits = len(qkv) * group // tile_q + entries, 1
+        programs, splits = len(qkv) * group // tile.queries + entries, 1
     table = batch.state.block_table
     launch(
         attend_kernel,
         (programs, kv_heads, splits),
-        *(out, scratch if decode else None, qkv, cache, table),
-        *(batch.rows, batch.starts, batch.positions, entries, table.shape[1]),
-        heads.scale * math.log2(math.e),
+        *(out, scratch if decode else None, qkv, qkv.stride(0), cache, cache.stride(0), table),
+        *(batch.rows, batch.starts, batch.positions, entries, table.stride(0), heads.sinks),
+        heads.scale / heads.soft_cap if heads.soft_cap else heads.scale * _LOG2_E.value,
         HEADS=heads.count,
         KV_HEADS=kv_heads,
         DIM=dim,
         WINDOW=heads.window,
+        SOFT_CAP=heads.soft_cap or None,
         DECODE=decode,
-        TILE_Q=tile_q,
-        TILE_K=32 if wide else 64,
+        TILE_Q=tile.queries,
+        TILE_K=tile.keys,
         TILE_D=padded(dim),
-        num_warps=4,
-        num_stages=1 if qkv.itemsize == 4 else 3,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     merge(launch, out, scratch, splits, dim)

@@ -1,6 +1,6 @@
 """Implements the kernel interface with Triton kernels on one GPU."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,19 +11,22 @@ from torch import Tensor
 from tailrace.kernels.gpu import (
     attention,
     coded,
+    convolution,
+    elementwise,
     indexer,
     latent,
     linear,
     logprobs,
     matrix,
+    recurrence,
     routing,
     rowwise,
     sampler,
 )
-from tailrace.kernels.gpu.cache import rotate, scatter, store_kv
+from tailrace.kernels.gpu.cache import copy_blocks, rotate, scatter, store_kv
 from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.gpu.experts import Experts, ExpertScratch, mix
-from tailrace.kernels.gpu.launcher import Launcher
+from tailrace.kernels.gpu.launcher import Launcher, tiles
 from tailrace.kernels.gpu.logits import Scratch
 from tailrace.kernels.gpu.matrix import Matrix
 from tailrace.kernels.gpu.staging import Downloads, Uploads
@@ -35,6 +38,7 @@ from tailrace.kernels.interface import (
     CaptureError,
     CodedCall,
     ExpertShape,
+    Gate,
     Graph,
     Heads,
     Latents,
@@ -43,7 +47,10 @@ from tailrace.kernels.interface import (
     Size,
     Values,
 )
+from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.trellis import CodedWeights
+
+_CACHE_LINE = 128
 
 
 class GpuKernels:
@@ -59,6 +66,8 @@ class GpuKernels:
         self.size_limits: dict[Size, int] = {
             "head_dim": attention.MAX_HEAD_DIM,
             "kv_lora_rank": latent.MAX_RANK,
+            "convolution taps": convolution.MAX_TAPS,
+            "recurrent key or state size": recurrence.MAX_KEY_DIM,
         }
         self._like = torch.empty(0, dtype=dtype, device=device.place)
         self._cache_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
@@ -89,26 +98,37 @@ class GpuKernels:
         return replace(self.pack(weight.flatten(0, 1), None, int8=int8), parts=len(weight))
 
     def pack_experts(
-        self, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], *, int8: bool
+        self,
+        shape: ExpertShape,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        *,
+        int8: bool,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> Experts:
         self._expert_shapes.add(shape)
-        return Experts.pack(shape, weights, self._like, int8)
+        return Experts.pack(shape, weights, biases, self._like, int8)
 
     def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> coded.CodedExperts:
         self._coded_shapes.add(shape)
         return coded.CodedExperts.pack(shape, weights, self.device)
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * 2
+    def cache_bytes(self, shape: CacheShape) -> int:
+        return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
+    def block_bytes(self, contents: int) -> int:
+        return tiles(contents, _CACHE_LINE) * _CACHE_LINE
+
+    def allocate_blocks(self, blocks: int, size: int) -> Tensor:
+        return torch.zeros(blocks, size, dtype=torch.uint8, device=self.device)
+
+    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> Tensor:
         if shape.head_dim > attention.MAX_HEAD_DIM:
             raise ValueError(f"head size {shape.head_dim} is above {attention.MAX_HEAD_DIM}")
-        size = (shape.layers, blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
-        return list(torch.zeros(size, dtype=self._cache_dtype, device=self.device))
+        own = memory[:, offset : offset + self.cache_bytes(shape)].view(self._cache_dtype)
+        return own.view(len(memory), BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
-    def cache_memory(self, caches: Sequence[Tensor]) -> list[Tensor]:
-        return list(caches)
+    def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:
+        copy_blocks(self._launch, memory, blocks, flat, to_blocks)
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
         return torch.zeros(blocks * BLOCK_SIZE, width, dtype=self._cache_dtype, device=self.device)
@@ -248,7 +268,51 @@ class GpuKernels:
         attention.attend(self._launch, out, qkv, cache, heads, batch, self._partials)
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
-        rowwise.activate(self._launch, out, x, kind)
+        elementwise.activate(self._launch, out, x, kind)
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        elementwise.gate(self._launch, out, x, gates, kind)
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None) -> None:
+        elementwise.add(self._launch, out, x, y)
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        elementwise.cap(self._launch, logits, limit)
+
+    def convolve(
+        self,
+        out: Tensor | None,
+        x: Tensor,
+        state: Tensor,
+        conv: Convolution,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        convolution.convolve(self._launch, out, x, state, conv, batch, keep)
+
+    def delta_rule(
+        self,
+        out: Tensor | None,
+        qkv: Tensor,
+        gates: Tensor,
+        state: Tensor,
+        rule: DeltaRule,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        recurrence.recur(self._launch, out, qkv, gates, state, rule, batch, keep)
+
+    def scan(
+        self,
+        out: Tensor | None,
+        xbc: Tensor,
+        steps: Tensor,
+        state: Tensor,
+        space: StateSpace,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        recurrence.recur(self._launch, out, xbc, steps, state, space, batch, keep)
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         rowwise.select(self._launch, out, x, indices)

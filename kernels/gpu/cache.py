@@ -1,4 +1,8 @@
-"""Applies RoPE and writes the caches. A layer's KV cache is [slots, 2, kv_heads, head_dim]."""
+"""Applies RoPE, writes the caches, and copies their blocks.
+
+A layer's KV cache is a view [blocks, BLOCK_SIZE, 2, kv_heads, head_dim] of blocks that it shares
+with other layers, so its first stride is the size of a whole block.
+"""
 
 import torch
 import triton
@@ -6,10 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
+from tailrace.kernels.gpu.rowwise import BLOCK_SIZE
 from tailrace.kernels.interface import Batch, Heads
 
 _HEADS_PER_PROGRAM = 8
 _TILE = 1024
+_TILE_BYTES = 8192
 
 
 @triton.jit
@@ -18,15 +24,34 @@ def _finite(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     return tl.where(x > -LARGEST, tl.minimum(x, LARGEST), -LARGEST)
 
 
-@triton.jit(do_not_specialize=["positions", "slots"])
+@triton.jit
+def _normalize(
+    halves: tl.tuple, scale: tl.tensor, applies: tl.tensor, weight: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Normalizes the heads that `applies` marks, if there is a `weight`."""
+    a, b = halves
+    if weight is not None:
+        HALF: tl.constexpr = (DIM + 1) // 2
+        i = tl.arange(0, a.shape[1])[None, :]
+        a = tl.where(applies, a * (scale * tl.load(weight + i, i < HALF, 0.0)), a)
+        b = tl.where(applies, b * (scale * tl.load(weight + HALF + i, i < DIM - HALF, 0.0)), b)
+    return a, b
+
+
+@triton.jit(do_not_specialize=["block_table", "table_width", "rows", "positions"])
 def store_kv_kernel(
     qkv: tl.tensor,
+    qkv_stride: tl.tensor,
     cache: tl.tensor,
+    block_stride: tl.tensor,
+    block_table: tl.tensor,
+    table_width: tl.tensor,
+    rows: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
     rope: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -40,52 +65,49 @@ def store_kv_kernel(
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     i = tl.arange(0, TILE_HALF)[None, :]
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_cached, is_value = head >= HEADS, head >= HEADS + KV_HEADS
     has_a = (head < HEADS + 2 * KV_HEADS) & (i < HALF)
     has_b = (head < HEADS + 2 * KV_HEADS) & (i < DIM - HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + i
-    raw_a = tl.load(source, has_a, 0.0).to(tl.float32)
-    raw_b = tl.load(source + HALF, has_b, 0.0).to(tl.float32)
+    source, position = qkv + token * qkv_stride + head * DIM + i, tl.load(positions + token)
+    a = tl.load(source, has_a, 0.0).to(tl.float32)
+    b = tl.load(source + HALF, has_b, 0.0).to(tl.float32)
 
-    a, b = raw_a, raw_b
-    if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / DIM + eps)
-        for_query, for_key = query_norm + i, key_norm + i
-        a *= scale * tl.where(is_query, tl.load(for_query, i < HALF), tl.load(for_key, i < HALF))
-        rest = i < DIM - HALF
-        b *= scale * tl.where(
-            is_query, tl.load(for_query + HALF, rest), tl.load(for_key + HALF, rest)
-        )
+    scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / DIM + eps)
+    a, b = _normalize((a, b), scale, ~is_cached, query_norm, DIM)
+    a, b = _normalize((a, b), scale, is_cached & ~is_value, key_norm, DIM)
+    a, b = _normalize((a, b), scale, is_value, value_norm, DIM)
     if rope is not None:
-        angles = rope + tl.load(positions + token).to(tl.int64) * DIM + i
+        angles = rope + position.to(tl.int64) * DIM + i
         cos, sin = tl.load(angles, i < HALF, 0.0), tl.load(angles + HALF, i < HALF, 0.0)
-        a, b = a * cos - b * sin, b * cos + a * sin
-    a, b = tl.where(is_value, raw_a, a), tl.where(is_value, raw_b, b)
+        a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
 
     tl.debug_barrier()  # Two threads may hold the same element, and both must read it first.
-    tl.store(source, a, has_a)
-    tl.store(source + HALF, b, has_b)
-    slot = tl.load(slots + token).to(tl.int64)
-    target = cache + (slot * 2 * KV_HEADS + head - HEADS) * DIM + i
-    tl.store(target, _finite(a, LARGEST), has_a & (head >= HEADS))
-    tl.store(target + HALF, _finite(b, LARGEST), has_b & (head >= HEADS))
+    tl.store(source, a, has_a & ~is_value)
+    tl.store(source + HALF, b, has_b & ~is_value)
+    if KV_HEADS > 0:
+        blocks = block_table + tl.load(rows + token).to(tl.int64) * table_width
+        block = cache + tl.load(blocks + position // BLOCK_SIZE).to(tl.int64) * block_stride
+        target = block + (position % BLOCK_SIZE * 2 * KV_HEADS + head - HEADS) * DIM + i
+        tl.store(target, _finite(a, LARGEST), has_a & is_cached)
+        tl.store(target + HALF, _finite(b, LARGEST), has_b & is_cached)
 
 
 def store_kv(launch: Launcher, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
-    kv_heads, dim = cache.shape[2:]
-    query, key = heads.query_norm, heads.key_norm
+    kv_heads, dim = 0 if heads.shares_cache else cache.shape[3], cache.shape[4]
+    norms, table = (heads.query_norm, heads.key_norm, heads.value_norm), batch.state.block_table
     launch(
         store_kv_kernel,
         (len(qkv), tiles(heads.count + 2 * kv_heads, _HEADS_PER_PROGRAM)),
-        *(qkv, cache, batch.positions, batch.slots, heads.rope),
-        *((query.weight, key.weight, query.eps) if query and key else (None, None, 0.0)),
+        *(qkv, qkv.stride(0), cache, cache.stride(0), table, table.stride(0)),
+        *(batch.rows, batch.positions, heads.rope, *(norm and norm.weight for norm in norms)),
+        next((float(norm.eps) for norm in norms if norm), 0.0),
         HEADS=heads.count,
         KV_HEADS=kv_heads,
         DIM=dim,
         LARGEST=torch.finfo(cache.dtype).max,
         TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=padded(tiles(dim, 2)),
-        num_warps=2,
+        num_warps=max(2, padded(dim) // 64),
     )
 
 
@@ -152,3 +174,38 @@ def scatter(launch: Launcher, cache: Tensor, x: Tensor, slots: Tensor) -> None:
         LARGEST=torch.finfo(cache.dtype).max,
         TILE=_TILE,
     )
+
+
+@triton.jit(do_not_specialize=["blocks", "to_blocks"])
+def copy_blocks_kernel(
+    memory: tl.tensor,
+    memory_stride: tl.tensor,
+    flat: tl.tensor,
+    flat_stride: tl.tensor,
+    blocks: tl.tensor,
+    size: tl.tensor,
+    to_blocks: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """The direction is not a constant, so that one launch in the warm-up compiles both."""
+    index = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    memory += tl.load(blocks + index).to(tl.int64) * memory_stride
+    flat += index * flat_stride
+    if to_blocks != 0:
+        tl.store(memory + i, tl.load(flat + i, i < size), i < size)
+    else:
+        tl.store(flat + i, tl.load(memory + i, i < size), i < size)
+
+
+def copy_blocks(
+    launch: Launcher, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool
+) -> None:
+    if len(blocks):
+        size = memory.shape[1]
+        launch(
+            copy_blocks_kernel,
+            (len(blocks), tiles(size, _TILE_BYTES)),
+            *(memory, memory.stride(0), flat, flat.stride(0), blocks, size, int(to_blocks)),
+            TILE=_TILE_BYTES,
+        )

@@ -23,12 +23,14 @@ from tailrace.kernels.interface import (
     Activation,
     Batch,
     CodedCall,
+    Gate,
     Heads,
     Latents,
     Norm,
     Routing,
     Tables,
 )
+from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.reference import coded
 from tailrace.kernels.reference.backend import DenseExperts, ReferenceKernels
 
@@ -60,8 +62,12 @@ def _host_copy(value: _T) -> _T:
 
 
 def _first_blocks(cache: Tensor, used: Tensor) -> Tensor:
-    """A copy on the host, up to the highest of the blocks in `used`."""
-    return cache[: (int(used.max()) + 1) * BLOCK_SIZE].to("cpu", copy=True)
+    """A copy on the host, up to the highest of the blocks in `used`.
+
+    `cache` is from `cache_in`, or from `allocate_slots` with a row for each slot.
+    """
+    blocks = int(used.max()) + 1
+    return cache[: blocks * BLOCK_SIZE if cache.dim() == 2 else blocks].to("cpu", copy=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +161,7 @@ class CheckedKernels:
         expected = _first_blocks(cache, slots // BLOCK_SIZE)
         self._reference.scatter(expected, _host_copy(x), _host_copy(slots))
         self._kernels.scatter(cache, x, slots)
-        self._compare_caches("scatter", cache, expected)
+        self._compare_caches("scatter", cache, expected, _host_copy(slots))
 
     def index(
         self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
@@ -204,23 +210,79 @@ class CheckedKernels:
     def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
         host_qkv, host_batch = _host_copy(qkv), self._on_host(batch)
         host_cache = _first_blocks(cache, host_batch.state.block_table)
-        rope = None if heads.rope is None else heads.rope[: len(host_cache)]
+        rope = None if heads.rope is None else heads.rope[: int(host_batch.positions.max()) + 1]
         self._reference.store_kv(
             host_qkv, host_cache, _host_copy(replace(heads, rope=rope)), host_batch
         )
         self._kernels.store_kv(qkv, cache, heads, batch)
         self._compare("store_kv", qkv, host_qkv)
-        self._compare_caches("store_kv", cache, host_cache)
+        positions = host_batch.positions
+        blocks = host_batch.state.block_table[host_batch.rows, positions // BLOCK_SIZE]
+        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+        actual = cache[: len(host_cache)].flatten(0, 1)
+        self._compare_caches("store_kv", actual, host_cache.flatten(0, 1), slots)
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
         expected, host_batch = _host_copy(out), self._on_host(batch)
         host_cache = _first_blocks(cache, host_batch.state.block_table)
-        self._reference.attend(expected, _host_copy(qkv), host_cache, heads, host_batch)
+        host_heads = _host_copy(replace(heads, rope=None))
+        self._reference.attend(expected, _host_copy(qkv), host_cache, host_heads, host_batch)
         self._kernels.attend(out, qkv, cache, heads, batch)
         self._compare("attend", out, expected)
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
         self._run_both("activate", out, x, kind)
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        self._run_both("gate", out, x, gates, kind)
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None) -> None:
+        self._run_both("add", out, x, y)
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        self._run_both("cap", logits, limit)
+
+    def convolve(
+        self,
+        out: Tensor | None,
+        x: Tensor,
+        state: Tensor,
+        conv: Convolution,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        self._recur("convolve", out, [x], state, conv, batch, keep)
+
+    def delta_rule(
+        self,
+        out: Tensor | None,
+        qkv: Tensor,
+        gates: Tensor,
+        state: Tensor,
+        rule: DeltaRule,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        self._recur("delta_rule", out, [qkv, gates], state, rule, batch, keep)
+
+    def scan(
+        self,
+        out: Tensor | None,
+        xbc: Tensor,
+        steps: Tensor,
+        state: Tensor,
+        space: StateSpace,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        self._recur("scan", out, [xbc, steps], state, space, batch, keep)
+
+    def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:
+        self._kernels.synchronize()
+        expected = _host_copy(flat if to_blocks else memory[blocks])
+        self._kernels.copy_blocks(memory, blocks, flat, to_blocks)
+        self._compare("copy_blocks", flat, expected)
+        self._compare("copy_blocks", memory[blocks], expected)
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         self._kernels.select(out, x, indices)
@@ -270,7 +332,7 @@ class CheckedKernels:
         rows, whole = self._rows if tables else 0, batch.tables
         cut = Tables(whole.counts[:rows], whole.biases[:rows], whole.masks[: None if tables else 0])
         state = replace(batch.state, block_table=batch.state.block_table[: self._rows])
-        return _host_copy(replace(batch, state=state, tables=cut))
+        return _host_copy(replace(batch, state=state, tables=cut, block_tables=None))
 
     def _multiply(self, op: str, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         expected = torch.empty_like(out, dtype=torch.float32)
@@ -284,17 +346,50 @@ class CheckedKernels:
         self._compare(op, out, expected)
 
     def _run_both(self, op: str, *arguments: Any) -> None:
-        copies = [_host_copy(argument) for argument in arguments]
+        self._kernels.synchronize()
+        # An input that is also the output must be one tensor on the host too.
+        places = [(x.data_ptr(), x.shape) if isinstance(x, Tensor) else id(x) for x in arguments]
+        copy_at = {place: _host_copy(x) for place, x in zip(places, arguments, strict=True)}
+        copies = [copy_at[place] for place in places]
         getattr(self._reference, op)(*copies)
         getattr(self._kernels, op)(*arguments)
         for actual, expected in zip(arguments, copies, strict=True):
             if isinstance(actual, Tensor):
                 self._compare(op, actual, expected)
 
-    def _compare_caches(self, op: str, cache: Tensor, expected: Tensor) -> None:
-        """Skips block 0, which all padding tokens write to in no defined order."""
-        if len(expected) > BLOCK_SIZE:
-            self._compare(op, cache[BLOCK_SIZE : len(expected)], expected[BLOCK_SIZE:])
+    def _recur(
+        self,
+        op: str,
+        out: Tensor | None,
+        inputs: list[Tensor],
+        state: Tensor,
+        rule: object,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        host_batch, used = self._on_host(batch), state[: self._rows]
+        expected, after = _host_copy(out), _host_copy(used)
+        getattr(self._reference, op)(
+            expected, *map(_host_copy, inputs), after, _host_copy(rule), host_batch, keep
+        )
+        getattr(self._kernels, op)(out, *inputs, state, rule, batch, keep)
+        if out is not None and expected is not None:
+            self._compare(op, out, expected)
+        self._kernels.synchronize()
+        unwritten = ~after.isfinite()  # A row that no request has used may hold anything.
+        self._compare(op, used.cpu().masked_fill(unwritten, 0), after.masked_fill(unwritten, 0))
+
+    def _compare_caches(self, op: str, cache: Tensor, expected: Tensor, slots: Tensor) -> None:
+        """Compares `slots` by value, and the other slots, which may hold anything, by their bits.
+
+        It skips block 0, which all padding tokens write to in no defined order.
+        """
+        self._kernels.synchronize()
+        actual, slots = cache[: len(expected)].to("cpu", copy=True), slots[slots >= BLOCK_SIZE]
+        if len(slots):
+            self._compare(op, actual[slots], expected[slots])
+        actual[slots] = expected[slots]
+        self._compare(op, *(x[BLOCK_SIZE:].view(torch.int16) for x in (actual, expected)))
 
     def _compare_rows(self, op: str, batch: Batch, expected: Batch) -> None:
         self._compare(op, batch.state.lengths, expected.state.lengths)

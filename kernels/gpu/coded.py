@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels import trellis
+from tailrace.kernels.gpu.elementwise import activation
 from tailrace.kernels.gpu.experts import MANY_TOKENS, find_tile, group, most_tiles
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.linear import product
-from tailrace.kernels.gpu.rowwise import activation
-from tailrace.kernels.interface import SIGMOID_TERMS, CodedCall, ExpertShape
+from tailrace.kernels.interface import CodedCall, ExpertShape
 from tailrace.kernels.trellis import CodedWeights
 
 _ATOM, _STREAMS = tl.constexpr(trellis.ATOM), tl.constexpr(trellis.STREAMS)
@@ -197,8 +197,7 @@ def coded_expand_kernel(
     starts: tl.tensor,
     order: tl.tensor,
     ACTIVE: tl.constexpr,
-    LINEAR: tl.constexpr,
-    CUBIC: tl.constexpr,
+    KIND: tl.constexpr,
     EXPERTS: tl.constexpr,
     ATOMS: tl.constexpr,
     MATRICES: tl.constexpr,
@@ -229,7 +228,7 @@ def coded_expand_kernel(
     if biases is not None:
         biases += (expert * ATOMS + atom) * (MATRICES - 1) * _ATOM + channel
         gate += tl.load(biases)
-    activated = activation(gate, LINEAR, CUBIC)
+    activated = activation(gate, KIND)
     if MATRICES == 3:
         up *= tl.load(scales + _ATOM)
         activated *= up if biases is None else up + tl.load(biases + _ATOM)
@@ -327,7 +326,6 @@ def mix(
     by_tile = {"EXPERTS": shape.count, "ATOMS": atoms, "MATRICES": matrices, "BLOCKS": blocks}
     by_tile |= {"BITS": bits, "TILE_E": padded(shape.count), "TILE_M": rows}
     code = own.codes, experts.tables, scratch.starts, scratch.order
-    linear, cubic = SIGMOID_TERMS[shape.activation]
 
     launch(
         coded_input_kernel,
@@ -341,8 +339,7 @@ def mix(
         (row_tiles * atoms,),
         *(*activated, *inputs, own.scales, own.biases, *code),
         ACTIVE=shape.active,
-        LINEAR=linear,
-        CUBIC=cubic,
+        KIND=shape.activation,
         **by_tile,
     )
     launch(

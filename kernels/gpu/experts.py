@@ -7,7 +7,7 @@ results are bit for bit independent of the batch.
 """
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
 import torch
@@ -15,11 +15,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.gpu.elementwise import activation, sigmoid
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.linear import choose_tile, multiply_tile
 from tailrace.kernels.gpu.matrix import Matrix
-from tailrace.kernels.gpu.rowwise import activation
-from tailrace.kernels.interface import SIGMOID_TERMS, ExpertShape
+from tailrace.kernels.interface import ExpertShape
 
 _TILE = 1024
 MANY_TOKENS = 256
@@ -30,18 +30,27 @@ class Experts:
     """One layer's experts: `expand` is the gate and up projections, and `reduce` is down."""
 
     shape: ExpertShape
-    expand: Matrix  # One part for each expert: its gate, then its up projection.
+    expand: Matrix  # One part for each expert: its gate if it has one, then its up projection.
     reduce: Matrix
 
     @classmethod
     def pack(
-        cls, shape: ExpertShape, weights: Iterable[tuple[Tensor, Tensor]], like: Tensor, int8: bool
+        cls,
+        shape: ExpertShape,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        biases: tuple[Tensor, Tensor] | None,
+        like: Tensor,
+        int8: bool,
     ) -> Self:
-        expand = Matrix.empty(shape.count, 2 * shape.intermediate, shape.hidden, like, int8)
+        expanded = (1 + shape.gated) * shape.intermediate
+        expand = Matrix.empty(shape.count, expanded, shape.hidden, like, int8)
         reduce = Matrix.empty(shape.count, shape.hidden, shape.intermediate, like, int8)
         for expert, pair in zip(range(shape.count), weights, strict=True):
             for matrix, weight in zip((expand, reduce), pair, strict=True):
                 matrix.fill(expert * len(weight), weight)
+        if biases:
+            expand = replace(expand, bias=biases[0].flatten().to(like, copy=True))
+            reduce = replace(reduce, bias=biases[1].flatten().to(like, copy=True))
         return cls(shape, expand, reduce)
 
 
@@ -124,20 +133,24 @@ def expert_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
     SHARING: tl.constexpr,
-    LINEAR: tl.constexpr,
-    CUBIC: tl.constexpr,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    SHIFT: tl.constexpr,
     TILE_E: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
-    """SHARING pairs read one row of `x`. With an activation, half of WIDTH gates the other half."""
+    """SHARING pairs read one row of `x`. If GATED, half of WIDTH gates the other half."""
     tile = tl.program_id(0) // tl.cdiv(WIDTH, TILE_N)
     column = tl.program_id(0) % tl.cdiv(WIDTH, TILE_N)
     expert, tile = find_tile(starts, tile, EXPERTS, TILE_E, TILE_M)
@@ -149,18 +162,24 @@ def expert_kernel(
 
     n = column * TILE_N + tl.arange(0, TILE_N)[None, :]
     # Gate and up columns alternate, so that one thread ends up with both.
-    output = expert * WIDTH + (n if LINEAR is None else n % 2 * (WIDTH // 2) + n // 2)
+    output = expert * WIDTH + (n % 2 * (WIDTH // 2) + n // 2 if GATED else n)
     inputs = x + pair // SHARING * INPUTS
     total = multiply_tile(
         inputs, has_row, weight, scales, None, output, n < WIDTH, EXPERTS * WIDTH, INPUTS, TILE_K
     )
-    if LINEAR is None:
-        tl.store(out + pair * WIDTH + n, total, has_row & (n < WIDTH))
-    else:
+    if bias is not None:
+        total += tl.load(bias + output, n < WIDTH, 0.0).to(tl.float32)
+    if GATED:
         gate, up = tl.split(tl.reshape(total, (TILE_M, TILE_N // 2, 2)))
+        if LIMIT is None:
+            activated = activation(gate, KIND) * up
+        else:
+            gate, up = tl.where(gate > LIMIT, LIMIT, gate), tl.where(up > LIMIT, LIMIT, up)
+            activated = gate * sigmoid(ALPHA * gate) * (tl.where(up < -LIMIT, -LIMIT, up) + SHIFT)
         i = column * (TILE_N // 2) + tl.arange(0, TILE_N // 2)[None, :]
-        activated = activation(gate, LINEAR, CUBIC) * up
         tl.store(out + pair * (WIDTH // 2) + i, activated, has_row & (i < WIDTH // 2))
+    else:
+        tl.store(out + pair * WIDTH + n, activation(total, KIND), has_row & (n < WIDTH))
 
 
 @triton.jit
@@ -201,21 +220,25 @@ def mix(
 
     # Warm-up doesn't run the largest steps, so the tile shape must stop changing well below them.
     rows = tiles(pairs, shape.count) if len(x) < MANY_TOKENS else MANY_TOKENS
-    for to, source, matrix, sharing, (linear, cubic) in (
-        (scratch.activated, x, experts.expand, shape.active, SIGMOID_TERMS[shape.activation]),
-        (scratch.reduced, scratch.activated, experts.reduce, 1, (None, None)),
+    for to, source, matrix, expands in (
+        (scratch.activated, x, experts.expand, True),
+        (scratch.reduced, scratch.activated, experts.reduce, False),
     ):
+        limit, alpha, shift = astuple(shape.clamp) if expands and shape.clamp else (None,) * 3
         tile, width = choose_tile(rows, x, matrix, deterministic), matrix.outputs // shape.count
         launch(
             expert_kernel,
             (most_tiles(pairs, shape, tile.rows) * tiles(width, tile.outputs),),
-            *(to, source, matrix.weight, matrix.scales, *listed),
+            *(to, source, matrix.weight, matrix.scales, matrix.bias, *listed),
             EXPERTS=shape.count,
             WIDTH=width,
             INPUTS=matrix.inputs,
-            SHARING=sharing,
-            LINEAR=linear,
-            CUBIC=cubic,
+            SHARING=shape.active if expands else 1,
+            KIND=shape.activation if expands else "identity",
+            GATED=expands and shape.gated,
+            LIMIT=limit,
+            ALPHA=alpha,
+            SHIFT=shift,
             TILE_E=padded(shape.count),
             TILE_M=tile.rows,
             TILE_N=tile.outputs,

@@ -32,6 +32,7 @@ def route_kernel(
     weights: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     scale: tl.tensor,
     EXPERTS: tl.constexpr,
     ACTIVE: tl.constexpr,
@@ -59,15 +60,20 @@ def route_kernel(
         ranked = tl.where(_kept(ranked, KEPT)[:, None], ranked, -INFINITY)
 
     place, chosen = tl.arange(0, TILE_ACTIVE), tl.zeros((TILE_ACTIVE,), tl.float32)
+    listed = tl.zeros((TILE_ACTIVE,), tl.int32)
     for i in range(ACTIVE):
         best = tl.max(tl.where(free, ranked, -INFINITY))
         choice = tl.min(tl.where(free & (ranked == best), expert, EXPERTS))
-        tl.store(choices + token * ACTIVE + i, choice)
+        listed = tl.where(place == i, choice, listed)
         chosen = tl.where(place == i, tl.sum(tl.where(expert == choice, scores, 0.0)), chosen)
         free &= expert != choice
     if NORMALIZED:
         chosen /= tl.sum(chosen) + 1e-20
-    tl.store(weights + token * ACTIVE + place, chosen * scale, place < ACTIVE)
+    chosen *= scale
+    if gains is not None:
+        chosen *= tl.load(gains + listed)
+    tl.store(choices + token * ACTIVE + place, listed, place < ACTIVE)
+    tl.store(weights + token * ACTIVE + place, chosen, place < ACTIVE)
 
 
 def route(
@@ -77,7 +83,7 @@ def route(
     launch(
         route_kernel,
         (tokens,),
-        *(choices, weights, logits, rule.bias, float(rule.scale)),
+        *(choices, weights, logits, rule.bias, rule.gains, float(rule.scale)),
         EXPERTS=experts,
         ACTIVE=active,
         GROUPS=rule.groups,

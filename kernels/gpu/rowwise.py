@@ -1,4 +1,4 @@
-"""Per-token kernels: batch preparation, norms, activations and row selection."""
+"""Per-token kernels: batch preparation, norms and row selection."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tailrace.kernels import interface
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
-from tailrace.kernels.interface import Activation, Batch, Norm
+from tailrace.kernels.interface import Batch, Norm
 
 BLOCK_SIZE = tl.constexpr(interface.BLOCK_SIZE)
 PADDING_ROW = tl.constexpr(interface.PADDING_ROW)
@@ -68,85 +68,63 @@ def prepare(launch: Launcher, batch: Batch) -> None:
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def norm_kernel(
     out: tl.tensor,
+    out_stride: tl.tensor,
     residual: tl.tensor,
+    residual_stride: tl.tensor,
     delta: tl.tensor,
+    delta_stride: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    rows: tl.tensor,
     eps: tl.tensor,
     delta_scale: tl.tensor,
+    residual_scale: tl.tensor,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
     CENTERED: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
-    i = tl.arange(0, PADDED)
-    inside = i < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + i
-    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
-    gain = tl.load(weight + i, inside, 0.0)
+    """A tile has more elements than the program has threads, so it may be updated in place."""
+    row = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    i = tl.arange(0, PADDED)[None, :]
+    inside = (row < rows) & (i < WIDTH)
+    residual += row * residual_stride + i
+    x = tl.load(residual, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + i, i < WIDTH, 0.0)
     if delta is not None:
-        x += delta_scale * tl.load(delta + at, inside, 0.0).to(tl.float32)
-        tl.store(residual + at, x, inside)
-    if CENTERED:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
+        x += delta_scale * tl.load(delta + row * delta_stride + i, inside, 0.0).to(tl.float32)
+        x *= residual_scale
+        tl.store(residual, x, inside)
+    if NORMALIZES:
+        if CENTERED:
+            x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+        x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
+    y = x * gain
     if bias is not None:
-        y += tl.load(bias + i, inside, 0.0)
-    tl.store(out + at, y, inside)
+        y += tl.load(bias + i, i < WIDTH, 0.0)
+    tl.store(out + row * out_stride + i, y, inside)
 
 
 def norm(launch: Launcher, out: Tensor, residual: Tensor, delta: Tensor | None, by: Norm) -> None:
     rows, width = residual.shape
+    tile_rows = tiles(_TILE, padded(width))  # Short rows share a program.
     launch(
         norm_kernel,
-        (rows,),
-        *(out, residual, delta, by.weight, by.bias, by.eps, float(by.delta_scale)),
+        (tiles(rows, tile_rows),),
+        *(out, out.stride(0), residual, residual.stride(0)),
+        *(delta, 0 if delta is None else delta.stride(0)),
+        *(by.weight, by.bias if by.normalizes else None, rows),
+        *(float(by.eps), float(by.delta_scale), float(by.residual_scale)),
         WIDTH=width,
-        PADDED=padded(width),
         CENTERED=by.centered,
-        num_warps=min(16, max(1, padded(width) // 256)),
-    )
-
-
-@triton.jit
-def activation(x: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr) -> tl.tensor:
-    return x / (1 + tl.exp(tl.minimum(-x * (LINEAR + CUBIC * x * x), 80.0)))
-
-
-@triton.jit
-def activate_kernel(
-    out: tl.tensor,
-    x: tl.tensor,
-    WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
-    LINEAR: tl.constexpr,
-    CUBIC: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    i = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = i < WIDTH
-    source = x + row * (2 * WIDTH if GATED else WIDTH) + i
-    y = activation(tl.load(source, inside, 0.0).to(tl.float32), LINEAR, CUBIC)
-    if GATED:
-        y *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + i, y, inside)
-
-
-def activate(launch: Launcher, out: Tensor, x: Tensor, kind: Activation) -> None:
-    rows, width = out.shape
-    linear, cubic = interface.SIGMOID_TERMS[kind]
-    launch(
-        activate_kernel,
-        (rows, tiles(width, _TILE)),
-        *(out, x),
-        WIDTH=width,
-        GATED=x.shape[1] != width,
-        LINEAR=linear,
-        CUBIC=cubic,
-        TILE=_TILE,
+        NORMALIZES=by.normalizes,
+        TILE_ROWS=tile_rows,
+        PADDED=padded(width),
+        num_warps=min(16, tile_rows * padded(width) // 256),
     )
 
 

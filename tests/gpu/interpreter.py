@@ -98,7 +98,9 @@ def _speed_up_operations():
         return TensorHandle(data, x.dtype.scalar)
 
     def create_splat(self, block, x):
-        data = numpy.empty(sizes(block), interpreter._get_np_dtype(x.dtype))
+        # A comparison's handle has its operands' type, but its result must remain a mask.
+        dtype = bool if x.data.dtype == bool else interpreter._get_np_dtype(x.dtype)
+        data = numpy.empty(sizes(block), dtype)
         data[...] = x.data
         return TensorHandle(data, x.dtype.scalar)
 

@@ -19,7 +19,7 @@ from tailrace.kernels.interface import (
     Latents,
 )
 from tests.gpu.test_parity import REFERENCE, assert_close, get, put
-from tests.support.batches import Sequences, randn, same_bits
+from tests.support.batches import Sequences, randn, same_bits, second_cache
 from tests.support.sampling import adjusted_rows
 
 DTYPE, LENGTH, MOST = torch.bfloat16, 96, 33
@@ -72,7 +72,7 @@ def attention(kernels, op, entries, by_token, most=None):
 
     out = put(kernels, torch.zeros(count, 4 * 24))
     if op == "attend":
-        cache = filled(kernels.allocate_cache(CacheShape(1, 2, 24), sequences.blocks)[0])
+        cache = filled(second_cache(kernels, CacheShape(2, 24), sequences.blocks))
         kernels.attend(out, given(8 * 24), cache, Heads(4, 0.2, most), batch)
         return get(kernels, out), None
     chosen = ints(kernels, [[2**30] * most] * count) if most else None

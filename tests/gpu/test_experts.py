@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tailrace.kernels.gpu.backend import GpuKernels
-from tailrace.kernels.interface import CaptureError, ExpertShape, Routing
+from tailrace.kernels.interface import CaptureError, Clamp, ExpertShape, Routing
 from tests.gpu.test_parity import REFERENCE, assert_close, get, put
 from tests.support.batches import randn, same_bits
 
@@ -17,12 +17,14 @@ RULES = [
     (5, 5, Routing(normalized=False, scale=2)),
     (256, 8, Routing(True, scale=2.5, bias=randn(256) * 0.1, groups=8, kept_groups=4)),
     (15, 3, Routing(True, bias=(randn(15) / 2).round() - 3, groups=3, kept_groups=2)),
+    (9, 2, Routing(gains=randn(9, seed=2))),
 ]
 
 
 def route(kernels, logits, active, rule):
     choices = put(kernels, torch.full((len(logits), active), -1), torch.int32)
-    weights, rule = choices.float(), replace(rule, bias=put(kernels, rule.bias, torch.float32))
+    bias, gains = (put(kernels, x, torch.float32) for x in (rule.bias, rule.gains))
+    weights, rule = choices.float(), replace(rule, bias=bias, gains=gains)
     kernels.route(choices, weights, put(kernels, logits, torch.float32), rule)
     return get(kernels, choices), get(kernels, weights)
 
@@ -44,7 +46,8 @@ def test_logits_that_are_not_finite_still_choose_distinct_experts(device, count,
 
 
 def weights_of(shape, dtype):
-    sizes = (2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate)
+    expanded = (1 + shape.gated) * shape.intermediate
+    sizes = (expanded, shape.hidden), (shape.hidden, shape.intermediate)
     return [
         tuple((randn(*size, seed=expert) * size[1] ** -0.5).to(dtype) for size in sizes)
         for expert in range(shape.count)
@@ -69,17 +72,21 @@ def mix(kernels, experts, x, choices, weights, add=False):
 
 @pytest.mark.parametrize("int8", [False, True], ids=["dense", "int8"])
 @pytest.mark.parametrize(
-    ("shape", "tokens", "add"),
+    ("shape", "tokens", "add", "biased"),
     [
-        (ExpertShape(19, 3, 140, 21, "silu"), 1, False),
-        (ExpertShape(6, 2, 37, 40, "gelu_tanh"), 40, True),
+        (ExpertShape(19, 3, 140, 21, "silu"), 1, False, False),
+        (ExpertShape(6, 2, 37, 40, "gelu_tanh"), 40, True, False),
+        (ExpertShape(4, 2, 37, 40, "relu2", gated=False), 3, False, True),
+        (ExpertShape(4, 2, 37, 40, "silu", clamp=Clamp(0.8, 1.702, 1)), 3, False, True),
     ],
 )
-def test_mixtures(kernels, dtype, shape, tokens, add, int8):
+def test_mixtures(kernels, dtype, shape, tokens, add, biased, int8):
     weights, inputs = weights_of(shape, dtype), inputs_of(shape, tokens, dtype)
-    experts = kernels.pack_experts(shape, iter(weights), int8=int8)
-    ours = mix(kernels, experts, *inputs, add)
-    theirs = mix(REFERENCE, REFERENCE.pack_experts(shape, weights, int8=False), *inputs, add)
+    biases = tuple(randn(shape.count, len(x)).to(dtype) for x in weights[0]) if biased else None
+    ours, theirs = (
+        mix(k, k.pack_experts(shape, iter(weights), int8=quantized, biases=biases), *inputs, add)
+        for k, quantized in ((kernels, int8), (REFERENCE, False))
+    )
     assert_close(ours, theirs, torch.bfloat16 if int8 else dtype, roundings=3)
 
 

@@ -10,10 +10,10 @@ from tailrace.engine.models.rope import Rope
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.linear import choose_tile
-from tailrace.kernels.interface import NO_TOKEN, CacheShape, Heads, Norm
+from tailrace.kernels.interface import BLOCK_SIZE, NO_TOKEN, CacheShape, Heads, Norm
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tailrace.kernels.reference.sampler import filtered
-from tests.support.batches import Sequences, randn, same_bits
+from tests.support.batches import Sequences, randn, same_bits, second_cache
 from tests.support.sampling import (
     adjusted_rows,
     assert_broken_rows_list_real_ids,
@@ -28,6 +28,12 @@ LENGTH = 200
 
 def put(kernels, x, dtype=None):
     return None if x is None else x.to(kernels.device, dtype or kernels.dtype, copy=True)
+
+
+def sliced(kernels, x, dtype=None):
+    """Like `put`, but as a column slice of a wider buffer of NaN."""
+    wider = put(kernels, torch.full((len(x), x.shape[1] + 7), torch.nan), dtype)
+    return wider[:, 3:-4].copy_(x)
 
 
 def get(kernels, x):
@@ -74,11 +80,72 @@ def test_other_inputs_of_a_norm(kernels, dtype, added):
         assert_close(ours, theirs, dtype)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_a_scaled_residual_with_and_without_normalizing(kernels, dtype, normalizes):
+    def run(k):
+        out, residual = put(k, torch.zeros(3, 75)), put(k, randn(3, 75), torch.float32)
+        norm = replace(norm_of(k, 75), delta_scale=3, residual_scale=0.4, normalizes=normalizes)
+        k.norm(out, residual, None, norm)  # Without a delta, nothing is scaled.
+        k.norm(out, residual, sliced(k, randn(3, 75, seed=3).to(dtype)), norm)
+        return get(k, out), get(k, residual)
+
+    for ours, theirs in zip(run(kernels), run(REFERENCE), strict=True):
+        assert_close(ours, theirs, dtype)
+
+
+def test_many_short_rows_are_normalized_in_place_and_independently(kernels, dtype):
+    def run(k, first=0):
+        x = sliced(k, randn(71, 24)[first:].to(dtype))
+        k.norm(x[:-1], x[:-1], None, norm_of(k, 24))
+        return get(k, x)
+
+    assert_close(run(kernels), run(REFERENCE), dtype)
+    assert same_bits(run(kernels, 67), run(kernels)[67:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "wide"),
+    [
+        ("identity", (1, 1100), True),
+        ("identity", (3, 1), False),
+        ("sigmoid", (3, 1), True),
+        ("sigmoid", (3, 1100), False),
+        ("silu", (3, 1100), False),
+        ("gelu_tanh", (3, 1100), False),
+    ],
+    ids=str,
+)
+def test_gates_of_each_shape_apply_in_place_to_a_slice(kernels, dtype, kind, shape, wide):
+    def run(k):
+        x, gates = sliced(k, randn(3, 1100).to(dtype)), (randn(*shape, seed=1) * 4).to(dtype)
+        k.gate(x, x, sliced(k, gates, torch.float32 if wide else None), kind)
+        return get(k, x)
+
+    assert_close(run(kernels), run(REFERENCE), dtype)
+
+
+def test_sums_and_copies_of_slices(kernels, dtype):
+    x, y = (sliced(kernels, randn(3, 1100, seed=seed)) for seed in range(2))
+    out, expected = put(kernels, torch.zeros(3, 2200)), torch.cat([x, x + y], 1).cpu()
+    kernels.add(out[:, :1100], x, None)
+    kernels.add(x, x, y)
+    kernels.add(out[:, 1100:], x, None)
+    assert torch.equal(get(kernels, out), expected)
+
+
+def test_capped_logits_out_to_extreme_inputs(kernels):
+    theirs = randn(2, 1100) * 30
+    theirs[0, :6] = torch.tensor([0, 1e-3, 1e30, -torch.inf, torch.inf, torch.nan])
+    kernels.cap(ours := sliced(kernels, theirs, torch.float32), 30)
+    REFERENCE.cap(theirs, 30)
+    torch.testing.assert_close(get(kernels, ours), theirs, rtol=0, atol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "relu2"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations_out_to_extreme_inputs(kernels, dtype, kind, gated):
     x = (randn(3, 1100 * (1 + gated)) * 4).to(dtype)
-    x[0, :5] = torch.tensor([0, 90, -90, 3e3, -3e3])
+    x[0, :5] = torch.tensor([0, 90, -90, 99 if kind == "relu2" else 3e3, -3e3])
     ours, theirs = put(kernels, torch.zeros(3, 1100)), torch.zeros(3, 1100)
     kernels.activate(ours, put(kernels, x), kind)
     REFERENCE.activate(theirs, x.float(), kind)
@@ -158,27 +225,43 @@ def test_deterministic_products_keep_one_tile(invariant_kernels, dtype, int8):
     assert len({choose_tile(rows, weight, matrix, True) for rows in range(1, 1025)}) == 1
 
 
-def attend(kernels, dtype, geometry, steps, window=None, qkv=None):
-    """Runs steps of {row: token count}. Returns each row's outputs, and the cache."""
+def poisoned_cache(kernels, kv_heads, head_dim, blocks):
+    return second_cache(kernels, CacheShape(kv_heads, head_dim), blocks).fill_(torch.nan)
+
+
+def attend(kernels, dtype, geometry, steps, window=None, qkv=None, shared=False, **options):
+    """Runs steps of {row: token count}. Returns each row's outputs, and the cache.
+
+    Unwritten slots hold NaN, and so does block 0, which replaces the blocks behind a window. If
+    `shared`, the outputs are those of a second layer, which has only queries.
+    """
     count, kv_heads, head_dim = geometry
     norm = norm_of(kernels, head_dim) if window else None
     rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2))
     table = None if head_dim % 2 else rope.table(LENGTH, head_dim).to(kernels.device)
-    heads = Heads(count, head_dim**-0.5, window, table, norm, norm)
+    key_norm = norm and replace(norm, weight=norm.weight.flip(0))
+    heads = Heads(count, head_dim**-0.5, window, table, norm, key_norm, **options)
     sequences = Sequences(kernels, 3, LENGTH)
     kernels.reserve(LENGTH, 1, 1)
-    cache = kernels.allocate_cache(CacheShape(2, kv_heads, head_dim), sequences.blocks)[1]
+    cache = poisoned_cache(kernels, kv_heads, head_dim, sequences.blocks)
     if qkv is None:
         qkv = randn(4, LENGTH, (count + 2 * kv_heads) * head_dim)
     outputs = torch.zeros(4, LENGTH, count * head_dim)
     for step in steps:
         batch = sequences.step({row: [0] * tokens for row, tokens in step.items()})
         at = get(kernels, batch.rows), get(kernels, batch.positions)
-        mixed, out = put(kernels, qkv[at].to(dtype)), put(kernels, outputs[at])
-        kernels.store_kv(mixed, cache, heads, batch)
-        kernels.attend(out, mixed, cache, heads, batch)
+        for row in step if window else ():
+            behind = int(at[1][at[0] == row].min()) + 1 - window
+            batch.state.block_table[row, : max(0, behind) // BLOCK_SIZE] = 0
+        batch = replace(batch, slots=None)  # They may belong to another layer's table.
+        mixed, out = sliced(kernels, qkv[at].to(dtype)), put(kernels, outputs[at])
+        kernels.store_kv(mixed, cache, layer := heads, batch)
+        if shared:
+            mixed = put(kernels, -qkv[at][:, : count * head_dim].to(dtype))
+            kernels.store_kv(mixed, cache, layer := replace(heads, shares_cache=True), batch)
+        kernels.attend(out, mixed, cache, layer, batch)
         outputs[at] = get(kernels, out).float()
-    return outputs, get(kernels, cache).float()
+    return outputs, get(kernels, cache).float().nan_to_num(0)
 
 
 # (query heads, KV heads, head size), and the window
@@ -202,6 +285,64 @@ def test_ragged_prefill_and_split_decode(kernels, dtype, geometry, window):
     assert_close(ours, theirs[0], rounded, roundings=3)
 
 
+@pytest.mark.parametrize(
+    ("geometry", "window", "option"),
+    [
+        ((4, 2, 16), None, "sinks"),
+        ((4, 2, 16), 5, "sinks"),
+        ((4, 2, 16), None, "soft_cap"),
+        ((2, 1, 512), None, "value_norm"),
+        ((4, 2, 16), 40, "shared"),
+    ],
+    ids=str,
+)
+def test_sinks_soft_caps_value_norms_and_shared_caches(kernels, dtype, geometry, window, option):
+    def run(k):
+        value = {
+            "sinks": put(k, torch.tensor([4, -1, 1, -torch.inf]), torch.float32),
+            "soft_cap": 0.7,
+            "value_norm": norm_of(k, geometry[2]),
+            "shared": True,
+        }[option]
+        steps = [{1: 35 if option == "value_norm" else 75, 2: 1}, {1: 1}, {2: 1, 1: 1}]
+        return attend(k, dtype, geometry, steps, window, **{option: value})
+
+    for ours, theirs in zip(run(kernels), run(REFERENCE), strict=True):
+        assert_close(ours, theirs, torch.float16 if dtype == torch.float32 else dtype, roundings=3)
+
+
+def test_blocks_beyond_the_reach_of_32_bit_offsets(device):
+    """Of the 4 GiB, only the pages that are written take any memory on a host."""
+    kernels, size, heads = GpuKernels(device, torch.float16, False), 1 << 14, Heads(1, 0.25)
+    memory = torch.empty(2**32 // size + 1, size, dtype=torch.uint8, device=device.place)
+    cache, last = kernels.cache_in(memory, size // 2, CacheShape(1, 16)), len(memory) - 1
+    batch, qkv = Sequences(kernels, 1, 5).step({1: [0] * 5}), put(kernels, randn(5, 48))
+    far, near = put(kernels, torch.zeros(2, 5, 16))
+    blocks = put(kernels, torch.tensor([last]), torch.int32)
+    kernels.upload(batch.state.block_table[1], 0, [last])
+    kernels.store_kv(qkv, cache, heads, batch)
+    kernels.attend(far, qkv, cache, heads, batch)
+    kernels.copy_blocks(memory, blocks, memory[1:2], to_blocks=False)
+    kernels.upload(batch.state.block_table[1], 0, [1])
+    kernels.attend(near, qkv, cache, heads, batch)
+    assert same_bits(get(kernels, far), get(kernels, near))
+    assert torch.equal(far[0], qkv[0, 32:])
+
+
+def test_blocks_are_copied_both_ways_by_one_variant(device):
+    def run(k):
+        memory, flat = k.allocate_blocks(5, 8320), (randn(3, 8320) * 30).abs()
+        flat = put(k, flat, torch.uint8)
+        k.copy_blocks(memory, put(k, torch.tensor([4, 1]), torch.int32), flat[:2], to_blocks=True)
+        k.copy_blocks(memory, put(k, torch.tensor([1, 2]), torch.int32), flat[1:], to_blocks=False)
+        k.copy_blocks(memory, put(k, torch.tensor([4]), torch.int32), flat[1:2], to_blocks=False)
+        return get(k, memory), get(k, flat)
+
+    ours = run(kernels := GpuKernels(device, torch.float16, False))
+    assert all(map(torch.equal, ours, run(REFERENCE)))
+    assert kernels.variants == 1
+
+
 def test_an_empty_entry_takes_no_token_and_no_position(device):
     def run(k):
         sequences = Sequences(k, 3, 64)
@@ -209,7 +350,7 @@ def test_an_empty_entry_takes_no_token_and_no_position(device):
         k.upload(batch.starts, 0, [0, 2, 2, 3])  # As many tokens as entries, like a decode step.
         k.prepare(batch)
         k.reserve(3, 1, 1)
-        cache = k.allocate_cache(CacheShape(1, 1, 16), sequences.blocks)[0]
+        cache = second_cache(k, CacheShape(1, 16), sequences.blocks)
         qkv, out = put(k, randn(3, 48).half()), put(k, torch.zeros(3, 16))
         k.store_kv(qkv, cache, Heads(1, 0.25), batch)
         if k is REFERENCE:

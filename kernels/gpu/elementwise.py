@@ -1,0 +1,130 @@
+"""Elementwise kernels: activations, gates, sums and soft caps.
+
+Operands may be column slices. An input may be the output too, because a tile has more elements than
+its program has threads, so no two threads read the same one.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tailrace.kernels.gpu.launcher import Launcher, tiles
+from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Gate
+
+_TILE = tl.constexpr(1024)
+_GELU_LINEAR, _GELU_CUBIC = map(tl.constexpr, SIGMOID_TERMS["gelu_tanh"])
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Its absolute error is that of rounding 1 to float32."""
+    return 2 * sigmoid(2 * x) - 1
+
+
+@triton.jit
+def activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """KIND is an `Activation` or a `Gate`."""
+    if KIND == "sigmoid":
+        x = sigmoid(x)
+    elif KIND == "silu":
+        x *= sigmoid(x)
+    elif KIND == "gelu_tanh":
+        x *= sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
+        tl.static_assert(KIND == "identity")
+    return x
+
+
+@triton.jit
+def _place(WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's row and columns, and which of the columns exist."""
+    i = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
+    return tl.program_id(0).to(tl.int64), i, i < WIDTH
+
+
+def _grid(out: Tensor) -> tuple[int, int]:
+    return len(out), tiles(out.shape[1], _TILE.value)
+
+
+def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
+    return x, 0 if x is None else x.stride(0)
+
+
+@triton.jit
+def activate_kernel(
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    KIND: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+) -> None:
+    row, i, inside = _place(WIDTH)
+    gates += row * gates_stride
+    y = tl.load(gates) if ONE_GATE else tl.load(gates + i, inside, 0.0)
+    y = activation(y.to(tl.float32), KIND)
+    if x is not None:
+        y = y * tl.load(x + row * x_stride + i, inside, 0.0).to(tl.float32)
+    tl.store(out + row * out_stride + i, y, inside)
+
+
+def gate(
+    launch: Launcher, out: Tensor, x: Tensor | None, gates: Tensor, kind: Activation | Gate
+) -> None:
+    """out = kind(gates), times `x` if there is one."""
+    launch(
+        activate_kernel,
+        _grid(out),
+        *(*_strided(out), *_strided(x), *_strided(gates.expand(len(out), -1))),
+        WIDTH=out.shape[1],
+        KIND=kind,
+        ONE_GATE=gates.shape[1] == 1,
+    )
+
+
+def activate(launch: Launcher, out: Tensor, x: Tensor, kind: Activation) -> None:
+    width = out.shape[1]
+    gate(launch, out, x[:, width:] if x.shape[1] > width else None, x[:, :width], kind)
+
+
+@triton.jit
+def add_kernel(
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    y: tl.tensor,
+    y_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, i, inside = _place(WIDTH)
+    total = tl.load(x + row * x_stride + i, inside, 0.0).to(tl.float32)
+    if y is not None:
+        total += tl.load(y + row * y_stride + i, inside, 0.0).to(tl.float32)
+    tl.store(out + row * out_stride + i, total, inside)
+
+
+def add(launch: Launcher, out: Tensor, x: Tensor, y: Tensor | None) -> None:
+    y = None if y is None else y.expand(len(out), -1)
+    launch(add_kernel, _grid(out), *_strided(out), *_strided(x), *_strided(y), WIDTH=out.shape[1])
+
+
+@triton.jit
+def cap_kernel(logits: tl.tensor, stride: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr) -> None:
+    row, i, inside = _place(WIDTH)
+    at = logits + row * stride + i
+    tl.store(at, limit * tanh(tl.load(at, inside, 0.0).to(tl.float32) / limit), inside)
+
+
+def cap(launch: Launcher, logits: Tensor, limit: float) -> None:
+    launch(cap_kernel, _grid(logits), *_strided(logits), float(limit), WIDTH=logits.shape[1])
