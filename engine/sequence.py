@@ -170,7 +170,9 @@ class Sequence:
         tables = self.table.tables
         if self.granted and self.granted[-1] == len(tables[-1]):  # The last table grows last.
             return []
-        before, self.granted = self.granted or [0] * len(tables), [*map(len, tables)]
+        # A table's blocks up to its last 0 lie behind its window.
+        behind = (len(t) - t[::-1].index(0) if 0 in t else 0 for t in tables)
+        before, self.granted = self.granted or [*behind], [*map(len, tables)]
         return [
             Grant(self.row, first, blocks[first:], table)
             for table, (first, blocks) in enumerate(zip(before, tables, strict=True))

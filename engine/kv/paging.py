@@ -23,9 +23,13 @@ class Paging:
 
     def needed(self, tokens: int, step_tokens: int, block_size: int) -> int:
         """The blocks that are sure to see one request of `tokens` through."""
-        tables = range(len(self.windows))
-        held = sum(self.most_held(table, tokens, step_tokens, block_size) for table in tables)
-        return held + 2 * self.snapshot  # One to start from, and one to send to another worker.
+        # It may start from a cached window and snapshot, and hold those until others have come
+        # from another worker.
+        held = (
+            self.most_held(table, tokens, (window or 0) + block_size + step_tokens, block_size)
+            for table, window in enumerate(self.windows)
+        )
+        return sum(held) + 2 * self.snapshot
 
     def holding(self, tokens: int, block_size: int) -> int:
         """The blocks that hold `tokens` tokens if none is behind a window."""
