@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
+import torch
+
 from tailrace.engine.errors import StartupError
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits
@@ -16,7 +18,7 @@ from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.scheduler import Scheduler
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.checked import CheckedKernels, MismatchError, row_error
-from tailrace.kernels.interface import BLOCK_SIZE
+from tailrace.kernels.interface import BLOCK_SIZE, PADDING_ROW
 
 # (prompt, reply, sampling): a chunked prompt beside decodes, then general and greedy decode steps.
 # The first is long enough for attention to take several tiles, and to split its keys.
@@ -26,7 +28,7 @@ _REQUESTS = (
     (42, 3, Sampling(1.6, top_p=0.97, min_p=0.001, stream=noise_stream(2))),
 )
 _STEP_TOKENS = 48
-_BLOCKS = 8
+_CACHE_TOKENS = 256
 _ROWS = 1 + len(_REQUESTS)  # Including the padding row.
 # A replay runs the very same kernels, so it should be far closer than this.
 _TOLERANCE = 0.05
@@ -34,7 +36,8 @@ _TOLERANCE = 0.05
 
 def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
     """Raises StartupError on a mismatch. Otherwise leaves the runner as it was."""
-    pool = BlockPool(min(limits.blocks, _BLOCKS), BLOCK_SIZE, prefix_cache=False)
+    blocks = min(limits.blocks, runner.paging.holding(_CACHE_TOKENS, BLOCK_SIZE))
+    pool = BlockPool(blocks, BLOCK_SIZE, prefix_cache=False, paging=runner.paging)
     scheduler = Scheduler(pool, limits.rows, min(limits.step_tokens, _STEP_TOKENS))
     for index, (prompt, reply, sampling) in enumerate(_REQUESTS):
         reply = min(reply, limits.context - 1)
@@ -43,20 +46,36 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
         top = min(index, limits.logprobs)
         scheduler.add(replace(request, end_tokens=frozenset({0}), min_tokens=reply, logprobs=top))
 
-    places = {id(model.final_norm): "the output head"}
-    for index, layer in enumerate(model.layers):
-        places[id(layer.attention_norm)] = f"layer {index}'s attention"
-        places[id(layer.mlp_norm)] = f"layer {index}'s MLP"
+    places = {id(block.norm): block.name for block in model.blocks}
+    places[id(model.final_norm)] = "the output head"
     checked = CheckedKernels(cast(GpuKernels, model.kernels), places, _ROWS, bool(runner.graphs))
     try:
         for plan in _plans(scheduler, limits):
             scheduler.commit(_step(runner, model, checked, plan))
+        _check_snapshots(runner, checked)
     except MismatchError as error:
         raise StartupError(f"the GPU self-check failed: {error}") from None
 
     runner.reset()
-    for cache in runner.caches:
-        cache[: (pool.total + 1) * BLOCK_SIZE].zero_()
+    for memory in runner.caches.paged:
+        memory.view(limits.blocks + 1, -1)[: blocks + 1].zero_()
+    for recurrent in _recurrent_state(runner):
+        recurrent.zero_()
+
+
+def _recurrent_state(runner: Runner) -> list[torch.Tensor]:
+    """The per-row state of the check's rows, [rows, floats], if the model has any."""
+    rows = runner.caches.rows
+    return [] if rows is None else [rows[:_ROWS].view(torch.float32)]
+
+
+def _check_snapshots(runner: Runner, checked: CheckedKernels) -> None:
+    """Saves row 1's state in the first blocks, and restores it into the padding row."""
+    if (rows := runner.caches.rows) is not None:
+        count, memory = runner.paging.snapshot, runner.caches.paged[0]
+        blocks = torch.arange(1, 1 + count, dtype=torch.int32, device=rows.device)
+        checked.copy_blocks(memory, blocks, rows[1].view(count, -1), to_blocks=True)
+        checked.copy_blocks(memory, blocks, rows[PADDING_ROW].view(count, -1), to_blocks=False)
 
 
 def _plans(scheduler: Scheduler, limits: Limits) -> Iterator[StepPlan]:
@@ -73,12 +92,13 @@ def _plans(scheduler: Scheduler, limits: Limits) -> Iterator[StepPlan]:
 
 
 def _step(runner: Runner, model: Decoder, checked: CheckedKernels, plan: StepPlan) -> StepResult:
-    state = runner.inputs.state
-    changing = (state.lengths, state.last_tokens, runner.inputs.tables.counts[:_ROWS])
+    state, recurrent = runner.inputs.state, _recurrent_state(runner)
+    changing = (state.lengths, state.last_tokens, runner.inputs.tables.counts[:_ROWS], *recurrent)
     before = [tensor.clone() for tensor in changing]
     result = runner.launch(plan)()
     logits = runner.logits[: plan.tokens if plan.verifies else len(result.tokens)]
     replayed, lengths = logits.clone(), state.lengths.clone()
+    advanced = [tensor.clone() for tensor in recurrent]
 
     for tensor, saved in zip(changing, before, strict=True):
         tensor.copy_(saved)
@@ -89,6 +109,8 @@ def _step(runner: Runner, model: Decoder, checked: CheckedKernels, plan: StepPla
         raise MismatchError(f"{graph} gives logits that differ from its kernels' by {error:.0%}")
     if not lengths.equal(state.lengths):
         raise MismatchError(f"{graph} leaves other lengths than its kernels do")
+    if any(row_error(*pair) > _TOLERANCE for pair in zip(advanced, recurrent, strict=True)):
+        raise MismatchError(f"{graph} leaves another recurrent state than its kernels do")
     drawn = StepResult(plan.number, checked.draw(replayed, runner.vocab) if result.tokens else [])
     if result.tokens != (drawn.verified(plan) if plan.verifies else drawn).tokens:
         raise MismatchError(f"{graph} draws other tokens from its logits than the reference")

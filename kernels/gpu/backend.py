@@ -151,6 +151,10 @@ class GpuKernels:
             self._partials = torch.zeros(floats, dtype=torch.float32, device=self.device)
 
     def freeze(self) -> None:
+        # No step of a warm-up saves a snapshot. The copy has one variant for blocks of any size.
+        memory = self.allocate_blocks(2, self.block_bytes(1))
+        first = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self.copy_blocks(memory, first, memory[1:], to_blocks=True)
         self.synchronize()
         self._launch.frozen = True
 

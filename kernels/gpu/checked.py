@@ -278,6 +278,7 @@ class CheckedKernels:
         self._recur("scan", out, [xbc, steps], state, space, batch, keep)
 
     def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:
+        self._place = "a snapshot of recurrent state"
         self._kernels.synchronize()
         expected = _host_copy(flat if to_blocks else memory[blocks])
         self._kernels.copy_blocks(memory, blocks, flat, to_blocks)

@@ -102,10 +102,10 @@ def decode(engine, plan, streams, sampling):
 def parameters_read(spec):
     """The parameters that one token reads: all but an untied embedding and the unused experts."""
     unread = 0 if spec.tied_head else spec.vocab * spec.hidden
-    if spec.mixture:
-        shape, layers = spec.mixture.shape, sum(layer.sparse for layer in spec.layers)
+    if shape := spec.experts:
+        layers = sum(bool(kind.routed) for kind in spec.kinds)
         unread += layers * (shape.count - shape.active) * 3 * shape.hidden * shape.intermediate
-    return spec.matrix_parameters - unread
+    return spec.parameters(predicts=False).total - unread
 
 
 def measure_tailrace(folder, plan):

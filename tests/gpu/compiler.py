@@ -105,7 +105,7 @@ def coded_shapes(bits, source):
 
 def serve_random_traffic(runner, limits, model, draft):
     rng = random.Random(0)
-    pool = BlockPool(limits.blocks, BLOCK_SIZE, prefix_cache=False)
+    pool = BlockPool(limits.blocks, BLOCK_SIZE, bool(runner.paging.snapshot), runner.paging)
     drafting = draft and speculator(model, draft, runner, pool, limits)
     scheduler = Scheduler(pool, limits.rows, limits.step_tokens, drafting)
     if draft:
@@ -156,7 +156,7 @@ def compile_variants(capability, folder, *options):
     model, vocab = loader.load(), checkpoint.spec.vocab
     draft, drafts = None, 0
     if "drafts" in options:
-        draft, drafts = loader.load_predictor(model) if checkpoint.spec.predicts else model, 7
+        draft, drafts = loader.load_predictor(model) if checkpoint.spec.mtp else model, 7
     limits = Limits(1024, rows=256, step_tokens=2048, blocks=256, drafts=drafts)
     Runner(model, limits, vocab, draft).warm_up()
     kernels.freeze()

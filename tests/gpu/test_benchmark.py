@@ -31,5 +31,5 @@ def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys, monkeypatch
 
 def test_a_token_reads_only_its_own_experts(tmp_path):
     spec = Checkpoint(str(save_shape(tmp_path, SHAPES[GRANITE]))).spec
-    assert spec.matrix_parameters == pytest.approx(1.33e9, rel=0.01)
+    assert spec.parameters(predicts=False).total == pytest.approx(1.33e9, rel=0.01)
     assert benchmark.parameters_read(spec) == pytest.approx(430e6, rel=0.01)

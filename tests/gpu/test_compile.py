@@ -59,6 +59,7 @@ def kernels(names):
 
 EXPERTS, LATENT = kernels("route group expert combine"), kernels("rotate scatter attend_latent")
 INDEX, DRAFTS = kernels("score shortlist"), kernels("accept")
+RECURRENT, GATES = kernels("convolve keep_inputs recur"), kernels("add cap")
 CODED = kernels("coded_input coded_expand coded_reduce coded_output")
 
 
@@ -119,7 +120,7 @@ def check_variants(variants, capability):
             "attend linear expert attend_latent score coded_expand coded_reduce"
         ):
             assert variant["tensor_cores"], variant
-        if variant["kernel"] in kernels("cutoff route score"):
+        if variant["kernel"] in kernels("cutoff route score recur"):
             # A sum fused with a product could round differently in each thread.
             assert not variant["fused_reduction"], variant
 
@@ -140,7 +141,7 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capab
     ]
     assert {
         variant["kernel"] for variant in variants
-    } == every_kernel() - EXPERTS - LATENT - INDEX - DRAFTS - CODED
+    } == every_kernel() - EXPERTS - LATENT - INDEX - DRAFTS - CODED - RECURRENT - GATES
     for variant in variants:
         assert not variant["spilled"], variant
         assert variant["pipelined"] or not variant["tensor_cores"], variant

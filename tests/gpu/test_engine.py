@@ -65,7 +65,7 @@ def shared(tiny):
         device=device,
         graph_counts={(runner.captures[key], c.replays) for key, c in runner.graphs.items()},
         step_counts=(runner.eager_steps, runner.busy_seconds),
-        tensors=[tensor.clone() for tensor in (*astuple(runner.inputs.state), *runner.caches)],
+        tensors=[x.clone() for x in (*astuple(runner.inputs.state), *runner.caches.paged)],
     )
 
 
@@ -203,7 +203,7 @@ def test_a_wrong_kernel_is_refused_and_its_layer_named(start_small, monkeypatch)
             launch.device.copy(out[0], out[-1] if len(out) > 1 else qkv[0, : out.shape[1]])
 
     monkeypatch.setattr(attention, "attend", wrong_in_the_second_layer)
-    with pytest.raises(StartupError, match="self-check failed: in layer 1's attention, the attend"):
+    with pytest.raises(StartupError, match=r"failed: in layer 1's (?i:attention), the attend"):
         start_small()
 
 

@@ -84,22 +84,24 @@ def test_replay_passes_the_self_check_and_gives_the_bits_of_each_request_run_eag
 
 
 @pytest.mark.parametrize(
-    ("case", "op", "written", "calls_before", "place"),
+    ("case", "op", "written", "calls_before", "block"),
     [
-        (CASES[0], "route", 0, 0, "layer 0's MLP"),
-        (CASES[0], "route", 1, 0, "layer 0's MLP"),
-        (CASES[0], "mix", 0, 1, "layer 1's MLP"),
-        (CASES[1], "scatter", 0, 0, "layer 0's attention"),
-        (CASES[1], "rotate", 0, 0, "layer 0's attention"),
-        (CASES[1], "linear_heads", 0, 0, "layer 0's attention"),
-        (CASES[1], "index", 0, 0, "layer 0's attention"),
-        (CASES[1], "attend_latent", 0, 1, "layer 1's attention"),
+        (CASES[0], "route", 0, 0, 1),
+        (CASES[0], "route", 1, 0, 1),
+        (CASES[0], "mix", 0, 1, 3),
+        (CASES[1], "scatter", 0, 0, 0),
+        (CASES[1], "rotate", 0, 0, 0),
+        (CASES[1], "linear_heads", 0, 0, 0),
+        (CASES[1], "index", 0, 0, 0),
+        (CASES[1], "attend_latent", 0, 1, 2),
     ],
 )
 def test_a_wrong_kernel_is_named_with_its_layer(
-    start, monkeypatch, case, op, written, calls_before, place
+    start, monkeypatch, case, op, written, calls_before, block
 ):
-    _, check = start(*case)
+    driver, check = start(*case)
+    place = driver.runner._model.blocks[block].name
+    assert place.startswith(f"layer {block // 2}'s ")
     right, calls = getattr(GpuKernels, op), []
 
     def last_column_only(kernels, *arguments):
