@@ -54,7 +54,7 @@ def test_padding_writes_to_no_live_block(tiny, kernels):
         driver = Driver(tiny(), kernels, graphs=graphs, max_num_seqs=10)
         long = driver.run(*(request(seed, 70, 40, temperature=1.0) for seed in range(10)))
         short = driver.run(*(request(seed, 3, 9) for seed in range(20, 29)))
-        cache = driver.runner.caches[0].memory.view(driver.scheduler.blocks.total + 1, -1)
+        cache = driver.runner.caches.paged[0]
         return driver, (long, short, cache[1:].numpy().tobytes())
 
     driver, replayed = run("auto")
@@ -68,7 +68,7 @@ def test_capture_leaves_nothing_behind(tiny):
     assert len(runner.graphs) == 2 * 12
     assert {(runner.captures[key], c.replays) for key, c in runner.graphs.items()} == {(1, 0)}
     assert not any(tensor.any() for tensor in astuple(runner.inputs.state))
-    assert not runner.caches[0].memory.any()
+    assert not runner.caches.paged[0].any()
     assert (runner.eager_steps, scheduler.running, scheduler.waiting) == (0, 0, 0)
     assert scheduler.blocks.use == BlockUse(scheduler.blocks.total, 0, 0)
 

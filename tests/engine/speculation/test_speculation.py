@@ -168,7 +168,7 @@ def test_every_phase_has_its_own_graphs_and_capture_leaves_nothing(trained, draf
     assert sampled == {(phase, variant) for phase in phases for variant in ("greedy", "general")}
     assert set(runner.captures.values()) == {1}
     assert not any(tensor.any() for tensor in astuple(runner.inputs.state))
-    assert not any(cache.any() for cache in (*runner.caches, *runner.drafts.caches))
+    assert not any(cache.any() for cache in (*runner.caches.paged, *runner.drafts.caches.paged))
 
 
 def test_a_drafter_that_raises_fails_its_step_and_the_engine_goes_on(trained):
