@@ -73,8 +73,7 @@ class RequestContext:
     # The reply's `created` timestamp, in seconds since the epoch.
     created: int = field(default_factory=lambda: int(time.time()))
 
-    def refuse(self, error: Exception) -> None:
-        refusal = Refusal.of(error)
+    def refuse(self, refusal: Refusal) -> None:
         self.refusal, self.param = refusal.reason, refusal.param
 
     def latency_breakdown(self, now: int) -> tuple[list[Interval], dict[Cause, float]]:
@@ -141,7 +140,7 @@ class RequestLog:
             yield ctx
         except Exception as error:
             if not (ctx.reply and ctx.reply.error):
-                ctx.refuse(error)
+                ctx.refuse(Refusal.of(error))
             raise
         finally:
             try:

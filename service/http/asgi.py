@@ -16,8 +16,8 @@ from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.service.bounded_json import load_json
 from tailrace.service.generation.request_log import Refusal
 from tailrace.service.generation.work_pool import Offload
+from tailrace.service.http.endpoints import error_body_for
 from tailrace.service.http.state import SHUTTING_DOWN, AppState
-from tailrace.service.openai.replies import error_body
 
 T = TypeVar("T")
 
@@ -25,6 +25,15 @@ HEALTH, READY, INTERNAL = "/health", "/ready", "/internal"
 KEEP_ALIVE = b": keep-alive\n\n"
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 120
+# The log's reason for an HTTPException, by its status.
+_REASONS = {
+    401: "invalid_cluster_secret",
+    404: "unknown_route",
+    405: "method_not_allowed",
+    408: "body_timeout",
+    413: "body_too_large",
+    422: "unreadable_call",
+}
 
 
 def json_response(
@@ -113,20 +122,26 @@ class GenerationRoute:
             await while_connected(receive, self.answer(data, scope, send))
 
 
+def note_refusal(scope: Scope, refusal: Refusal) -> None:
+    """Keeps the reason for the request's log line."""
+    if "request_context" in scope:
+        scope["request_context"].refuse(refusal)
+    else:
+        scope["refusal"] = refusal
+
+
 async def error_response(request: Request, error: Exception) -> Response:
-    """The exception handler: maps an error to an HTTP status and an OpenAI error body."""
+    """The exception handler: maps an error to an HTTP status and a body in the route's dialect."""
     status, message, param, code = 500, str(error), None, None
     headers: dict[str, str] = {}
-    if "request_context" in request.scope:
-        request.scope["request_context"].refuse(error)
-    else:
-        request.scope["refusal"] = Refusal.of(error)
+    path, refusal = request.scope["path"], Refusal.of(error)
     match error:
         case RequestError():
             param, code = error.param, error.code
             status = 404 if code == "model_not_found" else 400
         case HTTPException(status_code=status):
-            message = f"{request.method} {request.scope['path']}: {error.detail}"
+            message = f"{request.method} {path}: {error.detail}"
+            refusal = Refusal(_REASONS.get(status, f"http_{status}"))
             headers |= error.headers or {}
         case EngineError():
             status, code = (429, "queue_full") if isinstance(error, BusyError) else (503, None)
@@ -135,4 +150,5 @@ async def error_response(request: Request, error: Exception) -> Response:
             status, message = 400, "the body was cut short"
         case _:
             message = "an internal error; the server's log has it"
-    return json_response(error_body(status, message, param, code), status, headers)
+    note_refusal(request.scope, refusal)
+    return json_response(error_body_for(path, status, message, param, code), status, headers)

@@ -7,9 +7,10 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tailrace.service.http.asgi import HEALTH, INTERNAL, READY, json_response
+from tailrace.service.generation.request_log import Refusal
+from tailrace.service.http.asgi import HEALTH, INTERNAL, READY, json_response, note_refusal
+from tailrace.service.http.endpoints import error_body_for
 from tailrace.service.http.page import page
-from tailrace.service.openai.replies import error_body
 from tailrace.service.settings import HttpSettings
 
 
@@ -38,10 +39,9 @@ class _ApiKeyMiddleware:
         if exempt or self._key.authorizes(scope):
             await self._app(scope, receive, send)
             return
-        if "request_context" in scope:
-            scope["request_context"].refusal = "invalid_api_key"
+        note_refusal(scope, Refusal("invalid_api_key"))
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        body = error_body(401, message, code="invalid_api_key")
+        body = error_body_for(scope["path"], 401, message, code="invalid_api_key")
         response = json_response(body, 401, {"www-authenticate": "Bearer"})
         # A browser can't send the key when it loads a page. The live page is static, so it is
         # served with the 401 and asks the user for the key.

@@ -20,8 +20,8 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tailrace.service.http.asgi import HEALTH, INTERNAL, READY
+from tailrace.service.http.endpoints import error_body_for
 from tailrace.service.http.state import AppState
-from tailrace.service.openai.replies import error_body
 
 _log = logging.getLogger(__name__)
 
@@ -202,7 +202,7 @@ class BoundedProtocol(HttpToolsProtocol):
                 self.transport.close()  # A refusal would be taken for another request's response.
                 return
             self._disconnect_requests()  # The fault is in this request's own body.
-        body = msgspec.json.encode(error_body(status, message))
+        body = msgspec.json.encode(error_body_for(self._path.decode("latin-1"), status, message))
         retry = "retry-after: 1\r\n" if status == 503 else ""
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
