@@ -76,7 +76,7 @@ def serve(config: str | None, **flags: object) -> None:
         from tailrace.service.cli.progress import StartupProgress
 
         progress = StartupProgress(settings)
-        with progress.status("importing torch and transformers"):
+        with progress.importing():
             from tailrace.service.cli.serve import run
 
         run(settings, listener, progress)

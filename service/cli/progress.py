@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from tqdm import tqdm
 
+from tailrace.service.logs import LineFormatter
 from tailrace.service.settings import HttpSettings
 from tailrace.telemetry.records import Attributes, Phases
 
@@ -21,8 +22,10 @@ _BYTES_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}B of {total_fmt}B, {remain
 _COUNTED = {"download": "downloading", "weights.load": "reading the weights"}
 _UNCOUNTED = {
     "ranks.join": "waiting for the other ranks",
+    "tokenizer.load": "loading the tokenizer",
     "package.verify": "verifying the package",
     "kernels.compile": "compiling kernels",
+    "buffers.allocate": "allocating the KV cache",
     "graph.capture": "capturing graphs",
     "self_check": "checking the kernels",
     "role.prepare": "hashing the weights",
@@ -36,6 +39,7 @@ class StartupProgress(Phases):
 
     def __init__(self, settings: HttpSettings) -> None:
         super().__init__()
+        self._settings = settings
         wanted = settings.log_format == "text" and settings.log_level == "info"
         self._terminal = wanted and sys.stderr.isatty()
         self._lock = threading.Lock()  # Files are downloaded on several threads.
@@ -51,7 +55,7 @@ class StartupProgress(Phases):
             _log.info(label)
         self._logged_phase = name
         try:
-            with self.status(label), super().__call__(name, **attributes) as noted:
+            with self._status(label), super().__call__(name, **attributes) as noted:
                 yield noted
             if self._logged_at and self._bytes[0] > self._logged_bytes:
                 self._log_bytes()
@@ -62,8 +66,17 @@ class StartupProgress(Phases):
                     self._bar.close()
                     self._bar = None
 
+    def importing(self) -> contextlib.AbstractContextManager[None]:
+        """Shows the stage of the slow imports, which comes before logging is set up."""
+        label, settings = "importing torch and transformers", self._settings
+        if not self._terminal and settings.log_level == "info":
+            handler = logging.StreamHandler()
+            handler.setFormatter(LineFormatter(settings.log_format == "json"))
+            handler.emit(_log.makeRecord(_log.name, logging.INFO, __file__, 0, label, (), None))
+        return self._status(label)
+
     @contextlib.contextmanager
-    def status(self, label: str | None) -> Iterator[None]:
+    def _status(self, label: str | None) -> Iterator[None]:
         """Shows `label` on a terminal for the length of the block."""
         with tqdm(bar_format=f"{label} ...", leave=False, disable=not (label and self._terminal)):
             yield

@@ -28,14 +28,22 @@ def hub(tiny, tmp_path):
         }
 
 
-def test_a_log_counts_the_bytes_that_are_downloaded_and_read(tiny, hub):
+def test_a_log_names_each_stage_and_counts_the_bytes_that_are_downloaded_and_read(tiny, hub):
     with serving("someone/tiny", "--log-format", "json", env=hub) as server:
         *events, _ = map(json.loads, server.log.read_text().splitlines())
     last = {event["message"]: event for event in events}
-    assert list(last) == ["downloading", "reading the weights", "capturing graphs"]
+    assert list(last) == [
+        "importing torch and transformers",
+        "downloading",
+        "loading the tokenizer",
+        "reading the weights",
+        "allocating the KV cache",
+        "capturing graphs",
+    ]
     content = (tiny() / "model.safetensors").read_bytes()
     size, header = len(content), 8 + int.from_bytes(content[:8], "little")
-    assert [(last[name]["bytes"], last[name]["total_bytes"]) for name in list(last)[:2]] == [
+    counted = last["downloading"], last["reading the weights"]
+    assert [(event["bytes"], event["total_bytes"]) for event in counted] == [
         (size, size),
         (size - header, size),
     ]
@@ -57,8 +65,10 @@ def test_a_terminal_gets_status_lines_and_bars_in_place_of_log_lines(hub):
             os.close(ours)
     stages = [
         r"importing torch and transformers \.\.\.",
+        r"loading the tokenizer \.\.\.",
         r"downloading +\d+%.* of [\d.]+kB",
         r"reading the weights +\d+%.* of [\d.]+kB",
+        r"allocating the KV cache \.\.\.",
         r"capturing graphs \.\.\.",
         "Tailrace is ready",
     ]

@@ -43,4 +43,6 @@ def test_an_unknown_architecture_fails_in_one_line(tiny, tmp_path):
         [TAILRACE, "serve", folder, "--port", "0"], capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (1, "")
-    assert re.fullmatch(r"Error: architecture 'mamba' .* is not supported; .*\n", done.stderr)
+    progress, error = done.stderr.splitlines()
+    assert re.fullmatch(r"\S+ INFO importing torch and transformers", progress)
+    assert re.fullmatch(r"Error: architecture 'mamba' .* is not supported; .*", error)
