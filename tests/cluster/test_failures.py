@@ -1,5 +1,6 @@
 """Workers that die, stop or lose their client, with each transceiver."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -9,8 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import msgspec
 import pytest
 
+from tailrace.service.cluster.messages import LENGTH_BYTES, Confirmation, Heartbeat
+from tailrace.service.cluster.prefill_worker import _HEARTBEAT_SECONDS
+from tailrace.service.cluster.rpc import RpcResponse
+from tests.support.clocks import skip_waits
 from tests.support.clusters import (
     TEXT,
     TRANSCEIVERS,
@@ -22,13 +28,13 @@ from tests.support.clusters import (
     states,
     together,
     transfers,
+    watching,
     worker,
 )
-from tests.support.faults import FAULTY, arm, disarm, impatient
+from tests.support.faults import FAULTY, arm, counting_heartbeats, disarm, impatient
 from tests.support.servers import wait_for
 
 LIMIT = 2
-SILENCE = "--worker-timeout=4"  # A healthy worker answers a probe in milliseconds.
 NUMBERS = itertools.count()
 SCHEMA = {
     "type": "object",
@@ -53,24 +59,25 @@ def transceiver(request):
 
 
 @pytest.fixture(scope="module")
-def survivors(tiny, transceiver):
+def shared_workers(tiny, transceiver):
     with workers(tiny(), transceiver, "prefill", "decode") as started:
         yield started
 
 
 @pytest.fixture
-def lasting(survivors):
-    yield survivors
-    for process in survivors:
+def pair(shared_workers):
+    """A prefill and a decode worker that outlive the test, after which their faults are undone."""
+    yield shared_workers
+    for process in shared_workers:
         for function in ("launch", "pack", "unpack"):
             disarm(process, function)
         process.process.send_signal(signal.SIGCONT)
-    assert_no_leak(*survivors)
+    assert_no_leak(*shared_workers)
 
 
-def test_a_request_outlives_its_prefill_workers(tiny, transceiver, lasting):
+def test_a_request_outlives_its_prefill_workers(tiny, transceiver, pair):
     """The first dies in the prompt, the second between two blocks, and the third delivers."""
-    prefill, decode = lasting
+    prefill, decode = pair
     with workers(tiny(), transceiver, "prefill", "prefill") as doomed:
         with router([*doomed, prefill], [decode]) as gateway:
             arm(doomed[0], "launch", "SIGKILL")
@@ -87,9 +94,9 @@ def test_a_request_outlives_its_prefill_workers(tiny, transceiver, lasting):
     assert "Never arrived: blocks 2 to 7; the confirmation. Cause:" in decode.log.read_text()
 
 
-def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
+def test_requests_outlive_their_decode_workers(tiny, transceiver, pair):
     """The first dies within a transfer, and the second in the middle of every kind of reply."""
-    prefill, decode = lasting
+    prefill, decode = pair
     long = {"max_tokens": 150, "min_tokens": 120, "stream": True}
     long |= {"stream_options": {"include_usage": True}}
     chat = [{"role": "user", "content": TEXT}]
@@ -113,7 +120,8 @@ def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
         decode.process.send_signal(signal.SIGSTOP)  # So that all go to the other one.
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(5) as pool:
             stack.callback(decode.process.send_signal, signal.SIGCONT)
-            gateway = stack.enter_context(router([prefill], [doomed[1], decode], SILENCE))
+            launch = router([prefill], [doomed[1], decode], program=watching(decode))
+            gateway = stack.enter_context(launch)
             held = arm(doomed[1], "launch", "hold", after=25, requests=6)
             replies = [pool.submit(answer, gateway, body) for body in (*seeded, unseeded)]
             wait_for(held)
@@ -132,11 +140,11 @@ def test_requests_outlive_their_decode_workers(tiny, transceiver, lasting):
     assert (choices[0][-1][0]["finish_reason"], rest) == ("stop", ["[DONE]"])
 
 
-def test_a_stream_leaves_a_silent_worker_which_is_then_taken_back(tiny, transceiver, lasting):
-    prefill, decode = lasting
+def test_a_stream_leaves_a_silent_worker_which_is_then_taken_back(tiny, transceiver, pair):
+    prefill, decode = pair
     with (
         workers(tiny(), transceiver, "decode") as (other,),
-        router([prefill], [other, decode], SILENCE) as gateway,
+        router([prefill], [other, decode], program=watching(other)) as gateway,
     ):
         arm(other, "launch", "SIGSTOP", after=10)
         assert answer(gateway, body := fresh(stream=True, ignore_eos=True)) == answer(prefill, body)
@@ -167,9 +175,9 @@ def test_a_stream_leaves_a_silent_worker_which_is_then_taken_back(tiny, transcei
     ],
 )
 def test_a_timeout_names_the_request_the_peer_and_the_blocks(
-    transceiver, lasting, function, after, missing, verdict
+    transceiver, pair, function, after, missing, verdict
 ):
-    prefill, decode = lasting
+    prefill, decode = pair
     with router([prefill], [decode]) as gateway, impatient(decode):
         arm(prefill, function, "SIGSTOP", after)
         try:
@@ -186,8 +194,8 @@ def test_a_timeout_names_the_request_the_peer_and_the_blocks(
     assert float(wait_for(lambda: re.search(form, decode.log.read_text()))[1]) >= LIMIT
 
 
-def test_a_lease_expires_and_its_blocks_are_never_decoded(lasting):
-    prefill, decode = lasting
+def test_a_lease_expires_and_its_blocks_are_never_decoded(pair):
+    prefill, decode = pair
     with router([prefill], [decode]) as gateway, impatient(prefill), ThreadPoolExecutor(1) as pool:
         arm(decode, "unpack", "SIGSTOP", after=7)  # With the last block in hand.
         before, expired = decode.runtime(), transfers(prefill)["failed"] + 1
@@ -202,31 +210,48 @@ def test_a_lease_expires_and_its_blocks_are_never_decoded(lasting):
     assert "the lease expired" in prefill.log.read_text()
 
 
-def test_a_prompt_may_take_longer_than_the_timeout(lasting):
-    prefill, decode = lasting
+def test_a_prompt_may_take_longer_than_the_timeout(pair):
+    prefill, decode = pair
     with router([prefill], [decode]) as gateway, ThreadPoolExecutor(1) as pool:
         finished, held = transfers(decode)["finished"], arm(prefill, "launch", "hold")
-        with impatient(decode):
+        with impatient(decode), counting_heartbeats(decode) as heartbeats:
             reply = pool.submit(answer, gateway, fresh())
             wait_for(held)
             time.sleep(LIMIT + 0.5)
+            wait_for(lambda: heartbeats() >= 4)
         disarm(prefill, "launch")
         reply.result()
     assert transfers(decode)["finished"] == finished + 1
 
 
+async def test_each_heartbeat_starts_the_timeout_again(monkeypatch):
+    skip_waits(monkeypatch)
+    loop, stream = asyncio.get_running_loop(), asyncio.StreamReader()
+    beats = int(10 * LIMIT / _HEARTBEAT_SECONDS)
+    for number, frame in enumerate([*[Heartbeat()] * beats, Confirmation()], 1):
+        data = msgspec.msgpack.encode(frame)
+        framed = len(data).to_bytes(LENGTH_BYTES, "little") + data
+        loop.call_later(number * _HEARTBEAT_SECONDS, stream.feed_data, framed)
+    response = RpcResponse(stream, LIMIT)
+    assert await response.next(Confirmation) == Confirmation()
+    silent_since = loop.time()
+    with pytest.raises(TimeoutError):
+        await response.next(Confirmation)
+    assert loop.time() - silent_since == pytest.approx(LIMIT, abs=0.01)
+
+
 @pytest.mark.parametrize("function", ["launch", "pack"])
-def test_a_client_that_leaves_frees_both_sides(lasting, function):
-    prefill, decode = lasting
+def test_a_client_that_leaves_frees_both_sides(pair, function):
+    prefill, decode = pair
     with router([prefill], [decode]) as gateway:
-        cancelled = [transfers(process)["cancelled"] + 1 for process in lasting]
+        cancelled = [transfers(process)["cancelled"] + 1 for process in pair]
         entered = arm(prefill, function, "hold")
         with gateway.connect("/v1/completions", fresh(prompt=function * 1000)):
             wait_for(entered)
         wait_for(lambda: transfers(decode)["cancelled"] == cancelled[1])
         if function == "pack":  # A cancellation waits for the copy that is under way.
             disarm(prefill, function)
-        wait_for(lambda: [transfers(process)["cancelled"] for process in lasting] == cancelled)
+        wait_for(lambda: [transfers(process)["cancelled"] for process in pair] == cancelled)
         disarm(prefill, function)
         wait_for(lambda: gateway.runtime()["requests"]["cancelled"] == 1)
         assert [each["load"] for each in gateway.runtime()["cluster"]["workers"]] == [0, 0]

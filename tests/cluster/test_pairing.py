@@ -21,7 +21,7 @@ from tests.support.clusters import (
     transfers,
     worker,
 )
-from tests.support.faults import FAULTY
+from tests.support.faults import FAULTY, expect_deaf
 from tests.support.servers import TAILRACE, wait_for
 
 
@@ -57,12 +57,16 @@ def pairs(tiny, no_nixl, tmp_path_factory):
     for family, (prefills, decodes) in deployments.items():
         workers = [*(("prefill", k) for k in prefills), *(("decode", k) for k in decodes)]
         flags = "--graphs", "off", "--kv-transceiver"
+        programs = {"prefill": (TAILRACE,), "decode": FAULTY}
         launches = (
-            worker(tiny(family), r, *flags, kinds[k][0], env=kinds[k][1]) for r, k in workers
+            worker(tiny(family), r, *flags, kinds[k][0], env=kinds[k][1], program=programs[r])
+            for r, k in workers
         )
         with together(*launches) as started:
             by_url = {w.url: (kind, w) for w, (_, kind) in zip(started, workers, strict=True)}
             sides = started[: len(prefills)], started[len(prefills) :]
+            for decode in sides[1]:
+                expect_deaf(decode, *(w for kind, w in by_url.values() if kind == "deaf"))
             with router(*sides) as gateway:
                 for pair in gateway.runtime()["cluster"]["pairs"]:
                     (p, prefill), (d, decode) = by_url[pair["prefill"]], by_url[pair["decode"]]
@@ -120,12 +124,15 @@ import os, nixl
 right = nixl.nixl_agent.get_new_notifs
 nixl.nixl_agent.get_new_notifs = lambda a: os.path.exists({str(tmp_path / "well")!r}) and right(a)
 """)
-    prefill = worker(tiny(), "prefill", env={"PYTHONPATH": str(tmp_path)})
+    # Both are FAULTY, since their transfer buffers must have the same size.
+    prefill = worker(tiny(), "prefill", env={"PYTHONPATH": str(tmp_path)}, program=FAULTY)
     decode = worker(tiny(), "decode", "--kv-transceiver", "nixl", program=FAULTY)
     with together(prefill, decode) as started:
         prefill, decode = started
+        expect_deaf(decode, prefill)
         error = routing_fails(prefill, decode)
         assert "nixl can't work: on the decode worker, a trial transfer failed" in error
+        expect_deaf(decode)
         (tmp_path / "well").touch()
         with socket.create_server(("127.0.0.1", 0)) as free:
             later = f"127.0.0.1:{free.getsockname()[1]}"  # So that the router does not give up.

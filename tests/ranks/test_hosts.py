@@ -123,8 +123,8 @@ def test_a_cut_link_is_a_timeout_on_both_hosts(hosts, tiny, tmp_path):
         with post(hosts[0], max_tokens=16000, ignore_eos=True) as client:
             subprocess.run(python_on(hosts[0], AWAIT_TOKENS), check=True, timeout=120)
             ip(f"-n {hosts[1]} link set wire down")
-            told = json.loads(client.communicate()[0])["error"]["message"]
-        assert told.startswith("Tailrace timeout (")
+            message = json.loads(client.communicate()[0])["error"]["message"]
+        assert message.startswith("Tailrace timeout (")
         for rank, log in enumerate(logs):
             _, text = logged(log, "Tailrace timeout")
             waited, limit = map(float, re.search(r"waited (\S+) s \(limit (\S+) s", text).groups())

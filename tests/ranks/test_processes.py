@@ -15,12 +15,12 @@ from tests.support.apps import hosting
 from tests.support.collectors import attributes
 from tests.support.drafts import always_draft
 from tests.support.packages import refusal, run
-from tests.support.ranks import PATIENT_EXIT, assert_gone, logged, with_fault
-from tests.support.servers import TAILRACE, at_startup, events, serving, wait_for
+from tests.support.ranks import PATIENT_EXIT, assert_gone, logged, patient_until_fault, with_fault
+from tests.support.servers import PATIENT_FLUSH, TAILRACE, at_startup, events, serving, wait_for
 
 LIMIT = 3
 SMALL = "--max-num-seqs", "2"
-TIMED = *SMALL, "--rank-timeout", str(LIMIT)
+TIMED = *SMALL, "--rank-timeout", str(LIMIT)  # With `patient_until_fault`.
 UNTIMED = *SMALL, "--rank-timeout", "3600"  # Longer than a test may run.
 ASKED = {"prompt": "The quick brown fox", "max_tokens": 16, "ignore_eos": True, "temperature": 0}
 # int8 rounds in groups that follow a matrix's width. Its noise can swap experts.
@@ -90,7 +90,7 @@ def assert_it_ends(server, workers):
 
 
 @pytest.mark.parametrize(
-    ("flags", "function", "when", "operation", "story"),
+    ("flags", "function", "when", "operation", "details"),
     [
         (
             ["--tensor-parallel", "2"],
@@ -119,33 +119,34 @@ def assert_it_ends(server, workers):
     ids=["all-reduce", "dispatch", "combine"],
 )
 def test_a_rank_that_stops_in_a_step_is_named(
-    tiny, tmp_path, collector, flags, function, when, operation, story
+    tiny, tmp_path, collector, flags, function, when, operation, details
 ):
-    env = with_fault(tmp_path, last := int(flags[1]) - 1, function, when=when)
+    patient = PATIENT_FLUSH + patient_until_fault(tmp_path, function, when)
+    env = with_fault(tmp_path, last := int(flags[1]) - 1, function, when=when, also=patient)
     with serving(tiny("granitemoe"), *flags, *TIMED, env=env) as server:
         workers = workers_of(server)
         reply = server.http.post("/v1/completions", json=ASKED | {"stream": True})
         assert_it_ends(server, workers)
-        told, log = (
+        message, log = (
             events(reply)[-1]["error"]["message"]
             if reply.is_success
             else reply.json()["error"]["message"],
             server.log.read_text(),
         )
-    assert told.startswith(f"Tailrace timeout ({operation}): tailrace/engine/parallel/")
-    assert f"(limit {LIMIT} s) on rank 0, {story}" in told
-    assert f'ERROR {told} operation="{operation}"' in log
+    assert message.startswith(f"Tailrace timeout ({operation}): tailrace/engine/parallel/")
+    assert f"(limit {LIMIT} s) on rank 0, {details}" in message
+    assert f'ERROR {message} operation="{operation}"' in log
     sigterm = log.index(f"rank {last} has not exited, and gets SIGTERM")
-    assert log.index(told) < sigterm < log.index("gets SIGKILL")
+    assert log.index(message) < sigterm < log.index("gets SIGKILL")
     (span,) = [span for span in collector.named("worker.dispatch") if span.status.message]
     facts = attributes(span)
-    assert (span.status.message, facts["tailrace.wait.operation"]) == (told, operation)
+    assert (span.status.message, facts["tailrace.wait.operation"]) == (message, operation)
     assert [value.int_value for value in facts["tailrace.wait.missing_ranks"].values] == [last]
     assert len(collector.children(span)) == last, "each rank that lived tells its own side"
 
 
 @pytest.mark.parametrize(
-    ("number", "flags", "start", "story"),
+    ("number", "flags", "start", "details"),
     [
         (
             signal.SIGSTOP,
@@ -162,11 +163,17 @@ def test_a_rank_that_stops_in_a_step_is_named(
     ],
     ids=["stopped", "killed"],
 )
-def test_a_rank_is_missed_even_while_idle(tiny, number, flags, start, story):
-    with serving(tiny(), "--tensor-parallel", "2", *flags) as server:
+def test_a_rank_is_missed_even_while_idle(tiny, tmp_path, number, flags, start, details):
+    heartbeat, armed = "engine.parallel.commands.CommandChannel.broadcast", tmp_path / "armed"
+    patient = patient_until_fault(tmp_path, heartbeat, f"os.path.exists('{armed}')")
+    env = at_startup(tmp_path, patient)
+    with serving(tiny(), "--tensor-parallel", "2", *flags, env=env) as server:
         (worker,) = workers_of(server)
+        armed.touch()
+        wait_for((tmp_path / "held").exists)
         worker.send_signal(number)
-        assert story in logged(server.log, start)[1]
+        (tmp_path / "fault").touch()
+        assert details in logged(server.log, start)[1]
         assert_it_ends(server, [worker])
         assert "rank 1 was ended by signal 9" in server.log.read_text()
 
@@ -177,11 +184,11 @@ def test_a_rank_that_is_killed_in_a_step_is_not_blamed_for_the_close(tiny, tmp_p
     )
     with serving(tiny(), "--tensor-parallel", "3", *UNTIMED, env=env) as server:
         workers = workers_of(server)
-        told = server.http.post("/v1/completions", json=ASKED).json()["error"]["message"]
+        message = server.http.post("/v1/completions", json=ASKED).json()["error"]["message"]
         assert_it_ends(server, workers)
         assert "gets SIG" not in server.log.read_text(), "rank 1 should have ended by itself"
-    assert told.startswith("Tailrace connection closed (all-reduce):")
-    assert "does not show which rank is at fault" in told
+    assert message.startswith("Tailrace connection closed (all-reduce):")
+    assert "does not show which rank is at fault" in message
 
 
 @pytest.mark.parametrize("signalled", ["server", "worker"])
@@ -245,8 +252,8 @@ def test_a_worker_that_dies_at_the_start_is_named(tiny, tmp_path, function):
     command = [TAILRACE, "serve", tiny(), "--port", "0", "--tensor-parallel", "2"]
     command += ["--log-level", "warning"]  # Leaves out the lines about start-up progress.
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
-    told = "Error: rank 1 was ended by signal 9 (Killed) before it was ready\n"
-    assert (done.returncode, done.stderr) == (1, told)
+    message = "Error: rank 1 was ended by signal 9 (Killed) before it was ready\n"
+    assert (done.returncode, done.stderr) == (1, message)
 
 
 @pytest.mark.parametrize("moment", ["loading", "serving", "stopped"])

@@ -4,6 +4,7 @@ import pickle
 import re
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,6 +93,26 @@ def test_a_silent_peer_is_named_with_the_line_that_waited():
     )
     source = (Path(__file__).parents[2] / found[1]).read_text().splitlines()
     assert 'exchange("all-reduce"' in source[int(found[2]) - 1]
+
+
+def test_gloos_waits_together_get_no_more_than_the_limit(monkeypatch):
+    now, timeouts = 100, []
+
+    def wait(timeout):
+        nonlocal now
+        timeouts.append(timeout.total_seconds())
+        now += 3
+
+    def post(*_):
+        return SimpleNamespace(wait=wait)
+
+    first, *_ = connected(3, limit=7)
+    monkeypatch.setattr(first.data.transport, "_group", SimpleNamespace(send=post, recv=post))
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("tailrace.engine.parallel.transport.time", clock)
+    first.all_reduce(torch.ones(2, 2))
+    assert timeouts == pytest.approx([7, 4, 1, 0], abs=0.01)
+    assert timeouts[-1] >= 0.001, "gloo takes zero milliseconds for no deadline"
 
 
 def test_a_peer_that_takes_nothing_is_no_race():

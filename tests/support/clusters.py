@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.servers import events, launching, serving, wait_for
@@ -10,6 +11,37 @@ SECRET = "only-for-these-tests"
 ENV = {"TAILRACE_CLUSTER_SECRET": SECRET, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 TRANSCEIVERS = ["http", "nixl"]
 PATIENT_ROUTER = "--worker-timeout=120"
+# A healthy worker's trial transfer need not beat the usual few seconds.
+_PATIENT_TRIALS = """
+from tailrace.service.cli.main import main
+from tailrace.service.cluster import pairing
+pairing._TRIAL_SECONDS = 120
+main()
+"""
+# A probe has the router's patient limit until its worker is stopped, and then a 120th of it.
+_WATCHING_ROUTER = """
+import asyncio, psutil
+from tailrace.service.cli.main import main
+from tailrace.service.cluster.messages import Probe
+from tailrace.service.cluster.rpc import RpcClient
+
+async def ask(rpc, url, call, kind, limit, right=RpcClient.ask):
+    if not (isinstance(call, Probe) and url == {url!r}):
+        return await right(rpc, url, call, kind, limit)
+    asking = asyncio.create_task(right(rpc, url, call, kind, limit))
+    try:
+        while psutil.Process({pid}).status() != psutil.STATUS_STOPPED:
+            if (await asyncio.wait([asking], timeout=0.05))[0]:
+                return asking.result()
+    except psutil.NoSuchProcess:
+        return await asking
+    finally:
+        asking.cancel()
+    return await right(rpc, url, call, kind, limit / 120)
+
+RpcClient.ask = ask
+main()
+"""
 TEXT = "".join(f"{n} bottles of beer, é; " for n in range(99, 89, -1))[:230]  # Eight blocks.
 
 
@@ -19,6 +51,8 @@ def server(model, *flags, env=None, **more):
 
 
 def worker(model, role, *flags, **more):
+    if role == "decode":
+        more.setdefault("program", (sys.executable, "-c", _PATIENT_TRIALS))
     return server(model, "--role", role, *flags, **more)
 
 
@@ -35,6 +69,12 @@ def router(prefill, decode, *flags, env=None, **more):
     prefill, decode = ([getattr(w, "url", w) for w in kind] for kind in (prefill, decode))
     words = "route", "--prefill", *prefill, "--decode", *decode, "--port", "0"
     return launching([*words, PATIENT_ROUTER, *flags], env=ENV | (env or {}), **more)
+
+
+def watching(stoppable):
+    """The program of a router that finds this worker silent a second after it is stopped."""
+    code = _WATCHING_ROUTER.format(url=stoppable.url, pid=stoppable.process.pid)
+    return sys.executable, "-c", code
 
 
 def transfers(process):

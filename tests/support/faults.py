@@ -35,3 +35,19 @@ def impatient(server):
         yield
     finally:
         path.unlink()
+
+
+@contextlib.contextmanager
+def counting_heartbeats(server):
+    """Yields a function that counts the heartbeats that the worker has got. They may come late."""
+    (path := server.log.with_name("heartbeats")).touch()
+    try:
+        yield lambda: len(list(path.parent.glob("heartbeat-*")))
+    finally:
+        path.unlink()
+
+
+def expect_deaf(decode, *prefills):
+    """The decode worker soon gives up on NIXL reads from these workers, and from no others."""
+    (draft := decode.log.with_name("draft")).write_text(" ".join(each.url for each in prefills))
+    draft.rename(decode.log.with_name("deaf"))

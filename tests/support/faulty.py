@@ -10,13 +10,15 @@ import signal
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 from tailrace.engine.core import EngineCore
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.transfer import buffers
 from tailrace.service.cli.main import main
-from tailrace.service.cluster import pairing
+from tailrace.service.cluster import pairing, rpc
 from tailrace.service.cluster.kv_receiver import PrefillPeers
+from tailrace.service.cluster.messages import Heartbeat
 from tailrace.service.cluster.role import Role
 from tailrace.service.structured import grammars
 
@@ -66,13 +68,32 @@ def trap(owner, name):
     setattr(owner, name, trapped)
 
 
+def receive(link, response, sinks, limit, right=pairing.Link.receive):
+    """Only a NIXL read that the test expects to hang gets a short limit."""
+    deaf = Path("deaf").read_text().split() if Path("deaf").exists() else []
+    hangs = link.transceiver.name == "nixl" and link.peer.url in deaf
+    return right(link, response, sinks, 0.5 if hangs else limit)
+
+
+def call(client, url, message, limit, right=rpc.RpcClient.call):
+    return right(client, url, message, 120 if Path("heartbeats").exists() else limit)
+
+
+def decode_frame(data, right=rpc._FRAMES.decode):
+    if isinstance(frame := right(data), Heartbeat) and Path("heartbeats").exists():
+        Path(f"heartbeat-{next(counts['heartbeats'])}").touch()
+    return frame
+
+
 # --kv-transfer-timeout applies only while a test asks for it, so healthy work need not beat it.
 Role.limit = property(
     lambda role: role.given_limit if Path("impatient").exists() else 120,
     lambda role, limit: setattr(role, "given_limit", limit),
 )
 grammars._PATIENCE_SECONDS = 60  # A constrained request is in every step.
-pairing._RETRIAL_SECONDS = 2
+pairing._RETRIAL_SECONDS, pairing._TRIAL_SECONDS = 2, 120
+pairing.Link.receive, rpc.RpcClient.call = receive, call
+rpc._FRAMES = SimpleNamespace(decode=decode_frame)
 buffers._BUFFER_BYTES["cpu"] = 1
 count_returns(EngineCore, "submit", lambda given: len(given) - 1)
 count_returns(EngineCore, "finish_transfer")

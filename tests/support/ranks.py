@@ -74,6 +74,30 @@ if sys.orig_argv[-3:-1] == ["tailrace.service.ranks.follower", "{rank}"]:
     return at_startup(folder, also, fault)
 
 
+def patient_until_fault(folder, function, when="True"):
+    """For `at_startup`: --rank-timeout applies only once the file `fault` exists.
+
+    A rank that enters the function creates the file `held` and waits for the fault, so that it is
+    not already inside a patient wait when the fault strikes.
+    """
+    module, owner, name = function.rsplit(".", 2)
+    return f"""
+import os, time
+from tailrace.engine.parallel.transport import GlooTransport
+from tailrace.{module} import {owner}
+def struck():
+    return os.path.exists("{folder / "fault"}")
+def transfer(self, sent, received, limit, right=GlooTransport.transfer):
+    right(self, sent, received, limit if struck() else 120)
+def held(self, *given, right={owner}.{name}):
+    while {when} and not struck():
+        open("{folder / "held"}", "w").close()
+        time.sleep(0.01)
+    return right(self, *given)
+GlooTransport.transfer, {owner}.{name} = transfer, held
+"""
+
+
 def logged(log, start):
     """The time and the text of the first error that starts so."""
     found = wait_for(lambda: re.search(rf"^(\S+) ERROR ({start}.*)", log.read_text(), re.MULTILINE))
