@@ -3,8 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 # Test processes: one for each logical core, up to 8. With 0, the tests run in pytest's own process.
 WORKERS ?= logical
-# `TORCH=cpu` installs torch's CPU build and no CUDA library. The environment remembers the choice.
-TORCH := $(if $(wildcard .venv/torch-cpu),cpu)
+# `make serve TORCH=cpu` installs torch's CPU build and no CUDA library, and .venv remembers the
+# choice. Tests, checks and benchmarks keep that torch, but add triton, cuda-bindings and nixl.
+TORCH := $(or $(TORCH),$(if $(wildcard .venv/torch-cpu),cpu))
 ifneq ($(filter-out cpu,$(TORCH)),)
 $(error TORCH=$(TORCH) is not known: use TORCH=cpu for torch's CPU build, or leave it out)
 endif
@@ -15,7 +16,8 @@ FORMATTED := $(NATIVE) loadtest/machine.cpp tests/kernels/emulated/immintrin.h
 PIP := $(BIN)/python -m pip
 REQUIREMENTS := $(BIN)/python tools/requirements.py
 ENVIRONMENT := $(BIN)/python $(if $(TORCH),.venv/torch-cpu)
-PYTEST := $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+DIST := worksteal
+PYTEST = $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist $(DIST)
 AVX512_TESTS ?= tests/kernels tests/engine
 # The system's CMake comes first, as in pip's builds. Versions differ in the order of their compiler
 # flags, which ccache takes for different builds.
@@ -41,10 +43,11 @@ jaeger:
 test: .venv/installed
 	$(PYTEST) $(ARGS)
 
-# Every suite, one after another, including the two that .ci/run leaves out: clients and granite.
+# The checks and every suite, one after another. .ci/run leaves out clients, granite, and most of
+# the engine's tests over emulated AVX-512.
 test-all: .venv/installed
-	$(MAKE) --jobs=1 --keep-going test test-install test-packages test-ranks test-cluster test-fuzz \
-		test-page test-jaeger test-triton test-clients test-granite \
+	$(MAKE) --jobs=1 --keep-going check test test-install test-packages test-ranks test-cluster \
+		test-fuzz test-page test-jaeger test-triton test-clients test-granite \
 		$(if $(filter x86_64,$(shell uname -m)),test-avx512)
 
 # Builds a wheel and clones the repository, and serves from each outside the checkout.
@@ -64,7 +67,9 @@ test-packages: .venv/installed
 test-ranks: .venv/installed
 	$(PYTEST) tests/ranks $(ARGS)
 
-# Prefill workers, decode workers and routers, as processes, with both transceivers.
+# Prefill workers, decode workers and routers, as processes, with both transceivers. A file's
+# tests share workers, which every pytest process that took one of those tests would start again.
+test-cluster: DIST := loadfile
 test-cluster: .venv/installed
 	$(PYTEST) tests/cluster $(ARGS)
 

@@ -129,10 +129,18 @@ def drafters(trained, shared_folders):
 
 
 @pytest.fixture(scope="session")
-def real_model(note):
+def distilgpt2():
+    if error := why_missing(DISTILGPT2):
+        pytest.skip(f"{DISTILGPT2} is not available: {error}")
+    return DISTILGPT2
+
+
+@pytest.fixture(scope="session")
+def real_model(request, note):
     if error := why_missing(SMOLLM):
-        note(f"{SMOLLM} is not available, so the tests used {DISTILGPT2}: {error}")
-        return DISTILGPT2
+        fallback = request.getfixturevalue("distilgpt2")
+        note(f"{SMOLLM} is not available, so the tests used {fallback}: {error}")
+        return fallback
     return SMOLLM
 
 

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.apps import hosting
+from tests.support.requirements import unavailable
 
 # Chromium would otherwise call its maker's services.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -15,7 +16,7 @@ expect.set_options(timeout=DEADLINE_MS)
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.fail("chromium is not on PATH; install it with your system's package manager")
+        unavailable("chromium is not on PATH; install it with your system's package manager")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_QUIET)
         yield browser

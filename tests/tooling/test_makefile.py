@@ -41,9 +41,10 @@ def make(tmp_path):
         (programs / name).write_text(script)
         (programs / name).chmod(0o755)
 
-    def make(*words):
+    def make(*words, **variables):
         (calls := tmp_path / "calls").write_text("")
-        env = {"PATH": os.environ["PATH"]}  # Without the settings of a make that runs this test.
+        # Without the settings of a make that runs this test.
+        env = {"PATH": os.environ["PATH"], **variables}
         subprocess.run(["make", *words], cwd=tmp_path, env=env, check=True, capture_output=True)
         return calls.read_text().splitlines()
 
@@ -72,6 +73,12 @@ def test_torch_cpu_takes_torch_from_its_cpu_index_first_and_then_nothing_for_a_g
     assert (build, serve) == (BUILD, "tailrace serve m")
 
 
+def test_torch_may_come_from_the_environment(make):
+    torch, dependencies, *_ = make("serve", TORCH="cpu")
+    assert CPU_INDEX in torch
+    assert not packages(dependencies) & GPU_ONLY
+
+
 def test_torch_cpu_is_remembered(make, tmp_path):
     make("serve", "TORCH=cpu")
     (tmp_path / ".venv/dependencies").unlink()
@@ -87,6 +94,12 @@ def test_testing_after_serving_adds_the_tools_and_keeps_torch_and_the_kernels(ma
     assert not re.search("--upgrade|--force-reinstall|--ignore-installed", dependencies)
     assert tests.startswith("pytest ")
     assert make("serve", "MODEL=m") == ["tailrace serve m"]
+
+
+def test_the_cluster_suite_alone_keeps_each_file_in_one_process(make):
+    *_, cluster, ranks = make("test-cluster", "test-ranks")
+    assert cluster.endswith("--dist loadfile tests/cluster")
+    assert ranks.endswith("--dist worksteal tests/ranks")
 
 
 def test_an_unknown_torch_is_refused_before_anything_is_installed(make, tmp_path):
@@ -110,4 +123,6 @@ def test_every_suite_is_in_test_all_and_all_but_two_are_in_ci():
     suites = set(re.findall(r"^(test[\w-]*):", makefile, re.MULTILINE)) - {"test-all"}
     recipe = makefile.partition("\ntest-all:")[2].partition("\n\n")[0]
     assert set(re.findall(r"\btest[\w-]*", recipe)) == suites
+    assert "check" in recipe.split()
+    assert re.search("^export CI=true", ci, re.MULTILINE)
     assert suites - set(re.findall(r"stage make (\S+)", ci)) == {"test-clients", "test-granite"}

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tailrace.engine.loading.checkpoint import Checkpoint
-from tests.conftest import DISTILGPT2
 from tests.support.engines import scorer
 from tests.support.kernel_sets import best_kernels
 from tests.support.oracles import divergences
@@ -19,7 +18,6 @@ TOPICS = ("specialnames", "compound", "types")
 @functools.lru_cache(maxsize=1)
 def oracle(model):
     folder = Checkpoint(model).folder
-    Checkpoint(model).tensors()
     tokenizer = AutoTokenizer.from_pretrained(folder)
     chunks = [tokenizer(topics[topic][:4000]).input_ids[:512] for topic in TOPICS]
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -40,14 +38,12 @@ def compare(model, kernels, weights):
 
 
 @pytest.fixture
-def model(request, real_model):
-    if request.config.getoption("--emulated-avx512"):
-        pytest.skip("too slow on emulated instructions")
-    return real_model if request.param == "chat model" else request.param
+def model(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.mark.parametrize("weights", ["auto", "int8"])
-@pytest.mark.parametrize("model", ["chat model", DISTILGPT2], indirect=True)
+@pytest.mark.parametrize("model", ["real_model", "distilgpt2"], indirect=True)
 def test_real_models_agree_with_transformers(model, weights, note):
     kl, agreed = compare(model, kernels := best_kernels(2), weights)
     note(f"{model}, {weights}, {kernels.name}: KL {kl:.2g}, top token {agreed:.2%}")
