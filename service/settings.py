@@ -225,14 +225,16 @@ def build_router_settings(given: Mapping[str, Given]) -> RouterSettings:
     return settings
 
 
-def _check_http(settings: HttpSettings, given: Mapping[str, Given], member: str | None) -> None:
-    """`member` names a cluster's worker or router in errors. It is None outside a cluster."""
-    if member and not settings.cluster_secret:
+def _check_http(
+    settings: HttpSettings, given: Mapping[str, Given], cluster_role: str | None
+) -> None:
+    """`cluster_role` is what errors call this worker or router. It is None outside a cluster."""
+    if cluster_role and not settings.cluster_secret:
         raise StartupError(
-            f"{member} needs TAILRACE_CLUSTER_SECRET; give the router and every worker the same "
-            "long random text"
+            f"{cluster_role} needs TAILRACE_CLUSTER_SECRET; give the router and every worker the "
+            "same long random text"
         )
-    if member and settings.cluster_secret == settings.api_key:
+    if cluster_role and settings.cluster_secret == settings.api_key:
         raise StartupError(
             "the cluster's secret is the API key, which clients know; choose another"
         )

@@ -74,7 +74,7 @@ class Endpoint(Generic[Body]):
     operation: str  # OpenTelemetry's `gen_ai.operation.name`.
     id_prefix: str
     parse: Callable[[object], Body]  # Validates decoded JSON. Raises RequestError.
-    # The number is --max-logprobs.
+    # Takes the parsed body, the model's sampling defaults and the value of --max-logprobs.
     translate: Callable[[Body, ModelDefaults, int], GenerationRequest]
     prompt_fields: Callable[[Body], object]  # The router hashes these to guess at cache hits.
     encoder: Callable[[Body, ReplySource], Encoder]

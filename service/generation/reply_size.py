@@ -8,7 +8,7 @@ from tailrace.service.generation.output import Choice, Delta
 from tailrace.service.generation.request import GenerationRequest
 
 MAX_BYTES = 1 << 30  # For one reply, and also for all of them together.
-# About what each takes while it is held and then encoded.
+# Estimates of the memory for one token and for one logprob, including their encoded JSON.
 TOKEN_BYTES, LOGPROB_BYTES = 400, 150
 
 

@@ -1,7 +1,7 @@
 """The threads that decode, render and tokenize clients' inputs.
 
 Tokenizing takes over a hundred times its input's size in memory, and can't be interrupted. So each
-class of sizes has a few threads of its own. That bounds the bytes in work at once, and no input
+size class has a few threads of its own. That bounds the bytes in work at once, and no input
 waits for a thread that a much larger one holds.
 """
 
@@ -30,8 +30,8 @@ class Offload(Protocol):
     async def __call__(self, work: Callable[[], T], /) -> T: ...
 
 
-class _Lane:
-    """The threads of one class of sizes. A free thread takes the smallest input that waits."""
+class _SizeClass:
+    """The threads for inputs of one size class. A free thread takes the smallest that waits."""
 
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads, "tailrace-input")
@@ -98,13 +98,15 @@ class WorkPool:
     """Runs the work on inputs, smallest first. Work that is cancelled while it waits never runs."""
 
     def __init__(self) -> None:
-        self._lanes = {most: _Lane(threads) for most, threads in THREADS_BY_BYTES.items()}
+        self._size_classes = {
+            most: _SizeClass(threads) for most, threads in THREADS_BY_BYTES.items()
+        }
         self._arrivals = itertools.count()
 
     @property
     def jobs(self) -> int:
         """How many jobs wait or run for a caller that is still there."""
-        return sum(len(lane.jobs) for lane in self._lanes.values())
+        return sum(len(size_class.jobs) for size_class in self._size_classes.values())
 
     def for_input(self, size: int) -> Offload:
         """Runs each stage of the work on an input of `size` bytes.
@@ -112,10 +114,12 @@ class WorkPool:
         All stages share one place in the queue, so inputs don't pile up in their decoded form.
         They raise BusyError if they wait too long.
         """
-        lane = next(lane for most, lane in self._lanes.items() if size <= most)
-        return partial(lane.run, (size, next(self._arrivals)))
+        size_class = next(
+            size_class for most, size_class in self._size_classes.items() if size <= most
+        )
+        return partial(size_class.run, (size, next(self._arrivals)))
 
     def close(self, reason: str) -> None:
         """Fails all work with an EngineError. Any thread may call it."""
-        for lane in self._lanes.values():
-            lane.close(reason)
+        for size_class in self._size_classes.values():
+            size_class.close(reason)

@@ -21,7 +21,10 @@ def save_blurred(source, folder):
 
 
 def always_draft(scheduler, depth=None):
-    """Whatever it costs: to a given depth, or else to one that varies by request and position."""
+    """Makes the scheduler draft even when that is slower than plain decoding.
+
+    Each sequence gets `depth` drafts, or by default a number that varies by row and position.
+    """
 
     def choose(offers, batch, room):
         depths = {}
