@@ -112,6 +112,11 @@ def pack(checkpoint: Checkpoint, folder: Path, bits: int, threads: int, progress
     """Writes a package to `folder`, resuming any unfinished one there. Returns its digest."""
     if checkpoint.package:
         raise StartupError(f"{checkpoint.location} is already a package; pack the original model")
+    if what := checkpoint.spec.uncodable:
+        raise StartupError(
+            f"a {checkpoint.family} model has {what}, which a package can't hold; serve it with "
+            "--weights int8"
+        )
     if (extra := checkpoint.folder / "additional_chat_templates").is_dir():
         raise StartupError(
             f"a package can't hold {extra}; list its templates by name under `chat_template` in "

@@ -3,17 +3,15 @@
 import contextlib
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import transformers
 
 from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.config import read_config, token_ids
 from tailrace.engine.loading.hub import Repository
 from tailrace.engine.loading.tensors import TensorFiles
-from tailrace.engine.models.families import FAMILIES
 from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
 from tailrace.engine.packages.metadata import MetadataFiles
 from tailrace.engine.packages.package import Package
@@ -99,6 +97,8 @@ class Checkpoint:
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self)
             self._read_config(model)
+            if what := self.spec.uncodable:
+                raise StartupError(f"{model} is a package, but its config.json has {what}")
             self.package = Package(sealed, self.family, self.spec)
             on_failure.pop_all()
 
@@ -120,41 +120,9 @@ class Checkpoint:
     def _read_config(self, model: str) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")
         self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
-        # Not the config class's default, which is another model's token.
-        self._end_tokens = ids = _token_ids(raw.get("eos_token_id"), path)
-        raw["eos_token_id"] = ids[0] if len(ids) == 1 else ids or None
-        self.family = raw.pop("model_type", None)
-        if self.family == "deepseek_v4":
-            raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
-        if not isinstance(self.family, str) or self.family not in FAMILIES:
-            raise StartupError(
-                f"architecture {self.family!r} (model_type in {path}) is not supported; "
-                f"these are: {', '.join(FAMILIES)}"
-            )
-        if self.family not in transformers.CONFIG_MAPPING:
-            raise StartupError(
-                f"transformers {transformers.__version__} can't read a {self.family} config; "
-                "upgrade it"
-            )
-        quantization = raw.pop("quantization_config", None)
-        self.fp8_block = _fp8_block(quantization)
-        if quantization and not self.fp8_block:
-            raise StartupError(
-                f"{model} is already quantized, and not as block-scaled FP8; "
-                "serve the unquantized model, with --weights int8"
-            )
-        for name in map(str, raw.get("architectures") or ()):
-            if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
-                raise StartupError(f"{path} describes a {name}, which does not generate text")
-        try:
-            self.config = transformers.AutoConfig.for_model(self.family, **raw)
-            self.spec = FAMILIES[self.family](self.config)
-            for fault in self.spec.faults():
-                raise StartupError(f"{path} is not valid: {fault}")
-        except StartupError:
-            raise
-        except Exception as error:  # transformers' validators raise many kinds.
-            raise StartupError(f"{path} is not valid: {one_line(error)}") from None
+        described = read_config(raw, path, model)
+        self.family, self.config, self.spec = described.family, described.text, described.spec
+        self.fp8_block, self._end_tokens = described.fp8_block, described.end_tokens
 
     @property
     def dtype(self) -> torch.dtype:
@@ -165,7 +133,7 @@ class Checkpoint:
     def end_tokens(self) -> set[int]:
         """The EOS ids in config.json and generation_config.json. The tokenizer may add one."""
         generation = self.metadata(name := "generation_config.json")
-        return {*self._end_tokens, *_token_ids(generation.get("eos_token_id"), self.folder / name)}
+        return {*self._end_tokens, *token_ids(generation.get("eos_token_id"), self.folder / name)}
 
     def metadata(self, name: str) -> dict[str, Any]:
         """One of the JSON `METADATA_FILES`, which is empty if the model has no such file."""
@@ -208,22 +176,3 @@ def _has_weights(folder: Path) -> bool:
         return True
     index = _read_index(folder)
     return all((folder / file).exists() for file in (set(index.values()) if index else [_WEIGHTS]))
-
-
-def _token_ids(given: object, path: Path) -> list[int]:
-    """Reads an `eos_token_id`. Some files write a number as "2" or 2.0."""
-    items = given if isinstance(given, list) else [given]
-    texts = [str(item).removesuffix(".0") for item in items if item is not None]
-    if not all(re.fullmatch("-?[0-9]{1,18}", text) for text in texts):
-        raise StartupError(
-            f"eos_token_id in {path} is {json.dumps(given)[:80]}, but must be a token's id or a "
-            "list of ids"
-        )
-    return [int(text) for text in texts]
-
-
-def _fp8_block(quantization: object) -> tuple[int, int] | None:
-    match quantization:
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
-            return (rows, columns) if min(rows, columns) > 0 else None
-    return None

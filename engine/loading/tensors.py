@@ -17,6 +17,7 @@ from tailrace.engine.models.spec import Names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SCALES = "_scale_inv"  # The suffix that names an FP8 matrix's scales.
+_GAINS = ".weight", "scale", "scalar", ".D"  # These end the names of vectors that multiply.
 # A fingerprint covers every byte of a model up to this size. Of a larger one it takes samples.
 _FINGERPRINT_BYTES, _SAMPLE_BYTES = 64 << 20, 4096
 
@@ -36,10 +37,12 @@ class RandomTensors:
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         starts = [index.start for index in part if isinstance(index, slice)]
         self._random.manual_seed(zlib.crc32(f"{name} {starts}".encode()))
-        gain = len(shape) == 1 and name.endswith(".weight")
+        gain = len(shape) == 1 and name.endswith(_GAINS)
+        # A convolution has only a few inputs for each output.
+        deviation = shape[2] ** -0.5 if len(shape) == 3 and shape[1] == 1 else 0.02
         size = torch.empty(shape, device="meta")[part].shape
         tensor = torch.empty(size, dtype=self.dtype, device=self._random.device)
-        return tensor.normal_(float(gain), 0.02, generator=self._random)
+        return tensor.normal_(float(gain), deviation, generator=self._random)
 
 
 class TensorFiles:

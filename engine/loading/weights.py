@@ -172,9 +172,10 @@ class WeightLoader:
         separate.
         """
         spec, root = self._spec, self._root
-        heads = [f"{name}.weight" for name in spec.names.heads]
-        names = [f"{root.at}{spec.names.embedding}.weight"]
-        names.append(next((name for name in heads if name in self._files), heads[0]))
+        top = replace(root, at="")
+        head_name = top.among(spec.names.heads, ".weight")
+        top.require_absent(f"{head_name}.bias")
+        names = [f"{root.at}{spec.names.embedding}.weight", f"{head_name}.weight"]
         if spec.tied_head:
             names = [name for name in names if name in self._files] or names
         own = (scaled(spec.shard.part(spec.vocab)),)

@@ -61,6 +61,10 @@ class Packer:
     def __contains__(self, name: str) -> bool:
         return self.at + name in self.files
 
+    def among(self, names: Sequence[str], suffix: str = "") -> str:
+        """The one of these names that the checkpoint has, or else the first, for the error."""
+        return next((name for name in names if name + suffix in self), names[0])
+
     def require_absent(self, name: str) -> None:
         """Refuses a tensor that the config has no place for. Ignoring it would change the model."""
         if name in self:

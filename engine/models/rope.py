@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tailrace.engine.errors import StartupError
 
-_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,17 +75,24 @@ class RopeTables:
         return (1 + beta * periods.log1p())[:, None].to(self._device, dtype)
 
 
-def read_rope(config: Any, head_dim: int, partial: bool = False) -> Rope:
-    """`partial` is for families that may rotate only the first dimensions of each head."""
+def read_rope(
+    config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None
+) -> Rope:
+    """`partial` is for families that may rotate only the first dimensions of each head.
+
+    `layer_type` is for those that have a rope for each type of layer.
+    """
     # transformers has already folded `rope_theta` and `rope_scaling` into `rope_parameters`.
-    given = config.rope_parameters
+    given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = given.get("rope_type", "default")
     if kind not in _TYPES:
         raise StartupError(f"rope type {kind!r} is not supported; these are: {', '.join(_TYPES)}")
     fraction = given.get("partial_rotary_factor") or 1
-    if fraction != 1 and not partial:
+    # A proportional rope spans the whole head, and its fraction says how many pairs turn at all.
+    spanned = 1 if kind == "proportional" and 0 < fraction <= 1 else fraction
+    if spanned != 1 and not partial:
         raise StartupError(f"{config.model_type} takes no partial_rotary_factor other than 1")
-    rotated = int(head_dim * fraction)
+    rotated = int(head_dim * spanned)
     if head_dim % 2 or rotated % 2 or not 0 < rotated <= head_dim:
         raise StartupError(f"{rotated} of a head's {head_dim} dimensions can't rotate in pairs")
     if kind == "default":  # Each model class has its own copy of this one.
@@ -93,7 +100,7 @@ def read_rope(config: Any, head_dim: int, partial: bool = False) -> Rope:
 
     # The initialisers fail on a null in these fields, which some configs have.
     config = copy.deepcopy(config)
-    config.head_dim = head_dim
+    config.head_dim, config.rope_parameters = head_dim, dict(given)
     config.partial_rotary_factor = config.rope_parameters["partial_rotary_factor"] = fraction
     longest, strength = config.max_position_embeddings, given.get("mscale_all_dim")
     trained = given.get("original_max_position_embeddings", longest)

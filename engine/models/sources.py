@@ -1,7 +1,7 @@
 """What a source of weights provides. Checkpoints and packages are both read through these types."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 import torch
@@ -58,8 +58,8 @@ class MlpSource:
         own, so one expert is active.
         """
         active = self.shape.active if len(self.experts) == self.shape.count else 1
-        sizes = len(self.experts), active, self.shape.hidden, len(self.channels)
-        return ExpertShape(*sizes, self.shape.activation)
+        count, width = len(self.experts), len(self.channels)
+        return replace(self.shape, count=count, active=active, intermediate=width)
 
 
 Coder = Callable[[MlpSource], CodedWeights]

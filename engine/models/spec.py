@@ -17,11 +17,12 @@ class Names:
     """The names in the checkpoint of the modules outside the layers."""
 
     # One of these precedes every name but the head's, unless the checkpoint is a bare decoder.
-    prefixes: tuple[str, ...] = ("model.",)
+    # A multimodal checkpoint has its text model under one of the last two.
+    prefixes: tuple[str, ...] = ("model.", "model.language_model.", "language_model.model.")
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
     layers: str = "layers"
-    heads: tuple[str, ...] = ("lm_head",)  # The output head has one of these names.
+    heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")  # The output head has one.
     positions: str | None = None
     transposed: bool = False  # Layer matrices are stored as [inputs, outputs].
 
@@ -99,6 +100,11 @@ class ModelSpec:
     def experts(self) -> ExpertShape | None:
         """The shape of its routed experts, which is the same in every layer that has them."""
         return next((kind.routed for kind in self.kinds if kind.routed), None)
+
+    @property
+    def uncodable(self) -> str | None:
+        """What it has, if anything, that a package can't hold."""
+        return next((kind.uncodable for kind in self.kinds if kind.uncodable), None)
 
     @property
     def buffers(self) -> Buffers:

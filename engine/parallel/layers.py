@@ -120,12 +120,14 @@ class Dispatched:
             if len(ours.normed):
                 # A copy, since a GPU's kernels are compiled for the alignment of their buffers.
                 self.own.route(k, ours, None if marks is None else marks.clone())
-            routed = ours.view(self.own.buffers)
-            results = self.dispatcher.run(ours.normed, routed.choices, marks, partial(self._mix, k))
-            total = ours.delta.float() if self.own.shared else torch.zeros_like(ours.residual)
+            routed, (inputs, out) = ours.view(self.own.buffers), self.own.ends(ours)
+            results = self.dispatcher.run(inputs, routed.choices, marks, partial(self._mix, k))
+            total = out.float() if self.own.adds else torch.zeros_like(out, dtype=torch.float32)
             for weighted in (results * routed.weights[..., None]).unbind(1):
                 total += weighted
-            group.gather("combine", total.to(x.delta.dtype), parts)
+            if len(out.copy_(total)):
+                self.own.finish(k, ours)
+            group.gather("combine", ours.delta.clone(), parts)
 
         yield self.parallel.collective(self.layer, work)
 
@@ -142,6 +144,7 @@ class Dispatched:
             self.own.route(
                 k, ours, self.dispatcher.received_tokens(len(ours.delta), marked).in_prompt
             )
+            self.own.finish(k, ours)
 
     def _mix(self, k: Kernels[Any, Any], received: ReceivedTokens) -> None:
         self.own.mix(

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, with a byte-level tokenizer."""
 
+import copy
 import json
 import shutil
 
@@ -67,6 +68,43 @@ _DELTA_NET = {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 14,
 }
+_SHARED_EXPERT = {
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 36,
+    "shared_expert_intermediate_size": 44,
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": [_SLIDING, _SLIDING, _FULL],
+    "sliding_window": 40,
+    "head_dim": 20,
+    "attention_bias": True,
+    "final_logit_softcapping": 4.0,
+}
+_GEMMA4 = _GEMMA | {"global_head_dim": 40, "vocab_size_per_layer_input": VOCAB}
+_NEMOTRON = {
+    "head_dim": 16,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 14,
+    "ssm_state_size": 20,
+    "n_groups": 2,
+}
+_NEMOTRON_EXPERTS = _NEMOTRON | {
+    name: value for name, value in _GROUPED.items() if name != "first_k_dense_replace"
+}
+_NEMOTRON_EXPERTS |= {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 44}
+_GRANITE_HYBRID = _MULTIPLIERS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "shared_intermediate_size": 44,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 32,
+}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", _FULL, "conv"]}
+_GROWING = {"llama_4_scaling_beta": 0.3}
 
 
 def _rope(kind, **more):
@@ -127,6 +165,89 @@ KINDS = {
         _INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
     ),
     "qwen3.5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
+    "qwen3-next": (
+        "qwen3_next",
+        _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [2], "norm_topk_prob": False},
+    ),
+    "gemma2": ("gemma2", _GEMMA | {"query_pre_attn_scalar": 30, "attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {"query_pre_attn_scalar": 30, "rope_theta": 900.0, "rope_local_base_freq": 200.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL]}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 12},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 2, "layer_types": [_SLIDING, _FULL]}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
+        | {"moe_intermediate_size": 36, "hidden_size_per_layer_input": 0},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        _EXPERTS
+        | {"head_dim": 16, "sliding_window": 40, "intermediate_size": 36, "swiglu_limit": 1.5}
+        | {"rope_parameters": {**_SCALED, "rope_type": "yarn", "truncate": False}}
+        | {"max_position_embeddings": 256},
+    ),
+    "lfm2": ("lfm2", _LFM2 | {"conv_bias": True, "block_multiple_of": 10}),
+    "lfm2-moe": (
+        "lfm2_moe",
+        _LFM2
+        | {"num_dense_layers": 1, "num_experts": 7, "num_experts_per_tok": 3, "conv_L_cache": 4}
+        | {"moe_intermediate_size": 36, "routed_scaling_factor": 1.5},
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        _NEMOTRON
+        | {"hybrid_override_pattern": "M*-M", "num_hidden_layers": 4}
+        | {"use_bias": True, "mlp_bias": True, "time_step_limit": (0.3, 1.5)},
+    ),
+    "nemotron-h-moe": ("nemotron_h", _NEMOTRON_EXPERTS | {"use_conv_bias": False}),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        _NEMOTRON_EXPERTS | {"moe_latent_size": 28, "mlp_bias": True, "n_groups": 3},
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        _GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "nope"},
+    ),
+    "granite4-moe": (
+        "granitemoehybrid",
+        _GRANITE_HYBRID
+        | _EXPERTS
+        | {"position_embedding_type": "rope", "attention_bias": True}
+        | {"mamba_n_groups": 2, "mamba_proj_bias": True},
+    ),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 40, "pad_token_id": 0}),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 40}
+        | {"attention_bias": True, "mlp_bias": True, "pad_token_id": 0},
+    ),
+    "olmo3": (
+        "olmo3",
+        {"layer_types": [_SLIDING, _FULL], "sliding_window": 40, "attention_bias": True}
+        | {"max_position_embeddings": 256, "rope_scaling": {**_SCALED, "rope_type": "yarn"}},
+    ),
+    "ministral3": (
+        "ministral3",
+        _YARN | {"head_dim": 16, "rope_parameters": _YARN["rope_parameters"] | _GROWING},
+    ),
+    "mistral4": (
+        "mistral4",
+        _LATENT | _YARN | {"rope_parameters": _YARN["rope_parameters"] | _GROWING},
+    ),
+    "minimax-m2": ("minimax_m2", _EXPERTS | {"head_dim": 16, "rotary_dim": 8}),
     "gpt2": ("gpt2", {}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 90}),
 }
@@ -144,26 +265,46 @@ def byte_tokenizer():
     )
 
 
-def tiny_model(kind):
+def tiny_config(kind):
     family, changes = KINDS[kind]
     fields = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1}
     fields |= (_GPT2 if family == "gpt2" else _LLAMA_LIKE) | changes
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **fields)
-    )
-    return randomize(model)
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(fields))
+
+
+def model_class(config):
+    """transformers' class that generates text for this config."""
+    text_only = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # Mistral 4 is only here.
+    return (with_images if type(config) in with_images else text_only)[type(config)]
+
+
+def built(config):
+    return model_class(config)._from_config(config, dtype=torch.float32)
+
+
+def tiny_model(kind):
+    return randomize(built(tiny_config(kind)))
 
 
 def randomize(model, seed=0):
     """The usual start has zero biases, unit norms and flat attention, which would hide mistakes."""
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
+        # Some families store a norm's weights minus 1, and so start them at zero.
+        gain = parameter.ndim == 1 and name.endswith(("weight", "scale")) and parameter.any()
         parameter.data = torch.randn(parameter.shape, generator=random) * 0.15
-        if parameter.ndim == 1 and name.endswith("weight"):
+        if gain:
             parameter.data += 1
+        elif name.endswith("A_log"):  # Heads remember from a few tokens to a few hundred.
+            parameter.data += torch.linspace(-5, -1, len(parameter))
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
-            buffer.copy_(torch.randn(buffer.shape, generator=random) * 0.15)
+        if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
+            buffer.copy_(torch.randn(buffer.shape, generator=random) * 0.15 + ("scalar" in name))
+    for module in model.modules():
+        # Gemma 4 leaves it to the norms' weights to scale its scores.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data *= module.head_dim**-0.5
     return model.eval()
 
 

@@ -8,17 +8,24 @@ import contextlib
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache
+from transformers import AutoConfig, DynamicCache
 
 from tailrace.kernels.reference.backend import ReferenceKernels
+from tests.support.checkpoints import model_class
 
 NEAR = 0.01
 """A near-tie, in standard deviations of the candidates' scores."""
 
 
+def load_oracle(folder):
+    """Only transformers' eager attention applies a soft cap."""
+    oracle = model_class(AutoConfig.from_pretrained(folder))
+    return oracle.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
 class HalfPrecisionCache(DynamicCache):
     def __init__(self, config):
-        super().__init__(config=config if hasattr(config, "index_topk") else None)
+        super().__init__(config=config)
 
     def update(self, keys, values, *args, **kwargs):
         return super().update(keys.half().float(), values.half().float(), *args, **kwargs)

@@ -4,23 +4,65 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tailrace.engine.models.families import deepseek, gpt2, llama, qwen
+from tailrace.engine.models.families import (
+    deepseek,
+    gemma,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm,
+    llama,
+    minimax,
+    mistral,
+    nemotron,
+    qwen,
+)
 from tailrace.engine.models.spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "deepseek_v3": deepseek.deepseek_v3,
     "deepseek_v32": partial(deepseek.indexed, interleaved=False),
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
     "glm4_moe": deepseek.glm4_moe,
     "glm_moe_dsa": deepseek.glm5,
     "gpt2": gpt2.gpt2,
-    "granite": llama.granite,
-    "granitemoe": llama.granite_moe,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
+    "granitemoehybrid": granite.granite_hybrid,
+    "lfm2": lfm.lfm2,
+    "lfm2_moe": lfm.lfm2_moe,
     "llama": llama.llama,
-    "mistral": llama.mistral,
-    "mixtral": llama.mixtral,
+    "minimax_m2": minimax.minimax_m2,
+    "ministral3": mistral.ministral3,
+    "mistral": mistral.mistral,
+    "mistral4": mistral.mistral4,
+    "mixtral": mistral.mixtral,
+    "nemotron_h": nemotron.nemotron_h,
+    "olmo3": llama.olmo3,
+    "phi3": llama.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen.qwen3_5_moe,
     "qwen3_5_text": qwen.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen.qwen3_next,
+    "smollm3": llama.smollm3,
 }
 """By the `model_type` of config.json."""
+
+ALIASES = {"kimi_k2": "deepseek_v3"}
+"""Published types that transformers reads as another."""
+
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "kimi_k25": "deepseek_v3",
+    "lfm2_vl": "lfm2",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""Types whose `text_config` describes the model that is served, and its type if it names none."""

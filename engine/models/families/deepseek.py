@@ -7,22 +7,16 @@ from typing import Any
 from tailrace.engine.models.families import parts
 from tailrace.engine.models.layers.kind import Kind
 from tailrace.engine.models.layers.latent import IndexerSpec, LatentAttention
-from tailrace.engine.models.rope import read_rope
+from tailrace.engine.models.layers.router import Router
+from tailrace.engine.models.rope import Rope, read_rope
 from tailrace.engine.models.spec import ModelSpec, Predictor
-from tailrace.kernels.interface import Routing
 
 
 def _with_experts(config: Any, attention: Kind, layers: Sequence[Kind] | None = None) -> ModelSpec:
     """`attention` is the MTP layer's, and every layer's unless `layers` lists theirs."""
     parts.only(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
-    routing = Routing(
-        sigmoid=True,
-        normalized=bool(config.norm_topk_prob),
-        scale=config.routed_scaling_factor,
-        groups=config.n_group,
-        kept_groups=config.topk_group,
-    )
-    experts = parts.mixture(config, routing)
+    bias = ("mlp.gate.e_score_correction_bias",)
+    experts = parts.mixture(config, Router(parts.grouped_routing(config, True), choice_bias=bias))
     if attention.searches:
         sparse = parts.by_layer(config, "mlp_layer_types", "sparse", "dense")
     else:
@@ -37,9 +31,11 @@ def glm4_moe(config: Any) -> ModelSpec:
     return _with_experts(config, attention)
 
 
-def latent_attention(config: Any, indexer: IndexerSpec | None = None) -> LatentAttention:
+def latent_attention(
+    config: Any, indexer: IndexerSpec | None = None, rope: Rope | None = None
+) -> LatentAttention:
     plain, rotary = config.qk_nope_head_dim, config.qk_rope_head_dim
-    rope = read_rope(config, rotary)
+    rope = rope or read_rope(config, rotary)
     return LatentAttention(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,

@@ -5,23 +5,8 @@ from typing import Any
 
 from tailrace.engine.models.families import parts
 from tailrace.engine.models.layers.attention import Attention
-from tailrace.engine.models.layers.kind import Kind
-from tailrace.engine.models.layers.mixture import ExpertNames
-from tailrace.engine.models.spec import ModelSpec
-from tailrace.kernels.interface import Routing
-
-GRANITE_EXPERTS = ExpertNames(
-    router="block_sparse_moe.router.layer",
-    expand=("block_sparse_moe.input_linear",),
-    reduce="block_sparse_moe.output_linear",
-    fused_router="block_sparse_moe.router",
-    fused="block_sparse_moe.experts",
-)
-MIXTRAL_EXPERTS = ExpertNames(
-    router="block_sparse_moe.gate",
-    expand=("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
-    reduce="block_sparse_moe.experts.{}.w2",
-)
+from tailrace.engine.models.rope import read_rope
+from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec
 
 
 def llama(config: Any) -> ModelSpec:
@@ -29,38 +14,40 @@ def llama(config: Any) -> ModelSpec:
     return parts.decoder(config, attention, parts.mlp(config, bias=config.mlp_bias))
 
 
-def _mistral_attention(config: Any) -> Attention | list[Attention]:
-    attention = parts.attention(config)
-    if getattr(config, "layer_types", None):
-        return parts.windowed(config, attention)
-    return replace(attention, window=config.sliding_window)
+def phi3(config: Any) -> ModelSpec:
+    parts.only(config, attention_bias=False, mlp_bias=False, lm_head_bias=False)
+    attention = parts.attention(
+        config, partial_rope=True, qkv=("self_attn.qkv_proj",), window=config.sliding_window
+    )
+    return parts.decoder(config, attention, parts.mlp(config, expand=("gate_up_proj",)))
 
 
-def mistral(config: Any) -> ModelSpec:
-    return parts.decoder(config, _mistral_attention(config), parts.mlp(config))
+def smollm3(config: Any) -> ModelSpec:
+    attentions = parts.windowed(config, parts.attention(config, **parts.biased(config)))
+    # Despite its name, `no_rope_layers` has a 1 for each layer that has a rope.
+    if len(rotates := config.no_rope_layers) < len(attentions):
+        raise ValueError(
+            f"no_rope_layers must have a 0 or a 1 for each of {len(attentions)} layers"
+        )
+    attentions = [a if rotates[i] else replace(a, rope=None) for i, a in enumerate(attentions)]
+    return parts.decoder(config, attentions, parts.mlp(config, bias=config.mlp_bias))
 
 
-def mixtral(config: Any) -> ModelSpec:
-    experts = parts.mixture(config, Routing(), MIXTRAL_EXPERTS)
-    return parts.decoder(config, _mistral_attention(config), experts)
+def olmo3(config: Any) -> ModelSpec:
+    """Its norms follow the sublayers, and none precedes them."""
 
+    def attention(layer_type: str) -> Attention:
+        return parts.attention(
+            config,
+            rope=read_rope(config, parts.head_dim(config), layer_type=layer_type),
+            norms=parts.QUERY_KEY_NORMS,
+            norms_span_heads=True,
+            **parts.biased(config),
+        )
 
-def granite_multipliers(config: Any) -> dict[str, float]:
-    return {
-        "embedding_scale": config.embedding_multiplier,
-        "delta_scale": config.residual_multiplier,
-        "logit_scale": 1 / parts.divisor(config, "logits_scaling"),
-    }
-
-
-def _granite(config: Any, feed_forward: Kind) -> ModelSpec:
-    attention = parts.attention(config, scale=config.attention_multiplier, **parts.biased(config))
-    return parts.decoder(config, attention, feed_forward, **granite_multipliers(config))
-
-
-def granite(config: Any) -> ModelSpec:
-    return _granite(config, parts.mlp(config, bias=config.mlp_bias))
-
-
-def granite_moe(config: Any) -> ModelSpec:
-    return _granite(config, parts.mixture(config, Routing(), GRANITE_EXPERTS))
+    mlp = BlockSpec(None, parts.mlp(config), "post_feedforward_layernorm")
+    layers = [
+        LayerSpec((BlockSpec(None, each, "post_attention_layernorm"), mlp))
+        for each in parts.by_layer_type(config, attention)
+    ]
+    return parts.model(config, layers)

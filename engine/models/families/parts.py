@@ -1,14 +1,16 @@
 """Reads the parts that most families share from a transformers config."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tailrace.engine.errors import StartupError
 from tailrace.engine.models.layers.attention import Attention
 from tailrace.engine.models.layers.kind import Kind
-from tailrace.engine.models.layers.mixture import ExpertNames, Mixture
+from tailrace.engine.models.layers.mixture import Mixture
 from tailrace.engine.models.layers.mlp import Mlp
+from tailrace.engine.models.layers.router import Router
 from tailrace.engine.models.packing import NormStyle
 from tailrace.engine.models.rope import Rope, read_rope
 from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec
@@ -52,9 +54,21 @@ def by_layer(config: Any, name: str, yes: str, no: str) -> list[bool]:
     return [kind == yes for kind in kinds[:count]]
 
 
+def step_limits(config: Any) -> tuple[float, float]:
+    """The range of a Mamba-2 layer's time steps."""
+    limits = config.time_step_limit or (0.0, math.inf)
+    if len(limits) != 2 or not limits[0] <= limits[1]:
+        raise ValueError("its time_step_limit must be a least and a greatest step")
+    return float(limits[0]), float(limits[1])
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
 def attention(config: Any, partial_rope: bool = False, **options: Any) -> Attention:
     """Llama's attention, with `options` in place of its fields."""
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    dim = head_dim(config)
     fields = {
         "hidden": config.hidden_size,
         "heads": config.num_attention_heads,
@@ -78,24 +92,56 @@ def windowed(config: Any, kind: Attention) -> list[Attention]:
     return [replace(kind, window=config.sliding_window if each else None) for each in sliding]
 
 
+def by_layer_type(config: Any, attention_of: Callable[[str], Attention]) -> list[Attention]:
+    """Like `windowed`, for families whose two types of layer differ in more than the window."""
+    sliding = by_layer(config, "layer_types", "sliding_attention", "full_attention")
+    kinds = {
+        each: replace(attention_of("sliding_attention"), window=config.sliding_window)
+        if each
+        else attention_of("full_attention")
+        for each in set(sliding)
+    }
+    return [kinds[each] for each in sliding]
+
+
 def mlp(config: Any, **options: Any) -> Mlp:
-    fields = {"hidden": config.hidden_size, "intermediate": config.intermediate_size}
+    fields = {"hidden": config.hidden_size}
+    if "intermediate" not in options:
+        fields["intermediate"] = config.intermediate_size
     if "activation" not in options:
         fields["activation"] = activation(config.hidden_act)
     return Mlp(**fields | options)
 
 
-def mixture(config: Any, routing: Routing, names: ExpertNames | None = None) -> Mixture:
-    width = getattr(config, "moe_intermediate_size", config.intermediate_size)
+def mixture(config: Any, router: Router, **options: Any) -> Mixture:
+    """Gated experts, and DeepSeek's shared ones, with `options` in place of the fields."""
+    width = getattr(config, "moe_intermediate_size", None)
+    if width is None:
+        width = config.intermediate_size
     count = getattr(config, "num_local_experts", None)
     if count is None:
         count = config.num_experts
-    kind = activation(config.hidden_act)
+    kind = activation(getattr(config, "hidden_act", "silu"))
     shape = ExpertShape(count, config.num_experts_per_tok, config.hidden_size, width, kind)
-    shared = None
+    fields = {"hidden": config.hidden_size, "shape": shape, "router": router}
     if size := width * getattr(config, "n_shared_experts", 0):
-        shared = mlp(config, intermediate=size, module="mlp.shared_experts", among_experts=True)
-    return Mixture(shape=shape, routing=routing, names=names or ExpertNames(), shared=shared)
+        fields["shared"] = shared_expert(config, size, "mlp.shared_experts")
+    return Mixture(**fields | options)
+
+
+def shared_expert(config: Any, width: int, module: str, **options: Any) -> Mlp:
+    return mlp(config, intermediate=width, module=module, among_experts=True, **options)
+
+
+def grouped_routing(config: Any, sigmoid: bool) -> Routing:
+    """DeepSeek's rule, from the fields that its followers also have."""
+    return Routing(
+        sigmoid=sigmoid,
+        normalized=bool(config.norm_topk_prob),
+        scale=config.routed_scaling_factor,
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+    )
 
 
 def mixed(config: Any, experts: Mixture, sparse: Iterable[bool]) -> list[Kind]:

@@ -1,10 +1,14 @@
 """The Qwen families."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tailrace.engine.models.families import parts
 from tailrace.engine.models.layers.attention import Attention
 from tailrace.engine.models.layers.delta_net import DeltaNet
+from tailrace.engine.models.layers.kind import Kind
+from tailrace.engine.models.layers.mixture import Mixture
+from tailrace.engine.models.layers.router import Router
 from tailrace.engine.models.packing import NormStyle
 from tailrace.engine.models.spec import ModelSpec, Predictor
 from tailrace.kernels.interface import Routing
@@ -24,17 +28,21 @@ def qwen3(config: Any) -> ModelSpec:
     return parts.decoder(config, attentions, parts.mlp(config))
 
 
-def qwen3_moe(config: Any) -> ModelSpec:
+def _sparse_layers(config: Any) -> list[bool]:
     step, layers = parts.divisor(config, "decoder_sparse_step"), range(config.num_hidden_layers)
-    sparse = (i not in config.mlp_only_layers and (i + 1) % step == 0 for i in layers)
-    experts = parts.mixture(config, Routing(normalized=config.norm_topk_prob))
+    return [i not in config.mlp_only_layers and (i + 1) % step == 0 for i in layers]
+
+
+def qwen3_moe(config: Any) -> ModelSpec:
+    experts = parts.mixture(config, Router(Routing(normalized=config.norm_topk_prob)))
     attention = _normed_attention(config, window=config.sliding_window)
-    return parts.decoder(config, attention, parts.mixed(config, experts, sparse))
+    return parts.decoder(config, attention, parts.mixed(config, experts, _sparse_layers(config)))
 
 
-def qwen3_5(config: Any) -> ModelSpec:
-    parts.only(config, hidden_act="silu")
-    attention, mlp = _normed_attention(config, partial_rope=True, gated=True), parts.mlp(config)
+def _hybrid(config: Any, mlps: Sequence[Kind], grouped: bool = False) -> ModelSpec:
+    """Delta nets and gated attention. The MTP layer has the first layer's kind of MLP."""
+    parts.only(config, hidden_act="silu", attn_output_gate=True, mtp_use_dedicated_embeddings=False)
+    attention = _normed_attention(config, partial_rope=True, gated=True)
     delta_net = DeltaNet(
         hidden=config.hidden_size,
         key_heads=config.linear_num_key_heads,
@@ -42,16 +50,42 @@ def qwen3_5(config: Any) -> ModelSpec:
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
         taps=config.linear_conv_kernel_dim,
+        grouped=grouped,
     )
     recurrent = parts.by_layer(config, "layer_types", "linear_attention", "full_attention")
-    mtp = Predictor(
-        parts.layer(attention, mlp),
-        root="mtp",
-        merge="fc",
-        token_norm="pre_fc_norm_embedding",
-        state_norm="pre_fc_norm_hidden",
-        final_norm="norm",
-    )
     mixers = [delta_net if each else attention for each in recurrent]
+    mtp = None
+    if mlps:
+        mtp = Predictor(
+            parts.layer(attention, mlps[0]),
+            root="mtp",
+            merge="fc",
+            token_norm="pre_fc_norm_embedding",
+            state_norm="pre_fc_norm_hidden",
+            final_norm="norm",
+        )
     norms = NormStyle(config.rms_norm_eps, offset=1.0)
-    return parts.decoder(config, mixers, mlp, norms=norms, mtp=mtp)
+    return parts.decoder(config, mixers, mlps, norms=norms, mtp=mtp)
+
+
+def _with_gated_shared_expert(config: Any, routing: Routing) -> Mixture:
+    width = config.shared_expert_intermediate_size
+    shared = parts.shared_expert(config, width, "mlp.shared_expert")
+    return parts.mixture(
+        config, Router(routing), shared=shared, shared_gate="mlp.shared_expert_gate"
+    )
+
+
+def qwen3_next(config: Any) -> ModelSpec:
+    experts = _with_gated_shared_expert(config, Routing(normalized=config.norm_topk_prob))
+    return _hybrid(config, parts.mixed(config, experts, _sparse_layers(config)), grouped=True)
+
+
+def qwen3_5(config: Any) -> ModelSpec:
+    return _hybrid(config, [parts.mlp(config)] * config.num_hidden_layers)
+
+
+def qwen3_5_moe(config: Any) -> ModelSpec:
+    parts.only(config, norm_topk_prob=True, mlp_only_layers=[])
+    experts = _with_gated_shared_expert(config, Routing())
+    return _hybrid(config, [experts] * config.num_hidden_layers)

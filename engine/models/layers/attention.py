@@ -116,7 +116,10 @@ class Attention(Kind):
         if not self.gated and order.equal(torch.arange(dim)):
             return qkv, None
         queries, rest = torch.arange(len(qkv.weight)).tensor_split([len(own) * each])
-        queries, (keys, values) = queries.view(len(own), each), rest.view(2, -1, dim)
+        queries, (keys, values) = (
+            queries.view(len(own), each),
+            rest.view(2, len(rest) // (2 * dim), dim),
+        )
         chosen = torch.cat([queries[:, order], keys[:, order], values]).flatten()
         return qkv[chosen], qkv[queries[:, dim:].flatten()] if self.gated else None
 

@@ -67,6 +67,11 @@ class Kind(ABC):
         return ()
 
     @property
+    def uncodable(self) -> str | None:
+        """What it has, if anything, that a package would have to code and can't."""
+        return None
+
+    @property
     def routed(self) -> ExpertShape | None:
         """Its routed experts, if it has any."""
         return None

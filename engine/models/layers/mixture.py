@@ -1,8 +1,7 @@
 """A mixture of experts: a router, the routed experts and an optional shared expert."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,39 +9,39 @@ from torch import Tensor
 
 from tailrace.engine.models.activations import Activations, Buffers, named
 from tailrace.engine.models.coded import CodedMlp
+from tailrace.engine.models.layers.expert_weights import ExpertNames, ExpertReader
 from tailrace.engine.models.layers.kind import Kind, Parameters, small_sizes
-from tailrace.engine.models.layers.mlp import Mlp, PlainMlp
-from tailrace.engine.models.packing import ALL, Packer, chosen_rows
-from tailrace.engine.models.shard import Shard, scaled
+from tailrace.engine.models.layers.mlp import Mlp, PlainMlp, uncodable
+from tailrace.engine.models.layers.router import LoadedRouter, Router
+from tailrace.engine.models.packing import Packer
+from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.sources import Linear, MlpSource
 from tailrace.engine.models.sublayer import Sublayer
-from tailrace.kernels.interface import Batch, CodedCall, ExpertShape, Kernels, Routing, Size
+from tailrace.kernels.interface import Batch, CodedCall, ExpertShape, Kernels, Norm, Size
 
 
 @dataclass(frozen=True, slots=True)
-class ExpertNames:
-    """Module names of a mixture of experts, within a layer.
+class LatentSpace:
+    """The projections into and out of a narrower space, in which the routed experts work."""
 
-    `{}` stands for an expert's number. Without it, one tensor holds all the experts.
-    """
-
-    router: str = "mlp.gate"
-    expand: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj")
-    reduce: str = "mlp.experts.{}.down_proj"
-    # transformers has other names in memory, and can save those. Its module of experts holds two
-    # tensors for them all, `gate_up_proj` and `down_proj`.
-    fused_router: str = "mlp.gate"
-    fused: str = "mlp.experts"
+    into: str
+    out_of: str
+    bias: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Mixture(Kind):
     """Each token takes a few of many MLPs, which a router chooses."""
 
-    shape: ExpertShape
-    routing: Routing  # With sigmoid scores, the checkpoint's correction bias is filled in.
+    hidden: int
+    shape: ExpertShape  # With a `latent` space, its `hidden` is that space's width.
+    router: Router
     names: ExpertNames = field(default_factory=ExpertNames)
     shared: Mlp | None = None  # The expert that every token takes.
+    shared_gate: str | None = None  # The sigmoid of its one output multiplies the shared expert's.
+    # The routed experts' input may pass through one of these two.
+    norm: str | None = None
+    latent: LatentSpace | None = None
 
     @property
     def routed(self) -> ExpertShape:
@@ -50,97 +49,115 @@ class Mixture(Kind):
 
     @property
     def exact(self) -> tuple[str, ...]:
-        return self.names.router, self.names.fused_router
+        return *self.router.names, *filter(None, [self.shared_gate])
 
     @property
     def sizes(self) -> dict[Size, int]:
         return {"experts": self.shape.count}
 
+    @property
+    def uncodable(self) -> str | None:
+        return "clamped experts" if self.shape.clamp else uncodable(self.shape.activation)
+
     def faults(self) -> Iterator[str]:
-        yield from small_sizes(shape := self.shape, self.routing, self.shared)
-        groups, kept = self.routing.groups, self.routing.kept_groups
-        if shape.count % groups or kept > groups or (kept < groups and shape.count < 2 * groups):
-            yield f"it can't keep {kept} of {groups} equal groups of its {shape.count} experts"
-        if shape.active > (offered := shape.count // groups * kept):
-            yield f"each token takes {shape.active} experts, but has only {offered} to choose from"
+        yield from small_sizes(self.shape, self.shared)
+        yield from self.router.faults(self.shape)
 
     def buffers(self, shard: Shard) -> Buffers:
-        buffers = named(torch.float32, routed=self.shape.count, weights=self.shape.active)
-        buffers += named(torch.int32, choices=self.shape.active)
+        buffers = self.router.buffers(self.shape, self.hidden)
+        if self.norm or self.latent:
+            buffers += named(expert_input=self.shape.hidden)
+        if self.latent:
+            buffers += named(expert_output=self.shape.hidden, widened=self.hidden)
+        if self.shared_gate:
+            buffers += named(torch.float32, shared_gate=1)
         return buffers + (self.shared.buffers(shard) if self.shared else ())
 
     def parameters(self, shard: Shard) -> Parameters:
         shape = self.shape
         channels = len(shard.experts(shape.count)) * len(shard.expert_channels(shape.intermediate))
-        own = Parameters((2 + shape.gated) * shape.hidden * channels, shape.count * shape.hidden)
+        outputs = shape.count + bool(self.shared_gate) + 2 * shape.hidden * bool(self.latent)
+        own = Parameters((2 + shape.gated) * shape.hidden * channels, outputs * self.hidden)
         return own + (self.shared.parameters(shard) if self.shared else Parameters())
 
     def load(self, at: Packer) -> Sublayer:
-        names, shape, routing = self.names, self.shape, self.routing
-        found = names.fused_router if f"{names.fused_router}.weight" in at else names.router
-        router = at.pack(at.linear(found, shape.count, shape.hidden), exact=True)
-        if routing.sigmoid:
-            bias = at.vector(f"{found}.e_score_correction_bias", shape.count)
-            routing = replace(routing, bias=bias)
+        shape, hidden = self.shape, self.hidden
+        router = self.router.load(at, shape.count, hidden)
         own = at.shard.experts(shape.count), at.shard.expert_channels(shape.intermediate)
-        read = partial(self._read, at, *own)
-        source = MlpSource(f"{at.at}mlp.experts", shape, True, False, read, *own)
+        reader = ExpertReader(at, self.names, shape, *own)
+        source = MlpSource(f"{at.at}mlp.experts", shape, shape.gated, False, reader.matrices, *own)
         experts: object
         if at.coder:
             experts = at.coded(source)
         else:
-            pairs = ((expand.weight, reduce.weight) for expand, reduce in read())
-            experts = at.kernels.pack_experts(source.own_shape, pairs, int8=at.int8)
+            pairs = ((expand.weight, reduce.weight) for expand, reduce in reader.matrices())
+            biases = reader.biases()
+            experts = at.kernels.pack_experts(source.own_shape, pairs, int8=at.int8, biases=biases)
         if not self.shared:
             at.require_absent("mlp.shared_experts.down_proj.weight")
-        shared = self.shared.load_own(at) if self.shared else None
-        return at.dispatched(Experts(self.buffers(at.shard), router, routing, experts, shared))
+        gate = at.linear(self.shared_gate, 1, hidden) if self.shared_gate else None
+        loaded = Experts(
+            buffers=self.buffers(at.shard),
+            router=router,
+            experts=experts,
+            shared=self.shared.load_own(at) if self.shared else None,
+            shared_gate=at.pack(gate, exact=True) if gate else None,
+            norm=at.norm(self.norm, hidden) if self.norm else None,
+            latent=self._load_latent(at, self.latent, reader.channels) if self.latent else None,
+        )
+        return at.dispatched(loaded)
 
-    def _read(self, at: Packer, experts: range, channels: range) -> Iterator[tuple[Linear, Linear]]:
-        names, shape, dtype, own = self.names, self.shape, at.files.dtype, scaled(channels)
-        count, hidden, width = shape.count, shape.hidden, shape.intermediate
-        stacked = f"{names.fused}.gate_up_proj", f"{names.fused}.down_proj"
-        if not (fused := stacked[0] in at):
-            stacked = f"{names.expand[0]}.weight", f"{names.reduce}.weight"
-        for expert in experts:
-            if "{}" in names.reduce and not fused:
-                parts = [name.format(expert) for name in names.expand]
-                expand = at.joined(parts, [width] * 2, hidden, False, [own] * 2).weight
-                reduce = at.linear(names.reduce.format(expert), hidden, width, columns=own).weight
-            else:
-                one, rows = slice(expert, expert + 1), chosen_rows([width] * 2, [own] * 2)
-                (expand,) = at.read(stacked[0], count, 2 * width, hidden, part=(one, rows))
-                (reduce,) = at.read(stacked[1], count, hidden, width, part=(one, ALL, own))
-            yield Linear(expand.to(dtype)), Linear(reduce.to(dtype))
+    def _load_latent(self, at: Packer, space: LatentSpace, own: range) -> tuple[object, object]:
+        """Ranks that divide the channels each widen a partial sum, so only one adds the bias."""
+        into = at.linear(space.into, self.shape.hidden, self.hidden, space.bias)
+        out_of = at.linear(space.out_of, self.hidden, self.shape.hidden, space.bias)
+        return at.pack(into), at.pack(Linear(out_of.weight) if own.start else out_of)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Experts:
-    """A loaded mixture. Under expert parallelism, tokens travel between `route` and `mix`."""
+    """A loaded mixture. Under expert parallelism, tokens travel before and after `mix`."""
 
     buffers: Buffers
-    router: object
-    routing: Routing
+    router: LoadedRouter
     experts: object  # Or a CodedMlp.
     shared: PlainMlp | CodedMlp | None
+    shared_gate: object | None
+    norm: Norm | None
+    latent: tuple[object, object] | None
 
     def run(self, k: Kernels[Any, Any], x: Activations, caches: object, batch: Batch) -> tuple[()]:
-        choices, weights = self.route(k, x, batch.in_prompt)
-        self.mix(k, x.delta, x.normed, choices, weights, self.shared is not None, batch.in_prompt)
+        b, (inputs, out) = x.view(self.buffers), self.ends(x)
+        self.route(k, x, batch.in_prompt)
+        self.mix(k, out, inputs, b.choices, b.weights, self.adds, batch.in_prompt)
+        self.finish(k, x)
         return ()
 
-    def route(
-        self, k: Kernels[Any, Any], x: Activations, in_prompt: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns each token's experts and their weights, and runs the shared expert."""
+    def ends(self, x: Activations) -> tuple[Tensor, Tensor]:
+        """The buffers that the routed experts read and write."""
         b = x.view(self.buffers)
-        k.linear(b.routed, x.normed, self.router)
-        k.route(b.choices, b.weights, b.routed, self.routing)
+        inputs = b.expert_input if self.norm or self.latent else x.normed
+        return inputs, b.expert_output if self.latent else x.delta
+
+    @property
+    def adds(self) -> bool:
+        """Whether the routed experts' buffer already holds the shared expert's output."""
+        return self.shared is not None and not self.latent
+
+    def route(self, k: Kernels[Any, Any], x: Activations, in_prompt: Tensor | None) -> None:
+        """Does all that precedes the routed experts, and runs the shared expert."""
+        self.router.run(k, b := x.view(self.buffers), x.normed)
         if isinstance(self.shared, PlainMlp):
             self.shared.run(k, x, None, None)
         elif self.shared:
             self.shared.mix(k, x.delta, x.normed, CodedCall(False, in_prompt=in_prompt))
-        return b.choices, b.weights
+        if self.shared_gate is not None:
+            k.linear(b.shared_gate, x.normed, self.shared_gate)
+            k.gate(x.delta, x.delta, b.shared_gate, "sigmoid")
+        if self.norm:
+            k.norm(b.expert_input, x.normed, None, self.norm)
+        elif self.latent:
+            k.linear(b.expert_input, x.normed, self.latent[0])
 
     def mix(
         self,
@@ -156,3 +173,10 @@ class Experts:
             self.experts.mix(k, out, x, CodedCall(False, choices, weights, add, in_prompt))
         else:
             k.mix(out, x, self.experts, choices, weights, add)
+
+    def finish(self, k: Kernels[Any, Any], x: Activations) -> None:
+        """Brings the routed experts' sum out of their latent space, if they have one."""
+        if self.latent:
+            b = x.view(self.buffers)
+            k.linear(b.widened, b.expert_output, self.latent[1])
+            k.add(x.delta, *((x.delta, b.widened) if self.shared else (b.widened, None)))

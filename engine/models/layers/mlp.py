@@ -11,7 +11,12 @@ from tailrace.engine.models.packing import Packer
 from tailrace.engine.models.shard import Shard, scaled
 from tailrace.engine.models.sources import Linear, MlpSource
 from tailrace.engine.models.sublayer import Sublayer
-from tailrace.kernels.interface import Activation, Batch, ExpertShape, Kernels
+from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, ExpertShape, Kernels
+
+
+def uncodable(activation: Activation) -> str | None:
+    """The coded kernels have only the activations that are built on a sigmoid."""
+    return None if activation in SIGMOID_TERMS else f"MLPs with the activation {activation}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +35,10 @@ class Mlp(Kind):
     # passes through them.
     codable: bool = True
     among_experts: bool = False  # It is a shared expert, and is sharded like the routed ones.
+
+    @property
+    def uncodable(self) -> str | None:
+        return uncodable(self.activation)
 
     def channels(self, shard: Shard) -> range:
         if self.among_experts:

@@ -4,21 +4,26 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.checkpoints import KINDS, VOCAB, save_tiny
 from tests.support.engines import Driver, request, scorer
 from tests.support.kernel_sets import matrix
-from tests.support.oracles import Choices, FullPrecisionKernels, HalfPrecisionCache, divergences
+from tests.support.oracles import (
+    Choices,
+    FullPrecisionKernels,
+    HalfPrecisionCache,
+    divergences,
+    load_oracle,
+)
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=200)
-CHOOSING = [kind for kind, (_, fields) in KINDS.items() if "num_experts_per_tok" in fields]
+ONE_OF_EACH = [kind for kind in KINDS if not kind.startswith(("rope-", "llama-", "gpt2-"))]
 
 
 def assert_matches_transformers(folder, kernels):
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = load_oracle(folder)
     choices = Choices(kernels)
     ours = scorer(folder, kernels)(TOKENS)
     with choices.favoured():
@@ -43,7 +48,7 @@ def test_the_reference_kernels_match_transformers(tiny, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_with_a_float32_cache_every_logit_matches_transformers(tiny, kind):
     with torch.no_grad():
-        exact = AutoModelForCausalLM.from_pretrained(tiny(kind))(torch.tensor([TOKENS])).logits[0]
+        exact = load_oracle(tiny(kind))(torch.tensor([TOKENS])).logits[0]
     ours = scorer(tiny(kind), FullPrecisionKernels())(TOKENS)
     torch.testing.assert_close(ours, exact, atol=2e-4, rtol=0)
 
@@ -61,7 +66,7 @@ def test_sharded_16_bit_checkpoints_match_transformers(tmp_path, set_name, kind,
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granitemoe", "deepseek-v3", "glm5"])
 def test_greedy_generation_matches_transformers(tiny, kind):
     asked = request(1, prompt=45, max_tokens=40)
-    oracle = AutoModelForCausalLM.from_pretrained(tiny(kind))
+    oracle = load_oracle(tiny(kind))
     prompt = torch.tensor([asked.prompt])
     expected = oracle.generate(
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=40, eos_token_id=None
@@ -72,11 +77,11 @@ def test_greedy_generation_matches_transformers(tiny, kind):
     assert tokens == expected[0, 45:].tolist()
 
 
-@pytest.mark.parametrize(("set_name", "kind"), matrix(CHOOSING, ["deepseek-v3"]))
+@pytest.mark.parametrize(("set_name", "kind"), matrix(ONE_OF_EACH, ["deepseek-v3"]))
 def test_int8_stays_near_transformers(tiny, set_name, kind):
     choices = Choices(kernels := CpuKernels(set_name, 3))
     ours = scorer(tiny(kind), kernels, int8=True)(TOKENS)
-    oracle = AutoModelForCausalLM.from_pretrained(tiny(kind))
+    oracle = load_oracle(tiny(kind))
     with choices.favoured(near=0.5):
         exact = oracle(torch.tensor([TOKENS])).logits[0]
     assert 1e-5 < divergences(exact, ours).mean() < 0.005

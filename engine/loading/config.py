@@ -1,0 +1,126 @@
+"""Turns a config.json into a `ModelSpec`, or refuses it. A multimodal one gives its text model."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.models.families import ALIASES, FAMILIES, MULTIMODAL
+from tailrace.engine.models.spec import ModelSpec
+
+# A multimodal config may have these at either level.
+_INHERITED = "dtype", "torch_dtype", "quantization_config", "bos_token_id", "pad_token_id"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelConfig:
+    """All that the engine takes from a config.json."""
+
+    family: str  # The file's own `model_type`.
+    text: Any  # transformers' config of the text model.
+    spec: ModelSpec
+    end_tokens: list[int]
+    fp8_block: tuple[int, int] | None
+
+
+def read_config(raw: dict[str, Any], path: Path, model: str) -> ModelConfig:
+    """`raw` is the content of the file at `path`, and `model` is the name that the user gave."""
+    family = raw.get("model_type")
+    multimodal = isinstance(family, str) and family in MULTIMODAL
+    fields = _text_fields(raw, path) if multimodal else dict(raw)
+    text_type = _supported(fields.pop("model_type", None), path)
+    # Not the config class's default, which is another model's token.
+    levels = (token_ids(level.get("eos_token_id"), path) for level in (fields, raw))
+    ids = list(dict.fromkeys(token for level in levels for token in level))
+    fields["eos_token_id"] = ids[0] if len(ids) == 1 else ids or None
+    fp8_block = _fp8_block(fields.pop("quantization_config", None), model)
+    for name in map(str, raw.get("architectures") or ()):
+        if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
+            raise StartupError(f"{path} describes a {name}, which does not generate text")
+    if fields.get("is_causal") is False:
+        raise StartupError(f"{path} has is_causal false, so its model does not generate text")
+    if fields.get("per_layer_config") and not text_type.startswith("gemma4"):
+        raise StartupError(f"{path} has a per_layer_config, which {text_type} is not served with")
+    try:
+        text = transformers.AutoConfig.for_model(text_type, **_with_infinities(fields))
+        spec = FAMILIES[text_type](text)
+        for fault in spec.faults():
+            raise StartupError(f"{path} is not valid: {fault}")
+    except StartupError:
+        raise
+    except Exception as error:  # transformers' validators raise many kinds.
+        raise StartupError(f"{path} is not valid: {one_line(error)}") from None
+    return ModelConfig(str(family), text, spec, ids, fp8_block)
+
+
+def token_ids(given: object, path: Path) -> list[int]:
+    """Reads an `eos_token_id`. Some files write a number as "2" or 2.0."""
+    items = given if isinstance(given, list) else [given]
+    texts = [str(item).removesuffix(".0") for item in items if item is not None]
+    if not all(re.fullmatch("-?[0-9]{1,18}", text) for text in texts):
+        raise StartupError(
+            f"eos_token_id in {path} is {json.dumps(given)[:80]}, but must be a token's id or a "
+            "list of ids"
+        )
+    return [int(text) for text in texts]
+
+
+def _text_fields(raw: dict[str, Any], path: Path) -> dict[str, Any]:
+    if not isinstance(inner := raw.get("text_config"), dict):
+        raise StartupError(f"{path} describes a {raw['model_type']}, but has no text_config")
+    fields = {"model_type": MULTIMODAL[raw["model_type"]]} | inner
+    fields |= {name: raw[name] for name in _INHERITED if name in raw and inner.get(name) is None}
+    # transformers writes its default at the level that it does not read. Taking the tie if either
+    # level has it is safe, since a head that the checkpoint does hold is always used.
+    if (tied := raw.get("tie_word_embeddings")) is not None:
+        fields["tie_word_embeddings"] = tied or inner.get("tie_word_embeddings") or False
+    return fields
+
+
+def _supported(given: object, path: Path) -> str:
+    if given == "deepseek_v4":
+        raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
+    if not isinstance(given, str) or (family := ALIASES.get(given, given)) not in FAMILIES:
+        raise StartupError(
+            f"architecture {given!r} (model_type in {path}) is not supported; "
+            f"these are: {', '.join(sorted([*FAMILIES, *ALIASES, *MULTIMODAL]))}"
+        )
+    if family not in transformers.CONFIG_MAPPING:
+        raise StartupError(
+            f"transformers {transformers.__version__} can't read a {family} config; upgrade it"
+        )
+    return family
+
+
+def _with_infinities(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes one as {"__float__": "Infinity"}."""
+    match value:
+        case {"__float__": str(text)}:
+            return float(text)
+        case dict():
+            return {key: _with_infinities(item) for key, item in value.items()}
+        case list():
+            return [_with_infinities(item) for item in value]
+    return value
+
+
+def _fp8_block(quantization: object, model: str) -> tuple[int, int] | None:
+    """The size of FP8 weights' scaled blocks. Any other quantization is refused."""
+    method = ""
+    match quantization:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            min(rows, columns) > 0
+        ):
+            return rows, columns
+        case {"quant_method": str(name)}:
+            method = f" as {name[:40]!r}"
+    if quantization:
+        raise StartupError(
+            f"{model} is already quantized{method}, and not as block-scaled FP8; "
+            "serve an unquantized copy, with --weights int8"
+        )
+    return None
