@@ -148,6 +148,14 @@ def test_rejected_drafts_leave_no_trace(kernels, layer, together):
 
 
 @layers
+def test_another_kernel_set_can_continue_from_a_state(kernels, layer):
+    """Prefill and decode workers may have different processors."""
+    requests = Requests(CpuKernels("portable", 1), layer).run(RAGGED[:2])
+    requests.kernels = kernels
+    assert_close(requests.run(RAGGED[2:]).outputs, Requests(kernels, layer).run(RAGGED).outputs)
+
+
+@layers
 def test_padding_gets_zeros_and_changes_no_state(kernels, layer):
     requests = Requests(kernels, layer)
     requests.outputs[0, 0] = 1

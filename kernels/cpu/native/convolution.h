@@ -16,17 +16,18 @@ void convolve_token(float* out, const float* const* inputs, Strided weight, cons
                     int count, bool silu) {
   const float* from[Taps];
   std::copy_n(inputs, Taps, from);
-  for (int i = 0; i < count; i += kLanes) {
-    const int left = count - i;
-    f32v sum = bias ? load_some(bias + i, left) : f32v{};
-    const auto add_taps = [&](int lanes) __attribute__((always_inline)) {
-      UNROLLED_FOR (int tap = 0; tap < Taps; ++tap)
-        sum = fma(load_some(from[tap] + i, lanes), load_some(weight[tap] + i, lanes), sum);
-    };
-    if (left >= kLanes) add_taps(kLanes);
-    else add_taps(left);
-    store_some(out + i, silu ? Activation{Function::swish}(sum) : sum, left);
-  }
+  const auto sum_taps = [&](int i, int lanes) __attribute__((always_inline)) {
+    f32v sum = bias ? load_some(bias + i, lanes) : f32v{};
+    UNROLLED_FOR (int tap = 0; tap < Taps; ++tap)
+      sum = fma(load_some(from[tap] + i, lanes), load_some(weight[tap] + i, lanes), sum);
+    store_some(out + i, sum, lanes);
+  };
+  const int whole = count / kLanes * kLanes;
+  for (int i = 0; i < whole; i += kLanes) sum_taps(i, kLanes);
+  if (whole < count) sum_taps(whole, count - whole);
+  // In one loop with the sums, too few of these long chains of instructions would overlap.
+  for (int i = 0; silu && i < count; i += kLanes)
+    store_some(out + i, Activation{Function::swish}(load_some(out + i, count - i)), count - i);
 }
 
 inline void convolve(Pool& pool, Strided out, Strided x, Strided state, int tokens,

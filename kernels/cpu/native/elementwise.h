@@ -31,13 +31,22 @@ struct Activation {
   float linear = 1, cubic = 0;
   float limit = kInfinity, shift = 0;  // As in Clamp, in kernels/interface.py.
 
-  ALWAYS_INLINE f32v operator()(f32v x) const {
-    if (function == Function::swish) [[likely]] {
-      const f32v slope = fma(x * x, splat(-kLog2E * cubic), splat(-kLog2E * linear));
-      return x / (1.f + exp2(min(x * slope, splat(100.f))));
-    }
-    if (function == Function::relu2) return max(f32v{}, x) * max(f32v{}, x);
-    return function == Function::sigmoid ? sigmoid(x) : x;
+  // Calls use(curve), where curve(x) applies the function. A loop inside `use` has no branch on it.
+  template <class Use>
+  ALWAYS_INLINE void with_curve(const Use& use) const {
+    if (function == Function::swish) [[likely]]
+      use([a = -kLog2E * linear, b = -kLog2E * cubic](f32v x) {
+        return x / (1.f + exp2(min(x * fma(x * x, splat(b), splat(a)), splat(100.f))));
+      });
+    else if (function == Function::relu2)
+      use([](f32v x) { return max(f32v{}, x) * max(f32v{}, x); });
+    else if (function == Function::sigmoid) use([](f32v x) { return sigmoid(x); });
+    else use([](f32v x) { return x; });
+  }
+
+  __attribute__((flatten)) ALWAYS_INLINE f32v operator()(f32v x) const {
+    with_curve([&](auto curve) { x = curve(x); });
+    return x;
   }
 
   ALWAYS_INLINE f32v gated(f32v gate, f32v up) const {
@@ -47,37 +56,43 @@ struct Activation {
   }
 };
 
-// out[row][i] = value(row, i, left), a vector at a time. `left` counts the columns from i on.
+// out[row][i] = value(row, i, left), a vector at a time. `left` lanes of it are used.
 template <class Value>
 void fill(Pool& pool, Strided out, int rows, int width, const Value& value) {
   // A smaller tile would take less time than handing it to another thread.
-  constexpr int kTileFloats = 8192;
+  constexpr int kTileFloats = 6144;
   if (!width) return;
   const int pieces = ceil_div(width, kTileFloats);
-  pool.run_rows(rows * pieces, std::max(1, kTileFloats / width), [&](int piece) {
-    // The stores can't alias local copies, so these stay in registers.
-    const Value own = value;
-    const int row = piece / pieces, begin = piece % pieces * kTileFloats;
-    float* to = out[row];
-    for (int i = begin, end = std::min(width, begin + kTileFloats); i < end; i += kLanes)
-      store_some(to + i, own(row, i, end - i), end - i);
-  });
+  pool.run_rows(
+      rows * pieces, ceil_div(kTileFloats, width), [&](int piece) __attribute__((flatten)) {
+        // The stores can't alias local copies, so these stay in registers.
+        const Value own = value;
+        const int row = piece / pieces, begin = piece % pieces * kTileFloats;
+        float* to = out[row];
+        const int end = std::min(width, begin + kTileFloats), whole = end / kLanes * kLanes;
+        for (int i = begin; i < whole; i += kLanes) store(to + i, own(row, i, kLanes));
+        if (whole < end) store_some(to + whole, own(row, whole, end - whole), end - whole);
+      });
 }
 
 inline void activate(Pool& pool, Strided out, Strided x, int rows, int width, bool gated,
                      Activation activation) {
-  fill(pool, out, rows, width, [=](int row, int i, int left) {
-    const f32v y = activation(load_some(x[row] + i, left));
-    return gated ? y * load_some(x[row] + width + i, left) : y;
+  activation.with_curve([&](auto curve) {
+    fill(pool, out, rows, width, [=](int row, int i, int left) {
+      const f32v y = curve(load_some(x[row] + i, left));
+      return gated ? y * load_some(x[row] + width + i, left) : y;
+    });
   });
 }
 
 // With `one_gate`, each row of `gates` has a single value.
 inline void gate(Pool& pool, Strided out, Strided x, Strided gates, int rows, int width,
                  bool one_gate, Activation activation) {
-  fill(pool, out, rows, width, [=](int row, int i, int left) {
-    return load_some(x[row] + i, left) *
-           activation(one_gate ? splat(*gates[row]) : load_some(gates[row] + i, left));
+  activation.with_curve([&](auto curve) {
+    fill(pool, out, rows, width, [=](int row, int i, int left) {
+      return load_some(x[row] + i, left) *
+             curve(one_gate ? splat(*gates[row]) : load_some(gates[row] + i, left));
+    });
   });
 }
 

@@ -67,7 +67,8 @@ inline void normalize(float* out, const float* x, int width, const float* weight
 inline void norm(Pool& pool, float* out, float* residual, const float* delta, float delta_scale,
                  float residual_scale, int rows, int width, const float* weight, const float* bias,
                  float eps, bool centered, bool normalizes) {
-  pool.run_rows(rows, kRowsPerTile, [&](int row) {
+  // A norm of each head has rows too short to be worth handing out a few at a time.
+  pool.run_rows(rows, std::max(kRowsPerTile, 2048 / width), [&](int row) {
     const int64_t start = int64_t{row} * width;
     float* x = residual + start;
     for (int i = 0; delta && i < width; i += kLanes) {
