@@ -64,9 +64,9 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
 
 
 def _recurrent_state(runner: Runner) -> list[torch.Tensor]:
-    """The per-row state of the check's rows, [rows, floats], if the model has any."""
-    rows = runner.caches.rows
-    return [] if rows is None else [rows[:_ROWS].view(torch.float32)]
+    """The check's rows of each per-row state. No other kind of state is float32."""
+    tensors = (state for state in runner.caches if isinstance(state, torch.Tensor))
+    return [state[:_ROWS] for state in tensors if state.dtype == torch.float32]
 
 
 def _check_snapshots(runner: Runner, checked: CheckedKernels) -> None:

@@ -46,7 +46,7 @@ class MismatchError(Exception):
 
 def row_error(actual: Tensor, expected: Tensor) -> float:
     """The largest relative L2 error of any row. A NaN counts as an infinite error."""
-    actual, expected = (x.cpu().float().reshape(len(x), -1) for x in (actual, expected))
+    actual, expected = (x.cpu().float().reshape(len(x), x[0].numel()) for x in (actual, expected))
     errors = (actual - expected).square().sum(1).sqrt() / (expected.square().sum(1).sqrt() + 1e-3)
     return float(errors.nan_to_num(torch.inf).max())
 

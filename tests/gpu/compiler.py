@@ -91,6 +91,8 @@ class Shapes:
         return name.startswith("lm_head.weight")
 
     def read(self, name, *shape, part=()):
+        if shape == (1,):  # The loader takes its value.
+            return torch.ones(1, dtype=self.dtype)
         return torch.empty(shape, dtype=self.dtype, device="meta")[part]
 
 

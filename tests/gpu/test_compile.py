@@ -51,6 +51,55 @@ DEEPSEEK_V3 = ONE_LAYER | {
 }
 INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 DEEPSEEK_V32 = DEEPSEEK_V3 | INDEXER | {"model_type": "deepseek_v32"}
+TWO_LAYERS = {"num_hidden_layers": 2, "tie_word_embeddings": True, "dtype": "bfloat16"}
+QWEN_35 = TWO_LAYERS | {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "hidden_size": 4096,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+# The sizes of 26B-A4B, with the shared cache and the per-layer inputs of the smaller models.
+GEMMA_4 = TWO_LAYERS | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+    "sliding_window": 1024,
+    "hidden_size": 2816,
+    "hidden_size_per_layer_input": 256,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "num_global_key_value_heads": 2,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+}
+GPT_OSS = TWO_LAYERS | {"model_type": "gpt_oss", "num_local_experts": 32}
+NEMOTRON_H = TWO_LAYERS | {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME",
+    "hidden_size": 2688,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_groups": 8,
+    "ssm_state_size": 128,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
 
 
 def kernels(names):
@@ -178,6 +227,29 @@ def test_experts_latents_and_drafts_compile_without_spilling(
         assert not variant["spilled"], variant
         if variant["kernel"] in kernels("expert attend_latent score"):
             assert variant["pipelined"], variant
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("config", "options", "names"),
+    [
+        (QWEN_35, ["drafts"], RECURRENT | kernels("norm activate attend copy_blocks")),
+        (GEMMA_4, [], GATES | kernels("norm activate store_kv attend merge route")),
+        (GPT_OSS, [], kernels("attend expert")),
+        (NEMOTRON_H, [], RECURRENT | kernels("activate expert")),
+    ],
+    ids=["Qwen3.5", "Gemma 4", "gpt-oss", "Nemotron-H"],
+)
+def test_recurrent_layers_wide_heads_and_sinks_compile_without_spilling(
+    compile_all, capability, config, options, names
+):
+    variants = compile_all(capability, config, *options, *names)
+    compiled = [variant["kernel"] for variant in variants]
+    assert set(compiled) == names
+    assert compiled.count("recur_kernel") <= 1  # So that a token's bits can't depend on its step.
+    for variant in variants:
+        assert not variant["spilled"], variant
+        assert variant["pipelined"] or not variant["tensor_cores"], variant
 
 
 @pytest.mark.parametrize(
