@@ -68,6 +68,8 @@ class WeightLoader:
             paths=paths or ActivationPaths(),
             parallel=parallel,
         )
+        # When transformers saves Kimi K2.5, it renames the text layers along with the tower's.
+        self._layers = self._root.among([names.layers, "blocks"], ".0.input_layernorm.weight")
 
     @property
     def has_predictor(self) -> bool:
@@ -162,7 +164,7 @@ class WeightLoader:
 
     def _in_layer(self, index: int) -> Packer:
         names = self._spec.names
-        at = self._root.within(f"{names.layers}.{index}")
+        at = self._root.within(f"{self._layers}.{index}")
         return replace(at, transposed=names.transposed, layer=index)
 
     def _tables(self, final_norm: Norm) -> tuple[object, object]:

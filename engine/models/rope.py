@@ -75,6 +75,10 @@ class RopeTables:
         return (1 + beta * periods.log1p())[:, None].to(self._device, dtype)
 
 
+def plain_rope(theta: float, rotated: int) -> Rope:
+    return Rope(1 / theta ** (torch.arange(0, rotated, 2).float() / rotated))
+
+
 def read_rope(
     config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None
 ) -> Rope:
@@ -96,7 +100,7 @@ def read_rope(
     if head_dim % 2 or rotated % 2 or not 0 < rotated <= head_dim:
         raise StartupError(f"{rotated} of a head's {head_dim} dimensions can't rotate in pairs")
     if kind == "default":  # Each model class has its own copy of this one.
-        return Rope(1 / given["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated))
+        return plain_rope(given["rope_theta"], rotated)
 
     # The initialisers fail on a null in these fields, which some configs have.
     config = copy.deepcopy(config)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tailrace import StartupError
 from tailrace.engine.models.sources import Linear, MlpSource
+from tailrace.engine.pack import verify_folder
 from tailrace.engine.packages.encoder import encode_mlp
 from tailrace.engine.packages.package import Package
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
@@ -23,11 +24,14 @@ from tests.support.drafts import Drafting
 from tests.support.engines import Driver, crowd, request, scorer
 from tests.support.kernel_sets import matrix
 from tests.support.oracles import Choices, FullPrecisionKernels, divergences
-from tests.support.packages import MANIFEST, pack_into, save_unpacked
+from tests.support.packages import MANIFEST, pack_into
+from tests.support.predictors import save_pair, tiny_pair
 from tests.support.products import relative_error
+from tests.support.unpacked import save_unpacked
 
 KINDS = ["llama", "llama-tied-biased", "gpt2", "granite", "granitemoe", "mixtral", "qwen3-moe"]
-KINDS += ["glm4-moe", "deepseek-v3", "glm5"]
+KINDS += ["glm4-moe", "deepseek-v3", "glm5", "qwen3.5", "qwen3-next", "gemma4", "gemma4-moe"]
+KINDS += ["lfm2", "granite4", "granite4-moe", "phi3", "olmo3"]
 
 
 @pytest.mark.parametrize(("kind", "bits"), [*((k, 4) for k in KINDS), ("gpt2", 3), ("glm5", 3)])
@@ -150,6 +154,24 @@ def test_the_mtp_layer_is_coded_and_takes_memory_only_when_it_drafts(trained, pa
     assert drafting - plain == pytest.approx(size, rel=0.05)
 
 
+def test_an_mtp_layer_under_its_own_root_is_packed_too(tmp_path):
+    package = pack_into(save_pair(tmp_path / "plain", *tiny_pair("qwen3.5")), tmp_path / "package")
+    assert "mtp.layers.0.mlp" in json.loads((package / MANIFEST).read_bytes())["contents"]["mlps"]
+    verify_folder(package, None)
+    drafting = Drafting(package, speculate="mtp")
+    assert drafting.run(*crowd(2)) == Driver(package).run(*crowd(2))
+    assert drafting.rejected
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("gpt-oss", "clamped experts"), ("nemotron-h", "activation relu2")]
+)
+def test_mlps_that_have_no_coded_kernel_are_refused_by_name(tiny, tmp_path, kind, words):
+    with pytest.raises(StartupError, match=f"{words}, which a package can't hold"):
+        pack_into(tiny(kind), tmp_path / "package")
+    assert not (tmp_path / "package").exists()
+
+
 def test_experts_stay_coded_in_memory(tiny, packed, monkeypatch):
     for name in ("pack_experts", "mix"):
         monkeypatch.delattr(Products, name)
@@ -157,8 +179,8 @@ def test_experts_stay_coded_in_memory(tiny, packed, monkeypatch):
     monkeypatch.setattr(Package, "coded", lambda *given: held.append(coded(*given)) or held[-1])
     driver = Driver(packed(tiny("granitemoe")))
     assert len(driver.run(request(1))["r1"][0]) == 20
-    for layer, stored in zip(driver.runner._model.layers, held, strict=True):
-        size = sum(part.nbytes for part in layer.mlp.experts.experts.memory)
+    for block, stored in zip(driver.runner._model.blocks[1::2], held, strict=True):
+        size = sum(part.nbytes for part in block.sublayer.experts.experts.memory)
         assert stored.codes.nbytes < size < 1.1 * stored.codes.nbytes
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-from dataclasses import replace
 
 import numpy
 import pytest
@@ -56,6 +55,23 @@ def assert_near(ours, theirs, most=0.004):
         ("deepseek-v3-lite", 2, 1),
         ("deepseek-v32", 1, 5),
         ("glm5", 3, 1),
+        ("qwen3.5", 3, 1),  # Two ranks share a key head of the delta net.
+        ("qwen3-next", 2, 1),
+        ("qwen3.5-moe", 2, 2),
+        ("gemma4", 3, 1),
+        ("gemma4-moe", 2, 1),
+        ("gemma4-moe", 1, 2),
+        ("gpt-oss", 3, 1),
+        ("gpt-oss", 1, 2),
+        ("lfm2", 3, 1),
+        ("nemotron-h", 2, 1),
+        ("nemotron-h-latent", 2, 1),  # One rank has two of the three Mamba groups.
+        ("nemotron-h-latent", 1, 3),
+        ("granite4-moe", 3, 3),  # Its two Mamba groups are too few to divide.
+        ("phi3", 2, 1),
+        ("olmo3", 3, 1),
+        ("hunyuan", 3, 1),
+        ("mimo", 2, 1),
     ],
 )
 def test_logits_are_those_of_one_rank(tiny, kind, tensor, expert):
@@ -76,6 +92,7 @@ def test_logits_are_those_of_one_rank(tiny, kind, tensor, expert):
         ("granitemoe", 4, 1, "a8"),
         ("deepseek-v3", 2, 1, "split"),
         ("deepseek-v3", 1, 3, "split"),
+        ("qwen3.5-moe", 2, 1, "a16"),
     ],
 )
 def test_a_packages_atoms_are_divided(tiny, packed, monkeypatch, kind, tensor, expert, path):
@@ -193,17 +210,19 @@ def test_a_part_of_an_fp8_matrix_has_its_own_blocks_scales(tmp_path, part):
 
 
 @given(data=st.data(), kv_heads=st.integers(1, 9), each=st.integers(1, 6))
-def test_any_number_of_ranks_up_to_the_heads_covers_the_model_once(tiny, data, kv_heads, each):
-    spec = replace(Checkpoint(str(tiny())).spec, heads=kv_heads * each, kv_heads=kv_heads)
-    size = data.draw(st.integers(1, spec.heads))
-    shards = [Shard.of(spec, rank, size) for rank in range(size)]
-    for name, count in (("heads", spec.heads), ("channels", 100), ("vocab", spec.vocab)):
-        parts = [getattr(shard, name) for shard in shards]
+def test_any_number_of_ranks_up_to_the_heads_covers_the_model_once(data, kv_heads, each):
+    shards = Shard(tensor=data.draw(st.integers(1, kv_heads * each))).of_every_rank()
+    owned = [shard.heads(kv_heads * each, kv_heads) for shard in shards]
+    for parts, count in (
+        ([heads for heads, _ in owned], kv_heads * each),
+        ([shard.channels(100, codable=False) for shard in shards], 100),
+        ([shard.part(259) for shard in shards], 259),
+    ):
         assert all(parts)
         assert list(itertools.chain(*parts)) == list(range(count))
-    for shard in shards:
-        assert sorted({head // each for head in shard.heads}) == list(shard.kv_heads)
-        assert len(shard.heads) % len(shard.kv_heads) == 0
+    for heads, own_kv in owned:
+        assert sorted({head // each for head in heads}) == list(own_kv)
+        assert len(heads) % len(own_kv) == 0
 
 
 @pytest.mark.parametrize(
@@ -217,7 +236,7 @@ def test_any_number_of_ranks_up_to_the_heads_covers_the_model_once(tiny, data, k
 )
 def test_a_division_that_the_model_does_not_allow(tiny, kind, tensor, expert, coded, message):
     with pytest.raises(StartupError, match=message):
-        Shard.of(Checkpoint(str(tiny(kind))).spec, 0, tensor, expert, coded)
+        Checkpoint(str(tiny(kind))).spec.sharded(Shard(0, tensor, expert, coded))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 700])

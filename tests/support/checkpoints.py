@@ -104,6 +104,12 @@ _GRANITE_HYBRID = _MULTIPLIERS | {
     "mamba_chunk_size": 32,
 }
 _LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", _FULL, "conv"]}
+_HUNYUAN = {
+    "head_dim": 16,
+    "attention_bias": True,
+    "intermediate_size": 36,
+    "rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 1.0, "alpha": 9.0},
+}
 _GROWING = {"llama_4_scaling_beta": 0.3}
 
 
@@ -168,7 +174,10 @@ KINDS = {
     "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
     "qwen3-next": (
         "qwen3_next",
-        _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [2], "norm_topk_prob": False},
+        _DELTA_NET
+        | _SHARED_EXPERT
+        | {"num_hidden_layers": 2, "layer_types": ["linear_attention", _FULL]}
+        | {"mlp_only_layers": [1], "norm_topk_prob": False},
     ),
     "gemma2": ("gemma2", _GEMMA | {"query_pre_attn_scalar": 30, "attn_logit_softcapping": 2.0}),
     "gemma3": (
@@ -191,6 +200,10 @@ KINDS = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
         | {"moe_intermediate_size": 36, "hidden_size_per_layer_input": 0},
+    ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        _GEMMA | {"global_head_dim": 40, "attention_k_eq_v": True},
     ),
     "gpt-oss": (
         "gpt_oss",
@@ -248,6 +261,20 @@ KINDS = {
         _LATENT | _YARN | {"rope_parameters": _YARN["rope_parameters"] | _GROWING},
     ),
     "minimax-m2": ("minimax_m2", _EXPERTS | {"head_dim": 16, "rotary_dim": 8}),
+    "glm4-lite": ("glm4_moe_lite", _LATENT),
+    "hunyuan": ("hunyuan_v1_dense", _HUNYUAN),
+    "hunyuan-moe": ("hunyuan_v1_moe", _HUNYUAN | {"num_experts": 7, "moe_topk": [3, 3]}),
+    "hy3": (
+        "hy_v3",
+        {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 36, "head_dim": 16}
+        | {"num_shared_experts": 2, "router_scaling_factor": 1.5, "attention_bias": True},
+    ),
+    "mimo": (
+        "mimo_v2_flash",
+        _GROUPED
+        | {"layer_types": [_FULL, _SLIDING, _SLIDING], "sliding_window": 40, "attention_bias": True}
+        | {"num_key_value_heads": 1, "head_dim": 24, "v_head_dim": 14},
+    ),
     "gpt2": ("gpt2", {}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 90}),
 }

@@ -7,21 +7,28 @@ from typing import Any
 from tailrace.engine.models.families import parts
 from tailrace.engine.models.layers.kind import Kind
 from tailrace.engine.models.layers.latent import IndexerSpec, LatentAttention
+from tailrace.engine.models.layers.mixture import Mixture
 from tailrace.engine.models.layers.router import Router
 from tailrace.engine.models.rope import Rope, read_rope
 from tailrace.engine.models.spec import ModelSpec, Predictor
 
 
+def experts(config: Any) -> Mixture:
+    bias = ("mlp.gate.e_score_correction_bias",)
+    return parts.mixture(config, Router(parts.grouped_routing(config, True), choice_bias=bias))
+
+
 def _with_experts(config: Any, attention: Kind, layers: Sequence[Kind] | None = None) -> ModelSpec:
     """`attention` is the MTP layer's, and every layer's unless `layers` lists theirs."""
     parts.only(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
-    bias = ("mlp.gate.e_score_correction_bias",)
-    experts = parts.mixture(config, Router(parts.grouped_routing(config, True), choice_bias=bias))
     if attention.searches:
         sparse = parts.by_layer(config, "mlp_layer_types", "sparse", "dense")
+    elif config.model_type == "glm4_moe_lite":
+        sparse = parts.sparse_layers(config)
     else:
         sparse = [i >= config.first_k_dense_replace for i in range(config.num_hidden_layers)]
-    mlps, mtp = parts.mixed(config, experts, sparse), Predictor(parts.layer(attention, experts))
+    mixture = experts(config)
+    mlps, mtp = parts.mixed(config, mixture, sparse), Predictor(parts.layer(attention, mixture))
     return parts.decoder(config, layers or attention, mlps, mtp=mtp, transceiver="nixl")
 
 

@@ -90,7 +90,7 @@ def _gemma4_feed_forward(config: Any, shares_kv: bool) -> BlockSpec:
     mlp = _mlp(config)
     if shares_kv and config.use_double_wide_mlp:
         mlp = replace(mlp, intermediate=2 * mlp.intermediate)
-    if not config.enable_moe_block:
+    if not getattr(config, "enable_moe_block", False):
         return BlockSpec(_BEFORE_MLP, mlp, _AFTER_MLP)
     sizes = config.num_experts, config.top_k_experts, mlp.hidden, config.moe_intermediate_size
     if None in sizes:
@@ -124,6 +124,11 @@ def _layer_input(config: Any) -> LayerInput:
         width=config.hidden_size_per_layer_input,
     )
     return LayerInput(embeddings=embeddings, activation=activation)
+
+
+def gemma4_unified(config: Any) -> ModelSpec:
+    parts.only(config, enable_moe_block=False, hidden_size_per_layer_input=0)
+    return gemma4(config)
 
 
 def gemma4(config: Any) -> ModelSpec:

@@ -12,7 +12,7 @@ from tailrace.kernels.interface import Clamp
 
 def gpt_oss(config: Any) -> ModelSpec:
     parts.only(config, hidden_act="silu")
-    attention = parts.attention(config, sinks="self_attn.sinks", **parts.biased(config))
+    attention = parts.attention(config, sinks=("self_attn.sinks",), **parts.biased(config))
     router = Router(names=("mlp.router",), biased=True)
     experts = parts.mixture(config, router, names=ExpertNames(interleaved=True))
     clamp = Clamp(parts.divisor(config, "swiglu_limit"), config.swiglu_alpha, shift=1.0)

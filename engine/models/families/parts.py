@@ -54,6 +54,13 @@ def by_layer(config: Any, name: str, yes: str, no: str) -> list[bool]:
     return [kind == yes for kind in kinds[:count]]
 
 
+def sparse_layers(config: Any) -> list[bool]:
+    """Whether each layer has experts. transformers ignores the older field, so both must agree."""
+    sparse = by_layer(config, "mlp_layer_types", "sparse", "dense")
+    only(config, first_k_dense_replace=[*sparse, True].index(True))
+    return sparse
+
+
 def step_limits(config: Any) -> tuple[float, float]:
     """The range of a Mamba-2 layer's time steps."""
     limits = config.time_step_limit or (0.0, math.inf)
@@ -124,7 +131,7 @@ def mixture(config: Any, router: Router, **options: Any) -> Mixture:
     kind = activation(getattr(config, "hidden_act", "silu"))
     shape = ExpertShape(count, config.num_experts_per_tok, config.hidden_size, width, kind)
     fields = {"hidden": config.hidden_size, "shape": shape, "router": router}
-    if size := width * getattr(config, "n_shared_experts", 0):
+    if size := width * (getattr(config, "n_shared_experts", 0) or 0):
         fields["shared"] = shared_expert(config, size, "mlp.shared_experts")
     return Mixture(**fields | options)
 

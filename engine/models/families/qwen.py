@@ -42,6 +42,9 @@ def qwen3_moe(config: Any) -> ModelSpec:
 def _hybrid(config: Any, mlps: Sequence[Kind], grouped: bool = False) -> ModelSpec:
     """Delta nets and gated attention. The MTP layer has the first layer's kind of MLP."""
     parts.only(config, hidden_act="silu", attn_output_gate=True, mtp_use_dedicated_embeddings=False)
+    parts.only(config, use_sliding_window=False)
+    if getattr(config, "output_gate_type", None) not in (None, "silu", "swish"):
+        raise ValueError(f"its output_gate_type must be 'silu', not {config.output_gate_type!r}")
     attention = _normed_attention(config, partial_rope=True, gated=True)
     delta_net = DeltaNet(
         hidden=config.hidden_size,

@@ -6,10 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tailrace.engine.models.activations import Activations, Buffers, named
 from tailrace.engine.models.layers.kind import Kind, Parameters, small_sizes
-from tailrace.engine.models.packing import Packer
+from tailrace.engine.models.layers.projections import (
+    FusedProjection,
+    NormedPart,
+    SeparateProjection,
+)
+from tailrace.engine.models.packing import ALL, Packer
 from tailrace.engine.models.rope import Rope
 from tailrace.engine.models.shard import Shard, scaled
 from tailrace.engine.models.sources import Linear
@@ -35,9 +41,12 @@ class Attention(Kind):
     out_bias: bool = False
     norms: tuple[str, str] | None = None  # Of each head's query and key.
     norms_span_heads: bool = False  # They normalize all heads' queries, or keys, as one vector.
+    norms_follow_rope: bool = False
     value_norm: bool = False  # It has no weight.
+    value_dim: int | None = None  # If it is below `head_dim`, values are padded with zeros.
+    value_scale: float | None = None
     gated: bool = False  # Each head's query is followed by a sigmoid gate for its output.
-    sinks: str | None = None
+    sinks: tuple[str, ...] = ()  # The tensor has one of these names.
     soft_cap: float | None = None
     shared: SharedWith | None = None  # It has no keys and values of its own.
 
@@ -49,6 +58,8 @@ class Attention(Kind):
         yield from small_sizes(self)
         if self.heads % self.kv_heads:
             yield f"{self.kv_heads} KV heads can't share evenly its {self.heads} attention heads"
+        if self._value_dim > self.head_dim:
+            yield f"its v_head_dim of {self.value_dim} is above its head_dim of {self.head_dim}"
 
     def state(self, shard: Shard) -> Sequence[State]:
         kv_heads = len(shard.heads(self.heads, self.kv_heads)[1])
@@ -57,17 +68,23 @@ class Attention(Kind):
     def buffers(self, shard: Shard) -> Buffers:
         queries, keys = self._widths(shard)
         buffers = named(qkv=queries + 2 * keys, attended=queries, query_gain=1)
-        if self.norms_span_heads:
-            buffers += named(queries=self.heads * self.head_dim, values=keys)
-            buffers += named(keys=self.kv_heads * self.head_dim)
+        if self.norms_span_heads or self.norms_follow_rope:
+            all_queries, all_keys = self._widths(self._projecting(shard))
+            buffers += named(queries=all_queries, keys=all_keys, values=keys)
         return buffers + named(output_gates=queries * self.gated)
 
     def parameters(self, shard: Shard) -> Parameters:
         queries, keys = self._widths(shard)
-        outputs = (2 + self.gated) * queries + 2 * keys
-        if self.norms_span_heads:
-            outputs += (self.heads + self.kv_heads) * self.head_dim - queries - keys
+        outputs = sum(self._widths(self._projecting(shard))) + (1 + self.gated) * queries + keys
         return Parameters(other=self.hidden * outputs)
+
+    @property
+    def _value_dim(self) -> int:
+        return self.value_dim or self.head_dim
+
+    def _projecting(self, shard: Shard) -> Shard:
+        """For norms that span the heads, every rank computes all queries and keys."""
+        return Shard() if self.norms_span_heads else shard
 
     def _widths(self, shard: Shard) -> tuple[int, int]:
         """Of this rank's queries, and of its keys."""
@@ -75,104 +92,99 @@ class Attention(Kind):
         return len(heads) * self.head_dim, 0 if self.shared else len(kv_heads) * self.head_dim
 
     def load(self, at: Packer) -> Sublayer:
-        dim, (own, own_kv) = self.head_dim, at.shard.heads(self.heads, self.kv_heads)
-        columns = scaled(own, dim)
-        out = at.linear(self.out, self.hidden, self.heads * dim, self.out_bias, columns=columns)
+        dim, own = self.head_dim, at.shard.heads(self.heads, self.kv_heads)[0]
+        inputs, columns = self.heads * self._value_dim, scaled(own, self._value_dim)
+        out = at.linear(self.out, self.hidden, inputs, self.out_bias, columns=columns)
         order = self.rope.order(dim) if self.rope else torch.arange(dim)
+        rope = at.rope(self.rope, dim) if self.rope else None
+        qkv, gates = self._read(at, order)
         head_norms: list[Norm | None] = [None, None]
-        if self.norms and self.norms_span_heads:
-            projection, gates = self._spanning(at, self.norms, order, own, own_kv), None
+        projection: FusedProjection | SeparateProjection
+        if self.norms_span_heads or self.norms_follow_rope:
+            projection = self._separate(at, qkv, order, rope if self.norms_follow_rope else None)
         else:
-            qkv, gates = self._read(at, order, own, own_kv)
-            projection = _Fused(at.pack(qkv))
+            projection = FusedProjection(at.pack(qkv))
             if not self.norms:
                 at.require_absent("self_attn.q_norm.weight")
             for index, name in enumerate((self.norms or ())[: 1 if self.shared else 2]):
                 head_norms[index] = at.norm(name, dim, order)
+        sinks = at.vector(at.among(self.sinks), self.heads) if self.sinks else None
         heads = Heads(
             len(own),
             self.scale,
             self.window,
-            at.rope(self.rope, dim) if self.rope else None,
+            None if self.norms_follow_rope else rope,
             query_norm=head_norms[0],
             key_norm=head_norms[1],
             value_norm=at.unweighted_norm(dim) if self.value_norm else None,
-            sinks=at.vector(self.sinks, self.heads)[scaled(own)].clone() if self.sinks else None,
+            sinks=None if sinks is None else sinks[scaled(own)].clone(),
             soft_cap=self.soft_cap,
             shares_cache=bool(self.shared),
         )
-        gains = at.query_gains(self.rope) if self.rope else None
-        packed = at.pack(gates) if gates else None, at.pack(out)
-        return at.summed(_Attention(self.buffers(at.shard), projection, gains, heads, *packed))
+        scale, values = self.value_scale, self._widths(at.shard)[1]
+        loaded = _Attention(
+            self.buffers(at.shard),
+            projection,
+            at.query_gains(self.rope) if self.rope else None,
+            heads,
+            None if scale is None else at.floats(torch.full([1, values], float(scale))),
+            at.pack(gates) if gates else None,
+            at.pack(Linear(self._padded(out.weight), out.bias)),
+        )
+        return at.summed(loaded)
 
-    def _read(
-        self, at: Packer, order: Tensor, own: range, own_kv: range
-    ) -> tuple[Linear, Linear | None]:
-        """The given heads' queries, keys and values, in the kernels' order, and their gates."""
-        dim, each, parts = self.head_dim, self.head_dim * (1 + self.gated), 1 if self.shared else 3
-        sizes = [self.heads * each, *[self.kv_heads * dim] * 2][:parts]
-        rows = [scaled(own, each), *[scaled(own_kv, dim)] * 2][:parts]
-        qkv = at.joined(self.qkv[:parts], sizes, self.hidden, self.qkv_bias, rows)
+    def _read(self, at: Packer, order: Tensor) -> tuple[Linear, Linear | None]:
+        """The queries, keys and values that this rank computes, in `order`, and their gates."""
+        own, own_keys = self._projecting(at.shard).heads(self.heads, self.kv_heads)
+        own_values, dim = at.shard.heads(self.heads, self.kv_heads)[1], self.head_dim
+        each, parts = dim * (1 + self.gated), 1 if self.shared else 3
+        sizes = [self.heads * each, self.kv_heads * dim, self.kv_heads * self._value_dim]
+        rows = [scaled(own, each), scaled(own_keys, dim), scaled(own_values, self._value_dim)]
+        qkv = at.joined(self.qkv[:parts], sizes[:parts], self.hidden, self.qkv_bias, rows[:parts])
+        ends = [len(own) * each, len(own) * each + len(own_keys) * dim]
+        if self._value_dim < dim:
+
+            def padded(x: Tensor) -> Tensor:
+                values = self._padded(x[ends[1] :].movedim(0, -1)).movedim(-1, 0)
+                return torch.cat([x[: ends[1]], values])
+
+            qkv = Linear(padded(qkv.weight), None if qkv.bias is None else padded(qkv.bias))
         if not self.gated and order.equal(torch.arange(dim)):
             return qkv, None
-        queries, rest = torch.arange(len(qkv.weight)).tensor_split([len(own) * each])
-        queries, (keys, values) = (
-            queries.view(len(own), each),
-            rest.view(2, len(rest) // (2 * dim), dim),
-        )
-        chosen = torch.cat([queries[:, order], keys[:, order], values]).flatten()
+        queries, keys, values = torch.arange(len(qkv.weight)).tensor_split(ends)
+        queries, keys = queries.view(len(own), each), keys.view(len(keys) // dim, dim)
+        chosen = torch.cat([queries[:, order].flatten(), keys[:, order].flatten(), values])
         return qkv[chosen], qkv[queries[:, dim:].flatten()] if self.gated else None
 
-    def _spanning(
-        self, at: Packer, norms: tuple[str, str], order: Tensor, own: range, own_kv: range
-    ) -> "_Fused | _Spanning":
-        dim, counts = self.head_dim, (self.heads, self.kv_heads)
-        qkv, _ = self._read(at, order, range(self.heads), range(self.kv_heads))
-        parts = []
-        for name, count, first, mine in zip(
-            norms, counts, (0, self.heads), (own, own_kv), strict=True
-        ):
-            permuted = torch.arange(count * dim).view(count, dim)[:, order].flatten()
-            matrix = at.pack(qkv[first * dim : (first + count) * dim])
-            parts.append((matrix, at.norm(name, count * dim, permuted), scaled(mine, dim)))
-        return _Spanning(parts, at.pack(qkv[sum(counts) * dim :][scaled(own_kv, dim)]))
+    def _padded(self, x: Tensor) -> Tensor:
+        """Widens each head's values, along the last dimension, to the size of its keys."""
+        if not (padding := self.head_dim - self._value_dim):
+            return x
+        by_head = torch.unflatten(x, -1, (-1, self._value_dim))
+        return functional.pad(by_head, (0, padding)).flatten(-2)
 
-
-@dataclass(frozen=True, slots=True)
-class _Fused:
-    """Computes queries, keys and values in one product."""
-
-    matrix: object
-
-    def run(self, k: Kernels[Any, Any], b: Any, x: Tensor) -> None:
-        k.linear(b.qkv, x, self.matrix)
-
-
-@dataclass(frozen=True, slots=True)
-class _Spanning:
-    """For norms that span the heads: every rank computes all queries and keys."""
-
-    normed: list[tuple[object, Norm, slice]]  # For the queries, and for the keys.
-    values: object
-
-    def run(self, k: Kernels[Any, Any], b: Any, x: Tensor) -> None:
-        *places, values = torch.split(b.qkv, [b.attended.shape[1], *[b.values.shape[1]] * 2], 1)
-        for place, whole, (matrix, norm, own) in zip(
-            places, (b.queries, b.keys), self.normed, strict=True
-        ):
-            k.linear(whole, x, matrix)
-            k.norm(whole, whole, None, norm)
-            k.add(place, whole[:, own], None)
-        k.linear(b.values, x, self.values)
-        k.add(values, b.values, None)
+    def _separate(
+        self, at: Packer, qkv: Linear, order: Tensor, rope: Tensor | None
+    ) -> SeparateProjection:
+        assert self.norms
+        dim, parts, first = self.head_dim, [], 0
+        widths = self._widths(self._projecting(at.shard))
+        owned = at.shard.heads(self.heads, self.kv_heads)
+        for name, width, own in zip(self.norms, widths, owned, strict=True):
+            normed, columns = (width, scaled(own, dim)) if self.norms_span_heads else (dim, ALL)
+            norm = at.norm(name, normed, torch.arange(normed).view(-1, dim)[:, order].flatten())
+            parts.append(NormedPart(at.pack(qkv[first : first + width]), norm, columns))
+            first += width
+        return SeparateProjection(parts[0], parts[1], at.pack(qkv[first:]), rope)
 
 
 @dataclass(frozen=True, slots=True)
 class _Attention:
     buffers: Buffers
-    projection: _Fused | _Spanning
+    projection: FusedProjection | SeparateProjection
     query_gains: Tensor | None  # [positions, 1]
     heads: Heads
+    value_scale: Tensor | None  # [1, kv_heads * head_dim]
     gates: object | None
     out: object
 
@@ -180,7 +192,10 @@ class _Attention:
         self, k: Kernels[Any, Any], x: Activations, caches: Iterator[Any], batch: Batch
     ) -> Iterator[Attend]:
         b, (cache, table) = x.view(self.buffers), next(caches)
-        self.projection.run(k, b, x.normed)
+        self.projection.run(k, b, x.normed, batch)
+        if self.value_scale is not None:
+            values = b.qkv[:, -self.value_scale.shape[1] :]
+            k.gate(values, values, self.value_scale, "identity")
         k.store_kv(b.qkv, cache, self.heads, batch.in_table(table))
         if self.query_gains is not None:
             k.select(b.query_gain, self.query_gains, batch.positions)

@@ -27,6 +27,7 @@ class Mlp(Kind):
     intermediate: int
     activation: Activation
     module: str = "mlp"
+    aliases: tuple[str, ...] = ()  # Other names that the module may have.
     expand: tuple[str, ...] = ("gate_proj", "up_proj")  # One matrix may hold both, the gate first.
     reduce: str = "down_proj"
     gated: bool = True
@@ -58,7 +59,8 @@ class Mlp(Kind):
 
     def load_own(self, at: Packer) -> "PlainMlp | CodedMlp":
         """This rank's channels, whose output has yet to be summed with the other ranks'."""
-        own, count, at = self.channels(at.shard), 1 + self.gated, at.within(self.module)
+        at = at.within(at.among((self.module, *self.aliases), f".{self.reduce}.weight"))
+        own, count = self.channels(at.shard), 1 + self.gated
         hidden, width, rows = self.hidden, self.intermediate, scaled(own)
 
         def read() -> Iterator[tuple[Linear, Linear]]:

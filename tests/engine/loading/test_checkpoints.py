@@ -98,7 +98,7 @@ def test_end_tokens_come_from_both_configs(tiny, tmp_path):
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"model_type": None}, "architecture None"),
-        ({"rope_parameters": {"rope_type": "proportional"}}, "rope type 'proportional'"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "rope type 'axial'"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
@@ -125,10 +125,19 @@ def test_a_config_that_cannot_be_served_is_refused_in_one_line(tiny, tmp_path, c
         (lambda t: t.pop(NORM), f"no tensor {NORM}"),
         (lambda t: t.update({HEAD: torch.zeros(VOCAB, 72, dtype=torch.int8)}), "torch.int8"),
         (lambda t: t.update({"model.layers.0.mlp.up_proj.bias": randn(100)}), "up_proj.bias"),
+        (lambda t: t.update({"lm_head.bias": randn(VOCAB)}), "has lm_head.bias"),
         (lambda t: t[HEAD][7, 3:4].fill_(float("nan")), "holds NaN or infinite"),
         (lambda t: t[NORM][:1].fill_(-float("inf")), "holds NaN or infinite"),
     ],
-    ids=["untied without a head", "no norm", "integers", "a stray bias", "NaN", "infinity"],
+    ids=[
+        "untied without a head",
+        "no norm",
+        "integers",
+        "a stray bias",
+        "a head's bias",
+        "NaN",
+        "infinity",
+    ],
 )
 def test_an_unloaded_parameter_is_never_served(tiny, tmp_path, change, words):
     edit_tensors(copy_of(tiny(), tmp_path) / "model.safetensors", change)
@@ -187,10 +196,28 @@ def test_a_silent_hub_leaves_cached_models_usable_and_refuses_the_others(tiny, t
     assert done.stderr.endswith("or in the cache, and the hub is out of reach\n")
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3-moe", "granitemoe", "deepseek-v3", "glm4-moe"])
+@pytest.mark.parametrize("kind", ["qwen3.5", "nemotron-h-moe"])
+def test_float32_tensors_beside_bfloat16_ones_keep_their_precision(tiny, tmp_path, kind):
+    wide = load_file(tiny(kind) / "model.safetensors")
+    kept = "A_log", "dt_bias", ".D", "norm.weight", ".gate.weight", "correction_bias"
+    wide = {name: tensor for name, tensor in wide.items() if name.endswith(kept)}
+    edit_tensors(
+        save_tiny(tmp_path, kind, torch.bfloat16) / "model.safetensors", lambda t: t.update(wide)
+    )
+    assert Checkpoint(str(tmp_path)).tensors().dtype == torch.bfloat16
+    assert_matches_transformers(tmp_path, CpuKernels("portable", 1))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("mixtral", "qwen3-moe", "granitemoe", "deepseek-v3", "glm4-moe", "qwen3-next"),
+        *("lfm2-moe", "nemotron-h-latent", "granite4-moe", "minimax-m2", "hy3", "mimo"),
+    ],
+)
 def test_experts_saved_fused_give_the_same_logits(tiny, tmp_path, kind):
     save_tiny(tmp_path, kind, save_original_format=False)
-    assert any("gate_up_proj" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert any(name.endswith("up_proj") for name in load_file(tmp_path / "model.safetensors"))
     assert same_bits(logits(tmp_path), logits(tiny(kind)))
 
 

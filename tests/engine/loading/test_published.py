@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tailrace.engine.loading import checkpoint, tensors
+from tailrace.engine.loading import tensors
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tests.engine.loading.test_checkpoints import edit_tensors, logits, refusal
@@ -39,7 +39,9 @@ def test_a_published_config_is_accepted_and_its_weights_are_counted(tmp_path, na
     spec = Checkpoint(str(write_config(tmp_path, CONFIGS[name]))).spec
     with torch.device("meta"):
         model = built_from(write_config(tmp_path, unquantized(name)))
-    assert spec.matrix_parameters == sum(p.numel() for p in model.parameters() if p.ndim > 1)
+    assert spec.parameters(predicts=False).total == sum(
+        p.numel() for p in model.parameters() if p.ndim > 1
+    )
     assert spec.context == CONFIGS[name]["max_position_embeddings"]
 
 
@@ -75,6 +77,25 @@ def test_the_tiny_checkpoints_have_the_published_names(tiny, kind, names):
     """In memory, transformers has other names and fuses the experts."""
     saved = load_file(tiny(kind) / "model.safetensors")
     assert {f"model.layers.1.{name}.weight" for name in names.split()} <= saved.keys()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("qwen3-next", "model.layers.0.linear_attn.in_proj_qkvz.weight"),
+        ("qwen3-next", "model.layers.0.mlp.experts.11.gate_proj.weight"),
+        ("gemma4-moe", "model.layers.0.experts.gate_up_proj"),
+        ("gpt-oss", "model.layers.0.mlp.experts.gate_up_proj_bias"),
+        ("lfm2-moe", "model.layers.1.feed_forward.experts.6.w3.weight"),
+        ("nemotron-h-moe", "backbone.layers.2.mixer.experts.11.up_proj.weight"),
+        ("granite4-moe", "model.layers.0.block_sparse_moe.input_linear.weight"),
+        ("minimax-m2", "model.layers.0.block_sparse_moe.e_score_correction_bias"),
+        ("hy3", "model.layers.1.mlp.shared_mlp.up_proj.weight"),
+        ("mimo", "model.layers.1.self_attn.attention_sink_bias"),
+    ],
+)
+def test_so_do_those_of_the_hybrid_and_windowed_families(tiny, kind, name):
+    assert name in load_file(tiny(kind) / "model.safetensors")
 
 
 def test_the_header_of_a_file_of_many_experts_is_not_parsed_for_each(tiny, monkeypatch):
@@ -144,7 +165,9 @@ def test_a_broken_fp8_checkpoint_is_refused(tmp_path, change, words):
 
 def test_a_family_that_transformers_lacks_asks_for_an_upgrade(tiny, monkeypatch):
     folder = tiny("glm5")
-    monkeypatch.setattr(checkpoint.transformers, "CONFIG_MAPPING", {"llama": None})
+    monkeypatch.setattr(
+        "tailrace.engine.loading.config.transformers.CONFIG_MAPPING", {"llama": None}
+    )
     assert "can't read a glm_moe_dsa config; upgrade it" in refusal(folder)
 
 

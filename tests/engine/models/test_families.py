@@ -22,8 +22,8 @@ TOKENS = random.Random(0).choices(range(VOCAB), k=200)
 ONE_OF_EACH = [kind for kind in KINDS if not kind.startswith(("rope-", "llama-", "gpt2-"))]
 
 
-def assert_matches_transformers(folder, kernels):
-    oracle = load_oracle(folder)
+def assert_matches_transformers(folder, kernels, oracle_folder=None):
+    oracle = load_oracle(oracle_folder or folder)
     choices = Choices(kernels)
     ours = scorer(folder, kernels)(TOKENS)
     with choices.favoured():
@@ -35,7 +35,9 @@ def assert_matches_transformers(folder, kernels):
     torch.testing.assert_close(ours, rounded, atol=0.004, rtol=0)
 
 
-@pytest.mark.parametrize(("set_name", "kind"), matrix(KINDS, ["llama", "gpt2", "glm5"]))
+@pytest.mark.parametrize(
+    ("set_name", "kind"), matrix(KINDS, ["llama", "gpt2", "glm5", "qwen3.5", "nemotron-h"])
+)
 def test_logits_match_transformers(tiny, set_name, kind):
     assert_matches_transformers(tiny(kind), CpuKernels(set_name, 3))
 
@@ -63,7 +65,13 @@ def test_sharded_16_bit_checkpoints_match_transformers(tmp_path, set_name, kind,
     assert_matches_transformers(tmp_path, CpuKernels(set_name, 3))
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granitemoe", "deepseek-v3", "glm5"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("llama", "qwen3", "gpt2", "granitemoe", "deepseek-v3", "glm5"),
+        *("qwen3.5", "gemma4", "gpt-oss", "lfm2", "granite4-moe", "olmo3", "ministral3"),
+    ],
+)
 def test_greedy_generation_matches_transformers(tiny, kind):
     asked = request(1, prompt=45, max_tokens=40)
     oracle = load_oracle(tiny(kind))

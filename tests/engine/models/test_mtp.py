@@ -16,7 +16,14 @@ from tests.support.checkpoints import VOCAB
 from tests.support.engines import Driver, caches_of, request
 from tests.support.kernel_sets import best_kernels
 from tests.support.oracles import Choices, FullPrecisionKernels, divergences
-from tests.support.predictors import PREDICTING, predict, save_pair, save_trained, tiny_pair
+from tests.support.predictors import (
+    PLAINLY_PREDICTING,
+    PREDICTING,
+    predict,
+    save_pair,
+    save_trained,
+    tiny_pair,
+)
 
 
 def loader(folder, kernels):
@@ -52,14 +59,16 @@ def oracle_logits(model, predictor, tokens):
     return model.lm_head(predict(predictor, states, tokens[:, 1:]))[0]
 
 
-@pytest.mark.parametrize("kind", [*PREDICTING, "deepseek-v32", "glm5"])
+@pytest.mark.parametrize(
+    "kind", [*PREDICTING, *PLAINLY_PREDICTING, "deepseek-v32", "glm5", "glm4-lite"]
+)
 def test_the_layer_matches_transformers(tmp_path, kind):
     save_pair(tmp_path, *(pair := tiny_pair(kind)))
     ours = drafted_logits(tmp_path, FullPrecisionKernels(), TOKENS)
     torch.testing.assert_close(ours, oracle_logits(*pair, TOKENS), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", PREDICTING)
+@pytest.mark.parametrize("kind", [*PREDICTING, "qwen3.5-moe"])
 def test_the_native_kernels_run_it_too(tmp_path, kind):
     save_pair(tmp_path, *(pair := tiny_pair(kind)))
     choices = Choices(kernels := best_kernels())
@@ -68,7 +77,7 @@ def test_the_native_kernels_run_it_too(tmp_path, kind):
         assert divergences(oracle_logits(*pair, TOKENS), ours).mean() < 1e-5
 
 
-@pytest.mark.parametrize("kind", PREDICTING)
+@pytest.mark.parametrize("kind", [*PREDICTING, "qwen3.5", "hy3"])
 def test_a_model_is_the_same_with_the_layer_or_without(tiny, tmp_path, kind):
     save_pair(tmp_path, *tiny_pair(kind))
     kernels = CpuKernels("portable", 1)
