@@ -41,7 +41,7 @@ def bodies(tag, chat=True):
     return [common | body for body in made[: None if chat else -1]]
 
 
-def assert_same(model, *flags, chat=True):
+def assert_same(model, *flags, chat=True, most_computed=4 * 32):
     """One decode worker pulls from a prefill worker of each transceiver in turn."""
     senders = (worker(model, "prefill", "--kv-transceiver", t, *flags) for t in TRANSCEIVERS)
     with together(server(model, *flags), worker(model, "decode", *flags), *senders) as started:
@@ -55,7 +55,7 @@ def assert_same(model, *flags, chat=True):
             assert_no_leak(prefill, decode)
             # Each scored choice needs its own, and the list has two prompts.
             assert transfers(prefill)["finished"] == len(asked) + 2
-            assert decode.runtime()["tokens"]["prompt"] - computed < 4 * 32
+            assert decode.runtime()["tokens"]["prompt"] - computed < most_computed
         assert transfers(decode)["failed"] == 0
         assert transfers(decode)["bytes"] == sum(transfers(p)["bytes"] for p in prefills) > 0
         return decode.runtime()
@@ -70,6 +70,11 @@ def test_deepseek_with_mtp(trained):
     runtime = assert_same(trained, "--speculate", "mtp")
     assert runtime["family"].startswith("deepseek")
     assert runtime["tokens"]["accepted"] + runtime["tokens"]["rejected"] > 0
+
+
+def test_a_recurrent_model(tiny):
+    """Each of its 12 choices goes on from its prompt's last block boundary."""
+    assert assert_same(tiny("qwen3.5"), most_computed=12 * 32)["kv_cache"]["row_state_bytes"]
 
 
 def test_two_ranks_on_each_side(tmp_path):
@@ -88,7 +93,8 @@ def test_ranks_whose_caches_differ(trained, drafters, drafter, ranks):
         assert transferred(asked, prefill, decode)[0] == prefill.run(asked)[asked.id]
 
 
-def test_heads_that_ranks_divide(tiny):
-    with ranked(tiny(), 2, graphs="off") as prefill, ranked(tiny(), 2, graphs="off") as decode:
+@pytest.mark.parametrize("kind", ["llama", "qwen3.5", "nemotron-h", "gemma4"])
+def test_heads_and_state_that_ranks_divide(tiny, kind):
+    with ranked(tiny(kind), 2) as prefill, ranked(tiny(kind), 2) as decode:
         asked = request(1, 150, 10, temperature=0.8)
         assert transferred(asked, prefill, decode)[0] == prefill.run(asked)[asked.id]

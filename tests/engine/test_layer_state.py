@@ -12,14 +12,15 @@ from tests.support.drafts import Drafting, always_draft
 from tests.support.engines import Driver, LateRunner, crowd, request, run_overlapped
 from tests.support.transfers import transferred
 
-MODELS = [("qwen3.5", "int8"), ("qwen2", "auto"), ("mistral", "auto")]
+RECURRENT = [("qwen3.5", "int8"), ("nemotron-h", "auto"), ("lfm2-moe", "int8")]
+WINDOWED = [("gemma4", "int8"), ("mistral", "auto")]
 
 
 def subject():
     return request(7, prompt=101, max_tokens=70, temperature=0.9, top_k=80, top_p=0.95)
 
 
-@pytest.fixture(scope="module", params=MODELS, ids=str)
+@pytest.fixture(scope="module", params=RECURRENT + WINDOWED, ids=str)
 def driver(request, tiny):
     kind, weights = request.param
     return lambda **settings: Driver(tiny(kind), weights=weights, **settings)
