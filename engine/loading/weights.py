@@ -191,6 +191,8 @@ class WeightLoader:
         return root.pack(Linear(tables[0])) if tables else head, head
 
     def _layer(self, at: Packer, layer: LayerSpec) -> _Layer:
+        for name in self._spec.names.absent:
+            at.require_absent(name)
         blocks = [self._block(at, block) for block in layer.blocks]
         return _Layer(blocks, float(at.read(layer.scalar, 1)) if layer.scalar else 1.0)
 

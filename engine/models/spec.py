@@ -25,6 +25,7 @@ class Names:
     heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")  # The output head has one.
     positions: str | None = None
     transposed: bool = False  # Layer matrices are stored as [inputs, outputs].
+    absent: tuple[str, ...] = ()  # Layers' tensors that belong to an option which is turned off.
 
 
 @dataclass(frozen=True, slots=True)

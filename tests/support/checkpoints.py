@@ -241,7 +241,18 @@ KINDS = {
         | {"position_embedding_type": "rope", "attention_bias": True}
         | {"mamba_n_groups": 2, "mamba_proj_bias": True},
     ),
-    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 40, "pad_token_id": 0}),
+    "phi3": (
+        "phi3",
+        {"partial_rotary_factor": 0.5, "sliding_window": 40, "pad_token_id": 0}
+        | {"max_position_embeddings": 256, "original_max_position_embeddings": 64}
+        | {
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1, 1, 1],
+                "long_factor": [1, 2, 5],
+            }
+        },
+    ),
     "smollm3": (
         "smollm3",
         {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 40}

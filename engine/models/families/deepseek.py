@@ -75,7 +75,7 @@ def indexed(config: Any, interleaved: bool) -> ModelSpec:
 
 def glm5(config: Any) -> ModelSpec:
     attention = _indexed_attention(config, interleaved=True)
-    sharing = parts.by_layer(config, "indexer_types", "shared", "full")
+    sharing = [not own for own in parts.by_layer(config, "indexer_types", "full", "shared")]
     if any(sharing[:1]):
         raise ValueError(
             "its first layer shares an indexer, but has no earlier layer to share with"

@@ -14,7 +14,7 @@ from tailrace.engine.models.layers.mlp_and_experts import MlpAndExperts
 from tailrace.engine.models.layers.router import Router
 from tailrace.engine.models.packing import NormStyle
 from tailrace.engine.models.rope import read_rope
-from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec
+from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec, Names
 from tailrace.engine.models.state import SharedWith
 from tailrace.kernels.interface import ExpertShape
 
@@ -86,11 +86,15 @@ def _gemma4_attentions(config: Any) -> list[Attention]:
     ]
 
 
+def _has_experts(config: Any) -> bool:
+    return bool(getattr(config, "enable_moe_block", False))
+
+
 def _gemma4_feed_forward(config: Any, shares_kv: bool) -> BlockSpec:
     mlp = _mlp(config)
     if shares_kv and config.use_double_wide_mlp:
         mlp = replace(mlp, intermediate=2 * mlp.intermediate)
-    if not getattr(config, "enable_moe_block", False):
+    if not _has_experts(config):
         return BlockSpec(_BEFORE_MLP, mlp, _AFTER_MLP)
     sizes = config.num_experts, config.top_k_experts, mlp.hidden, config.moe_intermediate_size
     if None in sizes:
@@ -145,4 +149,6 @@ def gemma4(config: Any) -> ModelSpec:
         )
         for each in _gemma4_attentions(config)
     ]
-    return _model(config, layers, prologue=tuple(each.embeddings for each in inputs))
+    absent = () if inputs else ("per_layer_input_gate.weight",)
+    names = Names(absent=absent if _has_experts(config) else (*absent, "router.proj.weight"))
+    return _model(config, layers, names=names, prologue=tuple(each.embeddings for each in inputs))

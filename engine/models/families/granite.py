@@ -11,7 +11,9 @@ from tailrace.engine.models.layers.mamba import Mamba2
 from tailrace.engine.models.layers.mixture import Mixture
 from tailrace.engine.models.layers.mlp import Mlp
 from tailrace.engine.models.layers.router import Router
-from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.spec import ModelSpec, Names
+
+_ROUTER = "block_sparse_moe.router.layer", "block_sparse_moe.router"
 
 
 def _attention(config: Any, **options: Any) -> Attention:
@@ -20,7 +22,7 @@ def _attention(config: Any, **options: Any) -> Attention:
 
 
 def _experts(config: Any, shared: Mlp | None = None) -> Mixture:
-    router = Router(names=("block_sparse_moe.router.layer", "block_sparse_moe.router"))
+    router = Router(names=_ROUTER)
     names = ExpertNames(
         expand=("block_sparse_moe.input_linear",),
         reduce="block_sparse_moe.output_linear",
@@ -34,6 +36,7 @@ def _decoder(config: Any, mixers: Kind | Sequence[Kind], feed_forward: Kind) -> 
         config,
         mixers,
         feed_forward,
+        names=Names(absent=() if feed_forward.routed else tuple(f"{n}.weight" for n in _ROUTER)),
         embedding_scale=config.embedding_multiplier,
         delta_scale=config.residual_multiplier,
         logit_scale=1 / parts.divisor(config, "logits_scaling"),

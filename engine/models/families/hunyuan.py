@@ -19,8 +19,9 @@ def _v1_attention(config: Any) -> Attention:
     if given["rope_type"] == "dynamic" and (alpha := given.get("alpha")):
         rope = plain_rope(given["rope_theta"] * alpha ** (dim / (dim - 2)), dim)
     norms = "self_attn.query_layernorm", "self_attn.key_layernorm"
-    options = parts.biased(config) | {"norms": norms, "norms_follow_rope": True}
-    return parts.attention(config, rope=rope, **options)
+    return parts.attention(
+        config, rope=rope, norms=norms, norms_follow_rope=True, **parts.biased(config)
+    )
 
 
 def hunyuan_dense(config: Any) -> ModelSpec:

@@ -13,6 +13,7 @@ from tailrace.engine.models.packing import NormStyle
 from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec, Names
 from tailrace.kernels.interface import Routing
 
+_EXPERT_BIAS = "feed_forward.expert_bias"
 _EXPERTS = ExpertNames(
     expand=("feed_forward.experts.{}.w1", "feed_forward.experts.{}.w3"),
     reduce="feed_forward.experts.{}.w2",
@@ -37,7 +38,8 @@ def _decoder(config: Any, mlps: Sequence[Kind]) -> ModelSpec:
         )
         for each, mlp in zip(convolves, mlps, strict=True)
     ]
-    names = Names(final_norm="embedding_norm")
+    absent = () if getattr(config, "use_expert_bias", False) else (_EXPERT_BIAS,)
+    names = Names(final_norm="embedding_norm", absent=absent)
     return parts.model(config, layers, names=names, norms=NormStyle(config.norm_eps))
 
 
@@ -53,7 +55,7 @@ def lfm2(config: Any) -> ModelSpec:
 
 def lfm2_moe(config: Any) -> ModelSpec:
     rule = Routing(True, config.norm_topk_prob, config.routed_scaling_factor)
-    bias = ("feed_forward.expert_bias",) if config.use_expert_bias else ()
+    bias = (_EXPERT_BIAS,) if config.use_expert_bias else ()
     router = Router(rule, ("feed_forward.gate",), choice_bias=bias)
     experts, dense = parts.mixture(config, router, names=_EXPERTS), _mlp(config, codable=False)
     layers = range(config.num_hidden_layers)

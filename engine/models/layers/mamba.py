@@ -86,7 +86,8 @@ class Mamba2(Kind):
             at.pack(whole[sum(sizes) :][scaled(own)], exact=True),
             load_convolution(at, "conv1d", shape, channels, self.conv_bias, silu=True),
             StateSpace(*dims, rates.exp(), biases, skips, self.step_limits),
-            *((norm, gains[None]) if len(groups) > 1 else (replace(norm, weight=gains), None)),
+            norm if len(groups) > 1 else replace(norm, weight=gains),
+            gains[None] if len(groups) > 1 else None,
             at.pack(at.linear("out_proj", self.hidden, width, self.bias, columns=rows[0])),
         )
         return loaded if len(own) == self.heads else at.summed(loaded)

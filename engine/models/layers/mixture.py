@@ -60,7 +60,9 @@ class Mixture(Kind):
         return "clamped experts" if self.shape.clamp else uncodable(self.shape.activation)
 
     def faults(self) -> Iterator[str]:
-        yield from small_sizes(self.shape, self.shared)
+        yield from small_sizes(self.shape)
+        if self.shared and self.shared.intermediate < 1:
+            yield "the size of its shared expert is below 1"
         yield from self.router.faults(self.shape)
 
     def buffers(self, shard: Shard) -> Buffers:
