@@ -10,7 +10,6 @@ from tailrace.service.generation.engine_client import EngineClient
 from tailrace.service.text.detokenizer import Detokenizer, StopFilter
 from tailrace.service.text.events import CallBegun, End, Event, Reasoning, Text
 from tailrace.service.text.output_parser import OutputParser
-from tailrace.service.text.tool_formats import END_THINK
 
 
 @dataclass(slots=True, eq=False)
@@ -64,11 +63,12 @@ class Choice:
         parsed = parser.add(text, final=reason is not None, cut=reason == "length")
         if not was_closed and parser.thoughts != "none":
             self.reasoning_tokens = self.tokens
-            if parser.thoughts == "closed" and END_THINK in self.stops and self._may_stop:
+            close = parser.options.format.thoughts.close
+            if parser.thoughts == "closed" and close in self.stops and self._may_stop:
                 # The client asked for the thoughts alone.
                 self.finish_reason = "stop"
                 parsed = [
-                    Reasoning(event.text.partition(END_THINK)[0])
+                    Reasoning(event.text.partition(close)[0])
                     for event in parsed
                     if isinstance(event, Reasoning)
                 ]

@@ -22,7 +22,6 @@ from tailrace.service.text.detokenizer import Detokenizer, StopFilter
 from tailrace.service.text.output_parser import OutputParser
 from tailrace.service.text.reply_start import ReplyStart
 from tailrace.service.text.tokenizer import Tokenizer
-from tailrace.service.text.tool_formats import END_THINK, THINK
 
 MAX_BIASES = 1 << 18
 
@@ -52,7 +51,8 @@ class Preprocessor:
     def prepare(self, asked: GenerationRequest, request_id: str, parse_output: bool) -> Prepared:
         """With `parse_output`, a chat's reply is parsed into reasoning, text and tool calls."""
         chat = asked.input if isinstance(asked.input, Conversation) else None
-        tool_policy = chat.tool_policy(self.template.tool_format) if chat else None
+        form = self.template.tool_format
+        tool_policy = chat.tool_policy(form) if chat else None
         constrained = is_constrained(asked.output_format, tool_policy)
         self.prompts.check_ids(dict(asked.sampling.logit_bias), "logit_bias")
         self.prompts.check_ids(asked.stop_token_ids, "stop_token_ids")
@@ -64,10 +64,10 @@ class Preprocessor:
         answer, so_far, start = asked.output_format, prompts[0].reply_so_far, None
         if chat:
             template, rendered = self.template.source or "", prompts[0].text or ""
-            start = ReplyStart.of(template, rendered, so_far, constrained)
+            start = ReplyStart.of(form, template, rendered, so_far, constrained)
 
         def new_parser() -> OutputParser | None:
-            """Even a reply that is sent as written needs one, to keep stops off its thoughts."""
+            """Stop strings must skip reasoning, so a chat that has any is always parsed."""
             if not (start and (parse_output or asked.stop)):
                 return None
             return start.parser(tool_policy, asked.stop, bool(answer), not parse_output)
@@ -76,8 +76,7 @@ class Preprocessor:
             message = f"over all choices, `logit_bias` has more than {MAX_BIASES} entries"
             raise RequestError(message, "logit_bias")
 
-        tool_markers = tool_policy.format.markers if tool_policy else ()
-        markers = [THINK, END_THINK, *tool_markers] if chat else []
+        markers = [*form.thoughts.markers, *(form.markers if tool_policy else ())] if chat else []
         hidden = self.tokenizer.hidden_unless_in([*asked.stop, *markers])
         decode = partial(self.tokenizer.decode, hidden=hidden)
         seed = secrets.randbits(64) if asked.seed is None else asked.seed
@@ -111,7 +110,7 @@ class Preprocessor:
         thinking, given = start.for_grammar(tool_policy) if start else ("never", "")
         if not answer or answer.is_json:  # Leading whitespace matters only to a regex or a choice.
             given = given.lstrip()
-        writer = GrammarWriter(self.grammars.special_token, continued=bool(given))
+        writer = GrammarWriter(self.grammars.special_token, form, continued=bool(given))
         grammar = writer.write(answer, tool_policy, thinking)
         return Prepared(choices, asked.n, grammar, answer.param if answer else "tools", given)
 

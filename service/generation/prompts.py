@@ -39,7 +39,7 @@ class PromptBuilder:
             ]
         rendered = self.template.render(chat)
         (tokens,) = self._encode([rendered], asked, "messages")
-        return [EncodedPrompt(tokens, rendered.text, _reply_so_far(chat, rendered.text))]
+        return [EncodedPrompt(tokens, rendered.text, rendered.reply_so_far)]
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -85,14 +85,3 @@ class PromptBuilder:
                 )
             prompts.append(tuple(prompt))
         return prompts
-
-
-def _reply_so_far(chat: Conversation, prompt: str) -> str:
-    """The continued message as the template wrote it, which may have trimmed or joined it."""
-    if not (chat.continue_final_message and (last := chat.messages[-1]).role == "assistant"):
-        return ""
-    start = len(prompt)
-    for part in reversed(last.parts):
-        if (start := prompt.rfind(part.strip(), 0, start)) < 0:
-            return "\n".join(last.parts)  # The template has rewritten its thoughts.
-    return prompt[start:]

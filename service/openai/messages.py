@@ -35,15 +35,21 @@ def conversation_of(body: ChatRequest) -> Conversation:
 
 def _message(at: str, message: requests.Message) -> Message:
     content, role = message.content, message.role
+    if message.audio:
+        raise RequestError(f"{at} has `audio`, but only text is supported", "messages")
     if content is None and role not in ("assistant", "function"):
         raise RequestError(f"{at} has no content", "messages")
     parts = [_text(at, part) for part in content] if isinstance(content, list) else [content or ""]
     if message.refusal:
         parts = [*filter(None, parts), message.refusal]
     calls = [_call(at, call) for call in message.tool_calls or ()]
-    if message.function_call:
-        calls.append(_call(at, requests.PastCall(message.function_call)))
-    reasoning = message.reasoning_content or message.reasoning
+    if (older := message.function_call) and older.name:
+        calls.append(ToolCall.of(older.name, older.arguments, None))
+    elif older and older.arguments:
+        raise RequestError(f"the `function_call` of {at} has no `name`", "messages")
+    reasoning = message.reasoning_content
+    if not reasoning and isinstance(message.reasoning, str):
+        reasoning = message.reasoning
     return Message(
         "tool" if role == "function" else role,
         parts,

@@ -114,6 +114,12 @@ class PastFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+# The older form of a call. Some clients send it empty in every message.
+class PastFunctionCall(Struct):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
 class PastCustomCall(Struct):
     name: str
     input: str
@@ -131,10 +137,10 @@ class Message(Struct):
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # vLLM's name for the same.
+    reasoning: Any = None  # vLLM's name for the same. Other servers put an object here.
     refusal: str | None = None
-    audio: None = None
-    function_call: PastFunction | None = None
+    audio: Any = None
+    function_call: PastFunctionCall | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
 

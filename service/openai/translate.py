@@ -25,13 +25,14 @@ from tailrace.service.text.conversation import (
 T = TypeVar("T")
 
 _COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` on /v1/completions.
+_MAX_TOKENS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
 
 
 def translate_chat(
     body: ChatRequest, defaults: ModelDefaults, max_logprobs: int
 ) -> GenerationRequest:
     request = _common(body, defaults, max_logprobs)
-    _check_lengths(request, scoring=False)
+    _check_lengths(body, request, scoring=False)
     # A chat template writes any special tokens itself.
     special = bool(body.add_special_tokens)
     return replace(request, input=conversation_of(body), add_special_tokens=special)
@@ -43,7 +44,7 @@ def translate_completion(
     request = _common(body, defaults, max_logprobs)
     if body.echo and request.logprobs is not None:  # An echoed prompt is scored like the reply.
         request = replace(request, prompt_logprobs=max(request.logprobs, body.prompt_logprobs or 0))
-    _check_lengths(request, scoring=bool(body.echo) or request.prompt_logprobs is not None)
+    _check_lengths(body, request, scoring=bool(body.echo) or request.prompt_logprobs is not None)
     return replace(
         request,
         input=_prompts(body),
@@ -97,13 +98,15 @@ def _is_endless(body: Body) -> bool:
     return (body.n_predict or 0) < 0
 
 
-def _check_lengths(request: GenerationRequest, scoring: bool) -> None:
+def _check_lengths(body: Body, request: GenerationRequest, scoring: bool) -> None:
+    """An error names a field as the client spelled it."""
+    most = next((name for name in _MAX_TOKENS if getattr(body, name) is not None), "max_tokens")
+    least = "min_new_tokens" if body.min_tokens is None else "min_tokens"
     if request.max_tokens == 0 and not scoring:
-        message = "`max_tokens` must be at least 1, except in a completion with `echo`"
-        raise RequestError(message, "max_tokens")
+        raise RequestError(f"`{most}` must be at least 1, except in a completion with `echo`", most)
     if request.max_tokens is not None and request.min_tokens > request.max_tokens:
-        message = f"`min_tokens` is {request.min_tokens}, above `max_tokens` {request.max_tokens}"
-        raise RequestError(message, "min_tokens")
+        message = f"`{least}` is {request.min_tokens}, above `{most}` {request.max_tokens}"
+        raise RequestError(message, least)
 
 
 def _logprobs(body: Body, most: int) -> int | None:
@@ -125,7 +128,7 @@ def _output_format(body: Body) -> OutputFormat | None:
     lenient = False
     if (form := body.response_format) and form.type != "text":
         named = form.json_schema or requests.JsonSchema()
-        schema, lenient = _first(named.schema, form.schema), named.strict is False
+        schema, lenient = _first(named.schema, form.schema), not named.strict
         if schema is None and form.type == "json_schema":
             raise RequestError("`json_schema.schema` is missing", "response_format")
         if form.type == "json_object":

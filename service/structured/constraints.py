@@ -18,7 +18,7 @@ from tailrace.service.structured.json_schemas import (
 )
 from tailrace.service.structured.lark_strings import inside_json_string
 from tailrace.service.text.conversation import Schema, Thinking, Tool, ToolPolicy
-from tailrace.service.text.tool_formats import END_THINK, THINK, ToolFormat
+from tailrace.service.text.tool_formats import HERMES, ToolFormat
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_LARK_CHARACTERS = 1 << 16
@@ -69,12 +69,17 @@ def is_constrained(answer: OutputFormat | None, tool_policy: ToolPolicy | None) 
 class GrammarWriter:
     """Builds one request's grammar: any reasoning, then tool calls or the answer."""
 
-    def __init__(self, special_token: Callable[[str], int | None], continued: bool = False) -> None:
+    def __init__(
+        self,
+        special_token: Callable[[str], int | None],
+        form: ToolFormat = HERMES,
+        continued: bool = False,
+    ) -> None:
         """`special_token` finds the id of a marker that has a token of its own.
 
         If the reply is `continued`, markers may also be spelled, as the client's text has them.
         """
-        self._special_token, self._continued = special_token, continued
+        self._special_token, self._format, self._continued = special_token, form, continued
         self._rules = ["TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/", r"ANY_SPACE: /[ \n\r\t]*/"]
 
     def write(
@@ -86,10 +91,12 @@ class GrammarWriter:
         options = self._calls_or_text(tool_policy, free) if tool_policy else []
         if answer:
             options.append(self._rule(answer.rule))
-        thought = "" if thinking == "never" else f"{self._up_to(END_THINK)} SPACE?"
+        tags = self._format.thoughts
+        thought = "" if thinking == "never" else f"{self._up_to(tags.close)} SPACE?"
         if thinking == "may":
-            opening = f"SPACE? {self._literal(THINK)}"  # GLM-4.5 writes a line break first.
-            if free and self._special_token(THINK) is None:
+            # GLM-4.5 writes a line break first.
+            opening = f"SPACE? {self._literal(tags.open, tags.markers)}"
+            if free and self._special_token(tags.markers[0]) is None:
                 opening = self._rule(opening, "[lazy]")  # Or free text would swallow the tag.
             # Whitespace must not commit a model to thinking, where the answer can bear it.
             spaced = not free and (not answer or answer.is_json)
@@ -106,7 +113,7 @@ class GrammarWriter:
             return self._bare_call_or_text(tool_policy, free)
         opening = " | ".join(map(self._up_to if free else self._literal, form.starts))
         first = (form.opening + form.head.partition("NAME")[0]).removeprefix(form.markers[0])
-        openings = [f"({opening}) {self._literal(first, form)}"]
+        openings = [f"({opening}) {self._literal(first, form.markers)}"]
         if free:
             openings += map(self._up_to, form.inner_starts)
         return [f"({' | '.join(openings)}) {self._calls(tool_policy)}", *["TEXT"] * free]
@@ -138,13 +145,13 @@ class GrammarWriter:
         before, after = form.head.split("NAME")
         named = self._rule(
             " | ".join(
-                f"{self._literal(f.name + after, form)} {self._rule(_arguments(f))}"
+                f"{self._literal(f.name + after, form.markers)} {self._rule(_arguments(f))}"
                 for f in tool_policy.tools
             )
         )
-        call = f"{named} {self._literal(form.tail, form)}"
-        more = f"({self._literal(form.between + before, form)} {call})*"
-        closing = self._literal(form.closing, form)
+        call = f"{named} {self._literal(form.tail, form.markers)}"
+        more = f"({self._literal(form.between + before, form.markers)} {call})*"
+        closing = self._literal(form.closing, form.markers)
         return f"{call} {more if tool_policy.parallel else ''} {closing}"
 
     def _rule(self, body: str, attributes: str = "") -> str:
@@ -166,9 +173,9 @@ class GrammarWriter:
         token = self._special_token(marker)
         return spelled if token is None else f"({spelled} | TEXT? <[{token}]>)"
 
-    def _literal(self, text: str, form: ToolFormat | None = None) -> str:
+    def _literal(self, text: str, markers: Sequence[str] = ()) -> str:
         """The grammar for exactly `text`. Markers that are special tokens are matched by id."""
-        markers = form.markers if form else (text,)
+        markers = markers or (text,)
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))
         return " ".join(self._marker(p) if p in markers else _quoted(p) for p in pieces)
 

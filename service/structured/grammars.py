@@ -13,7 +13,7 @@ from tailrace.engine.errors import EngineError, RequestError, one_line
 from tailrace.service.structured.constraints import MAX_GRAMMAR_CHARACTERS
 from tailrace.service.structured.given_text import GivenText
 from tailrace.service.structured.schema_relaxation import Fitter
-from tailrace.service.structured.threads import Lane, ThreadPool, on_a_deep_stack
+from tailrace.service.structured.threads import SerialQueue, ThreadPool, on_a_deep_stack
 from tailrace.service.text.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=2_000_000, verbose_errors=False)
@@ -35,7 +35,7 @@ def _allows(mask: bytes, token: int) -> bool:
 class Matcher:
     """One choice's place in a grammar. It implements the engine's `Grammar`.
 
-    Masks are computed in the request's own lane of a thread pool, since some take seconds.
+    Masks are computed on a thread pool, in a queue for each request, since some take seconds.
     llguidance's batched fill returns only when every mask is done, so one slow grammar would stall
     all the others.
     """
@@ -44,12 +44,12 @@ class Matcher:
         self,
         matcher: LLMatcher,
         allowed: bytes,
-        lane: Lane,
+        queue: SerialQueue,
         wake: Callable[[], None],
     ) -> None:
         self.error: str | None = None
         self.seconds = 0.0  # Spent on masks.
-        self._matcher, self._lane, self._wake = matcher, lane, wake
+        self._matcher, self._queue, self._wake = matcher, queue, wake
         self._mask: futures.Future[bytes] = futures.Future()
         self._mask.set_result(allowed)
         self._awaited_until = 0.0
@@ -72,7 +72,7 @@ class Matcher:
     def advance(self, *tokens: int) -> None:
         self._awaited_until = time.monotonic() + _PATIENCE_SECONDS
         try:
-            self._mask = self._lane.submit(self._follow, *tokens)
+            self._mask = self._queue.submit(self._follow, *tokens)
         except EngineError:  # The interpreter is exiting with the engine still open.
             self._mask = futures.Future()
 
@@ -80,7 +80,7 @@ class Matcher:
         masks, deadline = [self.allowed], time.monotonic() + _PATIENCE_SECONDS
         if self._quick and _allows(masks[0], drafts[0]):
             with contextlib.suppress(EngineError):  # The interpreter is exiting.
-                work = self._lane.submit(self._look_ahead, drafts, masks, deadline)
+                work = self._queue.submit(self._look_ahead, drafts, masks, deadline)
                 futures.wait([work], _PATIENCE_SECONDS)
         return masks[1:]
 
@@ -150,8 +150,8 @@ class Grammars:
         RequestError, or EngineError if a thread is needed and can't be started.
         """
         matcher, allowed = self._compile(grammar, param, given)
-        lane = self._mask_threads.lane()
-        return [Matcher(matcher.deep_copy(), allowed, lane, wake) for _ in range(count)]
+        queue = self._mask_threads.serial_queue()
+        return [Matcher(matcher.deep_copy(), allowed, queue, wake) for _ in range(count)]
 
     def _compile(self, grammar: str, param: str, given: str) -> tuple[LLMatcher, bytes]:
         if isinstance(vocabulary := self._vocabulary, str):

@@ -61,6 +61,8 @@ _OPENS_PROPERTIES = {
     *("const", "enum", "allOf", "anyOf", "oneOf", *REFERENCES),
 }
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
+_TYPE_OF = dict(zip((type(None), bool, float, str, list, dict), _TYPES, strict=True))
+_TYPE_OF[int] = "integer"
 # The formats that llguidance knows. Any other is only an annotation.
 _FORMATS = (
     *("date-time", "date", "time", "duration"),
@@ -124,7 +126,10 @@ class _Translator:
     def _skip(self, keyword: str, cause: str) -> None:
         if not self._lenient:
             message = f"`{keyword}` in `{self._param}` can't be enforced: {cause}"
-            raise RequestError(f"{message}. Remove it, or set `strict` to false", self._param)
+            way_out = "set `strict` to false"
+            if self._param not in ("response_format", "tools"):  # No other field has `strict`.
+                way_out = "send the schema in `response_format`, which skips what it can't enforce"
+            raise RequestError(f"{message}. Remove it, or {way_out}", self._param)
 
     def _copy(self, given: object, keyword: str) -> Any:
         """Returns the translation of a part, which is filled in later."""
@@ -159,6 +164,8 @@ class _Translator:
                 self._skip(key, "a grammar can't express it")
             elif key in ("const", "enum") and not is_exact(value):
                 self._skip(key, "it has an integer that a 64-bit float can't hold exactly")
+                listed = value if key == "enum" and isinstance(value, list) else [value]
+                part.setdefault("type", sorted({_TYPE_OF[type(each)] for each in listed}))
             elif key == "multipleOf" and not has_small_divisor(given):
                 self._skip(key, "it has too many digits")
             elif key in _COUNTS and type(value) in (int, float) and value % 1 == 0:

@@ -33,7 +33,8 @@ _LEXEMES = {
 # part would show only once it is reachable, and cost the keyword that leads to it.
 _LINKS = ("$ref", "properties", "required", "prefixItems", "items", "allOf", "anyOf", "oneOf")
 _SHAPE = ("type", "const", "enum", "patternProperties", "additionalProperties")
-# Each of these would forbid too much without the keywords whose leftovers it describes.
+# Each key applies to whatever the listed keywords don't match. If one of those is dropped, the key
+# is dropped too, or it would apply to more than the schema meant.
 _DEPENDS_ON = {
     "additionalProperties": ("properties", "patternProperties"),
     "items": ("prefixItems",),

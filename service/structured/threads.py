@@ -47,10 +47,10 @@ def on_a_deep_stack(work: Callable[[], T]) -> T:
     return result.result()
 
 
-class Lane:
-    """A queue of jobs that run in order, one at a time, on the threads of a pool."""
+class SerialQueue:
+    """Jobs that run in order, one at a time, on the threads of a pool."""
 
-    def __init__(self, schedule: Callable[["Lane", Callable[[], None]], None]) -> None:
+    def __init__(self, schedule: Callable[["SerialQueue", Callable[[], None]], None]) -> None:
         self._schedule = schedule
         self.jobs: collections.deque[Callable[[], None]] = collections.deque()
 
@@ -61,39 +61,39 @@ class Lane:
 
 
 class ThreadPool:
-    """Up to `limit` threads, at which lanes take turns. Threads start on demand and end when idle.
+    """Up to `limit` threads, at which queues take turns. Threads start on demand and end when idle.
 
-    A lane holds at most one thread, so its slow job delays no other lane until all are taken.
+    A queue holds at most one thread, so its slow job delays no other queue until all are taken.
     """
 
     def __init__(self, name: str, limit: int) -> None:
         self._name, self._limit = name, limit
         self._changed = threading.Condition()
-        self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
-        self._waiting: collections.deque[Lane] = collections.deque()
+        self._queues: weakref.WeakSet[SerialQueue] = weakref.WeakSet()
+        self._waiting: collections.deque[SerialQueue] = collections.deque()
         self._threads = self._busy = 0
 
-    def lane(self) -> Lane:
+    def serial_queue(self) -> SerialQueue:
         """Raises EngineError if the pool has no thread and can't start one.
 
-        One thread stays for as long as any lane exists, so a lane's jobs are sure to run.
+        One thread stays for as long as any queue exists, so a queue's jobs are sure to run.
         """
         with self._changed:
             self._grow_to(1)
-            self._lanes.add(lane := Lane(self._schedule))
-        return lane
+            self._queues.add(queue := SerialQueue(self._schedule))
+        return queue
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        """Runs one job in a lane of its own, or raises EngineError."""
-        return self.lane().submit(work)
+        """Runs one job in a queue of its own, or raises EngineError."""
+        return self.serial_queue().submit(work)
 
-    def _schedule(self, lane: Lane, job: Callable[[], None]) -> None:
+    def _schedule(self, queue: SerialQueue, job: Callable[[], None]) -> None:
         with self._changed:
-            if not lane.jobs:
+            if not queue.jobs:
                 self._grow_to(self._busy + len(self._waiting) + 1)
-                self._waiting.append(lane)
+                self._waiting.append(queue)
                 self._changed.notify()
-            lane.jobs.append(job)
+            queue.jobs.append(job)
 
     def _grow_to(self, wanted: int) -> None:
         if self._threads < min(wanted, self._limit):
@@ -111,15 +111,15 @@ class ThreadPool:
     def _take_a_turn(self) -> bool:
         with self._changed:
             while not self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS):
-                if self._threads > 1 or not self._lanes or not threading.main_thread().is_alive():
+                if self._threads > 1 or not self._queues or not threading.main_thread().is_alive():
                     self._threads -= 1
                     return False
-            lane = self._waiting.popleft()
+            queue = self._waiting.popleft()
             self._busy += 1
-        lane.jobs[0]()  # It stays in the lane while it runs, which marks the lane as scheduled.
+        queue.jobs[0]()  # It stays in the queue while it runs, which marks the queue as scheduled.
         with self._changed:
             self._busy -= 1
-            lane.jobs.popleft()
-            if lane.jobs:
-                self._waiting.append(lane)
+            queue.jobs.popleft()
+            if queue.jobs:
+                self._waiting.append(queue)
         return True

@@ -257,7 +257,15 @@ class CallParser:
         scanner = self.scanner
         if (yield from scanner.peek(*tags.ends)):
             following = yield from scanner.first_of(tags.after_value, tags.key)
-            return following == tags.key or not (following or scanner.cut)
+            if following or not scanner.cut:
+                return following != tags.after_value
+            # The value's closing tag may have been yet to come, unless only another call follows.
+            closing = re.match(rf"(?:({'|'.join(map(re.escape, tags.ends))})\s*)+", scanner.text)
+            assert closing
+            if not (rest := scanner.text[closing.end() :]):
+                return closing[1] == tags.ends[-1]
+            starts = (*self.policy.format.starts, tags.name)
+            return rest.startswith(starts) or any(start.startswith(rest) for start in starts)
         if not (yield from scanner.take(tags.key)):
             return False
         key = yield from self._name()

@@ -15,24 +15,30 @@ import jinja2
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
 from tailrace.service.settings import read_text
+from tailrace.service.text.continuation import (
+    ThoughtOpener,
+    open_thought,
+    reply_so_far,
+    with_reasoning_apart,
+)
 from tailrace.service.text.control_tokens import ControlTokens, Marker
 from tailrace.service.text.conversation import Conversation, Message, Tool, ToolCall
 from tailrace.service.text.folds import Fold, TemplateTraits, Turn, fit, in_call_order
 from tailrace.service.text.reasoning_effort import Efforts
 from tailrace.service.text.stand_ins import StandIn
+from tailrace.service.text.think_tags import ThinkTags
 from tailrace.service.text.tokenizer import Tokenizer
-from tailrace.service.text.tool_formats import (
-    DSML,
-    END_THINK,
-    HERMES,
-    THINK,
-    UNSUPPORTED,
-    format_of,
-)
+from tailrace.service.text.tool_formats import DSML, HERMES, UNSUPPORTED, format_of
 
 _log = logging.getLogger(__name__)
 _PROBE, _OTHER_PROBE = "probe_text", "other_words"
 _QUESTION, _ANSWER = Message("user", ["?"]), Message("assistant", ["!"])
+_CALL = ToolCall("f", {_PROBE: 1}, "123456789", {_PROBE: 1})
+_CALLING = Message("assistant", tool_calls=[_CALL])
+_RESULT = Message("tool", [_OTHER_PROBE], tool_call_id=_CALL.id)
+# A template may show only the latest thoughts, or only those before a call, or none.
+_THINKING = [[_QUESTION, replace(turn, reasoning=_OTHER_PROBE)] for turn in (_ANSWER, _CALLING)]
+_NEW_TURN = {"add_generation_prompt": True, "continue_final_message": False}
 _TOOL_ROLES = ("tool", "tool_response", "ipython", "observation", "function")
 # What may help when a template raises an error, which says nothing that a program could use.
 _CURES_FOR_ERRORS = set(Fold) - {Fold.NAMES, Fold.TOOLS, Fold.BARE_THOUGHTS}
@@ -44,6 +50,8 @@ class Rendered:
 
     text: str
     marked: str  # The same with the caller's text marked, for `ChatTemplate.encode`.
+    # With `continue_final_message`, the end of `text` that is the assistant's reply so far.
+    reply_so_far: str = ""
 
 
 class ChatTemplate:
@@ -81,11 +89,17 @@ class ChatTemplate:
         self._first_folds = set() if own_format else {Fold.TOOLS, Fold.CALLS, Fold.RESULTS}
         self._learn_traits(source)
         self._efforts = Efforts(source, partial(self._try, [_QUESTION], add_generation_prompt=True))
+        sample = "".join(map(self._try, _THINKING)) * self._traits.takes_reasoning
+        sample += self._try([_QUESTION], add_generation_prompt=True)
+        self._opener = ThoughtOpener.from_sample(self.tool_format.thoughts, sample, _OTHER_PROBE)
         self._controls: ControlTokens | None = None
         if not (trust_control_tokens or self._fault):
             plain = self._try([_QUESTION, _ANSWER, _QUESTION], add_generation_prompt=True)
             plain += self._try([Message("system", ["."]), _QUESTION])
-            self._controls = ControlTokens(tokenizer, source, plain)
+            markup = source + "".join(self.tool_format.markers)
+            with contextlib.suppress(Exception):
+                markup += self._apply([_QUESTION, _CALLING, _RESULT], (), self._first_folds, {})
+            self._controls = ControlTokens(tokenizer, markup, plain, self.tool_format.thoughts)
 
     def render(self, chat: Conversation) -> Rendered:
         if self._fault:
@@ -99,34 +113,57 @@ class ChatTemplate:
                 "tools",
             )
         messages, variables = list(in_call_order(chat.messages)), self._variables(chat)
-        if self._controls:
-            marker = self._controls.marker()
-            messages = [_marked(message, marker) for message in messages]
-            tools = [
-                Tool(*marker.data([t.name, t.description, t.parameters, t.strict])) for t in tools
-            ]
-            variables = {name: marker.data(value) for name, value in variables.items()}
-        try:
-            marked = self._apply(
-                messages, tools, self._folds(messages, tools, variables), variables
-            )
-        except RequestError:
-            raise
-        except Exception as error:  # A template is a program, and may raise anything.
-            message = f"the chat template refused these messages: {one_line(error)}"
-            raise RequestError(self._unmarked(message), "messages") from None
-        # Some templates open the thoughts whatever they are told.
-        unwanted = chat.reasoning_effort == "none" and not self._efforts.is_overridden(
-            chat.template_kwargs
-        )
-        if unwanted and chat.add_generation_prompt and marked[-100:].rstrip().endswith(THINK):
-            marked += f"\n{END_THINK}\n\n" if marked.endswith("\n") else END_THINK
-        return Rendered(self._unmarked(marked), marked)
+        tags, last = self.tool_format.thoughts, messages[-1]
+        if not (chat.continue_final_message and last.role == "assistant"):
+            marked = self._render(messages, tools, variables)
+            # Some templates open the thoughts whatever they are told.
+            unwanted = chat.reasoning_effort == "none" and chat.add_generation_prompt
+            if (
+                unwanted
+                and not self._efforts.is_overridden(chat.template_kwargs)
+                and marked[-100:].rstrip().endswith(tags.open)
+            ):
+                marked += f"\n{tags.close}\n\n" if marked.endswith("\n") else tags.close
+            return Rendered(self._unmarked(marked), marked)
+
+        thought = open_thought(last, tags)
+        if thought is not None and messages[:-1] and not chat.add_generation_prompt:
+            marked = self._render(messages[:-1], tools, variables | _NEW_TURN)
+            thought = self._controls.marker().text(thought, True) if self._controls else thought
+            marked, so_far = self._opener.open(marked, thought)
+            marked += so_far
+            return Rendered(self._unmarked(marked), marked, self._unmarked(so_far))
+        if self._traits.takes_reasoning:
+            messages[-1] = last = with_reasoning_apart(last, tags)
+        text = self._unmarked(marked := self._render(messages, tools, variables))
+        return Rendered(text, marked, reply_so_far(last, text))
 
     def encode(self, prompt: Rendered, add_special_tokens: bool, most: int) -> list[int]:
         """Raises TooManyTokensError if the prompt has well over `most` tokens."""
         encoder = self._controls or self._tokenizer
         return encoder.encode(prompt.marked, "messages", add_special_tokens, most)
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
+    ) -> str:
+        """Returns the prompt with the caller's text marked."""
+        if self._controls:
+            marker, tags = self._controls.marker(), self.tool_format.thoughts
+            opens = any(tags.close in part for m in messages for part in m.parts[:1]) and (
+                self._try([_QUESTION], **variables | _NEW_TURN).rstrip().endswith(tags.open)
+            )
+            messages = [_marked(message, marker, tags, opens) for message in messages]
+            tools = [
+                Tool(*marker.data([t.name, t.description, t.parameters, t.strict])) for t in tools
+            ]
+            variables = {name: marker.data(value) for name, value in variables.items()}
+        try:
+            return self._apply(messages, tools, self._folds(messages, tools, variables), variables)
+        except RequestError:
+            raise
+        except Exception as error:  # A template is a program, and may raise anything.
+            message = f"the chat template refused these messages: {one_line(error)}"
+            raise RequestError(self._unmarked(message), "messages") from None
 
     def _unmarked(self, text: str) -> str:
         return self._controls.unmarked(text) if self._controls else text
@@ -144,8 +181,12 @@ class ChatTemplate:
     def _folds(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
     ) -> set[Fold]:
-        """Adds folds until a stand-in comes through whole."""
-        own_reasoning = self._traits.takes_reasoning or END_THINK in (self.source or "")
+        """Chooses the folds that this chat needs.
+
+        It renders a chat of the same shape, and adds one fold at a time until no text is missing.
+        """
+        close = self.tool_format.thoughts.close
+        own_reasoning = self._traits.takes_reasoning or close in (self.source or "")
         stand_in, folds = StandIn(messages, bool(tools), own_reasoning), set(self._first_folds)
         while True:
             try:
@@ -218,20 +259,14 @@ class ChatTemplate:
             self._traits = before
             return False
 
-        call = ToolCall("f", {_PROBE: 1}, "123456789", {_PROBE: 1})
-        asked = [_QUESTION, Message("assistant", tool_calls=[call])]
+        asked = [_QUESTION, _CALLING]
         if not self._first_folds:
             written = _PROBE if self.tool_format.tags else f'"{_PROBE}": 1'
             if not choose("arguments_as_text", (False, True), asked, written):
                 self._first_folds.add(Fold.CALLS)
-            result = Message("tool", [_OTHER_PROBE], tool_call_id=call.id)
-            choose("tool_role", _TOOL_ROLES, [*asked, result], _OTHER_PROBE)
+            choose("tool_role", _TOOL_ROLES, [*asked, _RESULT], _OTHER_PROBE)
 
-        # A template may show only the latest thoughts, or only those before a call, or none.
-        thinks = [
-            [*asked[:1], replace(turn, reasoning=_OTHER_PROBE)] for turn in (_ANSWER, asked[1])
-        ]
-        if not any(choose("takes_reasoning", [True], chat, _OTHER_PROBE) for chat in thinks):
+        if not any(choose("takes_reasoning", [True], chat, _OTHER_PROBE) for chat in _THINKING):
             self._traits = replace(self._traits, takes_reasoning="reasoning_content" in source)
 
         before: dict[Any, list[Message]] = {
@@ -245,7 +280,7 @@ class ChatTemplate:
             turn = Message(
                 role,
                 ["first_part", "second_part"],
-                tool_call_id=call.id if role == "tool" else None,
+                tool_call_id=_CALL.id if role == "tool" else None,
             )
             text = self._try([*start, turn, *[_QUESTION] * (role == "system")])
             # Some templates print the list itself.
@@ -254,14 +289,22 @@ class ChatTemplate:
         self._traits = replace(self._traits, takes_parts=frozenset(roles))
 
 
-def _marked(message: Message, marker: Marker) -> Message:
+def _marked(message: Message, marker: Marker, tags: ThinkTags, opens_thoughts: bool) -> Message:
+    """Only the think tags around the thoughts that open a reply are left for the template."""
     is_reply = message.role == "assistant"
     calls = [
         ToolCall(*marker.data([call.name, call.arguments, call.id, call.parsed]))
         for call in message.tool_calls
     ]
     name, reasoning, answers = marker.data([message.name, message.reasoning, message.tool_call_id])
-    parts = [marker.text(part, is_reply) for part in message.parts]
+    parts = list(message.parts)
+    for index, part in enumerate(parts):
+        reply = tags.split(part if is_reply and not (index or reasoning) else "", opens_thoughts)
+        if reply.closing:
+            thought, answer = marker.text(reply.thought, True), marker.text(reply.answer, True)
+            parts[index] = reply.opening + thought + reply.closing + answer
+        else:
+            parts[index] = marker.text(part, is_reply)
     return replace(
         message, parts=parts, name=name, reasoning=reasoning, tool_calls=calls, tool_call_id=answers
     )

@@ -13,8 +13,8 @@ from typing import Any
 import tokenizers
 
 from tailrace.engine.errors import RequestError
+from tailrace.service.text.think_tags import ThinkTags
 from tailrace.service.text.tokenizer import Tokenizer, encode_in_pieces
-from tailrace.service.text.tool_formats import END_THINK, THINK
 
 MAX_MARKS = 1 << 20
 _TAG = re.compile(r"</?\w+>")
@@ -26,17 +26,26 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 class ControlTokens:
-    """One model's control tokens: its special tokens, and added tokens that delimit turns."""
+    """One model's control tokens: its special tokens, and added tokens that the template writes."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, plain_chat: str) -> None:
-        """`plain_chat` is the template's rendering of a chat with no tools and no reasoning."""
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, markup: str, plain_chat: str, thoughts: ThinkTags
+    ) -> None:
+        """`markup` holds all that the template can write, around calls and results too.
+
+        `plain_chat` is its rendering of a chat with no tools and no reasoning.
+        """
+        self._tokenizer, self._thoughts = tokenizer, thoughts
         added = tokenizer.backend.get_added_tokens_decoder()
-        # DeepSeek's role markers are not flagged special, so the template must say what they are.
+        # DeepSeek's role markers and Qwen's <tool_response> are not flagged special, so the
+        # template must say what they are.
+        special = {added[number].content for number in tokenizer.special}
+        written = {t.content for t in added.values() if _is_markup(t.content, markup + plain_chat)}
+        written -= special.union(thoughts.markers)
         self._controls: dict[str, int] = {
             token.content: number
             for number, token in added.items()
-            if number in tokenizer.special or _delimits_turns(token.content, plain_chat)
+            if token.content in special or token.content in written
         }
         self._control_ids = frozenset(self._controls.values())
         self._mark = f"z{secrets.token_hex(7)}"  # Survives JSON, repr and every normalizer.
@@ -45,10 +54,13 @@ class ControlTokens:
         # A template may write `<` and `>` around a key of the caller's.
         self._cores = {text[1:-1] for text in self._controls if len(text) > 2}
 
-        # Templates look for tags such as </think> in a message, so those stay as they are.
-        tags = set(_TAG.findall(template)) - self._controls.keys()
+        # A template may look for its own tags in a message, so those stay as they are. But it
+        # would cut a message at a think tag.
+        tags = set(_TAG.findall(markup)) - self._controls.keys() - set(thoughts.markers)
         self._openers = self._opener_pattern(tags)
-        self._openers_in_replies = self._opener_pattern(tags | {THINK, END_THINK})
+        # An assistant's text may hold its calls as the model wrote them.
+        around_calls = {text for text in written if text not in plain_chat}
+        self._openers_in_replies = self._opener_pattern(tags | around_calls)
         self._renamed, self._real_ids = self._renamed_tokenizer(added)
 
     def marker(self) -> "Marker":
@@ -66,9 +78,10 @@ class ControlTokens:
         return [*self._tokenizer.opening, *ids] if add_special_tokens else ids
 
     def _opener_pattern(self, kept: set[str]) -> re.Pattern[str]:
-        """Matches the first character of whatever might become a control token."""
-        brackets = {text[0] for text in self._controls if text[0] in "<["}
-        others = [text for text in self._controls if text[0] not in brackets]
+        """Matches the first character of whatever might become a control token or a think tag."""
+        guarded = [*self._controls, *self._thoughts.markers]
+        brackets = {text[0] for text in guarded if text[0] in "<["}
+        others = [text for text in guarded if text[0] not in brackets]
         return re.compile(f"(?={_any_of([*brackets, *others])})(?!{_any_of(kept)}).", re.DOTALL)
 
     def _alias(self, control: str) -> str:
@@ -115,7 +128,6 @@ class Marker:
         self._openers, self._openers_in_replies = openers, openers_in_replies
 
     def text(self, text: str, is_reply: bool = False) -> str:
-        """An assistant's own text keeps its think tags, even where those are special tokens."""
         openers = self._openers_in_replies if is_reply else self._openers
         marked, count = openers.subn(rf"\g<0>{self._mark}", text, self._left + 1)
         if count > self._left:
@@ -133,6 +145,5 @@ class Marker:
         return [*map(self.data, value)] if isinstance(value, Sequence) else value
 
 
-def _delimits_turns(token: str, plain_chat: str) -> bool:
-    bracketed = token[:1] in "<[" and len(token) > 2
-    return bracketed and token in plain_chat and token not in (THINK, END_THINK)
+def _is_markup(token: str, written: str) -> bool:
+    return token[:1] in "<[" and len(token) > 2 and token in written

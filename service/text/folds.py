@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from tailrace.service.text.conversation import Message, Tool, ToolCall
-from tailrace.service.text.tool_formats import END_THINK, THINK, ToolFormat
+from tailrace.service.text.tool_formats import ToolFormat
 
 Turn = dict[str, Any]
 
@@ -82,7 +82,8 @@ def current_turn(messages: Sequence[Message]) -> int:
 def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
     """Sorts each run of tool results as the calls were made, since few templates write call ids.
 
-    A result keeps its `name` only if that says more than the call which it answers.
+    A result's name is implied if it is that of the call in the same position. Any other result
+    that answers a known call is given that call's name.
     """
     calls: Sequence[ToolCall] = ()
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
@@ -91,8 +92,13 @@ def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
             place = {call.id: index for index, call in enumerate(calls) if call.id}
             if len(place) == len(calls) and all(m.tool_call_id in place for m in group):
                 group.sort(key=lambda result: place[result.tool_call_id or ""])
-            called = {call.name for call in calls}
-            group = [replace(m, name_is_implied=m.name in called) for m in group]
+            for index, result in enumerate(group):
+                answered = place.get(result.tool_call_id or "", index)
+                in_position = calls[index].name if index < len(calls) else None
+                if answered != index and len(place) == len(calls):
+                    group[index] = replace(result, name=result.name or calls[answered].name)
+                elif result.name == in_position:
+                    group[index] = replace(result, name_is_implied=True)
         yield from group
         calls = group[-1].tool_calls
 
@@ -103,8 +109,8 @@ def _fold_fields(message: Message, folds: set[Fold], traits: TemplateTraits) -> 
     before = after = ""
     bare = Fold.BARE_THOUGHTS in folds or role != "assistant"
     if message.reasoning and (bare or Fold.THOUGHTS in folds or not traits.takes_reasoning):
-        tagged = f"{THINK}\n{message.reasoning}\n{END_THINK}"
-        before = f"{message.reasoning if bare else tagged}\n\n"
+        layout = "{}\n\n" if bare else traits.tool_format.thoughts.layout
+        before = layout.format(message.reasoning)
         message = replace(message, reasoning=None)
     if message.name and Fold.NAMES in folds and not message.name_is_implied:
         before, message = f"{before}{message.name}: ", replace(message, name=None)

@@ -12,7 +12,7 @@ from tailrace.service.text.conversation import Thinking, ToolPolicy
 from tailrace.service.text.detokenizer import partial_match
 from tailrace.service.text.events import CallArguments, CallBegun, Event, Reasoning, Text
 from tailrace.service.text.scanner import SPACES, Parsing, Scanner
-from tailrace.service.text.tool_formats import END_RESPONSE, END_THINK, RESPONSE, THINK
+from tailrace.service.text.tool_formats import END_RESPONSE, HERMES, RESPONSE, ToolFormat
 
 Unwrap = Literal["never", "after thoughts", "always"]
 """When the `<response>` tags around an answer are removed."""
@@ -24,11 +24,12 @@ _GIVEN_CHUNK = 256  # Reading copies the unread text, so a long text is fed in c
 class ParserOptions:
     """What the prompt and the request say about how to read a reply."""
 
+    format: ToolFormat = HERMES
     # The text that the reply continues. None of it is emitted, except a call that it leaves
     # unfinished, which is emitted whole.
     given: str = ""
     constrained: bool = False  # A grammar binds the calls.
-    space_before_thoughts: bool = True  # Leading whitespace is held, in case `<think>` follows.
+    space_before_thoughts: bool = True  # Leading whitespace is held, in case thoughts follow.
     unwrap: Unwrap = "never"
     keep_think_tags: bool = False  # The tags and the whitespace around them count as reasoning.
 
@@ -102,22 +103,25 @@ class OutputParser:
 
     def _thoughts(self, begun: bool) -> Parsing[None]:
         scanner, keep = self._scanner, self.options.keep_think_tags
+        tags = self.options.format.thoughts
         if begun:
             self.thoughts = "open"
-        elif not (self.options.space_before_thoughts or (yield from scanner.peek(THINK))):
+        elif not (self.options.space_before_thoughts or (yield from scanner.peek(tags.open))):
             return
-        if not ((tag := (yield from self._opening(THINK))) or begun):
+        if not ((tag := (yield from self._opening(tags.open))) or begun):
             return
         self.thoughts = "open"
         self._say(Reasoning, (tag + (yield from scanner.skip())) * keep)
-        if (yield from self._emit_until((END_THINK,), Reasoning)):
+        if (yield from self._emit_until((tags.close,), Reasoning)):
             self.thoughts = "closed"
-            self._say(Reasoning, (yield from scanner.skip(END_THINK)) * keep)
+            self._say(Reasoning, (yield from scanner.skip(tags.close)) * keep)
 
     def _opening(self, tag: str) -> Parsing[str]:
         """Consumes and returns `tag` with the whitespace before it, if the text opens with it."""
         space = yield from self._scanner.skip()
         if not (yield from self._scanner.take(tag)):
+            if tag == RESPONSE and self._scanner.cut:
+                self._scanner.drop_partial([tag])
             self._scanner.unread(space)
             return ""
         return space + tag
@@ -143,6 +147,9 @@ class OutputParser:
             text = scanner.text
             found = min((at for at in map(text.find, markers) if at >= 0), default=-1)
             safe = found if found >= 0 else min(partial_match(text, m) for m in markers)
+            if scanner.cut and found < 0 and END_RESPONSE in markers:
+                half_tag = partial_match(text, END_RESPONSE)
+                scanner.text = text = text[:half_tag].rstrip(SPACES) if text[half_tag:] else text
             safe = len(text if scanner.final and found < 0 else text[:safe].rstrip(SPACES))
             self._say(kind, scanner.pop(safe))
             if found >= 0 or scanner.final:

@@ -8,24 +8,26 @@ from tailrace.service.text.conversation import Thinking, ToolPolicy
 from tailrace.service.text.detokenizer import partial_match
 from tailrace.service.text.output_parser import OutputParser, ParserOptions, Unwrap
 from tailrace.service.text.scanner import SPACES
-from tailrace.service.text.tool_formats import END_RESPONSE, END_THINK, RESPONSE, THINK
+from tailrace.service.text.think_tags import ThinkTags
+from tailrace.service.text.tool_formats import END_RESPONSE, RESPONSE, ToolFormat
 
 
-def thinking_after(template: str, prompt: str, constrained: bool) -> Thinking:
+def thinking_after(tags: ThinkTags, template: str, prompt: str, constrained: bool) -> Thinking:
     """Whether the reply to `prompt` may open with reasoning, or is already inside it.
 
     A constrained reply may reason first only if the template mentions the think tags.
     """
-    ending, knows = prompt[-100:].rstrip(), _knows_thoughts(template)
-    if knows and ending.endswith(THINK):
+    ending, knows = prompt[-100:].rstrip(), tags.appear_in(template)
+    if knows and ending.endswith(tags.open):
         return "has begun"
-    return "never" if ending.endswith(END_THINK) or (constrained and not knows) else "may"
+    return "never" if ending.endswith(tags.close) or (constrained and not knows) else "may"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplyStart:
     """Where a chat's reply begins: what the template opened, and what the client wrote of it."""
 
+    format: ToolFormat
     thinking: Thinking  # The state before `given`.
     given: str
     constrained: bool
@@ -33,21 +35,25 @@ class ReplyStart:
     unwrap: Unwrap
 
     @classmethod
-    def of(cls, template: str, prompt: str, reply_so_far: str, constrained: bool) -> Self:
+    def of(
+        cls, form: ToolFormat, template: str, prompt: str, reply_so_far: str, constrained: bool
+    ) -> Self:
         """`reply_so_far` is the assistant's message that the prompt leaves open, if any."""
-        before, given = prompt.removesuffix(reply_so_far), reply_so_far
-        thinking, knows = thinking_after(template, before, constrained), _knows_thoughts(template)
-        if not prompt.endswith(given) and END_THINK in given:  # The template rewrote the thoughts.
-            thinking, given = "has begun", END_THINK + given.rpartition(END_THINK)[2]
-        elif knows and thinking == "never" and given.lstrip(SPACES).startswith(THINK):
+        before, given, tags = prompt.removesuffix(reply_so_far), reply_so_far, form.thoughts
+        thinking = thinking_after(tags, template, before, constrained)
+        knows = tags.appear_in(template)
+        if not prompt.endswith(given) and tags.close in given:  # The template rewrote the thoughts.
+            thinking, given = "has begun", tags.close + given.rpartition(tags.close)[2]
+        elif knows and thinking == "never" and given.lstrip(SPACES).startswith(tags.open):
             thinking = "may"  # Qwen3's template writes empty thoughts before those given.
-        elif before.endswith(END_THINK) and not constrained:
+        elif before.endswith(tags.close):
             # The whitespace that follows thoughts is no part of the answer, whoever closed them.
-            thinking, given = "has begun", END_THINK + given
+            thinking, given = "has begun", tags.close + given
         unwrap: Unwrap = "never"
         if RESPONSE in template and END_RESPONSE in template:
             unwrap = "always" if RESPONSE + END_RESPONSE in before else "after thoughts"
         return cls(
+            format=form,
             thinking=thinking,
             given=given,
             constrained=constrained,
@@ -64,6 +70,7 @@ class ReplyStart:
         """
         stops_at_space = any(stop[0] in SPACES for stop in stops)
         options = ParserOptions(
+            format=self.format,
             given=self.given,
             constrained=self.constrained,
             space_before_thoughts=self.knows_thoughts or not stops_at_space,
@@ -77,14 +84,14 @@ class ReplyStart:
 
         That text leaves out what no grammar binds: thoughts, and words before a call.
         """
-        thinking, text = self.thinking, self.given
-        if thinking == "may" and text.lstrip(SPACES).startswith(THINK):
+        thinking, text, tags = self.thinking, self.given, self.format.thoughts
+        if thinking == "may" and text.lstrip(SPACES).startswith(tags.open):
             thinking = "has begun"
         if thinking == "has begun":
-            thoughts, closed, text = text.partition(END_THINK)
+            thoughts, closed, text = text.partition(tags.close)
             if not (text := text.lstrip(SPACES)):
-                return thinking, closed or _unfinished(thoughts, [END_THINK])
-        elif THINK.startswith(text.lstrip(SPACES)):
+                return thinking, closed or _unfinished(thoughts, [tags.close])
+        elif tags.open.startswith(text.lstrip(SPACES)):
             return thinking, text
         if self.unwrap != "never" and text.startswith(RESPONSE):
             text = text.removeprefix(RESPONSE).lstrip(SPACES)
@@ -95,10 +102,6 @@ class ReplyStart:
             elif tool_policy.required and not tool_policy.format.bare:
                 text = _unfinished(text, starts)
         return "never", text
-
-
-def _knows_thoughts(template: str) -> bool:
-    return THINK in template or END_THINK in template
 
 
 def _unfinished(text: str, markers: Sequence[str]) -> str:

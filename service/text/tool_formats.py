@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-THINK, END_THINK = "<think>", "</think>"
+from tailrace.service.text.think_tags import THINK, ThinkTags
+
 RESPONSE, END_RESPONSE = "<response>", "</response>"  # Granite 3.3 wraps its answer in these.
 
 
@@ -23,7 +24,7 @@ class Tags:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFormat:
-    """One model family's syntax for tool calls, used to parse, constrain and render them.
+    """One model family's syntax for calls and thoughts, used to parse, constrain and render them.
 
     A turn's calls are written as `opening`, then `head` + arguments + `tail` for each call with
     `between` as the separator, then `closing`.
@@ -42,6 +43,7 @@ class ToolFormat:
     bare: bool = False  # The model makes one call at most, and may leave out the marker.
     # Set if the model writes arguments in tags. Under a grammar it writes JSON instead.
     tags: Tags | None = None
+    thoughts: ThinkTags = THINK
 
     @property
     def starts(self) -> tuple[str, ...]:

@@ -76,6 +76,14 @@ STYLES = {
         "</think>{% endif %}{{ m.content.split('</think>')[-1] if m.content is string }}" + _CALLS,
         _TOOLS + _LAST_USER,
     ),
+    "takes thoughts out of the text": _style(
+        "{% set parts = m.content.split('</think>') if m.role == 'assistant' else [m.content] %}"
+        "{% set thought = m.reasoning_content or parts[:-1] | join | replace('<think>', '') %}"
+        "{% if m.role == 'assistant' %} <think>{{ thought if loop.index0 > ns.last }}"
+        "</think>{% endif %}{{ parts[-1] }}",
+        _LAST_USER,
+        after=_OPEN + "{{ ' <think></think>' if enable_thinking is false }}",
+    ),
     "cuts all thoughts": _style("{{ m.content.split('</think>')[-1] }}", after=_OPEN + "<think>\n"),
     "calls thoughts thinking": _style("{{ m.thinking }}|{{ m.content }}"),
     "writes names": _style("{{ m.name }}:{{ m.content }}"),

@@ -19,19 +19,19 @@ from tailrace.service.text.events import CallArguments, CallBegun, End, Reasonin
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import (
     DEEPSEEK_V3,
-    END_THINK,
     GLM_45,
     GRANITE,
     HERMES,
     LLAMA,
     QWEN3_CODER,
-    THINK,
 )
 from tests.support.apps import hosting
 from tests.support.checkpoints import byte_tokenizer
+from tests.support.template_styles import STYLES
 from tests.support.tools import MADE, TAGGED, TEMPLATES, TOOLS, WRITTEN
 
 END = 1
+THINK, END_THINK = "<think>", "</think>"
 ASK = {"role": "user", "content": "hi"}
 STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -254,6 +254,24 @@ def test_whitespace_after_thoughts_that_the_template_closed_is_no_answer(read):
     assert read("\na\nb", CLOSING, stop=["\n"]) == Read("a")
 
 
+@both_spellings
+def test_a_grammar_allows_whitespace_after_thoughts_that_the_template_closed(read, special):
+    ask = functools.partial(read, template=CLOSING, special=special)
+    assert ask(f"\n{ANSWER}", **IN_SCHEMA) == ask(ANSWER, **IN_SCHEMA) == Read(ANSWER)
+    assert ask("\nyes", guided_choice=["yes"]) == Read("yes")
+    assert ask(f"\n{WRITTEN[HERMES]}", tools=TOOLS, tool_choice="required") == called(*MADE)
+    with pytest.raises(BlockedError):
+        ask(f"\n<think></think>{ANSWER}", **IN_SCHEMA)
+
+
+@pytest.mark.parametrize("fields", [{}, IN_SCHEMA], ids=list)
+def test_reasoning_without_content_is_continued_as_reasoning(read, fields):
+    messages = [ASK, {"role": "assistant", "content": "", "reasoning_content": "Let me"}]
+    fields = fields | {"messages": messages, "continue_final_message": True}
+    template = STYLES["takes thoughts out of the text"]
+    assert read(f" see.</think>{ANSWER}", template, **fields) == Read(ANSWER, " see.")
+
+
 def test_reasoning_tokens_are_those_up_to_the_end_of_the_thoughts(read):
     def count(*given, **fields):
         return read(*given, **fields).choice.reasoning_tokens
@@ -301,6 +319,13 @@ def test_a_tagged_call_with_a_tag_missing_is_still_a_call(read, form, old, new):
     assert read(f"Look.\n\n{script}", form, tools=TOOLS) == called(*MADE, content="Look.")
     first = script[: script.index("time")].rpartition("\n<")[0].removesuffix("\n<tool_call>")
     assert read(first, form, tools=TOOLS) == called(MADE[0])
+
+
+def test_a_call_without_its_last_closing_tag_stays_whole_if_the_next_is_cut(read):
+    script = TAGGED[QWEN3_CODER].replace("2\n</parameter>", "2")
+    for limit in range(script.index("\n<tool_call>"), len(script)):
+        got = read(script, QWEN3_CODER, tools=TOOLS, max_tokens=limit)
+        assert (got.calls[0], got.reason) == (MADE[0], "length")
 
 
 def test_tags_that_are_only_quoted_make_and_end_no_call(read):
@@ -384,6 +409,13 @@ def test_granites_response_tags_are_removed(read, script, expected):
     thinking = {"chat_template_kwargs": {"thinking": True}}
     assert read(script, WRAPPING, tools=TOOLS, **thinking) == expected
     assert expected.calls or read(script, WRAPPING, **thinking) == expected
+
+
+def test_a_cut_inside_a_response_tag_shows_none_of_it(read):
+    script = "<think>a</think><response>b\n</response>"
+    for limit in range(script.index("<response>"), len(script)):
+        content = "b" * (limit > script.index("b"))
+        assert read(script, WRAPPING, max_tokens=limit).content.rstrip("\n") == content
 
 
 def test_response_tags_stay_where_the_template_did_not_ask_for_them(read):

@@ -19,7 +19,8 @@ CONTEXT = 16384
 
 
 def schema(content):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": content}}}
+    named = {"schema": content, "strict": True}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
 def tool(**function):
@@ -46,6 +47,11 @@ CASES = [
     (TEXT, {"repetition_penalty": 0}, ">= 0.01"),
     (TEXT, {"min_tokens": 5, "max_tokens": 4}, "above `max_tokens` 4"),
     (TEXT, {"max_tokens": 0}, "`echo`"),
+    (TEXT, {"n_predict": 0}, "`n_predict` must be at least 1"),
+    (TEXT, {"min_new_tokens": 5, "max_new_tokens": 4}, "above `max_new_tokens` 4"),
+    (TEXT, {"guided_json": {"uniqueItems": True}}, "send the schema in `response_format`"),
+    (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "only text is supported"),
+    (CHAT, {"messages": [{"role": "assistant", "function_call": {"arguments": "1"}}]}, "no `name`"),
     (TEXT, {"logprobs": 21}, "from 0 to 20"),
     (TEXT, {"prompt_logprobs": -1}, "from 0 to 20"),
     (TEXT, {"prompt_logprobs": 21}, "from 0 to 20"),

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tailrace.service.text.tool_formats import END_THINK, GLM_47, LLAMA, QWEN3_CODER, THINK
+from tailrace.service.text.tool_formats import GLM_47, LLAMA, QWEN3_CODER
 from tests.support.apps import hosting
 from tests.support.checkpoints import byte_tokenizer, save_tiny
 from tests.support.tools import HISTORY, TEMPLATES, TOOLS, assert_valid
 
+THINK, END_THINK = "<think>", "</think>"
 ASK = {"model": "tiny", "messages": HISTORY, "tools": TOOLS, "seed": 1, "max_tokens": 4000}
 ANSWER = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [[1], "two"]}}}
 # Under a grammar, the formats with tagged arguments differ little.

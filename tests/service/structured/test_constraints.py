@@ -30,8 +30,9 @@ SCHEMA = {
 }
 
 
-def as_format(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+def as_format(schema, strict=True):
+    named = {"schema": schema, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
 def token(text):
@@ -59,6 +60,12 @@ def test_a_schema_is_obeyed_by_every_choice(server, fields):
     for answer in answers:
         jsonschema.validate(json.loads(answer), SCHEMA)
     assert len(set(answers)) == 8
+
+
+def test_a_response_format_is_lenient_unless_it_is_strict(server):
+    a_set = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
+    answers = contents(server, **as_format(a_set, strict=None))
+    assert all(json.loads(answer) in ([], [1]) for answer in answers)
 
 
 def test_a_json_object(server):

@@ -41,28 +41,28 @@ def test_a_request_gets_a_503_while_no_thread_can_start_and_is_served_afterwards
         assert server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] == "abc"
 
 
-def test_a_lane_keeps_a_thread_however_long_it_idles(unstartable):
+def test_a_queue_keeps_a_thread_however_long_it_idles(unstartable):
     pool, go = ThreadPool("test-kept", 4), threading.Event()
-    lanes = [pool.lane() for _ in range(3)]
-    jobs = [lane.submit(go.wait, 60) for lane in lanes]
+    queues = [pool.serial_queue() for _ in range(3)]
+    jobs = [queue.submit(go.wait, 60) for queue in queues]
     go.set()
     futures.wait(jobs, 60)
     wait_for(lambda: len(threads_named("test-kept")) == 1)
     unstartable.add("test-kept")
-    jobs = [lane.submit(str, number) for number, lane in enumerate(lanes)]
+    jobs = [queue.submit(str, number) for number, queue in enumerate(queues)]
     assert [job.result(60) for job in jobs] == ["0", "1", "2"]
-    lanes.clear()
+    queues.clear()
     wait_for(lambda: not threads_named("test-kept"))
     with pytest.raises(EngineError, match="no thread can be started"):
-        pool.lane()
+        pool.serial_queue()
 
 
-def test_slow_lanes_delay_others_only_once_they_hold_every_thread():
+def test_slow_queues_delay_others_only_once_they_hold_every_thread():
     pool, first, second = ThreadPool("test-bounded", 2), threading.Event(), threading.Event()
-    slow = pool.lane()
+    slow = pool.serial_queue()
     held = [slow.submit(first.wait, 60) for _ in range(10)]
     assert pool.submit(lambda: "quick").result(60) == "quick"
-    held.append(pool.lane().submit(second.wait, 60))
+    held.append(pool.serial_queue().submit(second.wait, 60))
     wait_for(lambda: held[0].running() and held[-1].running())
     queued = [pool.submit(int) for _ in range(100)]
     assert (len(threads_named("test-bounded")), any(job.done() for job in queued)) == (2, False)
@@ -73,9 +73,9 @@ def test_slow_lanes_delay_others_only_once_they_hold_every_thread():
     assert all(job.result(60) for job in held)
 
 
-def test_lanes_take_turns_and_outlive_a_failed_or_cancelled_job():
+def test_queues_take_turns_and_outlive_a_failed_or_cancelled_job():
     pool, go, order = ThreadPool("test-turns", 1), threading.Event(), []
-    one, other = pool.lane(), pool.lane()
+    one, other = pool.serial_queue(), pool.serial_queue()
     one.submit(go.wait, 60)
     jobs = [one.submit(order.append, name) for name in "abc"]
     jobs += [other.submit(order.append, name) for name in "xy"]

@@ -75,6 +75,13 @@ def test_what_cannot_be_enforced_is_skipped_alone_or_else_refused_by_name(
     assert keyword.replace("Properties", "Propert") in str(raised.value)
 
 
+def test_a_constant_too_large_to_enforce_keeps_its_type(walker):
+    large = 1234567890123456789
+    values = [large, "a", 1.5, [], None]
+    assert_agrees(walker, {"enum": [large, None]}, values, True, {"type": ["integer", "null"]})
+    assert_agrees(walker, {"const": large}, values, True, {"type": "integer"})
+
+
 def test_a_loose_tool_is_relaxed_but_a_strict_one_beside_it_never_is(server):
     word = closed({"a": {"type": "string", "pattern": r"\bid\b", "maxLength": 3}}, required=["a"])
 

@@ -7,6 +7,7 @@ from tailrace.service.openai.requests import ChatRequest, parse
 from tailrace.service.text import tool_formats
 from tailrace.service.text.chat_template import ChatTemplate
 from tailrace.service.text.reply_start import thinking_after
+from tailrace.service.text.think_tags import THINK
 from tailrace.service.text.tokenizer import Tokenizer
 from tests.support.checkpoints import TEMPLATE, copy_of, edit_json
 from tests.support.tools import HISTORY, MADE, TAGGED, TEMPLATES, TOOLS, WRITTEN, template
@@ -83,12 +84,15 @@ def test_keywords_reach_the_template_and_can_open_its_thinking(given):
     plain, pondering = render(chat), render(chat, chat_template_kwargs={"ponder": True})
     assert pondering == plain + "<think>"
     prompts = (plain, pondering, pondering + "\n</think>\n")
-    assert [thinking_after(chat.source, prompt, True) for prompt in prompts] == [
+    assert [thinking_after(THINK, chat.source, prompt, True) for prompt in prompts] == [
         "may",
         "has begun",
         "never",
     ]
-    assert [thinking_after(TEMPLATE, plain, bound) for bound in (True, False)] == ["never", "may"]
+    assert [thinking_after(THINK, TEMPLATE, plain, bound) for bound in (True, False)] == [
+        "never",
+        "may",
+    ]
 
 
 def test_a_final_message_can_be_continued(tiny):
