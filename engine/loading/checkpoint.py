@@ -34,6 +34,9 @@ METADATA_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
+    "tekken.json",
+    "tiktoken.model",
 ]
 
 

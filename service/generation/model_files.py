@@ -8,6 +8,7 @@ from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.service.generation.request import ModelDefaults
 from tailrace.service.text.tokenizer import Tokenizer, token_text
+from tailrace.service.text.turn_ends import with_turn_ends
 
 _log = logging.getLogger(__name__)
 # A default has the same range as the request's field.
@@ -21,7 +22,10 @@ _RANGES = {
 
 
 def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
-    """Every token that any of the model's files declares as an end, if the model can produce it."""
+    """Every token that any of the model's files declares as an end, if the model can produce it.
+
+    That includes the chat template, so open a `ChatTemplate` first: it may replace the model's own.
+    """
     declared: dict[str, int | None] = {f"id {token}": token for token in checkpoint.end_tokens()}
     # transformers reads only one of these two, and which one depends on their other keys.
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -39,13 +43,14 @@ def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
         raise StartupError(f"{cause}; set eos_token_id in generation_config.json")
     if unusable:
         _log.warning("%s; the others are used", cause)
-    if not declared:
+    ends = frozenset(token for token in with_turn_ends(usable, tokenizer) if token < vocab)
+    if not ends:
         _log.warning(
             "%s declares no end token, so only max_tokens or a stop string ends a reply; set "
             "eos_token_id in generation_config.json",
             checkpoint.location,
         )
-    return usable
+    return ends
 
 
 def model_defaults(checkpoint: Checkpoint) -> ModelDefaults:

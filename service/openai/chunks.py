@@ -3,7 +3,6 @@
 A reply that is not streamed is built by joining the same chunks, so the two forms can't differ.
 """
 
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -199,7 +198,7 @@ class ChatEncoder(_Encoder[ChatCompletion]):
                 case CallBegun():
                     self._in_custom_call[written.index] = event.freeform
                     calls.append(call := _empty_call(event.index, event.freeform, event.name))
-                    call.id = f"call_{uuid.uuid4().hex[:24]}"
+                    call.id = event.id
                     call.type = "custom" if event.freeform else "function"
                 case CallArguments():
                     if not calls:

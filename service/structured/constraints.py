@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from llguidance import regex_to_lark
@@ -18,7 +19,8 @@ from tailrace.service.structured.json_schemas import (
 )
 from tailrace.service.structured.lark_strings import inside_json_string
 from tailrace.service.text.conversation import Schema, Thinking, Tool, ToolPolicy
-from tailrace.service.text.tool_formats import HERMES, ToolFormat
+from tailrace.service.text.harmony import FUNCTIONS, NEW_MESSAGE
+from tailrace.service.text.tool_formats import CHANNEL, CONSTRAIN, END, HERMES, MESSAGE, ToolFormat
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_LARK_CHARACTERS = 1 << 16
@@ -88,6 +90,21 @@ class GrammarWriter:
         if tool_policy and tool_policy.required:
             answer = None
         free = bool(tool_policy and not (answer or tool_policy.required))
+        if self._format.channels:
+            start = self._messages(answer, tool_policy.tools if tool_policy else (), free)
+        else:
+            start = self._reply(answer, tool_policy, thinking, free)
+        # Forcing is off: llguidance tokenizes forced text like a prompt, so text that spells a
+        # special token would become that token.
+        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._rules])
+
+    def _reply(
+        self,
+        answer: OutputFormat | None,
+        tool_policy: ToolPolicy | None,
+        thinking: Thinking,
+        free: bool,
+    ) -> str:
         options = self._calls_or_text(tool_policy, free) if tool_policy else []
         if answer:
             options.append(self._rule(answer.rule))
@@ -101,10 +118,25 @@ class GrammarWriter:
             # Whitespace must not commit a model to thinking, where the answer can bear it.
             spaced = not free and (not answer or answer.is_json)
             thought = f"({opening} {thought}{' | SPACE' * spaced})?"
-        # Forcing is off: llguidance tokenizes forced text like a prompt, so text that spells a
-        # special token would become that token.
-        head = '%llguidance {"no_forcing": true}'
-        return "\n".join([head, f"start: {thought} ({' | '.join(options)})", *self._rules])
+        return f"{thought} ({' | '.join(options)})"
+
+    def _messages(self, answer: OutputFormat | None, tools: Sequence[Tool], free: bool) -> str:
+        """The same in Harmony's format: thoughts, free words, then one call or the answer."""
+        literal = partial(self._literal, markers=self._format.markers)
+        start = " ".join(
+            f"({literal(CHANNEL + channel + MESSAGE)} {self._up_to(END)} {literal(NEW_MESSAGE)})?"
+            for channel in ("analysis", *["commentary"] * free)
+        )
+        body = self._rule(f'(" json" | " "? {literal(CONSTRAIN + "json")})? {literal(MESSAGE)}')
+        channel = self._rule(f'{literal(CHANNEL)} ("commentary" | "analysis")')
+        options = []
+        for tool in tools:
+            to, arguments = _quoted(f" to={FUNCTIONS}{tool.name}"), self._rule(_arguments(tool))
+            options.append(f"({channel} {to} | {to} {channel}) {body} {arguments}")
+        if answer or free:
+            text = self._rule(answer.rule) if answer else "TEXT"
+            options.append(f"{literal(CHANNEL + 'final')} {body} {text}")
+        return f"{start} ({' | '.join(options)})"
 
     def _calls_or_text(self, tool_policy: ToolPolicy, free: bool) -> list[str]:
         """Returns the alternatives for a reply with tools. `free` also allows plain text."""
@@ -143,11 +175,11 @@ class GrammarWriter:
         """The grammar for the calls, from the first one's name onwards."""
         form = tool_policy.format
         before, after = form.head.split("NAME")
+        after, numbered, rest = after.partition("INDEX")
+        number = f"/[0-9]{{1,4}}/ {self._literal(rest, form.markers)}" if numbered else ""
+        heads = ((self._literal(f.name + after, form.markers), f) for f in tool_policy.tools)
         named = self._rule(
-            " | ".join(
-                f"{self._literal(f.name + after, form.markers)} {self._rule(_arguments(f))}"
-                for f in tool_policy.tools
-            )
+            " | ".join(f"{head} {number} {self._rule(_arguments(f))}" for head, f in heads)
         )
         call = f"{named} {self._literal(form.tail, form.markers)}"
         more = f"({self._literal(form.between + before, form.markers)} {call})*"

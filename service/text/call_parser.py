@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+from tailrace.service.text.call_ids import new_id
 from tailrace.service.text.conversation import ToolPolicy
 from tailrace.service.text.events import CallArguments, CallBegun
 from tailrace.service.text.freeform import FreeformInput
+from tailrace.service.text.literal_arguments import LiteralReader
 from tailrace.service.text.scanner import SPACES, Parsing, Scanner
-from tailrace.service.text.tool_arguments import as_json, names_of, types_of
-from tailrace.service.text.tool_formats import SEPARATOR, Tags
+from tailrace.service.text.tool_arguments import as_json, escaped, names_of, types_of
+from tailrace.service.text.tool_formats import PYTHON, Literals, Tags
 
 # Each space in this pattern stands for any run of whitespace.
 _JSON_HEAD = re.compile(
@@ -18,9 +20,7 @@ _JSON_HEAD = re.compile(
         " ", f"[{SPACES}]*"
     )
 )
-_MARKED_HEAD = re.compile(
-    rf"(?:function{SEPARATOR})?([^\s<>]+)(?:{SEPARATOR})?\s*(?:```(?:json)?\s*)?"
-)
+_JSON_TAIL = re.compile(r'(?:\s*,\s*"(?:id|type)"\s*:\s*"?[\w.:-]*"?)*[\s,]*[}\]]', re.ASCII)
 _IN_NAME = re.compile(r'[^\s"\\<>]')
 _BARE_STARTS = ('{"name"', '{"type":"function"')
 _MAX_HEAD_CHARACTERS = 400
@@ -79,8 +79,11 @@ class CallParser:
             text = yield from self._json_call(known_only=form.bare and not marked)
         elif form.tags and skipped.rstrip().endswith(form.tags.name):
             text = yield from self._tagged_call(form.tags, known_only=not marked)
-        elif not (form.is_json or form.tags) and skipped.rstrip().endswith(form.markers[2]):
-            text = yield from self._marked_call()
+        elif form.head_pattern and form.call_marker:
+            if skipped.rstrip().endswith(form.call_marker):
+                text = yield from self._named_call(known_only=False)
+        elif form.head_pattern and (marked or form.ending not in skipped):
+            text = yield from self._named_call(known_only=not marked)
         if text is None:
             return None
         if not follows_call:
@@ -94,7 +97,7 @@ class CallParser:
         kept = skipped.rpartition(form.ending)[2] if ended else skipped * bool(text)
         return kept.lstrip(SPACES) + text
 
-    def _knows(self, name: object) -> bool:
+    def knows(self, name: object) -> bool:
         return any(name == tool.name for tool in self.policy.tools)
 
     def _json_call(self, known_only: bool) -> Parsing[str | None]:
@@ -103,8 +106,8 @@ class CallParser:
         while (nesting.depth or not text) and (yield from self._more_json(nesting)):
             opens = self.scanner.text[0] == "{" and nesting.depth == 1
             head = _JSON_HEAD.fullmatch(text) if opens else None
-            if head and (not known_only or self._knows(head[1])):
-                yield from self._stream_arguments(head[1])
+            if head and (not known_only or self.knows(head[1])):
+                yield from self.stream_arguments(head[1])
                 yield from self._close_object()
                 return None
             text += nesting.add(self.scanner.pop_piece())
@@ -118,7 +121,7 @@ class CallParser:
             return text
         name, given = call.get("name"), call.get("arguments", call.get("parameters"))
         stray = call.keys() - {"name", "type", "id", "arguments", "parameters"}
-        if not isinstance(name, str) or (known_only and not self._knows(name)):
+        if not isinstance(name, str) or (known_only and not self.knows(name)):
             return text
         if given is None and (known_only or stray):
             return text
@@ -127,12 +130,12 @@ class CallParser:
         return None
 
     def _close_object(self) -> Parsing[None]:
-        """Skips what is left of a call's object after its arguments, unless it never closes."""
+        """Skips the end of a call's object, unless it holds more than an id or a type."""
         nesting, rest = _Nesting(depth=1), (yield from self.scanner.skip())
         if self.scanner.text.startswith((",", "}")):
             while nesting.depth and (yield from self._more_json(nesting)):
                 rest += nesting.add(self.scanner.pop_piece())
-        if nesting.depth:
+        if not _JSON_TAIL.fullmatch(rest):
             self.scanner.unread(rest)
 
     def _more_json(self, nesting: _Nesting) -> Parsing[bool]:
@@ -141,7 +144,8 @@ class CallParser:
             return False
         return nesting.quoted or not (yield from self.scanner.peek(*self.policy.format.markers))
 
-    def _stream_arguments(self, name: str) -> Parsing[None]:
+    def stream_arguments(self, name: str) -> Parsing[None]:
+        """Begins a call to `name`, and reads its arguments as JSON."""
         nesting = _Nesting()
         self._begin(name, "")
         while (yield from self._more_json(nesting)):
@@ -150,24 +154,48 @@ class CallParser:
                 return
         self.broken = True
 
-    def _marked_call(self) -> Parsing[str | None]:
-        """Reads DeepSeek's form: a name between markers, then JSON arguments."""
-        text = ""
-        while len(text) < _MAX_HEAD_CHARACTERS and (yield from self.scanner.more()):
-            if self.scanner.text[0] == "{" and (head := _MARKED_HEAD.fullmatch(text)):
-                yield from self._stream_arguments(head[1])
+    def _named_call(self, known_only: bool) -> Parsing[str | None]:
+        """Reads a call whose name stands before its arguments, as `head_pattern` describes."""
+        form, scanner, text = self.policy.format, self.scanner, ""
+        opening = form.literals.opening if form.literals else "{"
+        while len(text) < _MAX_HEAD_CHARACTERS and (yield from scanner.more()):
+            if scanner.text[0] == opening and (head := re.fullmatch(form.head_pattern, text)):
+                if known_only and not self.knows(head[1]):
+                    break
+                if form.literals:
+                    yield from self._literal_arguments(head[1], form.literals)
+                else:
+                    yield from self.stream_arguments(head[1])
                 return None
-            text += self.scanner.pop(1)
-        return text
+            if (yield from scanner.peek(*form.starts)):
+                break
+            text += scanner.pop(1)
+        before_name = form.head.partition("NAME")[0].removeprefix(form.call_marker)
+        return "" if not scanner.text and before_name.startswith(text) else text
+
+    def _literal_arguments(self, name: str, syntax: Literals) -> Parsing[None]:
+        """They may also be JSON, as under a grammar: `name(**{"a": 1})` or `name{"a": 1}`."""
+        scanner = self.scanner
+        opening = scanner.pop(1) + (yield from scanner.skip("*"))
+        if syntax is PYTHON and (yield from scanner.peek("{")):
+            yield from self.stream_arguments(name)
+            yield from scanner.skip(")")
+        elif syntax is not PYTHON and (yield from scanner.peek('"')):
+            scanner.unread(opening)
+            yield from self.stream_arguments(name)
+        else:
+            self._begin(name, "")
+            reader = LiteralReader(scanner, syntax, self.policy.format.markers, self._add)
+            self.broken |= not (yield from reader.read())
 
     def _tagged_call(self, tags: Tags, known_only: bool) -> Parsing[str | None]:
         """Reads a call whose arguments are in tags."""
         name = yield from self._name()
         text = name + (yield from self.scanner.skip(*tags.after_name))
-        if not name or (known_only and not self._knows(name)):
+        if not name or (known_only and not self.knows(name)):
             return text
         if self.scanner.text.startswith("{"):
-            yield from self._stream_arguments(name)
+            yield from self.stream_arguments(name)
         elif (yield from self.scanner.peek(tags.key, *tags.ends)):
             self._begin(name, "{")
             self.broken |= not (yield from self._tagged_arguments(tags, name))
@@ -199,7 +227,7 @@ class CallParser:
                 if not scanner.text:
                     return False
                 key += (character := scanner.pop(1))
-                self._add(_escaped(character))
+                self._add(escaped(character))
             self._add('": ')
             to_come.discard(key)
             if not (yield from self._tagged_value(tags, types_of(schema, key), to_come)):
@@ -221,13 +249,13 @@ class CallParser:
         """
         if tags.padded:
             yield from self.scanner.take("\n")
-        else:
+        elif tags.value:
             yield from self.scanner.skip()
             if not (yield from self.scanner.take(tags.value)):
                 self.scanner.drop_partial([tags.value])
         if types == {"string"}:
             self._add('"')
-            whole = yield from self._read_value(tags, to_come, lambda t: self._add(_escaped(t)))
+            whole = yield from self._read_value(tags, to_come, lambda t: self._add(escaped(t)))
             self._add('"' * whole)
             return whole
         pieces: list[str] = []
@@ -276,14 +304,10 @@ class CallParser:
     def _begin(self, name: str, arguments: str) -> None:
         freeform = any(tool.freeform and tool.name == name for tool in self.policy.tools)
         self._freeform = FreeformInput() if freeform else None
-        self.emit(CallBegun(self.count, name, freeform))
+        self.emit(CallBegun(self.count, name, freeform, new_id(self.policy.format.call_ids)))
         self.count += 1
         self._add(arguments)
 
     def _add(self, arguments: str) -> None:
         text = self._freeform.add(arguments) if self._freeform else arguments
         self.emit(CallArguments(self.count - 1, text))
-
-
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]

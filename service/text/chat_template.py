@@ -15,6 +15,7 @@ import jinja2
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
 from tailrace.service.settings import read_text
+from tailrace.service.text.call_ids import with_native_ids
 from tailrace.service.text.continuation import (
     ThoughtOpener,
     open_thought,
@@ -23,7 +24,8 @@ from tailrace.service.text.continuation import (
 )
 from tailrace.service.text.control_tokens import ControlTokens, Marker
 from tailrace.service.text.conversation import Conversation, Message, Tool, ToolCall
-from tailrace.service.text.folds import Fold, TemplateTraits, Turn, fit, in_call_order
+from tailrace.service.text.folds import Fold, TemplateTraits, Turn, fit, in_call_order, listed
+from tailrace.service.text.harmony import without_headers
 from tailrace.service.text.reasoning_effort import Efforts
 from tailrace.service.text.stand_ins import StandIn
 from tailrace.service.text.think_tags import ThinkTags
@@ -31,7 +33,7 @@ from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import DSML, HERMES, UNSUPPORTED, format_of
 
 _log = logging.getLogger(__name__)
-_PROBE, _OTHER_PROBE = "probe_text", "other_words"
+_PROBE, _OTHER_PROBE, _TOOL_PROBE = "probe_text", "other_words", "probe_tool"
 _QUESTION, _ANSWER = Message("user", ["?"]), Message("assistant", ["!"])
 _CALL = ToolCall("f", {_PROBE: 1}, "123456789", {_PROBE: 1})
 _CALLING = Message("assistant", tool_calls=[_CALL])
@@ -39,7 +41,7 @@ _RESULT = Message("tool", [_OTHER_PROBE], tool_call_id=_CALL.id)
 # A template may show only the latest thoughts, or only those before a call, or none.
 _THINKING = [[_QUESTION, replace(turn, reasoning=_OTHER_PROBE)] for turn in (_ANSWER, _CALLING)]
 _NEW_TURN = {"add_generation_prompt": True, "continue_final_message": False}
-_TOOL_ROLES = ("tool", "tool_response", "ipython", "observation", "function")
+_TOOL_ROLES = ("tool", "tool_response", "ipython", "observation", "function", "environment")
 # What may help when a template raises an error, which says nothing that a program could use.
 _CURES_FOR_ERRORS = set(Fold) - {Fold.NAMES, Fold.TOOLS, Fold.BARE_THOUGHTS}
 
@@ -112,7 +114,10 @@ class ChatTemplate:
                 "leave out `tools`, or serve it with another --chat-template",
                 "tools",
             )
-        messages, variables = list(in_call_order(chat.messages)), self._variables(chat)
+        messages = list(with_native_ids(in_call_order(chat.messages), self.tool_format.call_ids))
+        if self.tool_format.channels:
+            messages = [without_headers(message) for message in messages]
+        variables = self._variables(chat)
         tags, last = self.tool_format.thoughts, messages[-1]
         if not (chat.continue_final_message and last.role == "assistant"):
             marked = self._render(messages, tools, variables)
@@ -193,6 +198,8 @@ class ChatTemplate:
                 lost = stand_in.lost(
                     self._apply(stand_in.messages, stand_in.tools, folds, variables)
                 )
+            except RequestError:
+                raise
             except Exception:
                 lost, cures = [], _CURES_FOR_ERRORS
             else:
@@ -216,8 +223,7 @@ class ChatTemplate:
     ) -> str:
         turns: list[Turn] = fit(messages, tools, folds, self._traits)
         if tools and Fold.TOOLS not in folds:
-            listed = [{"type": "function", "function": tool.definition()} for tool in tools]
-            variables = variables | {"tools": listed}
+            variables = variables | {"tools": listed(tools, self._traits)}
         return str(self._pretrained.apply_chat_template(turns, tokenize=False, **variables))
 
     def _try(self, messages: Sequence[Message], **variables: Any) -> str:
@@ -250,24 +256,36 @@ class ChatTemplate:
     def _learn_traits(self, source: str) -> None:
         """Renders sample chats, and keeps the first form of each thing that comes through."""
 
-        def choose(name: str, values: Sequence[Any], chat: list[Message], written: str) -> bool:
-            before = self._traits
+        def choose(
+            name: str, values: Sequence[Any], chat: list[Message], written: str, *folds: Fold
+        ) -> bool:
+            before, tools = self._traits, [Tool(written)] * (written == _TOOL_PROBE)
             for value in values:
                 self._traits = replace(before, **{name: value})
-                if written in self._try(chat):
-                    return True
+                with contextlib.suppress(Exception):
+                    if written in self._apply(chat, tools, set(folds), {}):
+                        return True
             self._traits = before
             return False
 
         asked = [_QUESTION, _CALLING]
         if not self._first_folds:
-            written = _PROBE if self.tool_format.tags else f'"{_PROBE}": 1'
+            form = self.tool_format
+            written = _PROBE if form.tags or form.literals else f'"{_PROBE}": 1'
             if not choose("arguments_as_text", (False, True), asked, written):
                 self._first_folds.add(Fold.CALLS)
-            choose("tool_role", _TOOL_ROLES, [*asked, _RESULT], _OTHER_PROBE)
+            choose("tool_role", (form.result_role, *_TOOL_ROLES), [*asked, _RESULT], _OTHER_PROBE)
+            if not choose("needs_descriptions", (False, True), [_QUESTION], _TOOL_PROBE):
+                choose("tools_field", ("tools", "functions"), [_QUESTION], _TOOL_PROBE, Fold.TOOLS)
 
         if not any(choose("takes_reasoning", [True], chat, _OTHER_PROBE) for chat in _THINKING):
             self._traits = replace(self._traits, takes_reasoning="reasoning_content" in source)
+
+        # Gemma 4's template writes such text after the result, and then starts no new turn.
+        text = self._try([_QUESTION, replace(_CALLING, parts=["first_part"]), _RESULT])
+        late = "first_part" in text.partition(_OTHER_PROBE)[2]
+        misplaces = self._traits.takes_reasoning and (late or self.tool_format.channels)
+        self._traits = replace(self._traits, misplaces_preambles=misplaces)
 
         before: dict[Any, list[Message]] = {
             "user": [],

@@ -1,6 +1,6 @@
 """A reply, independent of any API dialect: events in the order that the model wrote them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -25,6 +25,7 @@ class CallBegun:
     index: int
     name: str
     freeform: bool = False  # Its arguments are the tool's one text, not JSON.
+    id: str = field(default="", compare=False)  # Random, in a form that the model can read back.
 
 
 @dataclass(slots=True)

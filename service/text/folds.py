@@ -6,15 +6,20 @@ stand-in for the conversation, and adds a `Fold` for each thing that did not com
 
 import enum
 import json
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from tailrace.engine.errors import RequestError
 from tailrace.service.text.conversation import Message, Tool, ToolCall
-from tailrace.service.text.tool_formats import ToolFormat
+from tailrace.service.text.literal_arguments import keywords
+from tailrace.service.text.tool_formats import PYTHON, ToolFormat
 
 Turn = dict[str, Any]
+
+_MAX_TURNS = 10_000  # As many as a request may have. Some templates take quadratic time.
 
 
 class Fold(enum.Enum):
@@ -22,6 +27,7 @@ class Fold(enum.Enum):
 
     NAMES = enum.auto()  # A speaker's name goes before the text.
     THOUGHTS = enum.auto()  # The current turn's reasoning goes before the text, in think tags.
+    BARE_THOUGHTS = enum.auto()  # As THOUGHTS, but without the tags, which templates cut at.
     BROKEN_CALLS = enum.auto()  # Calls whose arguments are no JSON object are written as text.
     PARTS = enum.auto()  # Text parts are joined with line breaks.
     LATE_SYSTEM = enum.auto()  # Leading system messages merge, and later ones become the user's.
@@ -29,7 +35,6 @@ class Fold(enum.Enum):
     BUSY_CALLS = enum.auto()  # Calls beside text or other calls are written as text.
     CALLS = enum.auto()  # All calls are written as text.
     RESULTS = enum.auto()  # Tool results become user turns.
-    BARE_THOUGHTS = enum.auto()  # As THOUGHTS, but without the tags, which templates cut at.
     ALTERNATE = enum.auto()  # Neighbouring turns of one role merge, and the user speaks first.
     SYSTEM = enum.auto()  # The first system message becomes the user's too.
 
@@ -44,6 +49,9 @@ class TemplateTraits:
     takes_reasoning: bool = False
     takes_parts: frozenset[str] = frozenset()  # The roles whose content may be a list.
     needs_parts: bool = False  # It reads no plain string.
+    needs_descriptions: bool = False  # It fails on a tool that has none.
+    tools_field: str = ""  # The key of the system message from which it reads the tools, as JSON.
+    misplaces_preambles: bool = False  # Text beside a call is not written as text before the call.
 
 
 def fit(
@@ -51,17 +59,22 @@ def fit(
 ) -> list[Turn]:
     """The turns to render. With Fold.TOOLS they describe `tools` too."""
     now, earlier_folds = current_turn(messages), folds - {Fold.THOUGHTS, Fold.BARE_THOUGHTS}
+    if traits.misplaces_preambles and Fold.BUSY_CALLS not in folds:
+        messages = _preambles_as_thoughts(messages)
     fitted = [
         _fold_fields(message, folds if index >= now else earlier_folds, traits)
         for index, message in enumerate(messages)
     ]
+    if traits.tool_format.channels:
+        fitted = _one_call_a_turn(fitted)
     if Fold.RESULTS in folds:
         fitted = _merge_runs(fitted, "tool", _as_result)
         fitted = [replace(m, role="user") if m.role == "tool" else m for m in fitted]
     if Fold.LATE_SYSTEM in folds:
         fitted = _system_as_user(_merge_runs(fitted, "system"), start=1)
+    field = "" if Fold.SYSTEM in folds else traits.tools_field
     if tools and Fold.TOOLS in folds:
-        described = Message("system", [_describe(tools, traits.tool_format)])
+        described = Message("system", [_describe(() if field else tools, traits.tool_format)])
         first = fitted[:1] if fitted[0].role == "system" else []
         fitted[: len(first)] = [_merged([*first, described])]
     if Fold.SYSTEM in folds:
@@ -71,7 +84,17 @@ def fit(
         start = int(fitted[0].role == "system")
         if fitted[start : start + 1] and fitted[start].role == "assistant":
             fitted.insert(start, Message("user"))
-    return [_turn(message, folds, traits) for message in fitted]
+    turns = [_turn(message, folds, traits) for message in fitted]
+    if tools and Fold.TOOLS in folds and field:
+        turns[0][field] = _as_text(listed(tools, traits))
+    return turns
+
+
+def listed(tools: Sequence[Tool], traits: TemplateTraits) -> list[dict[str, Any]]:
+    """The tools as templates take them."""
+    if traits.needs_descriptions:
+        tools = [replace(tool, description=tool.description or "") for tool in tools]
+    return [{"type": "function", "function": tool.definition()} for tool in tools]
 
 
 def current_turn(messages: Sequence[Message]) -> int:
@@ -103,6 +126,43 @@ def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
         calls = group[-1].tool_calls
 
 
+def _preambles_as_thoughts(messages: Sequence[Message]) -> list[Message]:
+    """Text beside a call joins the call's reasoning, unless an answer or a question follows."""
+    moved = list(messages)
+    for index, message in reversed(list(enumerate(messages))):
+        if message.role == "assistant" and message.tool_calls:
+            reasoning = "\n\n".join(filter(None, (message.reasoning, _text(message))))
+            moved[index] = replace(message, parts=(), reasoning=reasoning)
+        elif message.role in ("user", "assistant"):
+            break
+    return moved
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Gives each call a turn of its own, just before its result and after any text."""
+    turns: list[Message] = []
+    waiting, ids = deque[Message](), set[str | None]()
+    for message in messages:
+        while waiting:
+            turns.append(turn := waiting.popleft())
+            answered = message.tool_call_id
+            if message.role == "tool" and (
+                answered not in ids or answered == turn.tool_calls[0].id
+            ):
+                break
+        if not (calls := message.tool_calls):
+            turns.append(message)
+            continue
+        if any(message.parts):
+            turns.append(replace(message, reasoning=None, tool_calls=()))
+        waiting.append(replace(message, parts=(), tool_calls=calls[:1]))
+        waiting += (Message("assistant", tool_calls=[call]) for call in calls[1:])
+        ids = {call.id for call in calls}
+    if len(turns := [*turns, *waiting]) > _MAX_TURNS:
+        raise RequestError(f"the chat has over {_MAX_TURNS} messages and tool calls", "messages")
+    return turns
+
+
 def _fold_fields(message: Message, folds: set[Fold], traits: TemplateTraits) -> Message:
     """Moves into a message's text whichever of its other fields the template would drop."""
     role = "system" if message.role == "developer" else message.role
@@ -115,8 +175,7 @@ def _fold_fields(message: Message, folds: set[Fold], traits: TemplateTraits) -> 
     if message.name and Fold.NAMES in folds and not message.name_is_implied:
         before, message = f"{before}{message.name}: ", replace(message, name=None)
     if message.tool_calls and _calls_become_text(message, bool(before), folds):
-        pairs = ((call.name, _as_text(call.arguments)) for call in message.tool_calls)
-        after = "\n" * any(message.parts) + traits.tool_format.write(pairs)
+        after = "\n" * any(message.parts) + _written(message.tool_calls, traits.tool_format)
         message = replace(message, tool_calls=())
     parts = [before + _text(message) + after] if before or after else message.parts
     return replace(message, role=role, parts=parts)
@@ -138,6 +197,15 @@ def _text(message: Message) -> str:
 
 def _as_text(arguments: object) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _written(calls: Sequence[ToolCall], form: ToolFormat) -> str:
+    if form.literals is PYTHON:  # Only a grammar makes the model write `**` and JSON.
+        return replace(form, head="NAME(").write(
+            (call.name, _as_text(call.arguments) if call.parsed is None else keywords(call.parsed))
+            for call in calls
+        )
+    return form.write((call.name, _as_text(call.arguments)) for call in calls)
 
 
 def _as_result(message: Message) -> Message:
@@ -179,11 +247,10 @@ def _system_as_user(messages: Sequence[Message], start: int) -> list[Message]:
 
 
 def _describe(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
-    listed = (json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
-    example = tool_format.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
-    return "\n".join(
-        ["You can call these functions:", *listed, "To call one, reply in this form:", example]
-    )
+    example = ToolCall.of("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}', None)
+    lines = ["You can call these functions:" if tools else "You can call functions."]
+    lines += (_as_text(tool.definition()) for tool in tools)
+    return "\n".join([*lines, "To call one, reply in this form:", _written([example], tool_format)])
 
 
 def _turn(message: Message, folds: set[Fold], traits: TemplateTraits) -> Turn:

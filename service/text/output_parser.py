@@ -11,6 +11,7 @@ from tailrace.service.text.call_parser import CallParser
 from tailrace.service.text.conversation import Thinking, ToolPolicy
 from tailrace.service.text.detokenizer import partial_match
 from tailrace.service.text.events import CallArguments, CallBegun, Event, Reasoning, Text
+from tailrace.service.text.harmony import FUNCTIONS, read_header
 from tailrace.service.text.scanner import SPACES, Parsing, Scanner
 from tailrace.service.text.tool_formats import END_RESPONSE, HERMES, RESPONSE, ToolFormat
 
@@ -75,6 +76,13 @@ class OutputParser:
         return events
 
     def _parse(self, thinking: Thinking) -> Parsing[None]:
+        yield from self._messages() if self.options.format.channels else self._reply(thinking)
+        while not self.done:
+            self._say(Text, self._scanner.pop(len(self._scanner.text)))
+            yield
+
+    def _reply(self, thinking: Thinking) -> Parsing[None]:
+        """Reads thoughts, then text and calls. It returns once all that is left is text."""
         scanner, calls, unwrap = self._scanner, self._calls, self.options.unwrap
         if thinking != "never":
             yield from self._thoughts(begun=thinking == "has begun")
@@ -97,9 +105,33 @@ class OutputParser:
                 self._say(Text, tag)
             elif (space := (yield from scanner.skip())) and scanner.text:
                 scanner.unread(space)
-        while not self.done:
-            self._say(Text, scanner.pop(len(scanner.text)))
-            yield
+
+    def _messages(self) -> Parsing[None]:
+        """The same for a reply in Harmony's format."""
+        scanner, calls, keep = self._scanner, self._calls, self.options.keep_think_tags
+        end = (self.options.format.thoughts.close,)
+        while not self.done and (yield from scanner.more()):
+            header = yield from read_header(scanner)
+            name = header.recipient.removeprefix(FUNCTIONS)
+            if calls and name and (name != header.recipient or calls.knows(name)):
+                space = yield from scanner.skip()
+                if (yield from scanner.peek("{")):
+                    yield from calls.stream_arguments(name)
+                    self._end_call(calls)
+                    continue
+                scanner.unread(space)
+            if header.recipient or not header.channel:
+                self._say(Text, header.text)
+            else:
+                self._say(Reasoning, header.text * keep)
+            if header.channel == "analysis" and not header.recipient:
+                self.thoughts = "open"
+                if (yield from self._emit_until(end, Reasoning)):
+                    self.thoughts = "closed"
+            elif header.channel == "final" and self.options.constrained:
+                return  # The grammar allows no further message, so a marker here is only quoted.
+            else:
+                yield from self._emit_until(end, Text)
 
     def _thoughts(self, begun: bool) -> Parsing[None]:
         scanner, keep = self._scanner, self.options.keep_think_tags
@@ -133,9 +165,13 @@ class OutputParser:
             if (text := (yield from calls.read(follows_call))) is not None:
                 self._say(Text, text)
                 return
-            follows_call, self.done = True, not calls.policy.parallel
-            if self._received is None:  # The client wrote this call itself.
-                self._events, calls.count, calls.broken = [], 0, False
+            follows_call = True
+            self._end_call(calls)
+
+    def _end_call(self, calls: CallParser) -> None:
+        self.done = not calls.policy.parallel
+        if self._received is None:  # The client wrote this call itself.
+            self._events, calls.count, calls.broken = [], 0, False
 
     def _emit_until(self, markers: tuple[str, ...], kind: type[Text | Reasoning]) -> Parsing[bool]:
         """Emits text as `kind` up to a marker, without the whitespace just before the marker.

@@ -6,6 +6,7 @@ from typing import Self
 
 from tailrace.service.text.conversation import Thinking, ToolPolicy
 from tailrace.service.text.detokenizer import partial_match
+from tailrace.service.text.harmony import FINAL
 from tailrace.service.text.output_parser import OutputParser, ParserOptions, Unwrap
 from tailrace.service.text.scanner import SPACES
 from tailrace.service.text.think_tags import ThinkTags
@@ -42,7 +43,11 @@ class ReplyStart:
         before, given, tags = prompt.removesuffix(reply_so_far), reply_so_far, form.thoughts
         thinking = thinking_after(tags, template, before, constrained)
         knows = tags.appear_in(template)
-        if not prompt.endswith(given) and tags.close in given:  # The template rewrote the thoughts.
+        if form.channels:  # A message's header gives its state.
+            thinking, given = "may", FINAL * before.endswith(FINAL) + given
+        elif (
+            not prompt.endswith(given) and tags.close in given
+        ):  # The template rewrote the thoughts.
             thinking, given = "has begun", tags.close + given.rpartition(tags.close)[2]
         elif knows and thinking == "never" and given.lstrip(SPACES).startswith(tags.open):
             thinking = "may"  # Qwen3's template writes empty thoughts before those given.
@@ -50,7 +55,7 @@ class ReplyStart:
             # The whitespace that follows thoughts is no part of the answer, whoever closed them.
             thinking, given = "has begun", tags.close + given
         unwrap: Unwrap = "never"
-        if RESPONSE in template and END_RESPONSE in template:
+        if form.wraps_answer and RESPONSE in template and END_RESPONSE in template:
             unwrap = "always" if RESPONSE + END_RESPONSE in before else "after thoughts"
         return cls(
             format=form,
@@ -85,6 +90,8 @@ class ReplyStart:
         That text leaves out what no grammar binds: thoughts, and words before a call.
         """
         thinking, text, tags = self.thinking, self.given, self.format.thoughts
+        if self.format.channels:
+            return thinking, text
         if thinking == "may" and text.lstrip(SPACES).startswith(tags.open):
             thinking = "has begun"
         if thinking == "has begun":

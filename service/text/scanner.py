@@ -10,8 +10,8 @@ T = TypeVar("T")
 Parsing = Generator[None, None, T]
 
 SPACES = " \n\r\t"
-# One character that may begin a tag or matter to JSON's nesting, or a run of others.
-_PIECE = re.compile(r'[^"\\{}\[\]<\n]+|.', re.DOTALL)
+# One character that may begin a tag, end a string or matter to JSON's nesting, or a run of others.
+_PIECE = re.compile(r"""[^"'\\{}\[\]<\n]+|.""", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -45,14 +45,13 @@ class Scanner:
         return bool(self.text)
 
     def peek(self, *options: str) -> Parsing[str]:
-        """Returns the option that the text starts with, or "" if there is none."""
-        while True:
-            for option in options:
-                if self.text.startswith(option):
-                    return option
-            if self.final or not any(option.startswith(self.text) for option in options):
-                return ""
-            yield
+        """Returns the first option that the text starts with, or "" if there is none."""
+        for option in options:
+            while not self.final and self.text != option and option.startswith(self.text):
+                yield
+            if self.text.startswith(option):
+                return option
+        return ""
 
     def take(self, *options: str) -> Parsing[str]:
         """Like `peek`, and consumes the option."""

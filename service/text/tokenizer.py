@@ -14,9 +14,17 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
 from tailrace.service.settings import read_text
+from tailrace.service.text.vocabularies import TEKKEN, TIKTOKEN, load_tekken, load_tiktoken
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_JSON_FILES = ("tokenizer*.json", "vocab.json", "special_tokens_map.json", "added_tokens.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", TEKKEN, TIKTOKEN)
+_JSON_FILES = (
+    "tokenizer*.json",
+    "vocab.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    TEKKEN,
+    "chat_template.json",
+)
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _CUT_TOKENS = 256  # Cutting a text short adds fewer tokens than this at the cut.
 _PIECE, _OVERLAP = 1 << 16, 512  # In characters.
@@ -44,6 +52,12 @@ class Tokenizer:
         try:
             self.pretrained = _load(folder, config)
             self.backend = self.pretrained.backend_tokenizer
+            # Some multimodal models keep their template with their processor's files.
+            if (
+                not self.pretrained.chat_template
+                and (path := folder / "chat_template.json").exists()
+            ):
+                self.pretrained.chat_template = json.loads(path.read_bytes())["chat_template"]
         except Exception as error:  # The loaders raise many kinds, and name no file.
             _name_broken_file(folder)
             raise StartupError(
@@ -153,6 +167,10 @@ def _load(folder: Path, config: Any) -> Any:
     AutoTokenizer would rebuild it from the rules of a class, which may not be the model's.
     """
     if not (path := folder / "tokenizer.json").exists():
+        if (folder / TEKKEN).exists():
+            return load_tekken(folder)
+        if (folder / TIKTOKEN).exists():
+            return load_tiktoken(folder)
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     pretrained = PreTrainedTokenizerFast.from_pretrained(
         folder, split_special_tokens=False, fix_mistral_regex=False

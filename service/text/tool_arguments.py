@@ -63,6 +63,11 @@ def as_json(text: str, types: set[str]) -> str:
     return bare
 
 
+def escaped(text: str) -> str:
+    """`text` as it is written inside a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
 def _within(node: Any, *keys: str) -> Any:
     for key in keys:
         node = node.get(key) if isinstance(node, dict) else None

@@ -1,7 +1,7 @@
 """Small chat templates, each with the habits of some published ones."""
 
 from tests.support.checkpoints import TEMPLATE
-from tests.support.tools import TEMPLATES
+from tests.support.tools import HARMONY_TEMPLATE, TEMPLATES
 
 _OPEN = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 _TOOLS = "{% if tools %}<|turn|>tools\n{{ tools | tojson }}</s>{% endif %}"
@@ -95,5 +95,6 @@ STYLES = {
     ),
     "reads only parts": _style(_PARTS),
     "deletes a word": _style("{{ m.content.replace('/think', '') }}"),
+    "harmony": HARMONY_TEMPLATE,
     **{form.name: source for form, source in TEMPLATES.items()},
 }

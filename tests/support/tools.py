@@ -18,6 +18,7 @@ TOOLS = [
 ]
 MADE = [("weather", '{"city": "a \\"}\\" b", "days": 2}'), ("time", "{}")]
 _A, _B = (given for _, given in MADE)
+_LIST = f'[{{"name": "weather", "arguments": {_A}}}, {{"name": "time", "arguments": {_B}}}]'
 
 
 def _deepseek(text):
@@ -40,14 +41,27 @@ WRITTEN = {
         f"[calls▁begin][call▁begin]weather[sep]{_A}[call▁end]"
         f"[call▁begin]time[sep]{_B}[call▁end][calls▁end]"
     ),
+    forms.NEMOTRON: f"<TOOLCALL>{_LIST}</TOOLCALL>",
+    forms.PHI4_MINI: f"<|tool_call|>{_LIST}<|/tool_call|>",
+    forms.MISTRAL_LIST: f"[TOOL_CALLS]{_LIST}",
+    forms.MISTRAL: f"[TOOL_CALLS]weather[ARGS]{_A}[TOOL_CALLS]time[ARGS]{_B}",
+    forms.KIMI_K2: "<|tool_calls_section_begin|>"
+    f"<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{_A}<|tool_call_end|>"
+    f"<|tool_call_begin|>functions.time:1<|tool_call_argument_begin|>{_B}<|tool_call_end|>"
+    "<|tool_calls_section_end|>",
     # Under a grammar.
+    forms.MINIMAX_M2: f'<minimax:tool_call>\n<invoke name="weather">\n{_A}\n</invoke>\n'
+    f'<invoke name="time">\n{_B}\n</invoke>\n</minimax:tool_call>',
+    forms.OLMO3: f"<function_calls>weather(**{_A})\ntime(**{_B})</function_calls>",
+    forms.LFM2: f"<|tool_call_start|>[weather(**{_A}), time(**{_B})]<|tool_call_end|>",
+    forms.GEMMA4: f"<|tool_call>call:weather{_A}<tool_call|><|tool_call>call:time{_B}<tool_call|>",
     forms.GLM_45: f"<tool_call>weather\n{_A}\n</tool_call>\n<tool_call>time\n{_B}\n</tool_call>",
     forms.GLM_47: f"<tool_call>weather\n{_A}</tool_call><tool_call>time\n{_B}</tool_call>",
     forms.QWEN3_CODER: f"<tool_call>\n<function=weather>\n{_A}\n</function>\n</tool_call>\n"
     f"<tool_call>\n<function=time>\n{_B}\n</function>\n</tool_call>",
 }
 # The same calls where no grammar applies.
-TAGGED = {
+NATIVE = {
     forms.GLM_45: '<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>a "}" b</arg_value>\n'
     "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n"
     "<tool_call>time\n</tool_call>",
@@ -56,15 +70,22 @@ TAGGED = {
     forms.QWEN3_CODER: '<tool_call>\n<function=weather>\n<parameter=city>\na "}" b\n</parameter>\n'
     "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>\n"
     "<tool_call>\n<function=time>\n</function>\n</tool_call>",
+    forms.MINIMAX_M2: '<minimax:tool_call>\n<invoke name="weather">\n'
+    '<parameter name="city">a "}" b</parameter>\n<parameter name="days">2</parameter>\n</invoke>\n'
+    '<invoke name="time">\n</invoke>\n</minimax:tool_call>',
+    forms.OLMO3: '<function_calls>weather(city="a \\"}\\" b", days=2)\ntime()</function_calls>',
+    forms.LFM2: "<|tool_call_start|>[weather(city='a \"}\" b', days=2), time()]<|tool_call_end|>",
+    forms.GEMMA4: '<|tool_call>call:weather{city:<|"|>a "}" b<|"|>,days:2}<tool_call|>'
+    "<|tool_call>call:time{}<tool_call|>",
 }
 
 
-def template(listing="", call=""):
+def template(listing="", call="", think="<think>"):
     return (
         f"{listing}{{% for m in messages %}}<|turn|>{{{{ m.role }}}}\n{{{{ m.content }}}}"
         f"{{% for c in m.tool_calls %}}{call}{{% endfor %}}</s>{{% endfor %}}"
-        "{% if add_generation_prompt %}<|turn|>assistant\n{{ '<think>' if ponder }}{% endif %}"
-    )
+        "{% if add_generation_prompt %}<|turn|>assistant\n{{ 'THINK' if ponder }}{% endif %}"
+    ).replace("'THINK'", repr(think))
 
 
 _LISTING = "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
@@ -73,10 +94,25 @@ _OBJECT = "{{ c.function.arguments | tojson }}"
 _ONE_CALL = "{{ raise_exception('one call at a time') if loop.length > 1 }}"
 
 
-def _tagged(head, argument, tail):
+def _first(text):
+    return f"{{% if loop.first %}}{text}{{% endif %}}"
+
+
+def _last(text, otherwise=""):
+    return f"{{% if loop.last %}}{text}{{% else %}}{otherwise}{{% endif %}}"
+
+
+def _from_system(key, wrapped):
+    """Phi-4-mini and OLMo 3 Think read the tools from the system message, and write no calls."""
+    given = f"messages[0].{key}"
+    listing = wrapped.format(f"{{{{ {given} }}}}")
+    return template(f"{{% if {given} %}}{listing}{{% endif %}}")
+
+
+def _tagged(head, argument, tail, think="<think>"):
     each = argument.replace("KEY", "{{ key }}").replace("VALUE", "{{ value }}")
     loop = f"{{% for key, value in c.function.arguments.items() %}}{each}{{% endfor %}}"
-    return template(_LISTING, f"{head.replace('NAME', _NAME)}{loop}{tail}")
+    return template(_LISTING, f"{head.replace('NAME', _NAME)}{loop}{tail}", think)
 
 
 TEMPLATES = {
@@ -99,7 +135,45 @@ TEMPLATES = {
         "<parameter=KEY>\nVALUE\n</parameter>\n",
         "</function>\n</tool_call>",
     ),
+    forms.NEMOTRON: template(_LISTING, f"<TOOLCALL>{_NAME} {_OBJECT}"),
+    forms.PHI4_MINI: _from_system("tools", "<|tool|>{}<|/tool|>"),
+    forms.MISTRAL_LIST: template(_LISTING, f"[TOOL_CALLS]{_NAME} {_OBJECT} {{{{ c.id }}}}"),
+    forms.MISTRAL: template(_LISTING, f"[TOOL_CALLS]{_NAME}[ARGS]{_OBJECT}", "[THINK]"),
+    forms.KIMI_K2: template(
+        _LISTING, f"<|tool_calls_section_begin|>{{{{ c.id }}}}{_NAME}{_OBJECT}"
+    ),
+    forms.MINIMAX_M2: _tagged(
+        _first("<minimax:tool_call>{{ '\n' }}") + '<invoke name="NAME">\n',
+        '<parameter name="KEY">VALUE</parameter>\n',
+        "</invoke>\n" + _last("</minimax:tool_call>{# <response></response> #}"),
+    ),
+    forms.OLMO3: _from_system("functions", "<functions>{}</functions>") + "{# <function_calls> #}",
+    forms.LFM2: _tagged(
+        _first("<|tool_call_start|>[") + "NAME(",
+        "KEY={{ \"'%s'\" % value if value is string else value }}" + _last("", ", "),
+        ")" + _last("]<|tool_call_end|>", ", "),
+    ),
+    forms.GEMMA4: _tagged(
+        "<|tool_call>call:NAME{{ '{' }}",
+        "KEY:{{ '<|\"|>%s<|\"|>' % value if value is string else value }}" + _last("", ","),
+        "}<tool_call|>",
+        "<|channel>thought",
+    ),
 }
+# It has gpt-oss's habits: one call in a turn, no text beside it, and a description for every tool.
+HARMONY_TEMPLATE = (
+    "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}"
+    "{% set ns = namespace(called='') %}{% for m in messages %}"
+    "{{ raise_exception('a header') if '<|channel|>' in m.content }}"
+    "{{ raise_exception('text and thoughts') if m.tool_calls and m.content and m.thinking }}"
+    "{% if m.thinking and (m.tool_calls or loop.last) %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{% set c = m.tool_calls[0] %}{% set ns.called = c.function.name %}"
+    f"<|start|>assistant to=functions.{_NAME}<|channel|>commentary<|message|>{_OBJECT}<|call|>"
+    "{% else %}<|start|>{{ ns.called if m.role == 'tool' else m.role }}"
+    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
 
 HISTORY = [
     {"role": "user", "content": "Rain?"},

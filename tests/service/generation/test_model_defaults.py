@@ -19,6 +19,7 @@ def endless(tiny, tmp_path):
     folder = copy_of(tiny(), tmp_path / "model", eos_token_id=None)
     edit_json(folder / "generation_config.json", eos_token_id=None)
     edit_json(folder / "tokenizer_config.json", eos_token=None)
+    (folder / "chat_template.jinja").unlink()
     return folder
 
 
@@ -43,6 +44,12 @@ async def test_an_end_token_counts_wherever_it_is_declared(endless, file, conten
     if not (path := endless / file).exists():
         path.write_text("{}")
     edit_json(path, **content)
+    assert await finish_reason(endless) == "stop"
+
+
+async def test_an_end_token_counts_if_only_the_template_shows_it(endless):
+    source = "{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}"
+    (endless / "chat_template.jinja").write_text(source)
     assert await finish_reason(endless) == "stop"
 
 

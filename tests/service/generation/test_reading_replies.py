@@ -21,14 +21,16 @@ from tailrace.service.text.tool_formats import (
     DEEPSEEK_V3,
     GLM_45,
     GRANITE,
+    HARMONY,
     HERMES,
     LLAMA,
+    MINIMAX_M2,
     QWEN3_CODER,
 )
 from tests.support.apps import hosting
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.template_styles import STYLES
-from tests.support.tools import MADE, TAGGED, TEMPLATES, TOOLS, WRITTEN
+from tests.support.tools import HARMONY_TEMPLATE, MADE, NATIVE, TEMPLATES, TOOLS, WRITTEN
 
 END = 1
 THINK, END_THINK = "<think>", "</think>"
@@ -76,7 +78,8 @@ def read(tmp_path_factory):
         folder, pretrained = tmp_path_factory.mktemp("script"), byte_tokenizer()
         if special:
             forms = [form for form, its in TEMPLATES.items() if its == source]
-            markers = [marker for form in forms for marker in form.markers]
+            forms += [HARMONY] * (source == HARMONY_TEMPLATE)
+            markers = [m for form in forms for m in (*form.markers, *form.thoughts.markers)]
             pretrained.add_tokens([THINK, END_THINK, *markers], special_tokens=True)
         pretrained.chat_template = source
         pretrained.save_pretrained(folder)
@@ -147,7 +150,7 @@ def test_a_named_call_that_max_tokens_cuts_ends_with_length(tiny, stream):
 @every_format
 @pytest.mark.parametrize("fields", [{"tool_choice": NAMED}, {"parallel_tool_calls": False}, {}])
 def test_a_cut_inside_arguments_is_never_a_finished_call(read, form, fields):
-    script = WRITTEN[form] if "tool_choice" in fields else TAGGED.get(form, WRITTEN[form])
+    script = WRITTEN[form] if "tool_choice" in fields else NATIVE.get(form, WRITTEN[form])
     for inside in ("city", "days"):
         limit = len(script.partition(inside)[0].encode())
         got = read(script, form, tools=TOOLS, max_tokens=limit, **fields)
@@ -156,15 +159,15 @@ def test_a_cut_inside_arguments_is_never_a_finished_call(read, form, fields):
 
 @every_format
 def test_an_end_token_inside_arguments_is_never_a_finished_call(read, form):
-    script = TAGGED.get(form, WRITTEN[form]).partition("days")[0]
+    script = NATIVE.get(form, WRITTEN[form]).partition("days")[0]
     for parallel in (True, False):
         got = read(script, form, tools=TOOLS, parallel_tool_calls=parallel)
         assert (got.reason, got.content, len(got.calls)) == ("stop", "", 1)
 
 
 def test_a_cut_between_tagged_arguments_leaves_them_open(read):
-    limit = TAGGED[GLM_45].index("<arg_key>days")
-    got = read(TAGGED[GLM_45], GLM_45, tools=TOOLS, parallel_tool_calls=False, max_tokens=limit)
+    limit = NATIVE[GLM_45].index("<arg_key>days")
+    got = read(NATIVE[GLM_45], GLM_45, tools=TOOLS, parallel_tool_calls=False, max_tokens=limit)
     assert got == Read(calls=[("weather", MADE[0][1].partition(",")[0])], reason="length")
 
 
@@ -309,20 +312,22 @@ def test_a_model_may_think_after_whitespace_and_is_bound_afterwards(read, space,
         (QWEN3_CODER, "\n</parameter>", ""),
         (QWEN3_CODER, "\n</function>", ""),
         (QWEN3_CODER, "\n</tool_call>", ""),
+        (MINIMAX_M2, "2</parameter>", "2"),
+        (MINIMAX_M2, "<minimax:tool_call>\n", ""),
         (GLM_45, "2</arg_value>", "2"),
         (GLM_45, "</arg_value>", ""),
     ],
     ids=lambda given: getattr(given, "name", None),
 )
 def test_a_tagged_call_with_a_tag_missing_is_still_a_call(read, form, old, new):
-    script = TAGGED[form].replace(old, new)
+    script = NATIVE[form].replace(old, new)
     assert read(f"Look.\n\n{script}", form, tools=TOOLS) == called(*MADE, content="Look.")
     first = script[: script.index("time")].rpartition("\n<")[0].removesuffix("\n<tool_call>")
     assert read(first, form, tools=TOOLS) == called(MADE[0])
 
 
 def test_a_call_without_its_last_closing_tag_stays_whole_if_the_next_is_cut(read):
-    script = TAGGED[QWEN3_CODER].replace("2\n</parameter>", "2")
+    script = NATIVE[QWEN3_CODER].replace("2\n</parameter>", "2")
     for limit in range(script.index("\n<tool_call>"), len(script)):
         got = read(script, QWEN3_CODER, tools=TOOLS, max_tokens=limit)
         assert (got.calls[0], got.reason) == (MADE[0], "length")
@@ -421,6 +426,100 @@ def test_a_cut_inside_a_response_tag_shows_none_of_it(read):
 def test_response_tags_stay_where_the_template_did_not_ask_for_them(read):
     xml = "<response>b</response>"
     assert read(xml, WRAPPING) == Read(xml)
-    assert read(f"<think>a</think>{xml}") == Read(xml, "a")
+    for form in (HERMES, MINIMAX_M2):  # MiniMax's template has these tags around results.
+        assert read(f"<think>a</think>{xml}", form) == Read(xml, "a")
     assert read(f"<think>a</think>{xml}", WRAPPING, guided_choice=[xml]) == Read(xml, "a")
     assert read("c</response>", WRAPPING, given="<think>a</think><response>b") == Read("c")
+
+
+@every_format
+@both_spellings
+def test_each_family_thinks_in_its_own_tags_and_is_bound_afterwards(read, form, special):
+    ask = functools.partial(read, template=form, special=special)
+    count = 1 if form.bare else 2
+    calls, one = form.write(MADE[:count]), form.write(MADE[:1])
+    for opening, prompt in ((form.thoughts.open, {}), ("", OPENED)):
+        thoughts = f"{opening}\nHm.\n{form.thoughts.close}"
+        native = ask(thoughts + NATIVE.get(form, WRITTEN[form]), tools=TOOLS, **prompt)
+        assert native == called(*MADE, reasoning="Hm.")
+        for script, fields, expected in (
+            (ANSWER, IN_SCHEMA, Read(ANSWER, "Hm.")),
+            (one, {"tools": TOOLS, "tool_choice": NAMED}, called(MADE[0], reasoning="Hm.")),
+            (
+                calls,
+                {"tools": TOOLS, "tool_choice": "required"},
+                called(*MADE[:count], reasoning="Hm."),
+            ),
+            (calls, {"tools": STRICT}, called(*MADE[:count], reasoning="Hm.")),
+        ):
+            assert ask(thoughts + script, **fields, **prompt) == expected
+            with pytest.raises(BlockedError):
+                ask(
+                    thoughts + script.replace(": 2", ": 4").replace(": 3", ": 4"),
+                    **fields,
+                    **prompt,
+                )
+
+
+NEXT = "<|end|><|start|>assistant"
+ANALYSIS, FINAL = f"<|channel|>analysis<|message|>Hm.{NEXT}", "<|channel|>final<|message|>"
+
+
+@both_spellings
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.weather <|constrain|>json",
+        "<|channel|>commentary to=functions.weather<|constrain|>json",
+        "<|channel|>analysis to=functions.weather",
+        " to=functions.weather<|channel|>commentary json",
+    ],
+)
+def test_a_harmony_call_is_read_and_bound_wherever_its_recipient_stands(read, header, special):
+    ask = functools.partial(read, template=HARMONY_TEMPLATE, special=special)
+    call, preamble = (
+        f"{header}<|message|>{MADE[0][1]}",
+        f"<|channel|>commentary<|message|>Wait.{NEXT}",
+    )
+    assert ask(ANALYSIS + preamble + call, tools=TOOLS) == ask(
+        ANALYSIS + preamble + call, tools=STRICT
+    )
+    assert ask(preamble + call, tools=STRICT) == called(MADE[0], content="Wait.")
+    for choice in (NAMED, "required", "auto"):
+        assert ask(ANALYSIS + call, tools=STRICT, tool_choice=choice) == called(
+            MADE[0], reasoning="Hm."
+        )
+        with pytest.raises(BlockedError):
+            ask(ANALYSIS + call.replace("2", "3"), tools=STRICT, tool_choice=choice)
+    with pytest.raises(BlockedError):
+        ask(f"{ANALYSIS}{FINAL}No.", tools=TOOLS, tool_choice="required")
+    cut = ask(call, tools=TOOLS, max_tokens=ask(call, tools=TOOLS).choice.tokens - 3)
+    assert (cut.reason, len(cut.calls)) == ("length", 1)
+
+
+@both_spellings
+def test_a_harmony_answer_is_its_final_message(read, special):
+    ask = functools.partial(read, template=HARMONY_TEMPLATE, special=special)
+    script = ANALYSIS + FINAL + ANSWER
+    for fields in ({}, IN_SCHEMA, {"tools": STRICT}, IN_SCHEMA | {"tools": TOOLS}):
+        assert ask(script, **fields) == Read(ANSWER, "Hm.")
+    with pytest.raises(BlockedError):
+        ask(f"{ANALYSIS}{FINAL}Sure.", **IN_SCHEMA)
+    assert ask([FINAL, "a<|", "end|>b"], guided_choice=["a<|end|>b"]) == Read("a<|end|>b")
+    assert ask(script, stop=[".", ","]) == Read('{"a": 1', "Hm.")
+    assert ask(script, stop=["."], parse=False) == Read(script)
+    assert ask(" No header.") == Read(" No header.")
+    assert not special or ask(script).choice.reasoning_tokens == len("analysisHm.") + 3
+    for limit in range(1, ask(script).choice.tokens):
+        got = ask(script, max_tokens=limit)
+        assert ANSWER.startswith(got.content)
+        assert "Hm.".startswith(got.reasoning) or not special
+
+
+@both_spellings
+@pytest.mark.parametrize("fields", [{}, IN_SCHEMA], ids=list)
+def test_a_harmony_answer_or_thought_is_continued(read, fields, special):
+    ask = functools.partial(read, template=HARMONY_TEMPLATE, special=special, **fields)
+    assert ask(ANSWER[5:], given=ANSWER[:5]) == Read(ANSWER[5:])
+    given = "<|channel|>analysis<|message|>H"
+    assert ask(f"m.{NEXT}{FINAL}{ANSWER}", given=given) == Read(ANSWER, "m.")

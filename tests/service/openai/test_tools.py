@@ -1,11 +1,21 @@
 """Tool calls over HTTP in each family's format, from a random model that only a grammar guides."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
 
-from tailrace.service.text.tool_formats import GLM_47, LLAMA, QWEN3_CODER
+from tailrace.service.text.tool_formats import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    GLM_47,
+    GRANITE,
+    HERMES,
+    LLAMA,
+    MISTRAL_LIST,
+    QWEN3_CODER,
+)
 from tests.support.apps import hosting
 from tests.support.checkpoints import byte_tokenizer, save_tiny
 from tests.support.tools import HISTORY, TEMPLATES, TOOLS, assert_valid
@@ -13,9 +23,10 @@ from tests.support.tools import HISTORY, TEMPLATES, TOOLS, assert_valid
 THINK, END_THINK = "<think>", "</think>"
 ASK = {"model": "tiny", "messages": HISTORY, "tools": TOOLS, "seed": 1, "max_tokens": 4000}
 ANSWER = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [[1], "two"]}}}
-# Under a grammar, the formats with tagged arguments differ little.
-FAMILIES = [(form, special) for form in TEMPLATES if not form.tags for special in (True, False)]
-FAMILIES += [(GLM_47, True), (QWEN3_CODER, False)]
+# The other formats differ only in their grammars, which test_reading_replies.py follows.
+_FORMATS = (HERMES, LLAMA, GRANITE, DEEPSEEK_V3, DEEPSEEK_V31)
+FAMILIES = [(form, special) for form in _FORMATS for special in (True, False)]
+FAMILIES += [(GLM_47, True), (QWEN3_CODER, False), (MISTRAL_LIST, True)]
 
 
 def label(param):
@@ -63,6 +74,8 @@ def test_required_calls_are_valid_and_stream_as_they_come_whole(family):
     whole = family.ask(tool_choice="required").choices
     made = [called(choice) for choice in whole]
     assert {choice.message.content for choice in whole} == {None}
+    form_of_ids = "[a-zA-Z0-9]{9}" if family.form is MISTRAL_LIST else "call_[0-9a-f]{24}"
+    assert re.fullmatch(form_of_ids, whole[0].message.tool_calls[0].id)
     assert {name for calls in made for name, _ in calls} == {"weather", "time"}
     assert (max(map(len, made)) == 1) == (family.form is LLAMA)
 

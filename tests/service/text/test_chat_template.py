@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -10,7 +13,7 @@ from tailrace.service.text.reply_start import thinking_after
 from tailrace.service.text.think_tags import THINK
 from tailrace.service.text.tokenizer import Tokenizer
 from tests.support.checkpoints import TEMPLATE, copy_of, edit_json
-from tests.support.tools import HISTORY, MADE, TAGGED, TEMPLATES, TOOLS, WRITTEN, template
+from tests.support.tools import HISTORY, MADE, NATIVE, TEMPLATES, TOOLS, WRITTEN, template
 
 HELLO = [{"role": "user", "content": "héllo"}]
 
@@ -105,9 +108,58 @@ def test_each_family_is_recognized_and_shown_its_tools_and_calls_once(given, for
     chat = given(TEMPLATES[form])
     prompt = render(chat, HISTORY, tools=TOOLS)
     assert chat.tool_format is form
-    assert prompt.count('"enum": ["Zürich"') == prompt.count(TAGGED.get(form, MADE[0][1])) == 1
-    assert "<|turn|>tool\ndry</s><|turn|>tool\nnoon" in prompt
+    assert prompt.count('"enum": ["Zürich"') == prompt.count(NATIVE.get(form, MADE[0][1])) == 1
+    assert f"<|turn|>{form.result_role}\ndry</s><|turn|>{form.result_role}\nnoon" in prompt
     assert "Zürich" not in render(chat, HISTORY, tools=TOOLS, tool_choice="none")
+
+
+@pytest.mark.parametrize(
+    ("form", "before"), [(tool_formats.PHI4_MINI, "<|tool|>"), (tool_formats.OLMO3, "<functions>")]
+)
+def test_tools_go_in_the_system_messages_field_if_the_template_reads_one(given, form, before):
+    prompt = render(given(TEMPLATES[form]), tools=TOOLS)
+    assert prompt.startswith(before + json.dumps(TOOLS, ensure_ascii=False))
+
+
+@pytest.mark.parametrize("ids", [("call_a", "call_b"), ("Abc123xyz", "b"), (None, None), "aa"])
+def test_past_calls_and_results_get_ids_of_the_familys_form(given, ids):
+    calls = [made | {"id": i} for made, i in zip(HISTORY[1]["tool_calls"], ids, strict=True)]
+    results = [result | {"tool_call_id": i} for result, i in zip(HISTORY[2:], ids, strict=True)]
+    history = [HISTORY[0], HISTORY[1] | {"tool_calls": calls}, *results] * 2
+
+    def written(form):
+        source = TEMPLATES[form].replace("{{ c.id }}", "({{ c.id }})")
+        chat = given(
+            source.replace("{{ m.role }}", "{{ '(%s)' % m.tool_call_id if m.tool_call_id }}")
+        )
+        assert render(chat, history).startswith(
+            render(chat, history[:4], add_generation_prompt=False)
+        )
+        return re.findall(r"\((\S+?)\)", render(chat, history))
+
+    first, second, *answered = written(tool_formats.MISTRAL_LIST)[:4]
+    assert answered == [first, second] != [second, first]
+    assert re.fullmatch("[a-zA-Z0-9]{9} [a-zA-Z0-9]{9}", f"{first} {second}")
+    assert (first == ids[0]) == (ids[0] == "Abc123xyz")
+    numbered = [f"functions.{name}:{n}" for n, name in enumerate(["weather", "time"] * 2)]
+    assert written(tool_formats.KIMI_K2) == numbered[:2] * 2 + numbered[2:] * 2
+
+
+def test_text_that_would_follow_its_calls_results_is_written_as_a_thought(given):
+    chat = given(
+        "{% for m in messages if m.role != 'tool' %}{{ m.reasoning }}{% for c in m.tool_calls %}"
+        "<|tool_call>{{ c.function }}{% endfor %}{% if m.tool_calls %}"
+        "{{ messages | selectattr('role', '==', 'tool') | map(attribute='content') | join }}"
+        "{% endif %}{{ m.content }}{% endfor %}"
+    )
+    prompt = render(chat, [HISTORY[0], HISTORY[1] | {"content": "Looking."}, *HISTORY[2:]])
+    assert (prompt[:25], prompt[-7:]) == ("Rain?Looking.<|tool_call>", "drynoon")
+
+
+def test_a_processors_template_is_used_if_the_tokenizer_has_none(tiny, tmp_path):
+    (copy_of(tiny(), tmp_path) / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert render(opened(tmp_path)) == render(opened(tiny()))
 
 
 def test_tools_are_refused_where_calls_would_come_in_dsml(given):

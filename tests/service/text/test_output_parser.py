@@ -9,17 +9,24 @@ from tailrace.service.text.events import CallArguments, CallBegun, Reasoning, Te
 from tailrace.service.text.output_parser import OutputParser
 from tailrace.service.text.tool_formats import (
     DEEPSEEK_V3,
+    GEMMA4,
     GLM_45,
     GLM_47,
     GRANITE,
     HERMES,
+    KIMI_K2,
+    LFM2,
     LLAMA,
+    MINIMAX_M2,
+    MISTRAL,
+    MISTRAL_LIST,
+    OLMO3,
     QWEN3_CODER,
 )
-from tests.support.tools import MADE, TAGGED, WEATHER, WRITTEN
+from tests.support.tools import MADE, NATIVE, WEATHER, WRITTEN
 
 every_format = pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
-tagged_formats = pytest.mark.parametrize("form", TAGGED, ids=lambda form: form.name)
+tagged_formats = pytest.mark.parametrize("form", NATIVE, ids=lambda form: form.name)
 
 
 def parser(form=None, thinking="may", several=True, parameters=WEATHER):
@@ -105,6 +112,9 @@ def test_without_tools_it_is_all_content(form):
         (GLM_45, "Use <tool_call> for that. "),
         (GLM_47, "<tool_call><arg_key>a"),
         (QWEN3_CODER, "<tool_call>\n<function=time> is how"),
+        (MISTRAL, "[TOOL_CALLS] starts a call {"),
+        (LFM2, "<|tool_call_start|> starts a call (or two)"),
+        (GEMMA4, "<|tool_call>weather{}"),
     ],
 )
 def test_what_only_looks_like_a_call_stays_text(form, text):
@@ -119,6 +129,12 @@ def test_what_only_looks_like_a_call_stays_text(form, text):
         (GRANITE, '<tool_call>[{"arguments": {"days": 1}, "name": "weather"}]'),
         (LLAMA, ' {"name":"weather","parameters":{"days":1}}'),
         (LLAMA, '{"type": "function", "name": "weather", "parameters": {"days": 1}}'),
+        (MISTRAL, '[TOOL_CALLS]weather[CALL_ID]a1B2c3D4e[ARGS]{"days": 1}'),
+        (MISTRAL_LIST, '[TOOL_CALLS] [{"name": "weather", "arguments": {"days": 1}, "id": "a"}]'),
+        (KIMI_K2, KIMI_K2.write([("weather", ' {"days": 1}')]).replace("functions.", " ")),
+        (LFM2, "<|tool_call_start|>weather( days = 1, )<|tool_call_end|>"),
+        (OLMO3, "<function_calls>\nweather(days=1)\n</function_calls>"),
+        (GEMMA4, "<|tool_call>call:weather{ days: 1 }"),
     ],
 )
 def test_calls_as_models_really_write_them(form, text):
@@ -137,17 +153,17 @@ def test_a_reply_that_is_cut_keeps_its_calls_and_shows_no_half_marker():
 
 @tagged_formats
 def test_tagged_arguments_become_json(form):
-    text = f"\n<think>Hm.</think>\nLet me look.\n{TAGGED[form]}"
+    text = f"\n<think>Hm.</think>\nLet me look.\n{NATIVE[form]}"
     assert split(text, form) == ("Hm.", "Let me look.", MADE)
-    assert split(TAGGED[form], form, several=False) == ("", "", MADE[:1])
+    assert split(NATIVE[form], form, several=False) == ("", "", MADE[:1])
 
 
 @tagged_formats
 def test_a_tagged_string_is_sent_as_it_comes_and_a_cut_one_stays_open(form):
-    text = TAGGED[form].partition(" b")[0]
+    text = NATIVE[form].partition(" b")[0]
     assert parser(form).add(text, final=False)[1].text == '{"city": "a \\"}\\"'
-    for end in range(TAGGED[form].index("city"), TAGGED[form].index("time")):
-        _, content, [(name, arguments)] = split(TAGGED[form][:end], form)
+    for end in range(NATIVE[form].index("city"), NATIVE[form].index("time")):
+        _, content, [(name, arguments)] = split(NATIVE[form][:end], form)
         assert (content, name) == ("", "weather")
         assert MADE[0][1].startswith(arguments.removesuffix("}"))
 
@@ -184,6 +200,49 @@ def test_a_tagged_value_takes_its_type_from_the_schema(schema, text, value):
         assert repr(json.loads(given)) == repr({"x": value})
 
 
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text("a'\"\\\n\0é ,)<"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("k:'"), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=100, deadline=None)
+@given(value=_VALUES)
+def test_pythons_literals_and_json_become_the_values_that_they_were_written_from(value):
+    for written in (repr(value), json.dumps(value)):
+        _, content, [(_, arguments)] = split(f"<function_calls>weather(x={written})", OLMO3)
+        assert (content, json.loads(arguments)) == ("", {"x": value})
+
+
+@pytest.mark.parametrize(
+    ("form", "call", "value"),
+    [
+        (LFM2, "weather(x='it's\n\\d')", "it's\n\\d"),
+        (LFM2, 'weather(x=("""a"b""", ""))', ['a"b', ""]),
+        (GEMMA4, 'call:weather{x:<|"|>\\n, }<tool_call|><|"|>}', "\\n, }<tool_call|>"),
+        (
+            GEMMA4,
+            'call:weather{x:[{a b:-1.5,<|"|>c<|"|>:None},true]}',
+            [{"a b": -1.5, "c": None}, True],
+        ),
+        (
+            MINIMAX_M2,
+            '<invoke name="weather"><parameter name="x">  a\n</parameter></invoke>',
+            "  a\n",
+        ),
+    ],
+    ids=lambda given: getattr(given, "name", ""),
+)
+def test_values_as_each_family_writes_them(form, call, value):
+    _, content, [(_, arguments)] = split(form.markers[0] + call, form)
+    assert (content, json.loads(arguments)) == ("", {"x": value})
+
+
+def test_words_after_a_list_of_python_calls_are_no_call():
+    assert split(f"{NATIVE[LFM2]}time() [1]", LFM2) == ("", "time() [1]", MADE)
+
+
 def test_a_json_answer_is_not_held_back_as_a_bare_call():
     assert parser(LLAMA).add('{"answer": 4', final=False) == [Text('{"answer": 4')]
 
@@ -200,6 +259,6 @@ def test_thinking_that_the_prompt_began_or_ruled_out():
 def test_the_result_does_not_depend_on_where_the_text_is_cut(form, data):
     words = [*form.markers, *'{}[]"\\ \n,;a', "<think>", "</think>", form.head, form.tail, "{}"]
     if form.tags:
-        words += [*TAGGED[form].partition("city"), *TAGGED[form].partition(" b")]
+        words += [*NATIVE[form].partition("city"), *NATIVE[form].partition(" b")]
     pieces = data.draw(st.lists(st.sampled_from(words), min_size=1, max_size=14))
     assert join(parser(form), pieces) == split("".join(pieces), form)

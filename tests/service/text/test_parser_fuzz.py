@@ -8,15 +8,20 @@ import pytest
 from tailrace.service.text.conversation import Tool, ToolPolicy
 from tailrace.service.text.events import CallBegun, Reasoning, Text
 from tailrace.service.text.output_parser import OutputParser, ParserOptions
+from tailrace.service.text.tool_formats import GEMMA4, HARMONY, PYTHON
 from tests.support.tools import WRITTEN
 
-every_format = pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
+every_format = pytest.mark.parametrize("form", [*WRITTEN, HARMONY], ids=lambda form: form.name)
 # No format's syntax has these letters, so each one that the model writes must reach the client.
 PAYLOAD = "жщюяф"
 TOOLS = [Tool("ж", parameters={"properties": {"щ": {"type": "string"}, "ю": {"type": "array"}}})]
 
 
 def call_in(form):
+    if form.literals is PYTHON:
+        return form.write([("ж", 'щ="я \\"ф", ю=[\'ф\', {}]')]).replace("**", "")
+    if form is GEMMA4:
+        return form.write([("ж", '{щ:<|"|>я "ф<|"|>,ю:[<|"|>ф<|"|>,{}]}')])
     if not (tags := form.tags):
         return form.write([("ж", '{"щ": "я \\"ф", "ю": ["ф", {}]}')])
     pad = "\n" * tags.padded
@@ -27,11 +32,22 @@ def call_in(form):
     return form.write([("ж", "".join(arguments))])
 
 
+def around_words(form):
+    """What stands between thoughts and words, and between those and a call."""
+    if form is HARMONY:
+        return "<|start|>assistant<|channel|>commentary<|message|>", "<|end|><|start|>assistant"
+    return "\n", "\n"
+
+
 def damaged(form, rng):
-    call = call_in(form)
-    strays = [*form.markers, *form.punctuation, *'{}"\n <', *PAYLOAD, "</think>", "</response>"]
-    opening = rng.choice(["", "", "\n<think>я\n</think>\n", "<think>я</think><response>", "ф "])
-    text = opening + "".join(rng.choices([call, call, "\n", " я", "</response>"], k=3))
+    call, tags = call_in(form), form.thoughts
+    strays = [*form.markers, *form.punctuation, *'{}"\n <', *PAYLOAD, tags.close, "</response>"]
+    opening = rng.choice(
+        ["", "", f"\n{tags.open}я\n{tags.close}\n", f"{tags.open}я{tags.close}<response>", "ф "]
+    )
+    text = opening + "".join(
+        rng.choices([call, call, *around_words(form), " я", "</response>"], k=3)
+    )
     for _ in range(rng.randrange(4)):
         at = rng.randrange(len(text) + 1)
         text = text[:at] + rng.choice(["", *strays]) + text[at + rng.choice([0, 0, 1, 12]) :]
@@ -40,7 +56,9 @@ def damaged(form, rng):
 
 def parse(form, pieces, cut=False, given=""):
     policy = ToolPolicy(form, TOOLS, required=False, parallel=True)
-    parser = OutputParser("may", policy, ParserOptions(given=given, unwrap="after thoughts"))
+    parser = OutputParser(
+        "may", policy, ParserOptions(format=form, given=given, unwrap="after thoughts")
+    )
     events = [event for piece in pieces for event in parser.add(piece, final=False)]
     joined = []
     for event in events + parser.add("", final=True, cut=cut):
@@ -82,14 +100,15 @@ def test_a_call_that_is_cut_anywhere_is_whole_or_known_to_be_broken(form):
 
 @every_format
 def test_a_reply_continued_from_any_point_adds_the_rest_and_repeats_no_words(form):
-    thoughts, words, call = "<think>я ф</think>\n", "ю <щ\n", call_in(form)
-    text = thoughts + words + call
+    tags, (before, after) = form.thoughts, around_words(form)
+    thoughts, words = f"{tags.open}я ф{tags.close}{before}", "ю <щ"
+    text = thoughts + words + after + call_in(form)
     (*_, begun, arguments), _ = parse(form, [text])
     for at in range(len(text) + 1):
         joined, broken = parse(form, [text[at:]], given=text[:at])
         said = {kind: part for kind, part in joined if kind in (Reasoning, Text)}
-        assert said.get(Reasoning, "") == text[max(at, len("<think>")) : text.index("</think>")]
-        assert said.get(Text, "") == text[max(at, len(thoughts)) : len(thoughts + words) - 1]
+        assert said.get(Reasoning, "") == text[max(at, len(tags.open)) : text.index(tags.close)]
+        assert said.get(Text, "") == text[max(at, len(thoughts)) : len(thoughts + words)]
         calls = joined[len(said) :]
-        assert calls == [begun, arguments] or (at > text.rindex("]") - 3 and not calls)
+        assert calls == [begun, arguments] or (at > text.rindex("{}]") and not calls)
         assert not broken

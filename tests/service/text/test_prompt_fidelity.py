@@ -259,6 +259,37 @@ def test_fields_that_clients_send_empty_are_unset(template):
         assert prompt(chat, turns[0], turns[1] | fields) == prompt(chat, *turns)
 
 
+def test_harmony_gives_each_call_a_turn_before_its_result(template):
+    calls = [call("f", "{}", "a"), call("g", "{}", "b")]
+    made = said("assistant", "Wait.", reasoning_content="Hm.", tool_calls=calls)
+    turns = [said("user", "?"), made, *(said("tool", n, tool_call_id=n) for n in "ba")]
+    chat, start = template(STYLES["harmony"]), "<|start|>assistant"
+    exchange = "".join(
+        f"{start} to=functions.{name}<|channel|>commentary<|message|>{{}}<|call|>"
+        f"<|start|>{name}<|message|>{result}<|end|>"
+        for name, result in ("fa", "gb")
+    )
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert prompt(chat, *turns, tools=tools) == (
+        f"f<|start|>user<|message|>?<|end|>{start}<|channel|>analysis<|message|>Hm.\n\nWait.<|end|>"
+        f"{exchange}{start}"
+    )
+    earlier = prompt(chat, *turns, said("assistant", "!"), turns[0])
+    assert (exchange in earlier, "final<|message|>Wait.<|end|>" in earlier) == (True, True)
+    with pytest.raises(RequestError, match="over 10000 messages and tool calls"):
+        prompt(chat, turns[0], said("assistant", None, tool_calls=calls * 5000))
+
+
+def test_a_harmony_reply_that_was_kept_as_written_is_taken_apart(template):
+    chat, question = template(STYLES["harmony"]), said("user", "?")
+    written = (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>!"
+    )
+    assert prompt(chat, question, said("assistant", written), question) == prompt(
+        chat, question, said("assistant", "!"), question
+    )
+
+
 def test_the_older_function_fields_and_refusals_are_rendered(template):
     chat, question = template(STYLES["hermes"]), said("user", "?")
     function = {"name": "f", "arguments": '{"a": 1}'}
@@ -301,6 +332,13 @@ def test_earlier_thoughts_follow_the_templates_own_rule(template):
     chat = [said("user", "?"), said("assistant", "!", reasoning_content="hm"), said("user", "?")]
     assert "hm" not in prompt(template(STYLES["keeps only this turn's thoughts"]), *chat)
     assert "<think>\nhm\n</think>\n\n!" in prompt(template(TEMPLATE), *chat)
+
+
+def test_thoughts_that_a_template_cuts_leave_its_calls_and_results_in_their_own_form(template):
+    chat = template(STYLES["hermes"].replace("m.content", "m.content.split('</think>')[-1]"))
+    made = said("assistant", None, reasoning_content="hm", tool_calls=[call("f", "{}")])
+    text = prompt(chat, said("user", "?"), made, said("tool", "dry"))
+    assert "hm\n\n<tool_call>f {}</s><|turn|>tool\ndry</s>" in text
 
 
 def test_what_no_fold_can_save_is_an_error_that_names_it(template):
