@@ -43,7 +43,9 @@ def create_app(
             model, arguments = await state.loaded(), request.path_params.values()
             return json_response(await operation.run(model, state.work, data, *arguments))
 
-        return await answer_query(state, request, answer)
+        # Without a body there is no work to drop if the client leaves, and watching for that would
+        # double the cost of a burst of such requests, which a probe must wait behind.
+        return await (answer_query(state, request, answer) if operation.body else answer(b""))
 
     async def describe(_: Request) -> Response:
         return json_response(openapi.document(guarded=bool(state.settings.api_key)))
