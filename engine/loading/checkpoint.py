@@ -31,6 +31,9 @@ METADATA_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
+    "tekken.json",
+    "tiktoken.model",
 ]
 
 

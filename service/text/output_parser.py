@@ -11,8 +11,9 @@ from tailrace.service.text.call_parser import CallParser
 from tailrace.service.text.conversation import Thinking, ToolPolicy
 from tailrace.service.text.detokenizer import partial_match
 from tailrace.service.text.events import CallArguments, CallBegun, Event, Reasoning, Text
+from tailrace.service.text.harmony import FUNCTIONS, read_header
 from tailrace.service.text.scanner import SPACES, Parsing, Scanner
-from tailrace.service.text.tool_formats import END_RESPONSE, END_THINK, RESPONSE, THINK
+from tailrace.service.text.tool_formats import END_RESPONSE, HERMES, RESPONSE, ToolFormat
 
 Unwrap = Literal["never", "after thoughts", "always"]
 """When the `<response>` tags around an answer are removed."""
@@ -24,11 +25,12 @@ _GIVEN_CHUNK = 256  # Reading copies the unread text, so a long text is fed in c
 class ParserOptions:
     """What the prompt and the request say about how to read a reply."""
 
+    format: ToolFormat = HERMES
     # The text that the reply continues. None of it is emitted, except a call that it leaves
     # unfinished, which is emitted whole.
     given: str = ""
     constrained: bool = False  # A grammar binds the calls.
-    space_before_thoughts: bool = True  # Leading whitespace is held, in case `<think>` follows.
+    space_before_thoughts: bool = True  # Leading whitespace is held, in case thoughts follow.
     unwrap: Unwrap = "never"
     keep_think_tags: bool = False  # The tags and the whitespace around them count as reasoning.
 
@@ -74,6 +76,13 @@ class OutputParser:
         return events
 
     def _parse(self, thinking: Thinking) -> Parsing[None]:
+        yield from self._messages() if self.options.format.channels else self._reply(thinking)
+        while not self.done:
+            self._say(Text, self._scanner.pop(len(self._scanner.text)))
+            yield
+
+    def _reply(self, thinking: Thinking) -> Parsing[None]:
+        """Reads thoughts, then text and calls. It returns once all that is left is text."""
         scanner, calls, unwrap = self._scanner, self._calls, self.options.unwrap
         if thinking != "never":
             yield from self._thoughts(begun=thinking == "has begun")
@@ -96,28 +105,55 @@ class OutputParser:
                 self._say(Text, tag)
             elif (space := (yield from scanner.skip())) and scanner.text:
                 scanner.unread(space)
-        while not self.done:
-            self._say(Text, scanner.pop(len(scanner.text)))
-            yield
+
+    def _messages(self) -> Parsing[None]:
+        """The same for a reply in Harmony's format."""
+        scanner, calls, keep = self._scanner, self._calls, self.options.keep_think_tags
+        end = (self.options.format.thoughts.close,)
+        while not self.done and (yield from scanner.more()):
+            header = yield from read_header(scanner)
+            name = header.recipient.removeprefix(FUNCTIONS)
+            if calls and name and (name != header.recipient or calls.knows(name)):
+                space = yield from scanner.skip()
+                if (yield from scanner.peek("{")):
+                    yield from calls.stream_arguments(name)
+                    self._end_call(calls)
+                    continue
+                scanner.unread(space)
+            if header.recipient or not header.channel:
+                self._say(Text, header.text)
+            else:
+                self._say(Reasoning, header.text * keep)
+            if header.channel == "analysis" and not header.recipient:
+                self.thoughts = "open"
+                if (yield from self._emit_until(end, Reasoning)):
+                    self.thoughts = "closed"
+            elif header.channel == "final" and self.options.constrained:
+                return  # The grammar allows no further message, so a marker here is only quoted.
+            else:
+                yield from self._emit_until(end, Text)
 
     def _thoughts(self, begun: bool) -> Parsing[None]:
         scanner, keep = self._scanner, self.options.keep_think_tags
+        tags = self.options.format.thoughts
         if begun:
             self.thoughts = "open"
-        elif not (self.options.space_before_thoughts or (yield from scanner.peek(THINK))):
+        elif not (self.options.space_before_thoughts or (yield from scanner.peek(tags.open))):
             return
-        if not ((tag := (yield from self._opening(THINK))) or begun):
+        if not ((tag := (yield from self._opening(tags.open))) or begun):
             return
         self.thoughts = "open"
         self._say(Reasoning, (tag + (yield from scanner.skip())) * keep)
-        if (yield from self._emit_until((END_THINK,), Reasoning)):
+        if (yield from self._emit_until((tags.close,), Reasoning)):
             self.thoughts = "closed"
-            self._say(Reasoning, (yield from scanner.skip(END_THINK)) * keep)
+            self._say(Reasoning, (yield from scanner.skip(tags.close)) * keep)
 
     def _opening(self, tag: str) -> Parsing[str]:
         """Consumes and returns `tag` with the whitespace before it, if the text opens with it."""
         space = yield from self._scanner.skip()
         if not (yield from self._scanner.take(tag)):
+            if tag == RESPONSE and self._scanner.cut:
+                self._scanner.drop_partial([tag])
             self._scanner.unread(space)
             return ""
         return space + tag
@@ -129,9 +165,13 @@ class OutputParser:
             if (text := (yield from calls.read(follows_call))) is not None:
                 self._say(Text, text)
                 return
-            follows_call, self.done = True, not calls.policy.parallel
-            if self._received is None:  # The client wrote this call itself.
-                self._events, calls.count, calls.broken = [], 0, False
+            follows_call = True
+            self._end_call(calls)
+
+    def _end_call(self, calls: CallParser) -> None:
+        self.done = not calls.policy.parallel
+        if self._received is None:  # The client wrote this call itself.
+            self._events, calls.count, calls.broken = [], 0, False
 
     def _emit_until(self, markers: tuple[str, ...], kind: type[Text | Reasoning]) -> Parsing[bool]:
         """Emits text as `kind` up to a marker, without the whitespace just before the marker.
@@ -143,6 +183,9 @@ class OutputParser:
             text = scanner.text
             found = min((at for at in map(text.find, markers) if at >= 0), default=-1)
             safe = found if found >= 0 else min(partial_match(text, m) for m in markers)
+            if scanner.cut and found < 0 and END_RESPONSE in markers:
+                half_tag = partial_match(text, END_RESPONSE)
+                scanner.text = text = text[:half_tag].rstrip(SPACES) if text[half_tag:] else text
             safe = len(text if scanner.final and found < 0 else text[:safe].rstrip(SPACES))
             self._say(kind, scanner.pop(safe))
             if found >= 0 or scanner.final:
