@@ -1,6 +1,7 @@
 """More published configs, like those in `published.py`: hybrid, windowed and multimodal ones.
 
-Fields at transformers' defaults are left out, and so are the towers' configs.
+Fields at transformers' defaults are left out, and so are the towers' configs. Only those of
+Qwen3-Next, Qwen3.5-122B, gpt-oss, Nemotron and SmolLM3 were checked against whole copies of them.
 """
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
