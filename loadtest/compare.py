@@ -29,7 +29,10 @@ _RATIOS = {
     "int8": {"single": 1.4, "batch": 1.5, "prefill": 1.25},
     "auto": {"single": 1.2, "batch": 1.3, "prefill": 1.1},
 }
-_OWN_INT8_RATIOS = {"granite-3.1-1b-a400m-instruct": {"single": 1.3, "batch": 2.0, "prefill": 3.0}}
+_OWN_INT8_RATIOS = {
+    "granite-3.1-1b-a400m-instruct": {"single": 1.3, "batch": 2.0, "prefill": 3.0},
+    "Qwen3.5-0.8B": {"single": 1.3, "batch": 2.0, "prefill": 1.5},
+}
 _READY_SECONDS = 20  # For the default model. Reading a larger one takes longer.
 _OVERHEAD_BYTES = 600 * _MB
 

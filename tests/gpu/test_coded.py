@@ -154,5 +154,5 @@ def test_a_wrong_product_is_named_with_its_layer(monkeypatch):
         kernels._queue.copy(out[:, :8], out[:, 8:16])
 
     monkeypatch.setattr(GpuKernels, "mix_coded", from_the_wrong_column)
-    with pytest.raises(StartupError, match=r"in layer 0's (?i:MLP), the mix_coded kernel"):
+    with pytest.raises(StartupError, match=r"in layer 0's MLP, the mix_coded kernel"):
         start("v1-dense", "a8", graphs="off")

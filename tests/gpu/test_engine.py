@@ -203,7 +203,7 @@ def test_a_wrong_kernel_is_refused_and_its_layer_named(start_small, monkeypatch)
             launch.device.copy(out[0], out[-1] if len(out) > 1 else qkv[0, : out.shape[1]])
 
     monkeypatch.setattr(attention, "attend", wrong_in_the_second_layer)
-    with pytest.raises(StartupError, match=r"failed: in layer 1's (?i:attention), the attend"):
+    with pytest.raises(StartupError, match=r"failed: in layer 1's attention, the attend"):
         start_small()
 
 

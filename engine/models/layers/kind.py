@@ -1,5 +1,6 @@
 """What every kind of layer tells the engine about itself."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -53,8 +54,9 @@ class Kind(ABC):
 
     @property
     def title(self) -> str:
-        """What errors call it."""
-        return type(self).__name__
+        """What errors call it: its class's name in plain words, such as "latent attention"."""
+        words = re.sub("(?<=.)(?=[A-Z])", " ", type(self).__name__).lower()
+        return words.replace("mlp", "MLP")
 
     @property
     def sizes(self) -> dict[Size, int]:
