@@ -78,19 +78,18 @@ inline void activate_atom(float* to, int64_t stride, const float (*products)[kBl
                           int rows, const Coded& coded, int64_t atom, Activation activation) {
   const int last = coded.matrices - 1;
   const float* scales = coded.scales + atom * coded.matrices * kAtom;
-  for (int i = 0; i < kAtom; i += kLanes) {
-    const auto product = [&](int matrix, int row) {
-      const f32v bias =
-          coded.biases ? load(coded.biases + (atom * last + matrix) * kAtom + i) : f32v{};
-      return fma(load(products[matrix][row] + i), load(scales + matrix * kAtom + i), bias);
-    };
-    const f32v scale = load(scales + last * kAtom + i) * (1 / std::sqrt(float{kAtom}));
-    for (int row = 0; row < rows; ++row) {
-      const f32v first = product(0, row);
-      store(to + row * stride + i,
-            (last == 2 ? activation.gated(first, product(1, row)) : activation(first)) * scale);
+  activation.with_unit(last == 2, [=, &coded](auto unit) __attribute__((flatten)) {
+    for (int i = 0; i < kAtom; i += kLanes) {
+      const auto product = [&](int matrix, int row) {
+        const f32v bias =
+            coded.biases ? load(coded.biases + (atom * last + matrix) * kAtom + i) : f32v{};
+        return fma(load(products[matrix][row] + i), load(scales + matrix * kAtom + i), bias);
+      };
+      const f32v scale = load(scales + last * kAtom + i) * (1 / std::sqrt(float{kAtom}));
+      for (int row = 0; row < rows; ++row)
+        store(to + row * stride + i, unit(product(0, row), product(last - 1, row)) * scale);
     }
-  }
+  });
 }
 
 // Without `choices`, every token takes the one expert. See CodedCall in kernels/interface.py.

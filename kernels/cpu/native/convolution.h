@@ -27,7 +27,7 @@ void convolve_token(float* out, const float* const* inputs, Strided weight, cons
   if (whole < count) sum_taps(whole, count - whole);
   // In one loop with the sums, too few of these long chains of instructions would overlap.
   for (int i = 0; silu && i < count; i += kLanes)
-    store_some(out + i, Activation{Function::swish}(load_some(out + i, count - i)), count - i);
+    store_some(out + i, swish(load_some(out + i, count - i)), count - i);
 }
 
 inline void convolve(Pool& pool, Strided out, Strided x, Strided state, int tokens,

@@ -23,36 +23,42 @@ ALWAYS_INLINE f32v soft_cap(f32v x, float limit) {
   return abs(y) > 0.3f ? (y < 0.f ? -far : far) : series * x;
 }
 
-// `swish` is x * sigmoid(x * (linear + cubic * x^2)), which covers SiLU and the tanh form of GELU.
+// x * sigmoid(x * (linear + cubic * x^2)), which covers SiLU and the tanh form of GELU.
+ALWAYS_INLINE f32v swish(f32v x, float linear = 1, float cubic = 0) {
+  const f32v slope = fma(x * x, splat(-kLog2E * cubic), splat(-kLog2E * linear));
+  return x / (1.f + exp2(min(x * slope, splat(100.f))));
+}
+
 enum class Function { identity, sigmoid, swish, relu2 };
 
 struct Activation {
   Function function;
-  float linear = 1, cubic = 0;
-  float limit = kInfinity, shift = 0;  // As in Clamp, in kernels/interface.py.
+  float linear, cubic;
+  float limit, shift;  // As in Clamp, in kernels/interface.py.
 
   // Calls use(curve), where curve(x) applies the function. A loop inside `use` has no branch on it.
   template <class Use>
   ALWAYS_INLINE void with_curve(const Use& use) const {
     if (function == Function::swish) [[likely]]
-      use([a = -kLog2E * linear, b = -kLog2E * cubic](f32v x) {
-        return x / (1.f + exp2(min(x * fma(x * x, splat(b), splat(a)), splat(100.f))));
-      });
+      use([a = linear, b = cubic](f32v x) { return swish(x, a, b); });
     else if (function == Function::relu2)
       use([](f32v x) { return max(f32v{}, x) * max(f32v{}, x); });
     else if (function == Function::sigmoid) use([](f32v x) { return sigmoid(x); });
     else use([](f32v x) { return x; });
   }
 
-  __attribute__((flatten)) ALWAYS_INLINE f32v operator()(f32v x) const {
-    with_curve([&](auto curve) { x = curve(x); });
-    return x;
-  }
-
-  ALWAYS_INLINE f32v gated(f32v gate, f32v up) const {
-    if (limit < kInfinity || shift != 0) [[unlikely]]
-      gate = min(splat(limit), gate), up = max(splat(-limit), min(splat(limit), up)) + shift;
-    return (*this)(gate)*up;
+  // Like `with_curve`, for an MLP's unit(gate, up). Unless `gated`, it ignores `up`.
+  template <class Use>
+  ALWAYS_INLINE void with_unit(bool gated, const Use& use) const {
+    const bool clamps = limit < kInfinity || shift != 0;
+    const f32v most = splat(limit), added = splat(shift);
+    with_curve([&](auto curve) {
+      use([=](f32v gate, f32v up) {
+        if (clamps) [[unlikely]]
+          gate = min(most, gate), up = max(-most, min(most, up)) + added;
+        return gated ? curve(gate) * up : curve(gate);
+      });
+    });
   }
 };
 

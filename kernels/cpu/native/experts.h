@@ -132,12 +132,13 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
                    panel);
     float* to = work.narrow + run.first * work.narrow_stride + panel * made;
     const int columns = std::min(made, reduce.k - panel * made);
-    const Activation own = activation;
-    for (int row = 0; row < run.rows; ++row, to += work.narrow_stride)
-      for (int i = 0; i < columns; i += kLanes) {
-        const f32v first = load(products[row] + i);
-        store(to + i, gated ? own.gated(first, load(products[row] + made + i)) : own(first));
-      }
+    activation.with_unit(gated, [=, &products, &work](auto unit) __attribute__((flatten)) {
+      const int up = gated ? made : 0;
+      for (int row = 0; row < run.rows; ++row)
+        for (int i = 0; i < columns; i += kLanes)
+          store(to + row * work.narrow_stride + i,
+                unit(load(products[row] + i), load(products[row] + up + i)));
+    });
   });
 
   if (work.quantized)

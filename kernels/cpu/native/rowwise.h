@@ -64,6 +64,13 @@ inline void normalize(float* out, const float* x, int width, const float* weight
   }
 }
 
+// x = (x + delta_scale * delta) * scale
+inline void add_delta(float* x, const float* delta, int width, float delta_scale, float scale) {
+  for (int i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
+    store_some(x + i, (load_some(x + i, left) + delta_scale * load_some(delta + i, left)) * scale,
+               left);
+}
+
 inline void norm(Pool& pool, float* out, float* residual, const float* delta, float delta_scale,
                  float residual_scale, int rows, int width, const float* weight, const float* bias,
                  float eps, bool centered, bool normalizes) {
@@ -71,11 +78,7 @@ inline void norm(Pool& pool, float* out, float* residual, const float* delta, fl
   pool.run_rows(rows, std::max(kRowsPerTile, 2048 / width), [&](int row) {
     const int64_t start = int64_t{row} * width;
     float* x = residual + start;
-    for (int i = 0; delta && i < width; i += kLanes) {
-      const int left = width - i;
-      const f32v sum = load_some(x + i, left) + delta_scale * load_some(delta + start + i, left);
-      store_some(x + i, sum * residual_scale, left);
-    }
+    if (delta) add_delta(x, delta + start, width, delta_scale, residual_scale);
     if (normalizes) return normalize(out + start, x, width, weight, bias, eps, centered);
     for (int i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
       store_some(out + start + i, load_some(x + i, left) * load_some(weight + i, left), left);
