@@ -1,7 +1,8 @@
 """More published configs, like those in `published.py`: hybrid, windowed and multimodal ones.
 
-Fields at transformers' defaults are left out, and so are the towers' configs. Only those of
-Qwen3-Next, Qwen3.5-122B, gpt-oss, Nemotron and SmolLM3 were checked against whole copies of them.
+Fields at transformers' defaults are left out, and so are the towers' configs. These were not
+checked against whole copies: Gemma 3, Gemma 4 E2B, LFM2-8B, granite-4.0-h-350m, Phi-3, Olmo-3-7B,
+Ministral 3, Mistral Small 4, GLM-4.7-Flash and Hunyuan.
 """
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -108,6 +109,15 @@ RECENT = {
             "use_bidirectional_attention": "vision",
         },
     ),
+    "gemma-4-31B": _multimodal(
+        "gemma4",
+        _GEMMA4 | _sizes(60, 5376, 21504, 32, 16, 262144, 262144) | {
+            "layer_types": ([_SLIDING] * 5 + [_FULL]) * 10, "sliding_window": 1024,
+            "hidden_size_per_layer_input": 0, "attention_k_eq_v": True,
+            "num_global_key_value_heads": 4, "use_bidirectional_attention": "vision",
+        },
+        eos_token_id=[1, 106],
+    ),
     "gpt-oss-20b": _sizes(24, 2880, 2880, 64, 8, 201088, 131072) | {
         "model_type": "gpt_oss", "head_dim": 64, "layer_types": [_SLIDING, _FULL] * 12,
         "sliding_window": 128, "experts_per_token": 4, "num_experts_per_tok": 4,
@@ -124,6 +134,11 @@ RECENT = {
         "model_type": "lfm2_moe", "moe_intermediate_size": 1792, "num_dense_layers": 2,
         "layer_types": [_FULL if i in (2, 6, 10, 14, 18, 21) else "conv" for i in range(24)],
         "num_experts": 32, "num_experts_per_tok": 4, "rope_theta": 1e6, "use_expert_bias": True,
+    },
+    "Nemotron-H-56B": _sizes(118, 8192, 32768, 64, 8, 131072, 8192) | {
+        "model_type": "nemotron_h", "attention_head_dim": 128, "mamba_num_heads": 256,
+        "hybrid_override_pattern": "M-M-M-" + "M*-M-M-M-M-" * 10 + "M-", "ssm_state_size": 256,
+        "time_step_limit": [0.0, float("inf")],
     },
     "Nemotron-3-Nano-30B-A3B": _NEMOTRON | _sizes(52, 2688, 1856, 32, 2, 131072, 262144) | {
         "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
@@ -173,6 +188,14 @@ RECENT = {
             "model_type": "ministral3", "head_dim": 128, "sliding_window": None,
             "rope_parameters": _yarn(16.0, 16384, rope_theta=1e6, **_GROWING),
         },
+    ),
+    "Devstral-Small-2-24B": _multimodal(
+        "mistral3",
+        _sizes(40, 5120, 32768, 32, 8, 131072, 393216) | {
+            "model_type": "ministral3", "head_dim": 128, "sliding_window": None,
+            "rope_parameters": _yarn(48.0, 8192, rope_theta=1e8, **_GROWING),
+        },
+        tie_word_embeddings=False,
     ),
     "Mistral-Small-4-119B": _multimodal(
         "mistral3",

@@ -22,6 +22,7 @@ NARROW |= {"moe_shared_expert_intermediate_size": 8, "shared_intermediate_size":
 NARROW |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_num_heads": 8}
 NARROW |= {"num_global_key_value_heads": 1, "q_lora_rank": 16, "sliding_window": 128}
 NARROW |= {"vocab_size_per_layer_input": VOCAB, "num_dense_layers": 1, "num_kv_shared_layers": 2}
+MISTRAL_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
 BY_LAYER = "layer_types", "no_rope_layers", "hybrid_layer_pattern", "moe_layer_freq", "moe_topk"
 
 
@@ -64,7 +65,8 @@ def test_a_published_config_is_accepted_and_its_weights_are_counted(tmp_path, na
         p for n, p in model.named_parameters() if p.ndim > 1 and "bias" not in n and p.shape[1] > 1
     )
     stored, counted = sum(p.numel() for p in matrices), spec.parameters(predicts=False).total
-    if name in ("gemma-4-26B-A4B", "MiMo-V2-Flash"):  # Values are repeated keys, or are padded.
+    # In these, values are repeated keys, or are padded.
+    if name in ("gemma-4-26B-A4B", "gemma-4-31B", "MiMo-V2-Flash"):
         assert stored < counted < 1.01 * stored
     else:
         assert counted == stored
@@ -121,6 +123,7 @@ def test_random_weights_give_logits_of_the_size_that_the_head_implies(tiny, tmp_
         ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("ministral3", {"is_causal": False}, "is_causal"),
+        ("ministral3", {"quantization_config": MISTRAL_FP8}, "not as block-scaled FP8"),
         ("minimax-m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
         ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("hunyuan", {"use_cla": True}, "use_cla"),
