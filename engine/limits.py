@@ -140,6 +140,11 @@ def fit_limits(
     if least > room:
         kind = "memory" if threads else "GPU memory within --gpu-memory-utilization"
         narrower = "" if memory.packed else "--weights int8, or "
+        if memory.row and rows > 1:
+            state = size_text(rows * memory.row)
+            narrower = (
+                f"fewer --max-num-seqs, whose recurrent state is {state} of that, or {narrower}"
+            )
         raise StartupError(
             f"not enough {kind}: {size_text(memory.available)} is available, but the weights need "
             f"{size_text(memory.weights)}, a KV cache of {shortest} tokens "
@@ -161,7 +166,8 @@ def fit_limits(
     longest = bisect.bisect(range(1, context + 1), blocks, key=needed)
     longest = longest if any(paging.windows) else capacity
     if settings.max_model_len and context > longest:
-        raise StartupError(f"--max-model-len {context} is above --kv-cache-tokens {capacity}")
+        fits = f", in which a request of {longest} tokens fits" if longest != capacity else ""
+        raise StartupError(f"--max-model-len {context} is above --kv-cache-tokens {capacity}{fits}")
     reason = "the model's context" if context <= longest else "all that the KV cache holds"
     context = choose("max_model_len", min(context, longest), reason)
     return Limits(context, rows, tokens, blocks, logprobs, drafts), why

@@ -237,7 +237,14 @@ class Scheduler:
         return sequence
 
     def _admit(self, step: Step, sequence: Sequence) -> bool:
-        """Returns False if rows or blocks ran out, and no other request has a surplus."""
+        """Returns False if rows or blocks ran out, and no other request has a surplus.
+
+        A prompt that could only start from a checkpoint also waits while a shared part is computed.
+        """
+        size, running = self.blocks.block_size, self._turns.running.values()
+        may_share = self.blocks.prefix_cache and self.blocks.has_checkpoints
+        if may_share and any(other.is_about_to_cache(sequence, size) for other in running):
+            return False
         transfers = bool(sequence.request.lease or sequence.request.source)
         asked = sequence.tokens, sequence.reusable, self._step_tokens, transfers
         while not (self._free_rows and (table := self.blocks.open(*asked))):
@@ -247,7 +254,6 @@ class Scheduler:
             self._preempt(step, victim)
             self._turns.put_first(sequence.group)  # So that no other request takes the freed room.
         self._turns.start(sequence)
-        size = self.blocks.block_size
         self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
         sequence.assign_row(self._free_rows.pop(), table, self.blocks)
         if not sequence.transfer:

@@ -101,6 +101,16 @@ class Sequence:
             first and first.row and first.table.known < first.shares_until and self.reusable
         )
 
+    def is_about_to_cache(self, other: "Sequence", block_size: int) -> bool:
+        """Whether the next block that it computes here is a block of `other`'s prompt too."""
+        end = (self.table.known + 1) * block_size
+        if self.transfer or not self.prefilling or end > min(other.reusable, self.prefill):
+            return False
+        return (
+            self.tokens[end - 1] == other.tokens[end - 1]
+            and self.tokens[:end] == other.tokens[:end]
+        )
+
     @property
     def _awaits_mask(self) -> bool:
         return self.request.grammar is not None and not self.request.grammar.ready

@@ -115,6 +115,7 @@ def _report_footprint(server: Server, model: str) -> bool:
     runtime = get(server.port, "/v1/runtime")
     kv = runtime["kv_cache"]
     in_use = (kv["active_blocks"] + kv["cached_blocks"]) * kv["block_bytes"]
+    in_use += kv["row_state_bytes"] * max(workload.streams for workload in WORKLOADS)
     bare = [sys.executable, "-c", "import torch; print(open('/proc/self/status').read())"]
     torch = _peak_resident(subprocess.check_output(bare, text=True, timeout=300))
     peak = _peak_resident(Path(f"/proc/{server.pid}/status").read_text())

@@ -13,7 +13,7 @@ from tailrace.engine.kv.paging import Paging
 from tailrace.engine.kv.prefix_cache import Prefix, PrefixCache
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class BlockTable:
     """The blocks that one sequence holds. A slot is one token's place in them."""
 
@@ -71,10 +71,15 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but unreferenced, oldest first.
         self._holders: dict[int, int] = {}
         self._drafted: set[int] = set()  # Blocks that a draft model has filled.
+        self._replying: set[BlockTable] = set()  # Those whose replies get snapshots.
 
     @property
     def use(self) -> BlockUse:
         return BlockUse(self.total, len(self._holders), len(self._idle))
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return bool(self._sliding or self.paging.snapshot)
 
     def boundary(self, length: int) -> int:
         """The last block boundary before the last of `length` tokens."""
@@ -116,7 +121,9 @@ class BlockPool:
         for window, blocks in zip(paging.windows, table.tables, strict=True):
             blocks += self._take(0 if window else -(-left // size))
         table.reserved = self._take(reserved)
-        wanted = {matched * size, self.boundary(length)} if self.prefix_cache or transfers else ()
+        # A chat's next turn may lack the prompt's last few tokens, such as an opening think tag.
+        ends = {self.boundary(length - dropped) for dropped in (0, size // 4)}
+        wanted = {matched * size, *ends} if self.prefix_cache or transfers else ()
         table.checkpoints = sorted(at for at in wanted if at > table.slid)
         return table
 
@@ -147,7 +154,11 @@ class BlockPool:
         """Returns the blocks in which to save the state after `length` tokens, if it is wanted."""
         if not self.paging.snapshot or length % self.block_size:
             return []
-        wanted = self.prefix_cache and (in_reply or length in table.checkpoints)
+        # The snapshots of running replies get at most half of the room, or they would keep evicting
+        # each other's and every prompt's.
+        if in_reply and 2 * (len(self._replying) + 1) * self.paging.snapshot <= self._available():
+            self._replying.add(table)
+        wanted = self.prefix_cache and (table in self._replying or length in table.checkpoints)
         if table.reserved and [length] == table.checkpoints[-1:]:
             table.saving[length] = list(table.reserved)
             self._hold(table.reserved)
@@ -176,6 +187,12 @@ class BlockPool:
             blocks = [blocks[index] for blocks in table.tables]
             own = tokens[index * size : (index + 1) * size]
             prefixes.append(self._cache.extend(prefixes[-1] if index else None, own, blocks))
+            # An older copy that nobody holds may soon be evicted, so the new one replaces it.
+            for number, (old, new) in enumerate(zip(prefixes[-1].blocks, blocks, strict=True)):
+                if new and old in self._idle:
+                    self._cache.replace(prefixes[-1], number, new)
+                    del self._idle[old]
+                    self._free.append(old)
 
     def expect_transfer(self, table: BlockTable, length: int) -> list[int]:
         """Just after `open`, returns the blocks that another worker's prefill must fill."""
@@ -226,6 +243,7 @@ class BlockPool:
 
         The last blocks are released first, so that they are evicted before their prefix.
         """
+        self._replying.discard(table)
         for blocks in (table.snapshot, table.reserved, *table.saving.values()):
             self._let_go(blocks)
             blocks.clear()
@@ -247,8 +265,8 @@ class BlockPool:
     def _slide(self, table: BlockTable, position: int) -> None:
         """Releases the blocks behind the windows of `position`.
 
-        They leave the prefix cache too, unless a checkpoint needs them. Otherwise a long prompt
-        would fill the pool with blocks that are of no use without their neighbours.
+        With several tables they leave the prefix cache too, unless a checkpoint needs them. They
+        would otherwise crowd out the far fewer blocks that a hit needs.
         """
         size, first_needed = self.block_size, self.paging.first_needed
         for index in self._sliding:
@@ -257,7 +275,7 @@ class BlockPool:
             for at in range(*(first_needed(index, end, size) for end in (table.slid, position))):
                 block, blocks[at] = blocks[at], 0
                 self._let_go([block])
-                if block in self._idle:
+                if block in self._idle and len(table.tables) > 1:
                     prefix = table.prefixes[at]
                     prefix.windows_wanted |= any(at in window for window in kept)
                     if not prefix.windows_wanted:

@@ -40,18 +40,22 @@ class PrefixCache:
         differ if a window's blocks or a snapshot is missing.
         """
         matched = list(self._walk(tokens, most))
-        paging, usable = self._paging, 0
-        sliding = range(self._whole_tables, len(paging.windows))
-        if not (sliding or paging.snapshot):
-            return matched, len(matched)
-        gaps = dict.fromkeys(sliding, -1)  # The index of each table's latest missing block.
-        for index, prefix in enumerate(matched):
-            gaps |= {table: index for table in sliding if not prefix.blocks[table]}
-            end = (index + 1) * self._size
-            whole = all(gaps[t] < paging.first_needed(t, end, self._size) for t in sliding)
-            if whole and (prefix.snapshot or not paging.snapshot):
-                usable = index + 1
+        usable = len(matched)
+        while usable and (shorter := self._at_most(matched, usable)) < usable:
+            usable = shorter
         return matched[:usable], len(matched)
+
+    def _at_most(self, matched: list[Prefix], count: int) -> int:
+        """Returns `count` if so many blocks can be used, and otherwise the next count to try."""
+        paging = self._paging
+        if paging.snapshot and not matched[count - 1].snapshot:
+            return count - 1
+        for table in range(self._whole_tables, len(paging.windows)):
+            first = paging.first_needed(table, count * self._size, self._size)
+            for index in range(count - 1, first - 1, -1):
+                if not matched[index].blocks[table]:
+                    return index
+        return count
 
     def extend(self, parent: Prefix | None, tokens: Sequence[int], blocks: Sequence[int]) -> Prefix:
         """Adds one block of tokens to a prefix. Where it is cached already, those blocks stay."""
@@ -63,6 +67,11 @@ class PrefixCache:
             if block and not prefix.blocks[table]:
                 prefix.blocks[table], self._owners[block] = block, prefix
         return prefix
+
+    def replace(self, prefix: Prefix, table: int, block: int) -> None:
+        """Caches `block` in place of one that holds the same."""
+        del self._owners[prefix.blocks[table]]
+        prefix.blocks[table], self._owners[block] = block, prefix
 
     def add_snapshot(self, prefix: Prefix, blocks: list[int]) -> None:
         if not prefix.snapshot:

@@ -19,6 +19,7 @@ from tailrace.engine.packages.seal import SealedFolder, listed_files, looks_seal
 from tailrace.telemetry.records import Phases
 
 _WEIGHTS = "model.safetensors"
+_MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may state their quantization only here.
 _INDEX = "model.safetensors.index.json"
 METADATA_FILES = [
     "config.json",
@@ -77,7 +78,7 @@ class Checkpoint:
                 "folder; drop the flag"
             )
         hub = None if local.is_dir() else Repository(model, self.phases, revision or None)
-        small = [*METADATA_FILES, _INDEX, MANIFEST, MARKER]
+        small = [*METADATA_FILES, _INDEX, _MODELOPT, MANIFEST, MARKER]
         self._repository, self.location = hub, hub.snapshot(small, _has_weights) if hub else local
         self.commit = self.location.name if hub else None
         self.folder = self.location  # Where the METADATA_FILES are to be read.
@@ -124,6 +125,11 @@ class Checkpoint:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")
         self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
         described = read_config(raw, path, model)
+        if (self.folder / _MODELOPT).exists() and not described.fp8_block:
+            raise StartupError(
+                f"{model} is quantized with ModelOpt (it has {_MODELOPT}), which is not supported; "
+                "serve the unquantized model, with --weights int8"
+            )
         self.family, self.config, self.spec = described.family, described.text, described.spec
         self.fp8_block, self._end_tokens = described.fp8_block, described.end_tokens
 

@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tailrace.engine.errors import StartupError
 
+_ROWS = 8192  # A table is computed in parts, since its float64 form would be gigabytes.
 _TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 
 
@@ -50,10 +51,12 @@ class Rope:
         """[positions, dim]: cosines, then sines, for dimensions permuted by `order`."""
         # The angles are float32, as in training. Their sines are float64, so that an entry's bits
         # don't depend on where the table's size puts it in a vector loop.
-        angles = torch.outer(torch.arange(positions).float(), self.frequencies).double()
-        cos, sin = (part * self.amplitude for part in (angles.cos(), angles.sin()))
-        still = angles.new_zeros(positions, dim // 2 - len(self.frequencies))
-        return torch.cat([cos, still + 1, sin, still], dim=1).float()
+        table, rotated = torch.zeros(positions, 2, dim // 2), len(self.frequencies)
+        table[:, 0] = 1
+        for part, at in zip(table.split(_ROWS), torch.arange(positions).split(_ROWS), strict=True):
+            angles = torch.outer(at.float(), self.frequencies).double()
+            part[..., :rotated] = torch.stack([angles.cos(), angles.sin()], 1) * self.amplitude
+        return table.flatten(1)
 
 
 class RopeTables:

@@ -66,7 +66,7 @@ class Device:
         at = len(self.histories[row])
         self.histories[row] = history = (*self.histories[row], token)
         for table, window in enumerate(self.paging.windows):
-            assert (block := self.tables[row][table][at // BLOCK])
+            block = self.tables[row][table][at // BLOCK]
             self.memory[block].pop("state", None)
             self.memory[block][at % BLOCK] = table, history
             for seen in range(max(0, at + 1 - window) if window else 0, at):
@@ -194,3 +194,49 @@ def test_a_reply_keeps_only_its_latest_snapshot():
     simulation = simulate(Paging((None,), 10))
     computed(simulation, Request("a", text(0, 10), 71))
     assert simulation.pool.use.cached == 80 // BLOCK + 2 * 10
+
+
+@every_paging
+def test_a_second_turn_may_lack_the_end_of_the_first_prompt(paging):
+    for length in range(60, 60 + BLOCK):
+        simulation, prompt = simulate(paging), text(0, length)
+        computed(simulation, Request("a", prompt, 30))
+        assert computed(simulation, Request("b", prompt[:-1] + text(1, 9), 1)) < 9 + 2 * BLOCK
+
+
+@every_paging
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_burst_computes_its_shared_prefix_at_most_twice(paging, depth):
+    simulation, system = simulate(paging, 2000, 16, 64, depth), text(0, 200)
+    simulation.run(*(Request(str(i), system + text(i + 1, 10), 3) for i in range(16)))
+    assert simulation.scheduler.stats.tokens["prompt"] <= 2 * 200 + 16 * 10
+
+
+def test_a_prefix_that_was_computed_again_is_evicted_as_late_as_a_new_one():
+    simulation, system = simulate(Paging((None,), 2), blocks=100), text(0, 80)
+
+    def others(first):
+        for seed in range(first, first + 4):
+            computed(simulation, Request(f"other {seed}", text(seed, 49), 1))
+
+    computed(simulation, Request("a", system + text(1, 10), 1))
+    others(10)
+    assert computed(simulation, Request("b", system + text(2, 10), 1)) == 90
+    others(20)
+    assert computed(simulation, Request("c", system + text(3, 10), 1)) == 10
+
+
+def test_a_model_whose_layers_all_have_one_window_keeps_every_prefix():
+    simulation, document = simulate(PAGINGS["one window"]), text(0, 200)
+    asked = [Request(str(i), document + text(i + 1, 30), 3) for i in range(2)]
+    assert [computed(simulation, each) for each in asked] == [230, 30]
+
+
+def test_the_snapshots_of_replies_do_not_evict_the_prompts_that_choices_wait_for():
+    simulation = simulate(Paging((None,), 12), blocks=200, rows=12, budget=64)
+    for seed in range(2):
+        first = Request("", text(seed, 99), 12)
+        simulation.scheduler.add(*(replace(first, id=f"{seed} {i}") for i in range(24)))
+    simulation.run()
+    again = simulation.scheduler.stats.tokens["prompt"] - 2 * (99 + 23 * (99 % BLOCK))
+    assert again < 99  # The second request's arrival preempts a few choices.

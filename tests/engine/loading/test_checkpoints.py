@@ -237,3 +237,9 @@ def test_every_slice_of_a_tensor_is_what_safetensors_reads(tiny):
     for name, tensor in saved.items():
         for part in ((), (slice(3, 9),), (slice(None), slice(5, 7))[: tensor.ndim]):
             assert torch.equal(tensors.read(name, *tensor.shape, part=part), tensor[part])
+
+
+def test_a_quantization_that_only_modelopts_file_states_is_refused(tiny, tmp_path):
+    (copy_of(tiny(), tmp_path) / "hf_quant_config.json").write_text("{}")
+    with pytest.raises(StartupError, match="quantized with ModelOpt"):
+        Checkpoint(str(tmp_path))
