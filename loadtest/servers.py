@@ -66,7 +66,7 @@ def running(
             ready = True
             yield Server(process.pid, port, time.perf_counter() - started)
         finally:
-            if process.poll() is not None or not ready:
+            if process.poll() or not ready:
                 log.seek(0)
                 print(log.read().decode(errors="replace")[-2000:], file=sys.stderr)
             process.terminate()
