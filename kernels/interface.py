@@ -481,7 +481,7 @@ class Kernels(Protocol[Matrix, Cache]):
         batch: Batch,
         keep: bool,
     ) -> None:
-        """`xbc` has all heads' x, then all groups' B, then C. Float32 `steps` has each head's dt."""
+        """`xbc` has all heads' x, then all groups' B, then C. Float32 `steps` has the dt."""
 
     def select(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
         """out[i] = x[indices[i]], where `x` may be a cache from `allocate_slots`."""

@@ -53,8 +53,10 @@ class Rope:
         # don't depend on where the table's size puts it in a vector loop.
         table, rotated = torch.zeros(positions, 2, dim // 2), len(self.frequencies)
         table[:, 0] = 1
-        for part, at in zip(table.split(_ROWS), torch.arange(positions).split(_ROWS), strict=True):
-            angles = torch.outer(at.float(), self.frequencies).double()
+        for first in range(0, positions, _ROWS):
+            part = table[first : first + _ROWS]
+            angles = torch.outer(torch.arange(first, first + len(part)).float(), self.frequencies)
+            angles = angles.double()
             part[..., :rotated] = torch.stack([angles.cos(), angles.sin()], 1) * self.amplitude
         return table.flatten(1)
 
