@@ -15,8 +15,8 @@ from tailrace.engine.devices import torch_pool_idle
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.checkpoint import METADATA_FILES, Checkpoint
 from tailrace.engine.loading.dry_run import dry_run_loader
-from tailrace.engine.loading.tensors import TensorFiles
-from tailrace.engine.models.sources import MlpSource, Part
+from tailrace.engine.loading.formats import WeightFiles
+from tailrace.engine.models.sources import MlpSource, Part, Tensors
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.packages import layout
 from tailrace.engine.packages.encoder import CODES, encode_mlp
@@ -43,10 +43,10 @@ Progress = Callable[[float], None]
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-class _Recorder:
+class _Recorder(Tensors):
     """Wraps a checkpoint's tensors, and keeps what the loader reads in the package's format."""
 
-    def __init__(self, files: TensorFiles, spec: ModelSpec, bits: int, threads: int) -> None:
+    def __init__(self, files: WeightFiles, spec: ModelSpec, bits: int, threads: int) -> None:
         self.dtype = files.dtype
         self.tensors: dict[str, Tensor] = {}
         self.mlps: dict[str, MlpEntry] = {}

@@ -11,7 +11,7 @@ class EngineSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpu_kernels: Literal["auto", "avx512", "avx512bw", "avx2", "portable"] = "auto"
     threads: int | None = None
-    weights: Literal["auto", "int8"] = "auto"
+    weights: Literal["auto", "int8", "int4", "fp8"] = "auto"
     package_digest: str | None = None
     package_activations: Literal["auto", "a16", "a8", "split"] = "auto"
     max_model_len: int | None = None

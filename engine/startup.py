@@ -120,7 +120,7 @@ def _load(
     def fit(memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
         return _agreed(group, memory, *sizing.fit(memory)) if group else sizing.fit(memory)
 
-    limits, why = fit(memory := sizing.memory(reader.dtype))
+    limits, why = fit(memory := sizing.memory(reader.dtype, reader.quantized))
     free = device.gpu.free_memory() if device.gpu else 0
     with phases(
         "weights.load", format=reader.precision, parameters=sizing.parameters, bytes=memory.weights

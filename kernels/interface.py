@@ -22,8 +22,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.trellis import CodedWeights
+from tailrace.kernels.weights import Weight
 
 BLOCK_SIZE = 32
 """Tokens in one block of the KV cache."""
@@ -260,9 +262,12 @@ class Kernels(Protocol[Matrix, Cache]):
         """The largest value that this back end supports, for each model size that it limits."""
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+        self, weight: Weight, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
     ) -> Matrix:
-        """Packs an [outputs, inputs] matrix. It keeps its precision unless `int8` is set.
+        """Packs an [outputs, inputs] matrix. A plain one keeps its precision unless `int8` is set.
+
+        A quantized one keeps its codes and factors, whatever `int8` and `damping` say. A back end
+        may round the activations that it multiplies by integer or table codes.
 
         `damping` [inputs] is below 1 for input channels that are known to be large. With int8,
         those inputs are multiplied by it and their weights divided by it. The exact product is
@@ -275,13 +280,14 @@ class Kernels(Protocol[Matrix, Cache]):
     def pack_experts(
         self,
         shape: ExpertShape,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Tensor | Quantized, Tensor | Quantized]],
         *,
         int8: bool,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> Any:
-        """Packs a layer's experts for `mix`, reading one at a time. All have one precision.
+        """Packs a layer's experts for `mix`, reading one at a time.
 
+        Each of the two projections has one format in all experts, though `order` may differ.
         Each expert is a pair: its gate and up projections [2 * intermediate, hidden], the gate
         first, and its down projection [hidden, intermediate]. Without a gate, the first has half as
         many rows. `biases` has the two matrices' biases, each as [experts, outputs].

@@ -109,7 +109,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 _CHOICES = {
     "device": "auto, cpu or cuda",
     "cpu_kernels": "auto, avx512, avx512bw, avx2 or portable",
-    "weights": "auto or int8",
+    "weights": "auto, int8, int4 or fp8",
     "package_activations": "auto, a16, a8 or split",
     "graphs": "auto or off",
     "generation_config": "auto or none",

@@ -9,7 +9,8 @@ from typing import Any, Self
 import torch
 
 from tailrace.engine.errors import StartupError, one_line
-from tailrace.engine.loading.config import read_config, token_ids
+from tailrace.engine.loading.config import QUANTIZATION_FILES, read_config, token_ids
+from tailrace.engine.loading.formats import WeightFiles
 from tailrace.engine.loading.hub import Repository
 from tailrace.engine.loading.tensors import TensorFiles
 from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
@@ -19,7 +20,6 @@ from tailrace.engine.packages.seal import SealedFolder, listed_files, looks_seal
 from tailrace.telemetry.records import Phases
 
 _WEIGHTS = "model.safetensors"
-_MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may state their quantization only here.
 _INDEX = "model.safetensors.index.json"
 METADATA_FILES = [
     "config.json",
@@ -78,7 +78,7 @@ class Checkpoint:
                 "folder; drop the flag"
             )
         hub = None if local.is_dir() else Repository(model, self.phases, revision or None)
-        small = [*METADATA_FILES, _INDEX, _MODELOPT, MANIFEST, MARKER]
+        small = [*METADATA_FILES, *QUANTIZATION_FILES, _INDEX, MANIFEST, MARKER]
         self._repository, self.location = hub, hub.snapshot(small, _has_weights) if hub else local
         self.commit = self.location.name if hub else None
         self.folder = self.location  # Where the METADATA_FILES are to be read.
@@ -124,14 +124,11 @@ class Checkpoint:
     def _read_config(self, model: str) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")
         self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
-        described = read_config(raw, path, model)
-        if (self.folder / _MODELOPT).exists() and not described.fp8_block:
-            raise StartupError(
-                f"{model} is quantized with ModelOpt (it has {_MODELOPT}), which is not supported; "
-                "serve the unquantized model, with --weights int8"
-            )
+        beside = {name: given for name in QUANTIZATION_FILES if (given := self.metadata(name))}
+        described = read_config(raw, path, model, beside)
         self.family, self.config, self.spec = described.family, described.text, described.spec
-        self.fp8_block, self._end_tokens = described.fp8_block, described.end_tokens
+        self._scheme, self._end_tokens = described.scheme, described.end_tokens
+        self.quantized = described.quantized
 
     @property
     def dtype(self) -> torch.dtype:
@@ -148,7 +145,7 @@ class Checkpoint:
         """One of the JSON `METADATA_FILES`, which is empty if the model has no such file."""
         return read_json(path) if (path := self.folder / name).exists() else {}
 
-    def tensors(self, whole: bool = True) -> TensorFiles | Package:
+    def tensors(self, whole: bool = True) -> WeightFiles | Package:
         """Opens the weights. A package's files are hashed up front only if read `whole`."""
         if not self.package:
             return self.files()
@@ -157,7 +154,7 @@ class Checkpoint:
             sealed.check_files() if whole else sealed.locate_tensors()
         return self.package
 
-    def files(self) -> TensorFiles:
+    def files(self) -> WeightFiles:
         """Downloads the weights if need be. As in transformers, a whole file beats an index."""
         index = _read_index(self.folder)
         files = sorted(set(index.values())) if index else [_WEIGHTS]
@@ -168,7 +165,7 @@ class Checkpoint:
                 cause = f"{_INDEX} lists it" if index else "only safetensors weights are served"
                 raise StartupError(f"{self.folder / file} is missing ({cause})")
         paths = {name: self.folder / file for name, file in index.items()} if index else None
-        return TensorFiles([self.folder / file for file in files], paths, self.fp8_block)
+        return TensorFiles([self.folder / file for file in files], paths, self._scheme)
 
 
 def _read_index(folder: Path) -> dict[str, str] | None:

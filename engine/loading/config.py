@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 import transformers
 
 from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.formats import QuantizedAs
 from tailrace.engine.models.families import ALIASES, FAMILIES, MULTIMODAL
 from tailrace.engine.models.spec import ModelSpec
 
+# Some checkpoints state their quantization only in one of these.
+QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 # A multimodal config may have these at either level.
 _INHERITED = "dtype", "torch_dtype", "quantization_config", "bos_token_id", "pad_token_id"
 
@@ -24,11 +28,17 @@ class ModelConfig:
     text: Any  # transformers' config of the text model.
     spec: ModelSpec
     end_tokens: list[int]
-    fp8_block: tuple[int, int] | None
+    scheme: tuple[int, int] | None
+    quantized: QuantizedAs | None = None  # At best: the weights may turn out to be larger.
 
 
-def read_config(raw: dict[str, Any], path: Path, model: str) -> ModelConfig:
-    """`raw` is the content of the file at `path`, and `model` is the name that the user gave."""
+def read_config(
+    raw: dict[str, Any], path: Path, model: str, beside: Mapping[str, dict[str, Any]] | None = None
+) -> ModelConfig:
+    """`raw` is the content of the file at `path`, and `model` is the name that the user gave.
+
+    `beside` has the content of each of the `QUANTIZATION_FILES` that the checkpoint has.
+    """
     family = raw.get("model_type")
     multimodal = isinstance(family, str) and family in MULTIMODAL
     fields = _text_fields(raw, path) if multimodal else dict(raw)

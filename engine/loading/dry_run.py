@@ -24,4 +24,4 @@ class _NoKernels:
 
 
 def dry_run_loader(tensors: Tensors, spec: ModelSpec, coder: Coder | None = None) -> WeightLoader:
-    return WeightLoader(tensors, spec, cast(Any, _NoKernels()), True, 1, coder)
+    return WeightLoader(tensors, spec, cast(Any, _NoKernels()), "int8", 1, coder)

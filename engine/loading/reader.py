@@ -4,13 +4,15 @@ from tailrace.engine.devices import ComputeDevice
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.draft import NO_PREDICTOR, in_draft_model
-from tailrace.engine.loading.tensors import RandomTensors, TensorFiles
+from tailrace.engine.loading.formats import QuantizedAs, WeightFiles
+from tailrace.engine.loading.tensors import RandomTensors
 from tailrace.engine.loading.weights import WeightLoader
 from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.sources import Tensors
+from tailrace.engine.packages.package import Package
 from tailrace.engine.settings import EngineSettings, Resolved
 
 
@@ -36,6 +38,7 @@ class ModelReader:
         named = settings.package_activations != "auto"
         self._paths = self._choose_paths() if packed or named else ActivationPaths()
         self._read_bytes = self._stored_bytes = 0
+        self._files: dict[Checkpoint, WeightFiles] = {}
         with in_draft_model():
             self._draft_checkpoint = (
                 (draft_checkpoint, self._open(draft_checkpoint, whole=True))
@@ -49,7 +52,13 @@ class ModelReader:
 
     def fingerprint(self) -> str | None:
         """Identifies a checkpoint's weights. A package has its digest, and random ones a seed."""
-        return self._tensors.fingerprint() if isinstance(self._tensors, TensorFiles) else None
+        files = self._files.get(self._checkpoint)
+        return files.fingerprint() if files else None
+
+    @property
+    def quantized(self) -> dict[Checkpoint, QuantizedAs | None]:
+        """What the opened files turned out to hold."""
+        return {source: files.quantized for source, files in self._files.items()}
 
     def read(self, context: int) -> tuple[Decoder, Decoder | None]:
         """The model, and its draft model or its multi-token-prediction layer."""
@@ -65,6 +74,8 @@ class ModelReader:
     def _open(self, source: Checkpoint, whole: bool) -> Tensors:
         if not self._random:
             files = source.tensors(whole=whole)
+            if not isinstance(files, Package):
+                self._files[source] = files
             files.on_read = self._count
             self._stored_bytes += files.stored_bytes
             return files
@@ -84,12 +95,12 @@ class ModelReader:
         predicts: bool,
     ) -> tuple[Decoder, Decoder | None]:
         package = source.package
-        int8, coder = (True, package.coded) if package else (self._settings.weights == "int8", None)
+        weights, coder = ("int8", package.coded) if package else (self._settings.weights, None)
         spec = source.spec.sharded(self._shard) if parallel else source.spec
         # By the setting, not by `context`, which may follow from the free memory.
         longest = self._settings.max_model_len
         loader = WeightLoader(
-            tensors, spec, self._kernels, int8, context, coder, self._paths, parallel, longest
+            tensors, spec, self._kernels, weights, context, coder, self._paths, parallel, longest
         )
         if predicts and not (loader.has_predictor or self._random):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
@@ -103,6 +114,10 @@ class ModelReader:
         if package := self._checkpoint.package:
             name = f"trellis{package.code.bits}"
             reason = "the package's code, and int8 outside its MLPs"
+        elif quantized := self.quantized.get(self._checkpoint):
+            name, reason = quantized.name, "the checkpoint's format"
+            if (rest := self._settings.weights) != "auto":
+                reason += f", and {rest} for any matrices that it left unquantized"
         elif self._settings.weights == "auto":
             name, reason = str(self.dtype).removeprefix("torch."), "the checkpoint's precision"
         else:

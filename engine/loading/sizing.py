@@ -1,5 +1,7 @@
 """Checks that a model can run on a device with these settings, before its weights are read."""
 
+from collections.abc import Mapping
+
 import torch
 
 from tailrace.engine.devices import ComputeDevice
@@ -7,7 +9,9 @@ from tailrace.engine.errors import StartupError
 from tailrace.engine.limits import Limits, Memory, fit_limits
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.draft import DraftModel, in_draft_model
+from tailrace.engine.loading.formats import QuantizedAs
 from tailrace.engine.models.caches import StateLayout
+from tailrace.engine.models.rounding import ROUNDED_BYTES
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
@@ -48,22 +52,29 @@ class Sizing:
             if draft_checkpoint:
                 self._check_sizes(draft_checkpoint.spec)
 
-    def memory(self, dtype: torch.dtype) -> Memory:
+    def memory(
+        self, dtype: torch.dtype, opened: Mapping[Checkpoint, QuantizedAs | None] | None = None
+    ) -> Memory:
+        """`opened` has what the weight files hold. Until they are open, the config is trusted."""
         kernels, settings, drafting = self._device.kernels(dtype), self._settings, self._drafting
-        each = kernels.int8_bytes if settings.weights == "int8" else dtype.itemsize
-
-        weights = sum(
-            source.package.resident_bytes(kernels.int8_bytes, predicts, spec)
-            if source.package
-            else int(each * spec.parameters(predicts).total)
-            for source, spec, predicts in self._models
-        )
+        weights, int8 = 0.0, kernels.int8_bytes
+        for source, spec, predicts in self._models:
+            count, quantized = spec.parameters(predicts).total, source.quantized
+            quantized = (opened or {}).get(source, quantized)
+            if source.package:
+                weights += source.package.resident_bytes(int8, predicts, spec)
+            elif quantized and settings.load_format != "random":
+                weights += quantized.bytes_per_weight * count
+            elif each := ROUNDED_BYTES.get(settings.weights):
+                weights += each * (count - spec.table_parameters) + int8 * spec.table_parameters
+            else:
+                weights += (int8 if settings.weights == "int8" else dtype.itemsize) * count
         layout = StateLayout(self.spec, kernels, drafted=drafting is not None)
         return Memory(
             self._device.available_memory(),
-            weights,
+            int(weights),
             layout.block_bytes + (drafting.block_bytes(kernels) if drafting else 0),
-            packed=self._checkpoint.package is not None,
+            packed=bool(self._checkpoint.package or self._checkpoint.quantized),
             paging=layout.paging,
             row=layout.row_bytes,
             held=4 * layout.held_width,
@@ -82,7 +93,7 @@ class Sizing:
             return  # Only rank 0 opens the draft model, so it makes these checks.
         if settings.package_activations != "auto" and not any(packed):
             raise StartupError(f"--package-activations needs a package, and {location} is not one")
-        if settings.weights == "int8" and all(packed):
+        if settings.weights != "auto" and all(packed):
             raise StartupError(f"{location} is a package, whose weights are fixed; drop --weights")
         if settings.load_format == "random" and any(packed):
             raise StartupError("a package is served only with its own weights; drop --load-format")

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
+from tailrace.engine.loading.formats import WeightFiles
 from tailrace.engine.loading.weight_file import Stored, WeightFile
-from tailrace.engine.models.sources import Part
+from tailrace.engine.models.sources import Part, Tensors
 from tailrace.engine.models.spec import Names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -22,7 +23,7 @@ _GAINS = ".weight", "scale", "scalar", ".D"  # These end the names of vectors th
 _FINGERPRINT_BYTES, _SAMPLE_BYTES = 64 << 20, 4096
 
 
-class RandomTensors:
+class RandomTensors(Tensors):
     """Random weights for benchmarks. Each depends only on its name, its part and the device."""
 
     def __init__(self, names: Names, dtype: torch.dtype, device: torch.device) -> None:
@@ -45,7 +46,7 @@ class RandomTensors:
         return tensor.normal_(float(gain), deviation, generator=self._random)
 
 
-class TensorFiles:
+class TensorFiles(WeightFiles):
     """Reads and validates tensors from a checkpoint's safetensors files."""
 
     def __init__(
@@ -55,7 +56,7 @@ class TensorFiles:
 
         With `fp8_block`, FP8 matrices are widened to the precision of the other tensors.
         """
-        self.paths, self._fp8_block = paths, fp8_block
+        self.paths, self._fp8_block, self.quantized = paths, fp8_block, None
         self.on_read: Callable[[int], None] = lambda _: None  # Called with each read's bytes.
         self._folder = paths[0].parent
         self._files = [WeightFile(path) for path in paths]

@@ -14,11 +14,12 @@ from tailrace.engine.models.packing import Packer
 from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.rope import RopeTables
 from tailrace.engine.models.shard import scaled
-from tailrace.engine.models.sources import Coder, Linear, Tensors
+from tailrace.engine.models.sources import Coder, Cut, Linear, Tensors
 from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec
 from tailrace.engine.models.state import SharedWith
 from tailrace.engine.models.sublayer import Sublayer
 from tailrace.kernels.interface import Kernels, Norm
+from tailrace.kernels.weights import identical, take_columns
 
 
 class _Layer(NamedTuple):
@@ -42,7 +43,7 @@ class WeightLoader:
         files: Tensors,
         spec: ModelSpec,
         kernels: Kernels[Any, Any],
-        int8: bool,
+        weights: str,
         context: int,
         coder: Coder | None = None,
         paths: ActivationPaths | None = None,
@@ -51,7 +52,8 @@ class WeightLoader:
     ) -> None:
         """With a `coder`, MLPs are trellis-coded and run on the activation `paths`.
 
-        `longest` is the context that chooses among a rope's frequencies.
+        `weights` is the value of `--weights`. `longest` is the context that chooses among a rope's
+        frequencies.
         """
         names, ropes = spec.names, RopeTables(context, longest or spec.context, kernels.device)
         found = (at for at in ("", *names.prefixes) if f"{at}{names.embedding}.weight" in files)
@@ -59,7 +61,7 @@ class WeightLoader:
         self._root = Packer(
             files=files,
             kernels=kernels,
-            int8=int8,
+            weights=weights,
             at=next(found, names.prefixes[0]),
             shard=spec.shard,
             norms=spec.norms,
@@ -153,7 +155,8 @@ class WeightLoader:
     def _predictor(self, index: int) -> tuple[MtpMerge, _Layer, Norm]:
         mtp, hidden, (at, within) = self._spec.mtp, self._spec.hidden, self._predictor_places(index)
         assert mtp
-        from_token, from_state = at.linear(mtp.merge, hidden, 2 * hidden).weight.chunk(2, 1)
+        both = at.linear(mtp.merge, hidden, 2 * hidden).weight
+        from_token, from_state = (take_columns(both, slice(i, i + hidden)) for i in (0, hidden))
         merge = MtpMerge(
             self._norm(at, mtp.state_norm),
             at.pack(Linear(from_state)),
@@ -180,15 +183,15 @@ class WeightLoader:
         names = [f"{root.at}{spec.names.embedding}.weight", f"{head_name}.weight"]
         if spec.tied_head:
             names = [name for name in names if name in self._files] or names
-        own = (scaled(spec.shard.part(spec.vocab)),)
-        tables = [self._files.read(name, spec.vocab, spec.hidden, part=own) for name in names]
-        if len(tables) == 2 and torch.equal(*tables):
+        own = Cut(spec.vocab, spec.hidden, scaled(spec.shard.part(spec.vocab)))
+        tables = [self._files.matrix(name, own) for name in names]
+        if len(tables) == 2 and identical(*tables):
             tables.pop()
         # GPT-2's final norm makes a few inputs of the head a hundred times larger than the rest.
         gains = final_norm.weight.abs()
         damping = (gains.median() / gains).nan_to_num(1).clamp(1 / 32, 1)
         head = self._kernels.pack(tables.pop(), None, int8=root.int8, damping=damping)
-        return root.pack(Linear(tables[0])) if tables else head, head
+        return self._kernels.pack(tables[0], None, int8=root.int8) if tables else head, head
 
     def _layer(self, at: Packer, layer: LayerSpec) -> _Layer:
         for name in self._spec.names.absent:

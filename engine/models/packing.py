@@ -11,12 +11,12 @@ from tailrace.engine.errors import StartupError
 from tailrace.engine.models.coded import ActivationPaths, CodedMlp
 from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.rope import Rope, RopeTables
+from tailrace.engine.models.rounding import rounded
 from tailrace.engine.models.shard import Shard
-from tailrace.engine.models.sources import Coder, Linear, MlpSource, Part, Tensors
+from tailrace.engine.models.sources import ALL, Coder, Cut, Linear, MlpSource, Part, Tensors
 from tailrace.engine.models.sublayer import Sublayer
 from tailrace.kernels.interface import Kernels, Norm
-
-ALL = slice(None)
+from tailrace.kernels.weights import Weight, concatenate, decode
 
 
 def chosen_rows(outputs: Sequence[int], rows: Sequence[slice]) -> slice | Tensor:
@@ -41,7 +41,7 @@ class Packer:
 
     files: Tensors
     kernels: Kernels[Any, Any]
-    int8: bool
+    weights: str  # The value of `--weights`.
     at: str
     shard: Shard
     norms: NormStyle
@@ -52,11 +52,19 @@ class Packer:
     layer: int = 0
     transposed: bool = False
 
+    @property
+    def int8(self) -> bool:
+        """With int4 and fp8, the embedding, the head and the matrices of single heads are int8."""
+        return self.weights != "auto"
+
     def within(self, module: str) -> Self:
         return replace(self, at=f"{self.at}{module}.")
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         return self.files.read(self.at + name, *shape, part=part)
+
+    def matrix(self, name: str, cut: Cut) -> Weight:
+        return self.files.matrix(self.at + name, cut)
 
     def __contains__(self, name: str) -> bool:
         return self.at + name in self.files
@@ -109,10 +117,8 @@ class Packer:
         """
         if not bias:
             self.require_absent(f"{name}.bias")
-        if self.transposed:
-            weight = self.read(f"{name}.weight", inputs, outputs, part=(columns, rows)).T
-        else:
-            weight = self.read(f"{name}.weight", outputs, inputs, part=(rows, columns))
+        cut = Cut(outputs, inputs, rows, columns, transposed=self.transposed)
+        weight = self.matrix(f"{name}.weight", cut)
         added = self.read(f"{name}.bias", outputs, part=(rows,)) if bias else None
         return Linear(weight, None if columns.start else added)
 
@@ -131,15 +137,19 @@ class Packer:
         each = zip(names, outputs, rows, strict=True)
         parts = [self.linear(name, size, inputs, bias, own) for name, size, own in each]
         biases = [part.bias for part in parts if part.bias is not None]
-        return Linear(torch.cat([p.weight for p in parts]), torch.cat(biases) if bias else None)
+        return Linear(concatenate([p.weight for p in parts]), torch.cat(biases) if bias else None)
 
     def pack(self, linear: Linear, exact: bool = False) -> object:
         """Packs a matrix for the kernels.
 
-        `exact` rules out int8, for small matrices such as routers, which make discrete choices and
-        would save nothing.
+        `exact` rules out quantized weights and activations, for small matrices such as routers,
+        which make discrete choices and would save nothing.
         """
-        return self.kernels.pack(linear.weight, linear.bias, int8=self.int8 and not exact)
+        weight = decode(linear.weight) if exact else self.rounded(linear.weight)
+        return self.kernels.pack(weight, linear.bias, int8=self.int8 and not exact)
+
+    def rounded(self, weight: Weight) -> Weight:
+        return rounded(weight, self.weights, self.kernels.device)
 
     def coded(self, source: MlpSource) -> CodedMlp:
         assert self.coder

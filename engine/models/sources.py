@@ -9,9 +9,24 @@ from torch import Tensor
 
 from tailrace.kernels.interface import ExpertShape
 from tailrace.kernels.trellis import CodedWeights
+from tailrace.kernels.weights import Weight
+
+ALL = slice(None)
 
 Part = tuple[slice | Tensor, ...]
 """Indexes a tensor's first dimensions. At most one element is a tensor of indices."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """A matrix's expected size, and the part of it that is wanted."""
+
+    outputs: int
+    inputs: int
+    rows: slice | Tensor = ALL
+    columns: slice = ALL
+    expert: tuple[int, int] | None = None  # Its index in a tensor of several, and their number.
+    transposed: bool = False  # If it is not quantized, transformers stores it [inputs, outputs].
 
 
 class Tensors(Protocol):
@@ -22,14 +37,28 @@ class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        """Reads `part` of a tensor. `shape` is the expected shape of the whole tensor."""
+        """Reads `part` of a tensor. `shape` is the expected shape of the whole tensor.
+
+        A quantized one is decoded.
+        """
+
+    def matrix(self, name: str, cut: Cut) -> Weight:
+        """Reads [rows, columns] of a matrix. A source that has quantized ones keeps them so."""
+        step = -1 if cut.transposed else 1
+        shape, part = (cut.outputs, cut.inputs)[::step], (cut.rows, cut.columns)[::step]
+        if cut.expert:
+            index, count = cut.expert
+            plain = self.read(name, count, *shape, part=(slice(index, index + 1), *part))[0]
+        else:
+            plain = self.read(name, *shape, part=part)
+        return plain.T if cut.transposed else plain
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
     """A linear layer's weight and bias before packing. Indexing it selects outputs."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight
     bias: Tensor | None = None
 
     def __getitem__(self, outputs: Tensor | slice) -> Self:

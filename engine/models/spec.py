@@ -115,11 +115,15 @@ class ModelSpec:
     def layer_parameters(self) -> Parameters:
         return sum((kind.parameters(self.shard) for kind in self.kinds), Parameters())
 
+    @property
+    def table_parameters(self) -> int:
+        """Counts this rank's part of the embeddings and the output head."""
+        rows = len(self.shard.part(self.vocab)) * (1 if self.tied_head else 2)
+        return self.hidden * (rows + (self.context if self.names.positions else 0))
+
     def parameters(self, predicts: bool) -> Parameters:
         """Counts this rank's matrices. `predicts` includes the MTP layer."""
-        tables = len(self.shard.part(self.vocab)) * (1 if self.tied_head else 2)
-        tables += self.context if self.names.positions else 0
-        count = self.layer_parameters + Parameters(other=self.hidden * tables)
+        count = self.layer_parameters + Parameters(other=self.table_parameters)
         if predicts:
             count += self.predictor.layer_parameters + Parameters(other=2 * self.hidden**2)
         return count

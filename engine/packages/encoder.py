@@ -18,6 +18,7 @@ from tailrace.kernels.trellis import (
     hadamard,
     rotation_size,
 )
+from tailrace.kernels.weights import decode
 
 # The tables were fitted by Lloyd's method to Gaussian values with the deviation below, in levels.
 CODES = {
@@ -68,7 +69,9 @@ def _pad(x: Tensor) -> Tensor:
 def _by_channel(expand: Linear, reduce: Linear) -> Tensor:
     """[atoms, matrices, ATOM, padded]: each channel's weights from and to the hidden dimension."""
     hidden, width = reduce.weight.shape
-    rows = torch.cat([expand.weight, reduce.weight.T]).view(-1, width, hidden).float()
+    rows = (
+        torch.cat([decode(expand.weight), decode(reduce.weight).T]).view(-1, width, hidden).float()
+    )
     rows = functional.pad(rows, (0, -hidden % ATOM, 0, -width % ATOM))
     return torch.unflatten(rows, 1, (-1, ATOM)).transpose(0, 1)
 
@@ -86,8 +89,8 @@ def _hidden_scales(source: MlpSource, deviation: float, random: torch.Generator)
     """
     squares = torch.zeros(2, source.shape.hidden)
     for expand, reduce in source.read():
-        squares[0] += expand.weight.float().square().mean(0)
-        squares[1] += reduce.weight.float().square().mean(1)
+        squares[0] += decode(expand.weight).float().square().mean(0)
+        squares[1] += decode(reduce.weight).float().square().mean(1)
     sizes = (squares / source.shape.count).sqrt()
     usual = sizes.mean(1, keepdim=True).clamp_min(_TINY)
     scales = _pad(sizes / usual).clamp_min(1 / 16).sqrt()

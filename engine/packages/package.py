@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import PackageError
-from tailrace.engine.models.sources import MlpSource, Part
+from tailrace.engine.models.sources import MlpSource, Part, Tensors
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.packages import layout
 from tailrace.engine.packages.manifest import FLOATS, MANIFEST, sha256
@@ -17,7 +17,7 @@ from tailrace.engine.packages.seal import SealedFolder
 from tailrace.kernels.trellis import ATOM, CodedWeights
 
 
-class Package:
+class Package(Tensors):
     """Serves a package's weights to the loader: it implements `Tensors`, and `coded` is a `Coder`.
 
     Opening one checks that its descriptors agree with its tensors.

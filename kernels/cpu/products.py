@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tailrace.kernels.cpu import quantized
 from tailrace.kernels.cpu.device import INDEX, NativeDevice, at_most, expect
 from tailrace.kernels.cpu.memory import Arena, map_bytes
 from tailrace.kernels.interface import ExpertShape, Routing
+from tailrace.kernels.quantized import Quantized
+from tailrace.kernels.weights import Mixed, Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +26,14 @@ class PackedMatrix:
     outputs: int
     inputs: int
     count: int
-    source: torch.dtype
+    source: object  # The dtype or quantized layout that it is filled from.
+
+
+@dataclass(frozen=True, slots=True)
+class PackedParts:
+    """A matrix whose rows have several formats, as a matrix for each run of them."""
+
+    parts: list[PackedMatrix]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +45,19 @@ class PackedExperts:
     reduce: PackedMatrix
 
 
-def _interleave(weight: Tensor, run: int) -> Tensor:
-    """Alternates runs of rows from the two halves of a matrix, padded with zeros."""
-    halves = weight.reshape(2, -1, weight.shape[1])
-    if padding := -halves.shape[1] % run:
-        halves = functional.pad(halves, (0, 0, 0, padding))
-    return halves.reshape(2, -1, run, weight.shape[1]).transpose(0, 1).flatten(0, 2)
+def _interleaved(rows: int, run: int) -> Tensor:
+    """Indexes runs of rows from each half of a matrix in turn. Padding repeats the first row."""
+    halves = functional.pad(torch.arange(rows).view(2, -1), (0, -(rows // 2) % run))
+    return halves.view(2, -1, run).transpose(0, 1).flatten()
+
+
+def _source(weight: Tensor | Quantized) -> object:
+    return weight.dtype if isinstance(weight, Tensor) else weight.layout
+
+
+def _expect_matrix(weight: Tensor | Quantized, outputs: int, inputs: int) -> None:
+    if weight.shape != (outputs, inputs):
+        raise ValueError(f"expected a matrix of shape {outputs, inputs}, not {tuple(weight.shape)}")
 
 
 class Products(NativeDevice):
@@ -56,30 +73,59 @@ class Products(NativeDevice):
     def _format(self, dtype: torch.dtype) -> Any:
         return self._native.Format[str(dtype).removeprefix("torch.")]
 
+    def _describe(self, weight: Tensor | Quantized, count: int, int8: bool) -> Any:
+        """The native layout of `count` matrices like `weight`, with no memory yet."""
+        if isinstance(weight, Tensor):
+            stored = self._format(torch.int8 if int8 else weight.dtype)
+            return self._native.Matrix(stored, *weight.shape, count)
+        native = self._native.Matrix(self._native.Format.quantized, *weight.shape, count)
+        native.quantization = quantized.describe(self._native, weight)
+        return native
+
     def _allocate(
-        self, weight: Tensor, count: int, int8: bool, damping: Tensor | None = None
+        self, weight: Tensor | Quantized, count: int, int8: bool, damping: Tensor | None = None
     ) -> PackedMatrix:
         """Allocates room for `count` matrices with the shape of `weight`."""
-        outputs, inputs = weight.shape
-        stored = self._format(torch.int8 if int8 else weight.dtype)
-        native = self._native.Matrix(stored, outputs, inputs, count)
+        (outputs, inputs), native = weight.shape, self._describe(weight, count, int8)
         memory = self._arena.take(count * native.bytes + 4 * inputs)
         if damping is not None:
             damping = memory[count * native.bytes :].view(torch.float32)[:inputs].copy_(damping)
         native.place(memory.data_ptr(), self._at(damping))
-        return PackedMatrix(native, memory, outputs, inputs, count, weight.dtype)
+        return PackedMatrix(native, memory, outputs, inputs, count, _source(weight))
 
     def _fill(
-        self, stack: PackedMatrix, member: int, weight: Tensor, bias: Tensor | None = None
+        self,
+        stack: PackedMatrix,
+        member: int,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
     ) -> None:
-        expect(weight := weight.contiguous(), stack.outputs, stack.inputs)
+        _expect_matrix(weight, stack.outputs, stack.inputs)
+        if _source(weight) != stack.source:
+            raise ValueError("the matrices of a stack must have one format")
         if bias is not None:
             expect(bias := bias.float().contiguous(), stack.outputs)
-        source = self._at(weight, stack.source), self._format(stack.source)
+        if isinstance(weight, Quantized):
+            quantized.fill(self._device, stack.native.member(member), weight, bias)
+            return
+        weight = weight.contiguous()
+        source = self._at(weight, weight.dtype), self._format(weight.dtype)
         self._device.pack(stack.native.member(member), *source, self._at(bias))
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+        self, weight: Weight, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+    ) -> PackedMatrix | PackedParts:
+        if not isinstance(weight, Mixed):
+            return self._pack(weight, bias, int8, damping)
+        return PackedParts(
+            [
+                self._pack(part, None if bias is None else bias[rows], int8, damping)
+                for part, rows in weight.with_rows()
+            ]
+        )
+
+    def _pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None, int8: bool, damping: Tensor | None
     ) -> PackedMatrix:
         matrix = self._allocate(weight, 1, int8, damping)
         self._fill(matrix, 0, weight, bias)
@@ -96,27 +142,25 @@ class Products(NativeDevice):
     def pack_experts(
         self,
         shape: ExpertShape,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Tensor | Quantized, Tensor | Quantized]],
         *,
         int8: bool,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> PackedExperts:
         for expert, (first, second) in zip(range(shape.count), weights, strict=True):
-            expect(first, (1 + shape.gated) * shape.intermediate, shape.hidden)
-            expect(second, shape.hidden, shape.intermediate)
+            _expect_matrix(first, (1 + shape.gated) * shape.intermediate, shape.hidden)
+            _expect_matrix(second, shape.hidden, shape.intermediate)
             first_bias, second_bias = (b[expert] for b in biases) if biases else (None, None)
             if expert == 0:
                 reduce = self._allocate(second, shape.count, int8)
-            paired, run = first, reduce.native.panel_width // 2
-            if shape.gated:
-                paired = _interleave(first, run)
-                if first_bias is not None:
-                    first_bias = _interleave(first_bias[:, None], run).flatten()
+                run = self._describe(first, 1, int8).panel_width // 2
+                rows = _interleaved(len(first), run) if shape.gated else slice(None)
+            paired, first_bias = first[rows], None if first_bias is None else first_bias[rows]
             if expert == 0:
                 expand = self._allocate(paired, shape.count, int8)
             self._fill(expand, expert, paired, first_bias)
             self._fill(reduce, expert, second, second_bias)
-        needs = partial(self._native.mix_scratch_bytes, reduce.native)
+        needs = partial(self._native.mix_scratch_bytes, expand.native, reduce.native)
         self._scratch_needs.append(lambda tokens: needs(tokens * shape.active))
         return PackedExperts(shape, expand, reduce)
 
@@ -128,14 +172,19 @@ class Products(NativeDevice):
         self._keep(table.memory)
         self._device.embed(self._at(out), table.native, self._at(ids, INDEX), len(ids))
 
-    def linear(self, out: Tensor, x: Tensor, matrix: PackedMatrix) -> None:
+    def linear(self, out: Tensor, x: Tensor, matrix: PackedMatrix | PackedParts) -> None:
+        if isinstance(matrix, PackedParts):
+            columns = torch.split(out, [part.outputs for part in matrix.parts], 1)
+            for own, part in zip(columns, matrix.parts, strict=True):
+                self.linear(own, x, part)
+            return
         rows = x.shape[0]
         expect(x, rows, matrix.count * matrix.inputs)
-        expect(out, rows, matrix.count * matrix.outputs)
+        to = self._strided(out, rows, matrix.count * matrix.outputs)
         self._keep(matrix.memory)
         needed = self._native.linear_scratch_bytes(matrix.native, rows)
         scratch = self._scratch(self._product_scratch, needed)
-        self._device.linear(self._at(out), self._at(x), matrix.native, rows, scratch)
+        self._device.linear(to, self._at(x), matrix.native, rows, scratch)
 
     def linear_heads(self, out: Tensor, x: Tensor, matrices: PackedMatrix) -> None:
         self.linear(out, x, matrices)
@@ -172,9 +221,10 @@ class Products(NativeDevice):
             expect(buffer, tokens, shape.active)
         self._keep(experts.expand.memory)
         self._keep(experts.reduce.memory)
-        needed = self._native.mix_scratch_bytes(experts.reduce.native, tokens * shape.active)
+        matrices = experts.expand.native, experts.reduce.native
+        needed = self._native.mix_scratch_bytes(*matrices, tokens * shape.active)
         self._device.mix(
-            *(self._at(out), self._at(x), experts.expand.native, experts.reduce.native),
+            *(self._at(out), self._at(x), *matrices),
             *(self._at(choices, INDEX), self._at(weights), tokens, shape.active, add),
             *(shape.gated, self._activation(shape.activation, shape.clamp)),
             self._scratch(self._product_scratch, needed),

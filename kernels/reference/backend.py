@@ -26,10 +26,12 @@ from tailrace.kernels.interface import (
     Routing,
     Size,
 )
+from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.reference import coded, latent, recurrent, routing, sampler
 from tailrace.kernels.reference.int8 import round_trip
 from tailrace.kernels.synchronous import SynchronousKernels
 from tailrace.kernels.trellis import CodedWeights
+from tailrace.kernels.weights import Weight, decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +89,10 @@ class ReferenceKernels(SynchronousKernels):
         return {}
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+        self, weight: Weight, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
     ) -> DenseMatrix:
-        weight = weight.float()
+        """Activations are not rounded for a matrix that is quantized, wholly or in part."""
+        weight, int8 = decode(weight).float(), int8 and isinstance(weight, Tensor)
         if not int8 or damping is None:
             damping = torch.ones(weight.shape[1])
         if int8:
@@ -102,12 +105,12 @@ class ReferenceKernels(SynchronousKernels):
     def pack_experts(
         self,
         shape: ExpertShape,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Tensor | Quantized, Tensor | Quantized]],
         *,
         int8: bool,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> DenseExperts:
-        def pack(weight: Tensor, side: int, expert: int) -> DenseMatrix:
+        def pack(weight: Weight, side: int, expert: int) -> DenseMatrix:
             return self.pack(weight, biases[side][expert] if biases else None, int8=int8)
 
         pairs = [(pack(up, 0, i), pack(down, 1, i)) for i, (up, down) in enumerate(weights)]

@@ -29,3 +29,13 @@ def round_groups(groups: Tensor, *, activations: bool) -> Tensor:
         unit = scales.amax(1, keepdim=True) / 32766
         scales = (scales / unit + 0.501).round() * unit
     return (groups / scales[..., None]).round() * scales[..., None]
+
+
+def round_subgroups(x: Tensor) -> Tensor:
+    """Rounds activations as they are for a checkpoint's integer codes: see quantized_inputs.h."""
+    padded = torch.nn.functional.pad(x, (0, -x.shape[1] % 16))
+    subgroups = padded.view(len(x), -1, 4, 2, 2)  # [rows, subgroups, quad, half, byte]
+    largest = subgroups.abs().amax((2, 3, 4)).maximum(subgroups.sum(4).abs().amax((2, 3)))
+    scales = (largest / 127).maximum(subgroups.abs().sum((2, 4)).amax(2) / 250.5).clamp_min(1e-18)
+    scales = scales[..., None, None, None]
+    return ((subgroups / scales).round() * scales).flatten(1)[:, : x.shape[1]]

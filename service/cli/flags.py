@@ -66,7 +66,11 @@ _SERVER_FLAGS = [
     click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs."),
     click.option("--cpu-kernels", metavar="auto|SET", help="avx512, avx512bw, avx2 or portable."),
     click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]"),
-    click.option("--weights", metavar="auto|int8", help="auto keeps the checkpoint's precision."),
+    click.option(
+        "--weights",
+        metavar="auto|int8|int4|fp8",
+        help="Quantizes what the checkpoint has in 16 or 32 bits. auto keeps it.",
+    ),
     click.option(
         "--package-digest", metavar="SHA256", help="Serve only a package with this digest."
     ),

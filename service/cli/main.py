@@ -192,7 +192,7 @@ def verify(folder: str, package_digest: str | None) -> None:
     help="Activations for CANDIDATE, if it is a package.",
 )
 @click.option(
-    "--weights", metavar="auto|int8", help="Weights for CANDIDATE, unless it is a package."
+    "--weights", metavar="auto|int8|int4|fp8", help="Weights for CANDIDATE, unless it is a package."
 )
 @click.option("--device", metavar="auto|cpu|cuda", help="Where the models run.")
 @click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]")

@@ -40,7 +40,9 @@ def test_the_cpu_kernels_can_be_named_and_a_set_that_cannot_run_is_refused(monke
 def test_a_rank_that_has_not_opened_the_packed_draft_still_splits_its_steps(tiny):
     settings = EngineSettings(speculate="draft", draft_model="packed", package_activations="split")
     with Checkpoint(str(tiny())) as checkpoint:
-        model, _ = ModelReader(checkpoint, None, settings, choose_device(settings), Shard(), None).read(64)
+        model, _ = ModelReader(
+            checkpoint, None, settings, choose_device(settings), Shard(), None
+        ).read(64)
     assert model.paths.split
 
 

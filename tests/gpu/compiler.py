@@ -32,6 +32,7 @@ from tailrace.engine.limits import Limits
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.weights import WeightLoader
 from tailrace.engine.models.coded import ActivationPaths
+from tailrace.engine.models.sources import Tensors
 from tailrace.engine.packages.encoder import CODES
 from tailrace.engine.packages.layout import describe, mlp_tensors, restore_mlp
 from tailrace.engine.packages.manifest import DTYPES
@@ -81,7 +82,7 @@ class CompilingDevice(InterpretedDevice):
         assert to.shape == source.shape
 
 
-class Shapes:
+class Shapes(Tensors):
     """A checkpoint's tensors with the shapes that the loader asks for, and no data."""
 
     def __init__(self, dtype):
@@ -152,9 +153,8 @@ def compile_variants(capability, folder, *options):
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
     coded = (partial(coded_shapes, bits), ActivationPaths("split")) if bits else ()
-    loader = WeightLoader(
-        Shapes(checkpoint.dtype), checkpoint.spec, kernels, "int8" in options, 1024, *coded
-    )
+    weights = "int8" if "int8" in options else "auto"
+    loader = WeightLoader(Shapes(checkpoint.dtype), checkpoint.spec, kernels, weights, 1024, *coded)
     model, vocab = loader.load(), checkpoint.spec.vocab
     draft, drafts = None, 0
     if "drafts" in options:

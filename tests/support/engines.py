@@ -181,7 +181,9 @@ def scorer(model, kernels, int8=False, path="a16"):
     checkpoint = Checkpoint(str(model))
     spec = checkpoint.spec
     coded = checkpoint.package and checkpoint.package.coded, ActivationPaths(path)
-    decoder = WeightLoader(checkpoint.tensors(), spec, kernels, int8, 512, *coded).load()
+    decoder = WeightLoader(
+        checkpoint.tensors(), spec, kernels, "int8" if int8 else "auto", 512, *coded
+    ).load()
     buffers = decoder.allocate_buffers(150)
     kernels.reserve(150, 1, spec.vocab, 512)
 

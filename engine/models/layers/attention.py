@@ -15,13 +15,14 @@ from tailrace.engine.models.layers.projections import (
     NormedPart,
     SeparateProjection,
 )
-from tailrace.engine.models.packing import ALL, Packer
+from tailrace.engine.models.packing import Packer
 from tailrace.engine.models.rope import Rope
 from tailrace.engine.models.shard import Shard, scaled
-from tailrace.engine.models.sources import Linear
+from tailrace.engine.models.sources import ALL, Linear
 from tailrace.engine.models.state import KeysAndValues, SharedWith, State
 from tailrace.engine.models.sublayer import Attend, Sublayer
 from tailrace.kernels.interface import Batch, Heads, Kernels, Norm, Size
+from tailrace.kernels.weights import concatenate, take_columns
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,6 +96,8 @@ class Attention(Kind):
         dim, own = self.head_dim, at.shard.heads(self.heads, self.kv_heads)[0]
         inputs, columns = self.heads * self._value_dim, scaled(own, self._value_dim)
         out = at.linear(self.out, self.hidden, inputs, self.out_bias, columns=columns)
+        if self._value_dim < dim:
+            out = Linear(take_columns(out.weight, self._padded(0, len(own))), out.bias)
         order = self.rope.order(dim) if self.rope else torch.arange(dim)
         rope = at.rope(self.rope, dim) if self.rope else None
         qkv, gates = self._read(at, order)
@@ -129,7 +132,7 @@ class Attention(Kind):
             heads,
             None if scale is None else at.floats(torch.full([1, values], float(scale))),
             at.pack(gates) if gates else None,
-            at.pack(Linear(self._padded(out.weight), out.bias)),
+            at.pack(out),
         )
         return at.summed(loaded)
 
@@ -143,12 +146,12 @@ class Attention(Kind):
         qkv = at.joined(self.qkv[:parts], sizes[:parts], self.hidden, self.qkv_bias, rows[:parts])
         ends = [len(own) * each, len(own) * each + len(own_keys) * dim]
         if self._value_dim < dim:
-
-            def padded(x: Tensor) -> Tensor:
-                values = self._padded(x[ends[1] :].movedim(0, -1)).movedim(-1, 0)
-                return torch.cat([x[: ends[1]], values])
-
-            qkv = Linear(padded(qkv.weight), None if qkv.bias is None else padded(qkv.bias))
+            zeros = torch.zeros(1, self.hidden, dtype=at.files.dtype)
+            if isinstance(qkv.weight, Tensor):
+                zeros = zeros.to(qkv.weight)
+            bias = None if qkv.bias is None else functional.pad(qkv.bias, (0, 1))
+            padded = torch.cat([torch.arange(ends[1]), self._padded(ends[1], len(own_values))])
+            qkv = Linear(concatenate([qkv.weight, zeros]), bias)[padded]
         if not self.gated and order.equal(torch.arange(dim)):
             return qkv, None
         queries, keys, values = torch.arange(len(qkv.weight)).tensor_split(ends)
@@ -156,12 +159,10 @@ class Attention(Kind):
         chosen = torch.cat([queries[:, order].flatten(), keys[:, order].flatten(), values])
         return qkv[chosen], qkv[queries[:, dim:].flatten()] if self.gated else None
 
-    def _padded(self, x: Tensor) -> Tensor:
-        """Widens each head's values, along the last dimension, to the size of its keys."""
-        if not (padding := self.head_dim - self._value_dim):
-            return x
-        by_head = torch.unflatten(x, -1, (-1, self._value_dim))
-        return functional.pad(by_head, (0, padding)).flatten(-2)
+    def _padded(self, first: int, heads: int) -> Tensor:
+        """Indexes the heads' values from `first` on, with -1 to pad each to a key's size."""
+        by_head = first + torch.arange(heads * self._value_dim).view(heads, -1)
+        return functional.pad(by_head, (0, self.head_dim - self._value_dim), value=-1).flatten()
 
     def _separate(
         self, at: Packer, qkv: Linear, order: Tensor, rope: Tensor | None

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tailrace.engine.models.packing import ALL, Packer, chosen_rows
+from tailrace.engine.errors import StartupError
+from tailrace.engine.models.packing import Packer, chosen_rows
 from tailrace.engine.models.shard import scaled
-from tailrace.engine.models.sources import Linear
+from tailrace.engine.models.sources import ALL, Cut, Linear
 from tailrace.kernels.interface import ExpertShape
+from tailrace.kernels.quantized import Quantized
+from tailrace.kernels.weights import Weight, uniform
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +44,25 @@ class ExpertReader:
 
     def matrices(self) -> Iterator[tuple[Linear, Linear]]:
         """Yields each expert's up projection, after any gate, and its down projection."""
-        read, dtype = (
-            self._interleaved if self.names.interleaved else self._plain,
-            self.at.files.dtype,
-        )
+        for expand, reduce in self.weights():
+            yield Linear(expand), Linear(reduce)
+
+    def weights(self) -> Iterator[tuple[Tensor | Quantized, Tensor | Quantized]]:
+        """As `matrices`. The kernels need each projection to have one format in all the experts."""
+        read, formats = self._interleaved if self.names.interleaved else self._plain, None
         for expert in self.experts:
-            expand, reduce = read(expert)
-            yield Linear(expand.to(dtype)), Linear(reduce.to(dtype))
+            expand, reduce = map(self._in_one_format, read(expert))
+            own = [w.dtype if isinstance(w, Tensor) else w.layout for w in (expand, reduce)]
+            if own != (formats := formats or own):
+                raise StartupError(
+                    f"experts {self.experts.start} and {expert} of {self.at.at.rstrip('.')} are "
+                    "quantized differently, but a layer's experts must share one format"
+                )
+            yield expand, reduce
+
+    def _in_one_format(self, weight: Weight) -> Tensor | Quantized:
+        weight = weight.to(self.at.files.dtype) if isinstance(weight, Tensor) else weight
+        return uniform(weight if self.at.coder else self.at.rounded(weight))
 
     def biases(self) -> tuple[Tensor, Tensor] | None:
         """Both projections' biases, each as [experts, outputs]."""
@@ -61,7 +76,7 @@ class ExpertReader:
             reduce = torch.zeros_like(reduce)
         return torch.cat([expand[:, ::2], expand[:, 1::2]], 1), reduce
 
-    def _plain(self, expert: int) -> tuple[Tensor, Tensor]:
+    def _plain(self, expert: int) -> tuple[Weight, Weight]:
         at, names, shape, own = self.at, self.names, self.shape, scaled(self.channels)
         hidden, width, parts = shape.hidden, shape.intermediate, 1 + shape.gated
         first = f"{names.fused}.{'gate_up_proj' if shape.gated else 'up_proj'}"
@@ -74,17 +89,15 @@ class ExpertReader:
                     at.linear(names.reduce.format(expert), hidden, width, columns=own).weight,
                 )
             first, second = f"{names.expand[0]}.weight", f"{names.reduce}.weight"
-        one, rows = slice(expert, expert + 1), chosen_rows([width] * parts, [own] * parts)
+        one, rows = (expert, shape.count), chosen_rows([width] * parts, [own] * parts)
         return (
-            at.read(first, shape.count, parts * width, hidden, part=(one, rows))[0],
-            at.read(second, shape.count, hidden, width, part=(one, ALL, own))[0],
+            at.matrix(first, Cut(parts * width, hidden, rows, ALL, one)),
+            at.matrix(second, Cut(hidden, width, ALL, own, one)),
         )
 
-    def _interleaved(self, expert: int) -> tuple[Tensor, Tensor]:
-        at, shape, one = self.at.within(self.names.fused), self.shape, slice(expert, expert + 1)
-        count, hidden, width, own = shape.count, shape.hidden, shape.intermediate, self.channels
-        (expand,) = at.read(
-            "gate_up_proj", count, hidden, 2 * width, part=(one, ALL, scaled(own, 2))
-        )
-        (reduce,) = at.read("down_proj", count, width, hidden, part=(one, scaled(own)))
-        return torch.cat([expand.T[::2], expand.T[1::2]]), reduce.T.contiguous()
+    def _interleaved(self, expert: int) -> tuple[Weight, Weight]:
+        at, shape, one = self.at.within(self.names.fused), self.shape, (expert, self.shape.count)
+        hidden, width, own = shape.hidden, shape.intermediate, self.channels
+        expand = at.matrix("gate_up_proj", Cut(2 * width, hidden, scaled(own, 2), ALL, one, True))
+        reduce = at.matrix("down_proj", Cut(hidden, width, ALL, scaled(own), one, True))
+        return expand[torch.arange(len(expand)).view(-1, 2).T.flatten()], reduce

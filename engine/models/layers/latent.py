@@ -21,6 +21,7 @@ from tailrace.engine.models.sources import Linear
 from tailrace.engine.models.state import State, Vectors
 from tailrace.engine.models.sublayer import Attend, Sublayer
 from tailrace.kernels.interface import Batch, Kernels, Latents, Norm, Size
+from tailrace.kernels.weights import decode
 
 _EPS = 1e-6  # For the norms inside attention, whatever the config sets for the other norms.
 
@@ -128,7 +129,8 @@ class LatentAttention(Kind):
         queries = own_heads(name, plain + rotary, self.query_rank or hidden)
         by_head = torch.arange(len(own) * (plain + rotary)).view(len(own), -1)
         down = at.linear("kv_a_proj_with_mqa", rank + rotary, hidden, self.bias)
-        up = own_heads("kv_b_proj", plain + values, rank).weight.view(len(own), -1, rank)
+        # Half of it is used transposed, where no scale would be shared along a row.
+        up = decode(own_heads("kv_b_proj", plain + values, rank).weight).view(len(own), -1, rank)
         loaded = _LatentAttention(
             buffers=self.buffers(at.shard),
             query=query,

@@ -92,8 +92,7 @@ class Mixture(Kind):
         if at.coder:
             experts = at.coded(source)
         else:
-            pairs = ((expand.weight, reduce.weight) for expand, reduce in reader.matrices())
-            biases = reader.biases()
+            pairs, biases = reader.weights(), reader.biases()
             experts = at.kernels.pack_experts(source.own_shape, pairs, int8=at.int8, biases=biases)
         if not self.shared:
             at.require_absent("mlp.shared_experts.down_proj.weight")

@@ -33,8 +33,12 @@ struct Coded {
 
   // The scratch of one thread, which holds either a decoded panel or one token's floats.
   int64_t own_bytes() const { return int64_t{std::max(blocks(), atoms)} * kDecodedBlock; }
+  // A plain matrix that takes its inputs in the same form as the gate and up projections.
+  Matrix inputs(bool a8) const {
+    return {a8 ? Format::int8 : Format::float32, atoms * kAtom, padded(), count};
+  }
   Mixture work(bool a8, int pairs, uintptr_t scratch) const {
-    return {{a8 ? Format::int8 : Format::float32, padded(), atoms * kAtom, count}, pairs, scratch};
+    return {inputs(a8), {inputs(a8).format, padded(), atoms * kAtom, count}, pairs, scratch};
   }
 };
 
@@ -128,27 +132,27 @@ inline void mix_coded(Pool& pool, float* out, const float* x, Coded coded, const
                          (load(coded.input_scales + i) * norm));
     const int32_t* rows = work.rows + t * active;
     rotate_runs(row, padded, coded.rotation,
-                a8 ? chunks_of_row(work.quantized, rows[0], padded) : nullptr);
-    work.spread(row, padded, rows, active);
+                a8 ? chunks_of_row(work.staged.data, rows[0], padded) : nullptr);
+    work.spread(row, coded.inputs(a8), rows, active);
   });
 
   work.for_each_panel(pool, coded.atoms, [&](Run run, int atom, int thread) {
     alignas(64) float products[2][kBlockRows][kAtom];
     for (int matrix = 0; matrix < coded.matrices - 1; ++matrix)
-      multiply({products[matrix][0], kAtom, kAtom}, {work.wide, work.wide_stride, work.quantized},
+      multiply({products[matrix][0], kAtom, kAtom}, {work.wide, work.wide_stride, work.staged.data},
                run, coded.expand_panel(run.expert, atom, matrix), thread);
     activate_atom(work.narrow + run.first * work.narrow_stride + atom * kAtom, work.narrow_stride,
                   products, run.rows, coded, int64_t{run.expert} * coded.atoms + atom, activation);
   });
 
-  work.for_each_row(pool, [&](int row) {
+  work.for_each_row(pool, [&](int, int row) {
     rotate_runs(work.narrow + row * work.narrow_stride, narrow, kAtom,
-                a8 ? chunks_of_row(work.quantized, row, narrow) : nullptr);
+                a8 ? chunks_of_row(work.staged.data, row, narrow) : nullptr);
   });
 
   work.for_each_panel(pool, coded.blocks(), [&](Run run, int block, int thread) {
     const Outputs outputs{work.wide + block * kAtom, work.wide_stride, kAtom};
-    multiply(outputs.from(run.first), {work.narrow, work.narrow_stride, work.quantized}, run,
+    multiply(outputs.from(run.first), {work.narrow, work.narrow_stride, work.staged.data}, run,
              coded.reduce_panel(run.expert, block), thread);
   });
 

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "elementwise.h"
-#include "panel.h"
+#include "operands.h"
 
 namespace TAILRACE_SET {
 
@@ -27,11 +27,11 @@ struct Mixture {
   int32_t* next_rows;  // [experts]
   int32_t* rows;       // [pairs]: the row of each choice
   Run* runs;
-  float* wide;      // [rows][wide_stride]: inputs, unless they are quantized, and then outputs
-  float* narrow;    // [rows][narrow_stride]: activations
-  char* quantized;  // Inputs, and then activations. Null unless the matrices are int8.
+  float* wide;     // [rows][wide_stride]: inputs, unless they are staged, and then outputs
+  float* narrow;   // [rows][narrow_stride]: activations
+  Staging staged;  // Inputs, and then activations. Null unless a matrix is staged.
 
-  Mixture(const Matrix& reduce, int pairs, uintptr_t scratch)
+  Mixture(const Matrix& expand, const Matrix& reduce, int pairs, uintptr_t scratch)
       : pairs(pairs), wide_stride(stride(reduce.n)), narrow_stride(stride(reduce.k)) {
     const auto take = [&]<class T>(T*& part, int64_t count) {
       part = reinterpret_cast<T*>(scratch + bytes);
@@ -43,9 +43,10 @@ struct Mixture {
     take(runs, used + pairs / kBlockRows);
     take(wide, most_rows * wide_stride);
     take(narrow, most_rows * narrow_stride);
-    if (reduce.format == Format::int8)
-      take(quantized, quantized_bytes(most_rows, std::max(reduce.n, reduce.k)));
-    else quantized = nullptr;
+    staged = {nullptr, most_rows};
+    if (expand.staged() || reduce.staged())
+      take(staged.data,
+           std::max(Staging::bytes(expand, most_rows), Staging::bytes(reduce, most_rows)));
   }
 
   // An odd number of cache lines. Otherwise a tile's rows would all map to one cache set.
@@ -70,25 +71,21 @@ struct Mixture {
       if (rows[pair] != kNoExpert) rows[pair] = next_rows[rows[pair]]++;
   }
 
-  // Copies a token's `k` inputs to each of its rows, which `own` lists. Floats are copied from `x`.
-  // Quantized inputs are copied from the token's first row.
-  void spread(const float* x, int k, const int32_t* own, int active) const {
-    for (int i = quantized ? 1 : 0; i < active; ++i) {
-      if (!quantized) {
-        std::copy_n(x, k, wide + own[i] * wide_stride);
-        continue;
-      }
-      const Int8Chunk* first = chunks_of_row(quantized, own[0], k);
-      Int8Chunk* to = chunks_of_row(quantized, own[i], k);
-      for (int chunk = 0; chunk < chunk_count(k); ++chunk)
-        to[chunk * kInt8Rows] = first[chunk * kInt8Rows];
+  // Copies a token's inputs to each of its rows, which `own` lists. Floats are copied from `x`.
+  // Staged inputs are copied from the token's first row.
+  void spread(const float* x, const Matrix& expand, const int32_t* own, int active) const {
+    for (int i = 0; i < active; ++i) {
+      if (!expand.staged()) std::copy_n(x, expand.k, wide + own[i] * wide_stride);
+      else if (i) staged.copy(own[0], own[i], expand);
     }
   }
 
+  // Runs body(expert, row) for every row.
   template <class Body>
   void for_each_row(Pool& pool, const Body& body) const {
     pool.run(run_count, [&](int i, int) {
-      for (int row = runs[i].first, end = row + runs[i].rows; row < end; ++row) body(row);
+      for (int row = runs[i].first, end = row + runs[i].rows; row < end; ++row)
+        body(runs[i].expert, row);
     });
   }
 
@@ -104,8 +101,8 @@ struct Mixture {
   }
 };
 
-inline int64_t mix_scratch_bytes(const Matrix& reduce, int pairs) {
-  return Mixture(reduce, pairs, 0).bytes;
+inline int64_t mix_scratch_bytes(const Matrix& expand, const Matrix& reduce, int pairs) {
+  return Mixture(expand, reduce, pairs, 0).bytes;
 }
 
 // If `gated`, each panel of `expand` holds gate columns in its first half and the matching up
@@ -114,22 +111,22 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
                         const int32_t* choices, const float* weights, int tokens, int active,
                         bool add, bool gated, Activation activation, uintptr_t scratch) {
   const int hidden = reduce.n, width = expand.panel_width(), made = gated ? width / 2 : width;
-  Mixture work(reduce, tokens * active, scratch);
+  Mixture work(expand, reduce, tokens * active, scratch);
   work.sort(reduce.count, [&](int pair) { return choices[pair]; });
   pool.run_rows(tokens, kRowsPerTile, [&](int t) {
     const float* inputs = x + int64_t{t} * hidden;
     const int32_t* rows = work.rows + t * active;
-    if (work.quantized)
-      quantize_row(chunks_of_row(work.quantized, rows[0], hidden), inputs, expand);
-    work.spread(inputs, hidden, rows, active);
+    const bool ordered = expand.quantization.ordered;  // Then each expert has its own order.
+    for (int i = 0; expand.staged() && i < (ordered ? active : 1); ++i)
+      work.staged.write(rows[i], inputs, expand.member(choices[t * active + i]));
+    if (!ordered) work.spread(inputs, expand, rows, active);
   });
 
   work.for_each_panel(pool, expand.panels(), [&](Run run, int panel, int) {
     const Matrix matrix = expand.member(run.expert);
     alignas(64) float products[kBlockRows][kPanel];
-    const Inputs inputs{work.wide, work.wide_stride, work.quantized};
-    multiply_panel({products[0], kPanel, width}, inputs.from(run.first, matrix.k), run.rows, matrix,
-                   panel);
+    multiply_rows({products[0], kPanel, width}, work.wide, work.wide_stride, work.staged, run.first,
+                  run.rows, matrix, panel);
     float* to = work.narrow + run.first * work.narrow_stride + panel * made;
     const int columns = std::min(made, reduce.k - panel * made);
     activation.with_unit(gated, [=, &products, &work](auto unit) __attribute__((flatten)) {
@@ -141,18 +138,17 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
     });
   });
 
-  if (work.quantized)
-    work.for_each_row(pool, [&](int row) {
-      quantize_row(chunks_of_row(work.quantized, row, reduce.k),
-                   work.narrow + row * work.narrow_stride, reduce);
+  if (reduce.staged())
+    work.for_each_row(pool, [&](int expert, int row) {
+      work.staged.write(row, work.narrow + row * work.narrow_stride, reduce.member(expert));
     });
 
   work.for_each_panel(pool, reduce.panels(), [&](Run run, int panel, int) {
     const Matrix matrix = reduce.member(run.expert);
-    const Inputs inputs{work.narrow, work.narrow_stride, work.quantized};
-    const Outputs outputs{work.wide + panel * width, work.wide_stride, hidden - panel * width};
-    multiply_panel(outputs.from(run.first), inputs.from(run.first, matrix.k), run.rows, matrix,
-                   panel);
+    const int column = panel * matrix.panel_width();
+    const Outputs outputs{work.wide + column, work.wide_stride, hidden - column};
+    multiply_rows(outputs.from(run.first), work.narrow, work.narrow_stride, work.staged, run.first,
+                  run.rows, matrix, panel);
   });
 
   pool.run_rows(tokens, kRowsPerTile, [&](int t) {

@@ -1,32 +1,30 @@
 // Matrix products: out[rows, n] = x[rows, k] * matrix^T + bias, for each of a stack of matrices.
 #pragma once
 
-#include "panel.h"
+#include "operands.h"
+#include "rowwise.h"
 
 namespace TAILRACE_SET {
 
 constexpr int kTileBytes = 32 << 10;
 
 inline int64_t linear_scratch_bytes(const Matrix& stack, int rows) {
-  return stack.format == Format::int8 ? stack.count * quantized_bytes(rows, stack.k) : 0;
+  return stack.count * Staging::bytes(stack, rows);
 }
 
 // A row of `x` holds the inputs of each matrix in turn, and a row of `out` their outputs.
-inline void linear(Pool& pool, float* out, const float* x, Matrix stack, int rows, char* scratch) {
-  const bool int8 = stack.format == Format::int8;
+inline void linear(Pool& pool, Strided out, const float* x, Matrix stack, int rows, char* scratch) {
   const int n = stack.n, k = stack.k, width = stack.panel_width();
-  const auto inputs = [&](int member) {
-    return Inputs{x + member * k, stack.count * k,
-                  int8 ? scratch + member * quantized_bytes(rows, k) : nullptr};
-  };
-  if (int8)
+  const int64_t stride = stack.count * k, each = Staging::bytes(stack, rows);
+  const auto staged = [&](int member) { return Staging{scratch + member * each, rows}; };
+  if (stack.staged())
     pool.run_rows(stack.count * rows, kInt8Rows, [&](int i) {
-      const Inputs own = inputs(i / rows);
-      quantize_row(chunks_of_row(own.quantized, i % rows, k), own.floats + i % rows * own.stride,
-                   stack);
+      const int member = i / rows, row = i % rows;
+      staged(member).write(row, x + member * k + row * stride, stack);
     });
 
-  const int tile_rows = int8 ? kInt8Rows : kFloatRows, blocks = ceil_div(rows, kBlockRows);
+  const int tile_rows = stack.staged() ? kInt8Rows : kFloatRows;
+  const int blocks = ceil_div(rows, kBlockRows);
   const int block_rows = round_up(ceil_div(rows, blocks), tile_rows);
   const int per_tile =
       rows > tile_rows ? 1
@@ -35,10 +33,11 @@ inline void linear(Pool& pool, float* out, const float* x, Matrix stack, int row
   pool.run(stack.count * blocks * tiles, [&](int tile, int) {
     const int member = tile / tiles / blocks, first = tile / tiles % blocks * block_rows;
     const int begin = tile % tiles * per_tile, end = std::min(stack.panels(), begin + per_tile);
+    const Matrix matrix = stack.member(member);
     for (int panel = begin; panel < end; ++panel) {
-      const Outputs to{out + member * n + panel * width, stack.count * n, n - panel * width};
-      multiply_panel(to.from(first), inputs(member).from(first, k),
-                     std::min(block_rows, rows - first), stack.member(member), panel);
+      const Outputs to{out.data + member * n + panel * width, out.stride, n - panel * width};
+      multiply_rows(to.from(first), x + member * k, stride, staged(member), first,
+                    std::min(block_rows, rows - first), matrix, panel);
     }
   });
 }

@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "pool.h"
-#include "quantize.h"
-#include "tile.h"
+#include "quantization.h"
 
 namespace TAILRACE_SET {
 
-enum class Format { float32, float16, bfloat16, int8 };
+// `int8` is our own format (quantize.h), and `quantized` is a checkpoint's (quantization.h).
+enum class Format { float32, float16, bfloat16, int8, quantized };
 
 // Calls f.operator()<W>() with the element type of a float format.
 template <class F>
@@ -48,18 +48,28 @@ struct Matrix {
   int n, k, count;
   char* data = nullptr;
   const float* damping = nullptr;
+  Quantization quantization = {};
 
-  int panel_width() const { return format == Format::int8 ? kInt8Panel : kPanel; }
+  // Whether a product first converts its inputs, in scratch memory.
+  bool staged() const { return format == Format::int8 || format == Format::quantized; }
+  int panel_width() const {
+    if (format == Format::quantized) return quantization.panel_width();
+    return format == Format::int8 ? kInt8Panel : kPanel;
+  }
   int panels() const { return ceil_div(n, panel_width()); }
   int64_t panel_bytes() const {
     if (format == Format::int8) return group_count(k) * sizeof(Int8Block);
+    if (format == Format::quantized) return quantization.panel_bytes();
     return int64_t{k} * kPanel * (format == Format::float32 ? 4 : 2);
   }
   int64_t bytes() const {
-    const int64_t used = panels() * (panel_bytes() + 2 * sizeof(float) * panel_width());
+    const int64_t used = panels() * (panel_bytes() + 2 * sizeof(float) * panel_width()) +
+                         (quantization.ordered ? quantization.columns * sizeof(int32_t) : 0);
     return (used + kCacheLine - 1) / kCacheLine * kCacheLine;
   }
-  Matrix member(int index) const { return {format, n, k, 1, data + index * bytes(), damping}; }
+  Matrix member(int index) const {
+    return {format, n, k, 1, data + index * bytes(), damping, quantization};
+  }
 
   template <class W>
   W* panel(int index) const {
@@ -67,6 +77,10 @@ struct Matrix {
   }
   float* bias() const { return panel<float>(panels()); }
   float* units() const { return bias() + panels() * panel_width(); }
+  int32_t* order() const {
+    if (!quantization.ordered) return nullptr;
+    return reinterpret_cast<int32_t*>(units() + panels() * panel_width());
+  }
 };
 
 inline void pack_int8_column(const Matrix& matrix, int column, const float* weights) {
@@ -137,19 +151,6 @@ inline void unpack_int8_column(const Matrix& matrix, int column, float* out) {
                  std::min(count, matrix.k - at));
   }
   for (int i = 0; matrix.damping && i < matrix.k; ++i) out[i] *= matrix.damping[i];
-}
-
-// Reads embeddings from the packed form, so that a tied output head is stored once.
-inline void embed(Pool& pool, float* out, Matrix table, const int32_t* ids, int rows) {
-  pool.run_rows(rows, 4, [&](int row) {
-    float* to = out + int64_t{row} * table.k;
-    const int column = ids[row];
-    if (table.format == Format::int8) return unpack_int8_column(table, column, to);
-    with_element(table.format, [&]<class W>() {
-      const W* from = table.panel<W>(column / kPanel) + panel_slot<W>(column % kPanel);
-      for (int k = 0; k < table.k; ++k) to[k] = as_float(from[k * kPanel]);
-    });
-  });
 }
 
 }  // namespace TAILRACE_SET

@@ -6,6 +6,7 @@
 // was compiled for another. Buffers arrive as addresses: kernels/cpu/device.py checks them and
 // keeps them alive.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
 #include <chrono>
@@ -127,7 +128,25 @@ void define(nb::module_& module) {
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("quantized", Format::quantized);
+
+  nb::enum_<Number>(module, "Number")
+      .value("int8", Number::int8)
+      .value("uint8", Number::uint8)
+      .value("e4m3", Number::e4m3)
+      .value("e8m0", Number::e8m0)
+      .value("float16", Number::float16)
+      .value("bfloat16", Number::bfloat16)
+      .value("float32", Number::float32);
+
+  nb::class_<Quantization>(module, "Quantization")
+      .def("__init__",
+           [](Quantization* self, int bits, int zero, bool fp8, bool tabled, float unit,
+              int columns, bool ordered, std::array<uint8_t, 16> table) {
+             new (self) Quantization{bits, zero, fp8, tabled, unit, columns, ordered, table};
+           })
+      .def("set_factor", &Quantization::set_factor);
 
   nb::enum_<Function>(module, "Function")
       .value("identity", Function::identity)
@@ -144,6 +163,12 @@ void define(nb::module_& module) {
       .def("__init__", [](Matrix* self, Format format, int n, int k,
                           int count) { new (self) Matrix{format, n, k, count}; })
       .def_prop_ro("panel_width", &Matrix::panel_width)
+      .def_rw("quantization", &Matrix::quantization)
+      .def("set_order",
+           [](const Matrix& self, uintptr_t order) {
+             std::copy_n(from_argument<const int32_t*>(order), self.quantization.columns,
+                         self.order());
+           })
       .def("member", &Matrix::member)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("place", [](Matrix& self, uintptr_t data, uintptr_t damping) {
@@ -195,6 +220,8 @@ void define(nb::module_& module) {
              return laps;
            })
       .def("pack", launcher("pack", pack))
+      .def("pack_codes", launcher("pack_codes", pack_codes))
+      .def("pack_factor", launcher("pack_factor", pack_factor))
       .def("prepare", launcher("prepare", prepare))
       .def("embed", launcher("embed", embed))
       .def("norm", launcher("norm", norm))

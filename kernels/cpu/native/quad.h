@@ -2,8 +2,8 @@
 //
 // A sum starts at `quad_bias`, which cancels the +128 that makes the weights unsigned; `quad_dot`
 // adds a quad of weights times a quad of activations; `quad_total` multiplies by the weights'
-// scale. Without VNNI a lane holds two 16-bit sums, one for bytes 0-1 and one for bytes 2-3, and
-// quantize.h keeps both in range.
+// scale, and `quad_sum` does not. Without VNNI a lane holds two 16-bit sums, one for bytes 0-1 and
+// one for bytes 2-3, and quantize.h keeps both in range.
 #pragma once
 
 #include "simd.h"
@@ -21,6 +21,7 @@ ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
   return to_float((i32v)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)));
 }
 ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) { return to_float(sum) * scale; }
+ALWAYS_INLINE f32v quad_sum(i32v sum) { return to_float(sum); }
 
 #else
 
@@ -44,6 +45,7 @@ ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
 ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
   return to_float((i32v)_mm512_madd_epi16((__m512i)sum, (__m512i)scale));
 }
+ALWAYS_INLINE f32v quad_sum(i32v sum) { return quad_total(sum, splat(0x10001)); }
 
 #elif defined(TAILRACE_AVX2)
 
@@ -60,6 +62,7 @@ ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
 ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
   return to_float((i32v)_mm256_madd_epi16((__m256i)sum, (__m256i)scale));
 }
+ALWAYS_INLINE f32v quad_sum(i32v sum) { return quad_total(sum, splat(0x10001)); }
 
 #else
 
@@ -70,9 +73,10 @@ ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
 ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
   return __builtin_convertvector(load<halves>(from), i32v);
 }
-ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
-  return to_float(((i32v)((u32v)sum << 16) >> 16) + (sum >> 16)) * to_float(scale);
+ALWAYS_INLINE f32v quad_sum(i32v sum) {
+  return to_float(((i32v)((u32v)sum << 16) >> 16) + (sum >> 16));
 }
+ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) { return quad_sum(sum) * to_float(scale); }
 
 #endif
 #endif

@@ -19,13 +19,13 @@
 
 namespace TAILRACE_SET {
 
-// kFloatRows and kInt8Rows are the tallest tiles, two vectors wide, that stay in registers.
+// The heights of tiles that are two vectors wide, by format. Taller ones spill their registers.
 #if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
-constexpr int kLanes = 16, kFloatRows = 12, kInt8Rows = 6;
+constexpr int kLanes = 16, kFloatRows = 12, kInt8Rows = 6, kQuantizedRows = 6;
 #elif defined(TAILRACE_AVX2)
-constexpr int kLanes = 8, kFloatRows = 6, kInt8Rows = 4;
+constexpr int kLanes = 8, kFloatRows = 6, kInt8Rows = 4, kQuantizedRows = 4;
 #else
-constexpr int kLanes = 4, kFloatRows = 4, kInt8Rows = 4;
+constexpr int kLanes = 4, kFloatRows = 4, kInt8Rows = 4, kQuantizedRows = 4;
 #endif
 
 typedef float f32v __attribute__((vector_size(4 * kLanes)));
@@ -33,6 +33,7 @@ typedef int32_t i32v __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t u32v __attribute__((vector_size(4 * kLanes)));
 typedef int16_t i16v __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t u16v __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t u8v __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t halves __attribute__((vector_size(2 * kLanes)));
 
 enum class f16 : uint16_t {};
@@ -147,6 +148,61 @@ ALWAYS_INLINE halves narrow(f32v v) {
 }
 
 #endif
+
+// `extend` reads kLanes unsigned integers, and `store_low_bytes` writes each lane's lowest byte.
+#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
+
+ALWAYS_INLINE i32v extend(const uint8_t* from) {
+  return (i32v)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+}
+ALWAYS_INLINE i32v extend(const uint16_t* from) {
+  return (i32v)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
+}
+ALWAYS_INLINE void store_low_bytes(void* to, i32v v) {
+  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v));
+}
+
+#elif defined(TAILRACE_AVX2)
+
+ALWAYS_INLINE i32v extend(const uint8_t* from) {
+  return (i32v)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+ALWAYS_INLINE i32v extend(const uint16_t* from) {
+  return (i32v)_mm256_cvtepu16_epi32(load<__m128i>(from));
+}
+ALWAYS_INLINE void store_low_bytes(void* to, i32v v) {
+  const __m256i quads = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  store(to,
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256(quads, 1))[0]);
+}
+
+#else
+
+ALWAYS_INLINE i32v extend(const uint8_t* from) { return i32v{from[0], from[1], from[2], from[3]}; }
+ALWAYS_INLINE i32v extend(const uint16_t* from) {
+  return __builtin_convertvector(load<halves>(from), i32v);
+}
+ALWAYS_INLINE void store_low_bytes(void* to, i32v v) {
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+    static_cast<uint8_t*>(to)[i] = static_cast<uint8_t>(v[i]);
+}
+
+#endif
+
+// Looks up each index, which must be below 128, by its low four bits. The table repeats every 16
+// bytes.
+ALWAYS_INLINE u8v look_up(u8v table, u8v indices) {
+#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
+  return (u8v)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+#elif defined(TAILRACE_AVX2)
+  return (u8v)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+#elif __has_builtin(__builtin_shuffle)
+  return __builtin_shuffle(table, indices);
+#else
+  for (int i = 0; i < 16; ++i) indices[i] = table[indices[i] & 15];
+  return indices;
+#endif
+}
 
 // Lane i of the result is lane i ^ Distance of `v`.
 template <int Distance>

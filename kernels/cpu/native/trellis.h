@@ -13,23 +13,6 @@ constexpr int kStreams = 4 * kAtom;
 constexpr int kWindow = 12;
 constexpr int kLargestLevel = 45;
 
-typedef uint8_t u8v __attribute__((vector_size(4 * kLanes)));
-
-// Looks up each index, which must be below 128, by its low four bits. The table repeats every 16
-// bytes.
-ALWAYS_INLINE u8v look_up(u8v table, u8v indices) {
-#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
-  return (u8v)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
-#elif defined(TAILRACE_AVX2)
-  return (u8v)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
-#elif __has_builtin(__builtin_shuffle)
-  return __builtin_shuffle(table, indices);
-#else
-  for (int i = 0; i < 16; ++i) indices[i] = table[indices[i] & 15];
-  return indices;
-#endif
-}
-
 struct Tables {
   u8v coarse, fine;
 

@@ -28,7 +28,7 @@ from tests.support.predictors import (
 
 def loader(folder, kernels):
     checkpoint = Checkpoint(str(folder))
-    return WeightLoader(checkpoint.tensors(), checkpoint.spec, kernels, False, 256)
+    return WeightLoader(checkpoint.tensors(), checkpoint.spec, kernels, "auto", 256)
 
 
 def drafted_logits(folder, kernels, tokens):

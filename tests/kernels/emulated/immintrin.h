@@ -8,6 +8,8 @@
 typedef float __m512 __attribute__((vector_size(64)));
 typedef long long __m512i __attribute__((vector_size(64)));
 typedef long long __m256i __attribute__((vector_size(32)));
+typedef long long __m128i __attribute__((vector_size(16)));
+typedef uint8_t emulated_bytes __attribute__((vector_size(16)));
 typedef int32_t emulated_i32 __attribute__((vector_size(64)));
 typedef int8_t emulated_i8 __attribute__((vector_size(64)));
 typedef uint8_t emulated_u8 __attribute__((vector_size(64)));
@@ -34,6 +36,10 @@ EMULATE(_mm512_maskz_cvtps_ph(uint16_t mask, __m512 a, int), __m256i, emulated_f
         static_cast<_Float16>(a[i]))
 EMULATE(_mm512_maskz_cvtepu16_epi32(uint16_t mask, __m256i a), __m512i, emulated_i32,
         ((emulated_u16)a)[i])
+EMULATE(_mm512_maskz_cvtepu8_epi32(uint16_t mask, __m128i a), __m512i, emulated_i32,
+        ((emulated_bytes)a)[i])
+EMULATE(_mm512_maskz_cvtepi32_epi8(uint16_t mask, __m512i a), __m128i, emulated_bytes,
+        static_cast<uint8_t>(((emulated_i32)a)[i]))
 
 __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; ++i) c[i] = std::fma(a[i], b[i], c[i]);

@@ -1,0 +1,30 @@
+"""What the engine asks of a checkpoint's weights, whatever their file format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from tailrace.engine.models.sources import Tensors
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedAs:
+    """How a checkpoint is quantized, in brief."""
+
+    name: str  # As its users call it, such as "Q4_K_M" or "awq-int4".
+    bytes_per_weight: float  # In memory, on average over all of its matrices.
+
+
+class WeightFiles(Tensors, Protocol):
+    """A checkpoint's open weight files."""
+
+    paths: list[Path]
+    quantized: QuantizedAs | None
+    on_read: Callable[[int], None]  # Called with each read's bytes.
+
+    @property
+    def stored_bytes(self) -> int: ...
+
+    def fingerprint(self) -> str:
+        """A hash that tells a model from its fine-tunes, however either is split into files."""

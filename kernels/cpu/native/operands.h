@@ -1,0 +1,74 @@
+// What a product does with a matrix of any format: stage its inputs, multiply by one of its panels,
+// and read one of its rows.
+#pragma once
+
+#include "quantized_matrix.h"
+#include "quantized_panel.h"
+
+namespace TAILRACE_SET {
+
+// Room for `capacity` rows of inputs in the form that the matrix multiplies, unless that is floats.
+struct Staging {
+  char* data;
+  int capacity;
+
+  static int64_t bytes(const Matrix& matrix, int rows) {
+    if (matrix.format == Format::int8) return quantized_bytes(rows, matrix.k);
+    if (matrix.format != Format::quantized) return 0;
+    return rows * input_chunk_bytes(matrix.quantization) * matrix.quantization.chunks();
+  }
+
+  void write(int row, const float* x, const Matrix& matrix) const {
+    if (matrix.format == Format::int8)
+      return quantize_row(chunks_of_row(data, row, matrix.k), x, matrix);
+    const int64_t size = input_chunk_bytes(matrix.quantization);
+    stage_inputs(data + row * size, capacity * size, x, matrix);
+  }
+
+  void copy(int from, int to, const Matrix& matrix) const {
+    if (matrix.format == Format::int8) {
+      const Int8Chunk* source = chunks_of_row(data, from, matrix.k);
+      Int8Chunk* target = chunks_of_row(data, to, matrix.k);
+      for (int chunk = 0; chunk < chunk_count(matrix.k); ++chunk)
+        target[chunk * kInt8Rows] = source[chunk * kInt8Rows];
+      return;
+    }
+    const int64_t size = input_chunk_bytes(matrix.quantization);
+    for (int chunk = 0; chunk < matrix.quantization.chunks(); ++chunk)
+      std::memcpy(data + (chunk * capacity + to) * size, data + (chunk * capacity + from) * size,
+                  size);
+  }
+};
+
+// Multiplies `rows` rows from `first` on, which is a multiple of kInt8Rows. They are read from
+// `staged` if the matrix is staged, and otherwise from `x`.
+inline void multiply_rows(Outputs out, const float* x, int64_t stride, Staging staged, int first,
+                          int rows, const Matrix& matrix, int panel) {
+  if (matrix.format != Format::quantized) {
+    const Inputs inputs{x, stride, matrix.staged() ? staged.data : nullptr};
+    return multiply_panel(out, inputs.from(first, matrix.k), rows, matrix, panel);
+  }
+  const int64_t size = input_chunk_bytes(matrix.quantization);
+  const char* from = staged.data + first * size;
+  if (matrix.quantization.fp8)
+    multiply_chunks(out, from, staged.capacity * size, rows, matrix, panel, fp8_chunk);
+  else multiply_chunks(out, from, staged.capacity * size, rows, matrix, panel, integer_chunk);
+}
+
+// Reads embeddings from the packed form, so that a tied output head is stored once.
+inline void embed(Pool& pool, float* out, Matrix table, const int32_t* ids, int rows) {
+  pool.run_rows(rows, 4, [&](int row) {
+    float* to = out + int64_t{row} * table.k;
+    const int column = ids[row];
+    if (table.format == Format::int8) return unpack_int8_column(table, column, to);
+    if (table.format == Format::quantized)
+      return (table.quantization.fp8 ? decode_row<kPanel> : decode_row<kInt8Panel>)(table, column,
+                                                                                    to);
+    with_element(table.format, [&]<class W>() {
+      const W* from = table.panel<W>(column / kPanel) + panel_slot<W>(column % kPanel);
+      for (int k = 0; k < table.k; ++k) to[k] = as_float(from[k * kPanel]);
+    });
+  });
+}
+
+}  // namespace TAILRACE_SET

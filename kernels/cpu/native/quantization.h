@@ -1,0 +1,193 @@
+// The layout of a checkpoint's quantized matrix. kernels/quantized.py says what the parts mean.
+//
+// A panel is a run of chunks, each for kChunk of the inputs. A chunk holds its factors, each as
+// [groups][panel width], and then its codes, in blocks of kGroup inputs. So one stream of memory
+// has all that a product reads.
+//
+// A block of integer codes is [bits][panel width] words. Byte j of a word belongs to input j of a
+// quad. Codes are split into planes of 8, 4, 2 and 1 bits, the lowest bits first, and a plane of p
+// bits takes p words, with 8 / p neighbouring quads in each. A block of FP8 codes is
+// [kGroup / 2][panel width] pairs of neighbouring inputs.
+#pragma once
+
+#include <array>
+
+#include "quantize.h"
+#include "tile.h"
+
+namespace TAILRACE_SET {
+
+constexpr int kChunk = 256;
+constexpr int kChunkBlocks = kChunk / kGroup;
+constexpr int kSubgroup =
+    16;  // The smallest group of weights, and the group of rounded activations.
+constexpr int kChunkSubgroups = kChunk / kSubgroup;
+
+enum class Number { none, int8, uint8, e4m3, e8m0, float16, bfloat16, float32 };
+
+struct Factor {
+  Number type = Number::none;
+  int shift = 0;  // A group has kSubgroup << shift inputs.
+  bool divides = false;
+  int at = 0;  // In bytes from the start of a chunk.
+
+  int groups() const { return kChunkSubgroups >> shift; }
+  int size() const {
+    return type == Number::none ? 0 : type == Number::float32 ? 4 : type >= Number::float16 ? 2 : 1;
+  }
+};
+
+struct Quantization {
+  int bits = 0, zero = 0;
+  bool fp8 = false, tabled = false;
+  float unit = 1;
+  int columns = 0;       // Stored ones, which are the inputs unless it is `ordered`.
+  bool ordered = false;  // The matrix's memory ends with the input of each column, or -1.
+  std::array<uint8_t, 16> table = {};  // With 128 added.
+  std::array<Factor, 4> factors = {};  // Two for the scale, then two for the offset.
+  int codes_at = 0;
+
+  int panel_width() const { return fp8 ? kPanel : 2 * kLanes; }
+  int blocks() const { return group_count(columns); }
+  int chunks() const { return ceil_div(columns, kChunk); }
+  int block_bytes() const { return bits * 4 * panel_width(); }
+  int chunk_bytes() const { return codes_at + kChunkBlocks * block_bytes(); }
+  int64_t panel_bytes() const { return chunks() * codes_at + int64_t{blocks()} * block_bytes(); }
+  bool has_offsets() const { return factors[2].type != Number::none; }
+
+  void set_factor(int index, Number type, int group, bool divides) {
+    factors.at(index) = {type, std::countr_zero<unsigned>(group / kSubgroup), divides};
+    int bytes = 0;
+    for (Factor& factor : factors)
+      factor.at = bytes, bytes += factor.groups() * panel_width() * factor.size();
+    codes_at = round_up(bytes, sizeof(f32v));
+  }
+};
+
+// Calls f(plane's bits, bits below it) for each plane of a code.
+template <int Bits, class F>
+ALWAYS_INLINE void for_each_plane(const F& f) {
+  UNROLLED_FOR (int plane : {8, 4, 2, 1})
+    if (Bits & plane) f(plane, Bits & ~(2 * plane - 1));
+}
+
+// Calls f.operator()<bits>().
+template <class F>
+ALWAYS_INLINE void with_code_bits(int bits, F&& f) {
+  if (bits == 2) f.template operator()<2>();
+  else if (bits == 3) f.template operator()<3>();
+  else if (bits == 4) f.template operator()<4>();
+  else if (bits == 5) f.template operator()<5>();
+  else if (bits == 6) f.template operator()<6>();
+  else f.template operator()<8>();
+}
+
+// Reads a chunk's integer codes as quads of unsigned bytes: each code's value, plus 128.
+template <int Bits, bool Tabled = false>
+struct IntegerCodes {
+  static constexpr int kWordBytes = 2 * sizeof(u32v);
+  const char* block;
+  u8v levels;  // The table, or else what to add to each code.
+
+  ALWAYS_INLINE IntegerCodes(const char* codes, const Quantization& format)
+      : block(codes), levels(u8v{} + static_cast<uint8_t>(128 - format.zero)) {
+    if constexpr (Tabled) {
+      UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+        store(reinterpret_cast<char*>(&levels) + 4 * i, load<uint32_t>(&format.table[i % 4 * 4]));
+    }
+  }
+
+  ALWAYS_INLINE i32v quad(int q, int v) const {
+    if constexpr (Bits == 8) return load<i32v>(block + q * kWordBytes + v * sizeof(u32v));
+    u32v code = {};
+    for_each_plane<Bits>([&](int plane, int below) __attribute__((always_inline)) {
+      const int word = below + q * plane / 8, from = q * plane % 8;
+      const u32v all = load<u32v>(block + word * kWordBytes + v * sizeof(u32v));
+      const uint32_t mask = ((1u << plane) - 1) * 0x01010101 << below;
+      code |= (from >= below ? all >> (from - below) : all << (below - from)) & mask;
+    });
+    return (i32v)(Tabled ? look_up(levels, (u8v)code) : (u8v)code + levels);
+  }
+
+  ALWAYS_INLINE void next_block() { block += Bits * kWordBytes; }
+};
+
+// Calls f(codes) with the IntegerCodes of the format.
+template <class F>
+ALWAYS_INLINE void with_integer_codes(const char* codes, const Quantization& format, const F& f) {
+  if (format.tabled) return f(IntegerCodes<4, true>(codes, format));
+  with_code_bits(format.bits, [&]<int Bits>() { f(IntegerCodes<Bits>(codes, format)); });
+}
+
+// A float16 with an FP8's sign, exponent and mantissa is the FP8's value divided by this.
+constexpr float kFp8Unit = 256;
+
+// Vector `v` of the FP8 codes of a chunk's input `k`, divided by kFp8Unit.
+ALWAYS_INLINE f32v fp8_codes(const char* codes, int k, int v) {
+  typedef int16_t signed_halves __attribute__((vector_size(sizeof(halves))));
+  const halves pairs = load<halves>(codes + 2 * (k / 2 * kPanel + v * kLanes));
+  const halves bits = (halves)((signed_halves)(k % 2 ? pairs : pairs << 8) >> 1) & 0xbf80;
+  return widen(reinterpret_cast<const f16*>(&bits));
+}
+
+// Calls put(i, floats) for each vector of a factor's values in a chunk. `i` counts values.
+template <class Put>
+ALWAYS_INLINE void read_factor(const char* chunk, const Factor& factor, int width, const Put& put) {
+  const auto each = [&]<class T>(T, const auto& to_floats) __attribute__((always_inline)) {
+    const T* from = reinterpret_cast<const T*>(chunk + factor.at);
+    for (int i = 0, count = factor.groups() * width; i < count; i += 2 * kLanes)
+      put(i, to_floats(from + i)), put(i + kLanes, to_floats(from + i + kLanes));
+  };
+  switch (factor.type) {
+    case Number::int8:
+      return each(uint8_t{}, [](auto at) { return to_float((extend(at) ^ 128) - 128); });
+    case Number::uint8:
+      return each(uint8_t{}, [](auto at) { return to_float(extend(at)); });
+    case Number::e4m3:
+      return each(uint8_t{}, [](auto at) {
+        const i32v bits = extend(at), size = bits & 127;
+        const i32v wide = size < 8 ? (i32v)(to_float(size) * 0x1p-9f) : (size << 20) + (120 << 23);
+        return (f32v)((u32v)wide | (u32v)(bits & 128) << 24);
+      });
+    case Number::e8m0:
+      return each(uint8_t{}, [](auto at) {
+        const i32v bits = extend(at);
+        return (f32v)(bits == 0 ? splat(1 << 22) : bits << 23);
+      });
+    case Number::float16:
+      return each(f16{}, [](auto at) { return widen(at); });
+    case Number::bfloat16:
+      return each(uint16_t{}, [](auto at) { return (f32v)((u32v)extend(at) << 16); });
+    default:
+      return each(float{}, [](auto at) { return load(at); });
+  }
+}
+
+// A chunk's scales, or its offsets, as floats: [groups][panel width].
+struct Multipliers {
+  alignas(64) float values[kChunkSubgroups * kPanel];
+  int shift;
+
+  template <int Width>
+  void read(const char* chunk, const Factor* pair) {
+    const Factor &first = pair[0], &second = pair[1];
+    shift = first.shift;
+    if (second.type == Number::none)
+      return read_factor(chunk, first, Width, [&](int i, f32v v) { store(values + i, v); });
+    alignas(64) float coarse[kChunkSubgroups * Width];
+    read_factor(chunk, second, Width, [&](int i, f32v v) { store(coarse + i, v); });
+    const auto other = [&, each = second.shift - shift](unsigned i) {
+      return load(coarse + (i / Width >> each) * Width + i % Width);
+    };
+    if (second.divides)
+      read_factor(chunk, first, Width, [&](int i, f32v v) { store(values + i, v / other(i)); });
+    else read_factor(chunk, first, Width, [&](int i, f32v v) { store(values + i, v * other(i)); });
+  }
+
+  template <int Width>
+  ALWAYS_INLINE const float* of_subgroup(int subgroup) const {
+    return values + (subgroup >> shift) * Width;
+  }
+};
+
+}  // namespace TAILRACE_SET
