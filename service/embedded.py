@@ -31,7 +31,7 @@ class Chunk:
 
 
 class Engine:
-    """Loads `model`, a folder or a hub name, and raises StartupError if it can't be served.
+    """Loads `model`, a folder, GGUF file or hub name, or raises StartupError.
 
     Keywords are the flags of `tailrace serve`, such as `weights="int8"`. Close the engine when you
     are done with it, or use it in a `with` or `async with` block.

@@ -164,7 +164,9 @@ def from_file(path: Path) -> dict[str, Given]:
         given[name] = Given(value, f"{key} in {path}")
         if isinstance(value, str) and value and name in ("model", "draft_model", "chat_template"):
             beside = path.parent / os.path.expanduser(value)
-            if name == "chat_template" or beside.is_dir():
+            # A GGUF model may be a file, or a folder with a tag after a colon.
+            local = os.path.exists(beside) or os.path.isdir(str(beside).rpartition(":")[0])
+            if name == "chat_template" or local:
                 given[name] = Given(str(beside), f"{key} in {path}", as_written=value)
     return given
 
@@ -186,7 +188,7 @@ def from_environment(
 def build_settings(given: Mapping[str, Given]) -> Settings:
     values = {name: _check(name, setting, TYPES) for name, setting in given.items()}
     if not values.get("model"):
-        raise StartupError("no model was given; name a folder or a model on the hub")
+        raise StartupError("no model was given; name a folder, a GGUF file or a model on the hub")
     values.setdefault("served_model_name", given["model"].as_written)
     settings = Settings(**values, origins={name: value.origin for name, value in given.items()})
     if settings.speculate == "draft" and not settings.draft_model:

@@ -1,16 +1,17 @@
-"""Finds a model's files, in a folder or on the hub, and reads its configuration."""
+"""Finds a model's files, on this machine or on the hub, and reads its configuration."""
 
 import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from tailrace.engine.errors import StartupError, one_line
-from tailrace.engine.loading.config import QUANTIZATION_FILES, read_config, token_ids
+from tailrace.engine.loading.config import QUANTIZATION_FILES, ModelConfig, read_config, token_ids
 from tailrace.engine.loading.formats import WeightFiles
+from tailrace.engine.loading.gguf import locate
 from tailrace.engine.loading.hub import Repository
 from tailrace.engine.loading.tensors import TensorFiles
 from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
@@ -18,6 +19,9 @@ from tailrace.engine.packages.metadata import MetadataFiles
 from tailrace.engine.packages.package import Package
 from tailrace.engine.packages.seal import SealedFolder, listed_files, looks_sealed
 from tailrace.telemetry.records import Phases
+
+if TYPE_CHECKING:
+    from tailrace.engine.loading.gguf.checkpoint import GgufCheckpoint
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -51,10 +55,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """A model's folder or hub repository, and the `ModelSpec` that its config describes.
+    """A model's folder, GGUF file or hub repository, and the `ModelSpec` that its config describes.
 
     Opening one fetches only small files, so a model can be refused before its weights arrive.
-    A package is fetched whole, since its seal covers every file.
+    A package is fetched whole, since its seal covers every file. So is a GGUF file, which holds
+    its own config.
     """
 
     def __init__(
@@ -69,26 +74,50 @@ class Checkpoint:
         `revision` is a branch, tag or commit on the hub.
         """
         self.phases = phases or Phases()
-        local = Path(os.path.expanduser(model))
-        if local.is_file():
-            raise StartupError(f"{model} is a file; give the folder that holds config.json")
-        if revision and local.is_dir():
-            raise StartupError(
-                f"--revision {revision} chooses among a hub model's commits, but {model} is a "
-                "folder; drop the flag"
-            )
-        hub = None if local.is_dir() else Repository(model, self.phases, revision or None)
-        small = [*METADATA_FILES, *QUANTIZATION_FILES, _INDEX, MANIFEST, MARKER]
-        self._repository, self.location = hub, hub.snapshot(small, _has_weights) if hub else local
-        self.commit = self.location.name if hub else None
-        self.folder = self.location  # Where the METADATA_FILES are to be read.
         self.package: Package | None = None
+        self.gguf: GgufCheckpoint | None = None
+        name, tag = locate.split_tag(model)
+        local = Path(os.path.expanduser(name))
+        kind = "folder" if os.path.isdir(local) else "file" if os.path.isfile(local) else None
+        if revision and kind:
+            raise StartupError(
+                f"--revision {revision} chooses among a hub model's commits, but {name} is a "
+                f"{kind}; drop the flag"
+            )
+        if digest is not None and (kind == "file" or tag is not None):
+            raise StartupError(f"--package-digest pins a package, but {model} has no {MANIFEST}")
+        hub = self._repository = None if kind else Repository(name, self.phases, revision or None)
+        self.commit: str | None = None
+        if digest is None and (path := self._find_gguf(local, name, tag)):
+            self._open_gguf(path, model)
+            return
+        small = [*METADATA_FILES, *QUANTIZATION_FILES, _INDEX, MANIFEST, MARKER]
+        self.location: Path = hub.snapshot(small, _has_weights) if hub else local
+        self.commit = self.location.name if hub else None
+        self._folder = self.location
         if looks_sealed(self.location):
             self._open_package(model, digest)
         elif digest is not None:
             raise StartupError(f"--package-digest pins a package, but {model} has no {MANIFEST}")
         else:
             self._read_config(model)
+
+    def _find_gguf(self, local: Path, name: str, tag: str | None) -> Path | None:
+        if not self._repository:
+            return locate.on_this_machine(local, name, tag)
+        if not (found := locate.on_hub(self._repository, tag)):
+            return None
+        snapshot, file = found
+        self.commit = snapshot.name
+        return snapshot / file
+
+    def _open_gguf(self, path: Path, model: str) -> None:
+        from tailrace.engine.loading.gguf.checkpoint import GgufCheckpoint
+
+        self.gguf = gguf = GgufCheckpoint(path, model)
+        self.location = gguf.path
+        self._describe(gguf.raw_config, gguf.config)
+        self.quantized = gguf.files.quantized
 
     def _open_package(self, model: str, digest: str | None) -> None:
         if hub := self._repository:
@@ -97,7 +126,7 @@ class Checkpoint:
             hub.download_without_links(listed_files(self.location, digest), snapshot)
         sealed = SealedFolder(self.location, digest)
         self._metadata = MetadataFiles(sealed, METADATA_FILES)
-        self.folder = self._metadata.folder
+        self._folder = self._metadata.folder
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self)
             self._read_config(model)
@@ -107,25 +136,34 @@ class Checkpoint:
             on_failure.pop_all()
 
     @property
+    def folder(self) -> Path:
+        """Where the `METADATA_FILES` are to be read."""
+        return self.gguf.folder() if self.gguf else self._folder
+
+    @property
     def fetched(self) -> bool:
         """Whether the weights are known to be on this machine without asking the hub."""
-        return self._repository is None or self.package is not None
+        return self._repository is None or bool(self.package or self.gguf)
 
     def __enter__(self) -> Self:
-        """For a package, `folder` holds temporary verified copies, which last for the block."""
+        """For a package or a GGUF file, `folder` is a temporary one that lasts for the block."""
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        if self.folder != self.location:
+        if self.gguf:
+            self.gguf.close(error)
+        elif self.folder != self.location:
             self._metadata.close()
             if isinstance(error, StartupError):  # Name the package's files, not their copies.
                 error.args = (str(error).replace(str(self.folder), str(self.location)),)
 
     def _read_config(self, model: str) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")
-        self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
         beside = {name: given for name in QUANTIZATION_FILES if (given := self.metadata(name))}
-        described = read_config(raw, path, model, beside)
+        self._describe(raw, read_config(raw, path, model, beside))
+
+    def _describe(self, raw: dict[str, Any], described: ModelConfig) -> None:
+        self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]
         self.family, self.config, self.spec = described.family, described.text, described.spec
         self._scheme, self._end_tokens = described.scheme, described.end_tokens
         self.quantized = described.quantized
@@ -133,6 +171,8 @@ class Checkpoint:
     @property
     def dtype(self) -> torch.dtype:
         """The precision that config.json claims. The tensors may have another."""
+        if self.gguf:
+            return self.gguf.files.dtype
         claimed: torch.dtype = self.package.dtype if self.package else self.config.dtype
         return claimed if claimed in (torch.float16, torch.float32) else torch.bfloat16
 
@@ -156,13 +196,19 @@ class Checkpoint:
 
     def files(self) -> WeightFiles:
         """Downloads the weights if need be. As in transformers, a whole file beats an index."""
+        if self.gguf:
+            return self.gguf.tensors()
         index = _read_index(self.folder)
         files = sorted(set(index.values())) if index else [_WEIGHTS]
         if self._repository:
             self._repository.download_weights(files, self.folder)
         for file in files:
             if not (self.folder / file).is_file():
-                cause = f"{_INDEX} lists it" if index else "only safetensors weights are served"
+                cause = (
+                    f"{_INDEX} lists it"
+                    if index
+                    else "only safetensors and GGUF weights are served"
+                )
                 raise StartupError(f"{self.folder / file} is missing ({cause})")
         paths = {name: self.folder / file for name, file in index.items()} if index else None
         return TensorFiles([self.folder / file for file in files], paths, self._scheme)

@@ -1,12 +1,14 @@
 """Fetches a model's files from the Hugging Face hub, or finds them in its cache."""
 
 import contextlib
+import glob
 import logging
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -37,9 +39,42 @@ class Repository:
 
     def __init__(self, name: str, phases: Phases, revision: str | None = None) -> None:
         self._name, self._phases, self._offline = name, phases, False
-        self._revision = revision
-        # A ref of our own in the cache, to the last commit whose weights were fetched.
-        self._served_ref = f"tailrace/{revision or 'main'}"
+        self._revision, self._at = revision, f" at --revision {revision}" if revision else ""
+        self._refusal: Exception | None = None  # Why a hub that answers gave no `listing`.
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def listing(self) -> list[str] | None:
+        """The names of all files at the revision, or None if the hub does not give them."""
+        self._offline = self._offline or not _hub_answers(self._name)
+        if self._offline:
+            return None
+        at: dict[str, Any] = {"revision": self._revision} if self._revision else {}
+        try:
+            described = huggingface_hub.model_info(self._name, timeout=_HUB_SECONDS, **at)
+        except Exception as error:  # The hub client's transports raise many kinds.
+            self._refusal = error
+            return None
+        return [file.rfilename for file in getattr(described, "siblings", None) or ()]
+
+    def not_cached(self, tag: str | None, detail: str) -> StartupError:
+        """The error for a model that the cache lacks, when there was no `listing`."""
+        if self._refusal:
+            return self._explained(self._refusal, self._revision)
+        model = f"{self._name}:{tag}" if tag else self._name
+        return DownloadError(
+            f"{model}{self._at} is not a folder or in the cache, and the hub {_absence()}{detail}"
+        )
+
+    def cached(self) -> Path | None:
+        """The cache's snapshot of the revision, however few files it has."""
+        return self._cached(self._revision)
+
+    def cached_as_served(self, tag: str | None) -> Path | None:
+        """The snapshot that was last served with this tag."""
+        return self._cached(self._served_ref(tag))
 
     def snapshot(self, files: list[str], has_weights: Callable[[Path], bool]) -> Path:
         """Fetches `files` at the revision. The folder is named for the commit.
@@ -59,11 +94,12 @@ class Repository:
 
     def download_weights(self, files: list[str], snapshot: Path) -> None:
         self.download(files, snapshot.name)
-        ref = snapshot.parent.parent / "refs" / self._served_ref
-        if snapshot.parent.name == "snapshots" and self._revision != snapshot.name:
-            with contextlib.suppress(OSError):  # The cache may be read-only.
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                ref.write_text(snapshot.name)
+        self._note_served(snapshot, None)
+
+    def download_tagged(self, files: list[str], tag: str | None) -> Path:
+        """Fetches the files that a tag chose, at the revision. Returns their snapshot."""
+        self._note_served(snapshot := self.download(files, self._revision), tag)
+        return snapshot
 
     def download(
         self, files: list[str], revision: str | None = None, into: Path | None = None
@@ -86,65 +122,94 @@ class Repository:
             raise DownloadError(f"{self._name} could not be stored: {one_line(error)}") from None
         return into if self._offline else self.download(files, snapshot.name, into)
 
-    def _last_served(self, files: list[str]) -> Path | None:
-        try:
-            folder = self.download(files, self._served_ref)
-        except DownloadError:
-            return None
+    def warn_of_older(self, snapshot: Path) -> None:
         _log.warning(
             "the hub is out of reach, and only part of the newest %s is cached; using commit %s",
             self._name,
-            folder.name,
+            snapshot.name,
         )
+
+    def _served_ref(self, tag: str | None) -> str:
+        """A ref of our own in the cache, to the last commit whose weights were fetched."""
+        tagged = f"@{quote(tag.lower(), safe='')}" if tag else ""
+        return f"tailrace/{self._revision or 'main'}{tagged}"
+
+    def _note_served(self, snapshot: Path, tag: str | None) -> None:
+        ref = snapshot.parent.parent / "refs" / self._served_ref(tag)
+        if snapshot.parent.name == "snapshots":
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(snapshot.name)
+
+    def _last_served(self, files: list[str]) -> Path | None:
+        try:
+            folder = self.download(files, self._served_ref(None))
+        except DownloadError:
+            return None
+        self.warn_of_older(folder)
         return folder
 
-    def _fetch(self, files: list[str], revision: str | None, into: Path | None) -> Path:
-        name = self._name
+    def _cached(self, revision: str | None) -> Path | None:
         try:
-            self._offline = self._offline or not _hub_answers(name)
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self._name, revision=revision, allow_patterns=[], local_files_only=True
+                )
+            )
+        except HFValidationError as error:
+            raise self._explained(error, revision) from None
+        except OSError:
+            return None
+
+    def _fetch(self, files: list[str], revision: str | None, into: Path | None) -> Path:
+        try:
+            self._offline = self._offline or not _hub_answers(self._name)
+            needed = (file for file in files if not (self._offline and file in _SPARE))
             folder = huggingface_hub.snapshot_download(
-                name,
+                self._name,
                 revision=revision,
-                allow_patterns=[file for file in files if not (self._offline and file in _SPARE)],
+                allow_patterns=[glob.escape(file) for file in needed],
                 local_files_only=self._offline,
                 local_dir=into,
                 tqdm_class=_reporting_to(self._phases) if self._phases.shows_progress else None,
             )
-        except HFValidationError:
-            raise StartupError(f"{name} is neither a folder nor a hub name") from None
-        except LocalEntryNotFoundError as error:
-            answer = f"failed: {one_line(error.__cause__ or error)}"
-            hub = "is out of reach" if self._offline else answer
-            if huggingface_hub.constants.HF_HUB_OFFLINE:
-                hub = "is not asked, since HF_HUB_OFFLINE is set"
-            at = f" at --revision {self._revision}" if self._revision else ""
-            # The client gives the snapshot's path if the cache has a part of it.
-            whole = " whole" if hasattr(error, "snapshot_path") else ""
-            raise DownloadError(
-                f"{name}{at} is not a folder or{whole} in the cache, and the hub {hub}"
-            ) from None
-        except RevisionNotFoundError:
-            raise DownloadError(
-                f"{name} has no branch, tag or commit {revision!r}; mend or drop --revision"
-            ) from None
-        except GatedRepoError:
-            token = "set HF_TOKEN to a token of that account"
-            if huggingface_hub.get_token():
-                token = "check that HF_TOKEN belongs to that account and may read gated models"
-            raise DownloadError(
-                f"{name} is gated: accept its licence at "
-                f"{huggingface_hub.constants.ENDPOINT}/{name}, and {token}"
-            ) from None
-        except RepositoryNotFoundError:
-            raise DownloadError(
-                f"{name} is not a folder, and the hub has no such model that you may read; "
-                "for a private one, set HF_TOKEN"
-            ) from None
         except Exception as error:  # The hub client's transports raise many kinds.
-            raise DownloadError(
-                f"{name} is not a folder, and it could not be downloaded: {one_line(error)}"
-            ) from None
+            raise self._explained(error, revision) from None
         return Path(folder)
+
+    def _explained(self, error: Exception, revision: str | None) -> StartupError:
+        name = self._name
+        match error:
+            case HFValidationError():
+                return StartupError(f"{name} is neither a folder nor a hub name")
+            case LocalEntryNotFoundError():
+                answer = f"failed: {one_line(error.__cause__ or error)}"
+                hub = _absence() if self._offline else answer
+                # The client gives the snapshot's path if the cache has a part of it.
+                whole = " whole" if hasattr(error, "snapshot_path") else ""
+                return DownloadError(
+                    f"{name}{self._at} is not a folder or{whole} in the cache, and the hub {hub}"
+                )
+            case RevisionNotFoundError():
+                return DownloadError(
+                    f"{name} has no branch, tag or commit {revision!r}; mend or drop --revision"
+                )
+            case GatedRepoError():
+                token = "set HF_TOKEN to a token of that account"
+                if huggingface_hub.get_token():
+                    token = "check that HF_TOKEN belongs to that account and may read gated models"
+                return DownloadError(
+                    f"{name} is gated: accept its licence at "
+                    f"{huggingface_hub.constants.ENDPOINT}/{name}, and {token}"
+                )
+            case RepositoryNotFoundError():
+                return DownloadError(
+                    f"{name} is not a folder, and the hub has no such model that you may read; "
+                    "for a private one, set HF_TOKEN"
+                )
+        return DownloadError(
+            f"{name} is not a folder, and it could not be downloaded: {one_line(error)}"
+        )
 
 
 def _reporting_to(phases: Phases) -> Any:
@@ -173,3 +238,8 @@ def _hub_answers(name: str) -> bool:
         status = getattr(getattr(error, "response", None), "status_code", None)
         return status is not None and status < 500 and status != 429
     return True
+
+
+def _absence() -> str:
+    unasked = huggingface_hub.constants.HF_HUB_OFFLINE
+    return "is not asked, since HF_HUB_OFFLINE is set" if unasked else "is out of reach"

@@ -181,7 +181,8 @@ class Doctor:
         if draft := self._draft:
             _verify_package(draft) if draft.package else _dry_run_weights(draft, self._settings)
         later = "" if checkpoint.fetched else "; its weights are fetched at launch, if need be"
-        return f"{checkpoint.family}, in {checkpoint.location}{later}"
+        quantized = f" as {checkpoint.quantized.name}" if checkpoint.quantized else ""
+        return f"{checkpoint.family}{quantized}, in {checkpoint.location}{later}"
 
     def _memory(self) -> str:
         from tailrace.engine.limits import size_text
@@ -191,7 +192,11 @@ class Doctor:
         sizing = Sizing(checkpoint, self._settings, self._vocab, self._compute_device, self._draft)
         stored = checkpoint.fetched and not checkpoint.package
         stored &= self._settings.load_format != "random"
-        memory = sizing.memory(checkpoint.files().dtype if stored else checkpoint.dtype)
+        if stored:
+            files = checkpoint.files()
+            memory = sizing.memory(files.dtype, {checkpoint: files.quantized})
+        else:
+            memory = sizing.memory(checkpoint.dtype)
         limits, _ = sizing.fit(memory)
         return (
             f"weights of {size_text(memory.weights)} and a KV cache of "

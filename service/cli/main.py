@@ -59,7 +59,9 @@ def main() -> None:
 @main.command()
 @launch_flags
 def serve(config: str | None, **flags: object) -> None:
-    """Serve MODEL: a folder, a package or a name on the Hugging Face hub.
+    """Serve MODEL: a folder, a GGUF file, a package or a name on the Hugging Face hub.
+
+    A tag chooses among GGUF files, as in OWNER/REPO:Q4_K_M.
 
     Flags win over TAILRACE_* variables (such as TAILRACE_PORT), and those over --config.
     Sizes default to what fits the machine.
