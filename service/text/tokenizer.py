@@ -98,7 +98,10 @@ class Tokenizer:
 
     def plain_vocabulary(self) -> dict[str, int]:
         """The vocabulary without added tokens, in which models of one family often differ."""
-        return dict(self.backend.get_vocab(with_added_tokens=False))
+        # A GGUF file lists them with the others, and makes one of Qwen's ordinary token "</s>".
+        added = {"</s>", *(t.content for t in self.backend.get_added_tokens_decoder().values())}
+        vocabulary = self.backend.get_vocab(with_added_tokens=False)
+        return {text: token for text, token in vocabulary.items() if text not in added}
 
     def hidden_unless_in(self, texts: Iterable[str]) -> frozenset[int]:
         """The special tokens to leave out of a reply in which `texts` will be looked for."""
