@@ -1,4 +1,4 @@
-"""Runs the workloads on Tailrace, llama.cpp and OpenVINO GenAI, in alternating turns."""
+"""Runs the workloads on Tailrace, llama.cpp, ik_llama.cpp and OpenVINO GenAI, in alternating turns."""
 
 import argparse
 import contextlib
@@ -33,6 +33,9 @@ _OWN_INT8_RATIOS = {
     "granite-3.1-1b-a400m-instruct": {"single": 1.3, "batch": 2.0, "prefill": 3.0},
     "Qwen3.5-0.8B": {"single": 1.3, "batch": 2.0, "prefill": 1.5},
 }
+# For a GGUF file that Tailrace serves too.
+_GGUF_RATIOS = {"single": 1.1, "batch": 1.5, "prefill": 1.2}
+_GGUF_RESIDENT, _GGUF_READY_SECONDS = 1.15, 10  # Of the file's size, and for each GB.
 _READY_SECONDS = 20  # For the default model. Reading a larger one takes longer.
 _OVERHEAD_BYTES = 600 * _MB
 
@@ -45,10 +48,15 @@ def parse_with_turns(parser: argparse.ArgumentParser, default: int) -> argparse.
     return arguments
 
 
+def _is_gguf(model: str) -> bool:
+    return model.endswith(".gguf")
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("--model", default=_MODEL)
-    parser.add_argument("--weights", default="int8", choices=["auto", "int8"])
+    parser.add_argument("--model", default=_MODEL, help="if a GGUF file, the peers get it too")
+    parser.add_argument("--weights", choices=["auto", "int8"], help="int8, or auto for a GGUF file")
+    parser.add_argument("--ik-llama-server", type=Path, help="a native build")
     parser.add_argument("--llama-server", type=Path, help="a native build")
     parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
     parser.add_argument("--gguf", type=Path, help="the same model at the same weight width")
@@ -57,13 +65,19 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--threads", default="2")
     parser.add_argument("--avx2", action="store_true", help="no more; build llama.cpp to match")
     arguments = parse_with_turns(parser, 5)
-    if bool(arguments.llama_server or arguments.openvino_python) != bool(arguments.gguf):
-        parser.error("--gguf goes with --llama-server, --openvino-python or both")
+    arguments.weights = arguments.weights or ("auto" if _is_gguf(arguments.model) else "int8")
+    compared = arguments.llama_server or arguments.ik_llama_server or arguments.openvino_python
+    if compared and _is_gguf(arguments.model):
+        arguments.gguf = arguments.gguf or Path(arguments.model)
+    if bool(compared) != bool(arguments.gguf):
+        parser.error("--gguf goes with --llama-server, --ik-llama-server or --openvino-python")
     return arguments
 
 
 def speed_targets(model: str, weights: str) -> dict[str, float]:
     """The target ratios by workload. The model's name is matched within a repo id or a path."""
+    if _is_gguf(model):
+        return _GGUF_RATIOS
     own = (ratios for name, ratios in _OWN_INT8_RATIOS.items() if name in model)
     return next(own, _RATIOS[weights]) if weights == "int8" else _RATIOS[weights]
 
@@ -128,6 +142,12 @@ def _report_footprint(server: Server, model: str) -> bool:
     )
     ready = f"ready in {server.ready_seconds:.1f} s"
     small = verdict(memory, overhead < _OVERHEAD_BYTES)
+    if _is_gguf(model):
+        size = Path(model).stat().st_size
+        ratio, limit = runtime["weight_bytes"] / size, _GGUF_READY_SECONDS * max(1, size / 10**9)
+        held = f"weights take {ratio:.2f}x the file, limit {_GGUF_RESIDENT}x"
+        small &= verdict(held, ratio <= _GGUF_RESIDENT)
+        return verdict(f"{ready}, limit {limit:.1f}", server.ready_seconds < limit) and small
     if Path(_MODEL).name not in model:
         print(ready)
         return small
@@ -147,13 +167,20 @@ def main() -> int:
         if given.llama_server:
             command = peers.llama_server(given.llama_server, given.gguf, given.threads)
             engines["llama.cpp"] = over_http(stack.enter_context(running(command, "/health")).port)
+        if given.ik_llama_server:
+            fork = peers.ik_llama(given.ik_llama_server, given.gguf, given.threads)
+            engines["ik_llama"] = stack.enter_context(fork)
         if given.openvino_python:
             limited = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if given.avx2 else {}
             peer = peers.openvino(given.openvino_python, given.gguf, given.threads, limited)
             engines["openvino"] = stack.enter_context(peer)
         rates = measure(engines, given.turns, [w for w in WORKLOADS if w.name in given.workloads])
         weights = get(server.port, "/v1/runtime")["weight_bytes"]
-        limits = machine.limits(given.model, weights, given.weights == "int8", WORKLOADS[-1].prompt)
+        if _is_gguf(given.model):
+            limits = {}
+        else:
+            int8 = given.weights == "int8"
+            limits = machine.limits(given.model, weights, int8, WORKLOADS[-1].prompt)
         fast = report_speed(rates, speed_targets(given.model, given.weights), limits)
         return 0 if _report_footprint(server, given.model) and fast else 1
 

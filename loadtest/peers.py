@@ -7,12 +7,32 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from loadtest.workloads import SAMPLING, Engine, Timing
+from loadtest.servers import running
+from loadtest.workloads import SAMPLING, Engine, Timing, over_http
 
 
 def llama_server(program: Path, gguf: Path, threads: str) -> list[str]:
     options = f"-t {threads} -np 16 -c 32768 -fa on --cache-ram 0".split()
     return [str(program), "-m", str(gguf), *options]
+
+
+@contextlib.contextmanager
+def ik_llama(program: Path, gguf: Path, threads: str) -> Iterator[Engine]:
+    """Starts ik_llama.cpp twice. Its slots share one cache, so idle ones slow a single stream."""
+
+    def server(slots: str) -> list[str]:
+        options = f"-t {threads} -fa on -rtr -thp --cache-ram 0 {slots}".split()
+        return [str(program), "-m", str(gguf), *options]
+
+    with (
+        running(server("-np 1 -c 2048"), "/health") as one,
+        running(server("-np 16 -c 4608"), "/health") as many,
+    ):
+
+        def run(prompts: list[list[int]], output: int) -> list[Timing]:
+            return over_http((many if len(prompts) > 1 else one).port)(prompts, output)
+
+        yield run
 
 
 @contextlib.contextmanager
