@@ -30,6 +30,17 @@ class Codebook:
     fp8: bool = False  # A code is a float8_e4m3fn.
 
     @property
+    def depth(self) -> int:
+        """How far below 0 its lowest integer is."""
+        return -min(self.table) if self.table else self.zero
+
+    @property
+    def largest(self) -> int:
+        """The largest magnitude among its integers. FP8 has none."""
+        highest = max(self.table) if self.table else (1 << self.bits) - 1 - self.zero
+        return 0 if self.fp8 else max(self.depth, highest)
+
+    @property
     def values(self) -> Tensor:
         """[2**bits] float32"""
         codes = torch.arange(1 << self.bits)

@@ -1,4 +1,4 @@
-"""Runs the workloads on Tailrace, llama.cpp, ik_llama.cpp and OpenVINO GenAI, in alternating turns."""
+"""Runs the workloads on Tailrace and its peers, in alternating turns."""
 
 import argparse
 import contextlib

@@ -18,14 +18,12 @@ def describe(native: Any, weight: Quantized) -> Any:
     book = weight.codebook
     if (book.fp8 or book.unit != 1) and weight.offsets:
         raise ValueError("float codes can't have offsets")
-    if book.bits not in (2, 3, 4, 5, 6, 8) or (
-        book.bits == 8 and not book.fp8 and book.zero != 128
-    ):
+    if book.bits not in (2, 3, 4, 5, 6, 8) or book.largest > 128:
         raise ValueError(f"{book} can't be packed")
-    table = [value + 128 for value in book.table or [0] * 16]
-    columns, ordered = weight.codes.shape[1], weight.order is not None
+    table = [value + book.depth for value in book.table] if book.table else [0] * 16
     described = native.Quantization(
-        book.bits, book.zero, book.fp8, bool(book.table), book.unit, columns, ordered, table
+        *(book.bits, book.depth, book.largest, book.fp8, bool(book.table), book.unit),
+        *(weight.codes.shape[1], weight.order is not None, table),
     )
     for index, factor in _factors(weight):
         number = native.Number[factor.encoding or str(factor.values.dtype).removeprefix("torch.")]

@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
+from tailrace.kernels.quantized import Quantized
+
 GROUP = 32
 
 
@@ -31,11 +33,14 @@ def round_groups(groups: Tensor, *, activations: bool) -> Tensor:
     return (groups / scales[..., None]).round() * scales[..., None]
 
 
-def round_subgroups(x: Tensor) -> Tensor:
-    """Rounds activations as they are for a checkpoint's integer codes: see quantized_inputs.h."""
-    padded = torch.nn.functional.pad(x, (0, -x.shape[1] % 16))
-    subgroups = padded.view(len(x), -1, 4, 2, 2)  # [rows, subgroups, quad, half, byte]
-    largest = subgroups.abs().amax((2, 3, 4)).maximum(subgroups.sum(4).abs().amax((2, 3)))
-    scales = (largest / 127).maximum(subgroups.abs().sum((2, 4)).amax(2) / 250.5).clamp_min(1e-18)
+def round_inputs(x: Tensor, weight: Quantized) -> Tensor:
+    """Rounds the activations for a checkpoint's integer codes, as quantized_inputs.h explains."""
+    book, finest = weight.codebook, min(f.packed_group for f in (*weight.scales, *weight.offsets))
+    size = 32 if book.bits in (4, 5) and book.largest < 32 <= finest else 16
+    padded = torch.nn.functional.pad(x, (0, -x.shape[1] % size))
+    groups = padded.view(len(x), -1, size // 4, 2, 2)  # [rows, groups, quad, half, byte]
+    pairs = groups.sum(4).abs().amax((2, 3)) / (32767 // min(255, book.largest + book.depth) - 1)
+    halves = groups.abs().sum((2, 4)).amax(2) / (32767 // book.largest - size / 4 - 0.5)
+    scales = (groups.abs().amax((2, 3, 4)) / 127).maximum(pairs).maximum(halves).clamp_min(1e-18)
     scales = scales[..., None, None, None]
-    return ((subgroups / scales).round() * scales).flatten(1)[:, : x.shape[1]]
+    return ((groups / scales).round() * scales).flatten(1)[:, : x.shape[1]]

@@ -7,13 +7,13 @@ import torch
 
 from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.interface import ExpertShape
-from tailrace.kernels.quantized import FP8, INT8, Factor, Quantized
+from tailrace.kernels.quantized import FP4, FP8, INT8, Codebook, Factor, Quantized
 from tailrace.kernels.reference.backend import ReferenceKernels
-from tailrace.kernels.reference.int8 import round_subgroups
+from tailrace.kernels.reference.int8 import round_inputs
 from tailrace.kernels.weights import Mixed, concatenate, decode
 from tests.support.batches import randn, same_bits
 from tests.support.products import relative_error
-from tests.support.quantized import layouts, quantized
+from tests.support.quantized import UNEVEN, layouts, quantized
 
 
 def multiplier(kernels, weight, bias=None, int8=False):
@@ -67,7 +67,7 @@ def test_products_match_the_decoded_weights(kernels, layout, outputs, inputs):
         if weight.codebook.fp8:
             assert relative_error(ours(x), theirs(x)) < 2e-6
         else:  # A value on a rounding boundary may land on either side.
-            assert relative_error(ours(x), theirs(round_subgroups(x))) < 1e-3
+            assert relative_error(ours(x), theirs(round_inputs(x, weight))) < 1e-3
 
 
 @layouts
@@ -87,14 +87,15 @@ def test_columns_in_any_order_multiply_their_own_inputs(kernels, layout):
     assert relative_error(multiplier(kernels, weight)(x), x @ weight.decode().T) < 0.01
 
 
-def test_sixteen_bit_sums_never_overflow(kernels):
+@pytest.mark.parametrize("book", [INT8, UNEVEN, Codebook(6), Codebook(5), Codebook(5, 16), FP4])
+def test_sixteen_bit_sums_never_overflow(kernels, book):
     """They are largest where extreme codes line up with the inputs' signs."""
-    patterns = [torch.ones(32, 32).tril(), torch.eye(32), randn(64, 32).sign(), randn(64, 32)]
+    patterns = [torch.ones(32, 32).tril(), torch.eye(32), randn(32, 32).sign(), randn(32, 32)]
     x = torch.cat([*patterns, *(-rows for rows in patterns)])
-    weight = Quantized((x > 0).byte() * 255, INT8, (Factor(torch.ones(len(x), 1), 32),))
-    for inputs in x.split(192):
-        error = multiplier(kernels, weight)(inputs) - inputs @ weight.decode().T
-        assert (error.abs() / inputs.abs().sum(1, keepdim=True)).max() < 4
+    codes = torch.where(x > 0, book.values.argmax(), book.values.argmin()).byte()
+    weight = Quantized(codes, book, (Factor(torch.ones(len(x), 1), 32),))
+    error = multiplier(kernels, weight)(x) - x @ weight.decode().T
+    assert (error.abs() / x.abs().sum(1, keepdim=True)).max() < book.largest / 32
 
 
 def test_zeros_stay_zero_and_nan_is_passed_on(kernels):

@@ -142,9 +142,10 @@ void define(nb::module_& module) {
 
   nb::class_<Quantization>(module, "Quantization")
       .def("__init__",
-           [](Quantization* self, int bits, int zero, bool fp8, bool tabled, float unit,
-              int columns, bool ordered, std::array<uint8_t, 16> table) {
-             new (self) Quantization{bits, zero, fp8, tabled, unit, columns, ordered, table};
+           [](Quantization* self, int bits, int zero, int largest, bool fp8, bool tabled,
+              float unit, int columns, bool ordered, std::array<uint8_t, 16> table) {
+             new (self)
+                 Quantization{bits, zero, largest, fp8, tabled, unit, columns, ordered, table};
            })
       .def("set_factor", &Quantization::set_factor);
 

@@ -48,11 +48,9 @@ inline void multiply_rows(Outputs out, const float* x, int64_t stride, Staging s
     const Inputs inputs{x, stride, matrix.staged() ? staged.data : nullptr};
     return multiply_panel(out, inputs.from(first, matrix.k), rows, matrix, panel);
   }
-  const int64_t size = input_chunk_bytes(matrix.quantization);
-  const char* from = staged.data + first * size;
-  if (matrix.quantization.fp8)
-    multiply_chunks(out, from, staged.capacity * size, rows, matrix, panel, fp8_chunk);
-  else multiply_chunks(out, from, staged.capacity * size, rows, matrix, panel, integer_chunk);
+  const auto multiply = matrix.quantization.fp8 ? multiply_chunks<kPanelVectors, FloatChunk>
+                                                : multiply_chunks<2, RoundedChunk>;
+  multiply(out, staged.data, staged.capacity, first, rows, matrix, panel);
 }
 
 // Reads embeddings from the packed form, so that a tied output head is stored once.

@@ -1,9 +1,9 @@
 // The int8 product's primitives for each kernel set. They work on quads, four bytes to a lane.
 //
-// A sum starts at `quad_bias`, which cancels the +128 that makes the weights unsigned; `quad_dot`
-// adds a quad of weights times a quad of activations; `quad_total` multiplies by the weights'
-// scale, and `quad_sum` does not. Without VNNI a lane holds two 16-bit sums, one for bytes 0-1 and
-// one for bytes 2-3, and quantize.h keeps both in range.
+// A sum starts at `quad_bias`, which cancels the `zero` that is added to make the weights unsigned;
+// `quad_dot` adds a quad of weights times a quad of activations; `quad_total` multiplies by the
+// weights' scale, and `quad_sum` does not. Without VNNI a lane holds two 16-bit sums, one for bytes
+// 0-1 and one for bytes 2-3, and quantize.h keeps both in range.
 #pragma once
 
 #include "simd.h"
@@ -13,7 +13,9 @@ namespace TAILRACE_SET {
 #if defined(TAILRACE_AVX512)
 
 using QuadScale = f32v;
-ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum) { return (low_sum + high_sum) * -128; }
+ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum, int zero = 128) {
+  return (low_sum + high_sum) * -zero;
+}
 ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
   return (i32v)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
 }
@@ -26,8 +28,8 @@ ALWAYS_INLINE f32v quad_sum(i32v sum) { return to_float(sum); }
 #else
 
 using QuadScale = i32v;
-ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum) {
-  return (i32v)(((u32v)(low_sum * -128) & 0xffff) | (u32v)(high_sum * -128) << 16);
+ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum, int zero = 128) {
+  return (i32v)(((u32v)(low_sum * -zero) & 0xffff) | (u32v)(high_sum * -zero) << 16);
 }
 
 #if defined(TAILRACE_AVX512BW)

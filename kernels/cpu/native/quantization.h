@@ -38,12 +38,13 @@ struct Factor {
 };
 
 struct Quantization {
-  int bits = 0, zero = 0;
+  int bits = 0;
+  int zero = 0, largest = 0;  // A level is a code's value plus `zero`; no value is beyond ±largest.
   bool fp8 = false, tabled = false;
   float unit = 1;
   int columns = 0;       // Stored ones, which are the inputs unless it is `ordered`.
   bool ordered = false;  // The matrix's memory ends with the input of each column, or -1.
-  std::array<uint8_t, 16> table = {};  // With 128 added.
+  std::array<uint8_t, 16> table = {};  // Each code's level.
   std::array<Factor, 4> factors = {};  // Two for the scale, then two for the offset.
   int codes_at = 0;
 
@@ -54,6 +55,11 @@ struct Quantization {
   int chunk_bytes() const { return codes_at + kChunkBlocks * block_bytes(); }
   int64_t panel_bytes() const { return chunks() * codes_at + int64_t{blocks()} * block_bytes(); }
   bool has_offsets() const { return factors[2].type != Number::none; }
+  // Whether a block's products can be summed as integers, rather than each subgroup's.
+  bool sums_blocks() const {
+    return (bits == 4 || bits == 5) && largest < 32 && factors[0].shift &&
+           (!has_offsets() || factors[2].shift);
+  }
 
   void set_factor(int index, Number type, int group, bool divides) {
     factors.at(index) = {type, std::countr_zero<unsigned>(group / kSubgroup), divides};
@@ -82,18 +88,17 @@ ALWAYS_INLINE void with_code_bits(int bits, F&& f) {
   else f.template operator()<8>();
 }
 
-// Reads a chunk's integer codes as quads of unsigned bytes: each code's value, plus 128.
+// Reads a chunk's integer codes as quads of levels, which are unsigned bytes.
 template <int Bits, bool Tabled = false>
 struct IntegerCodes {
-  static constexpr int kWordBytes = 2 * sizeof(u32v);
+  static constexpr int kBits = Bits, kWordBytes = 2 * sizeof(u32v);
   const char* block;
-  u8v levels;  // The table, or else what to add to each code.
+  u8v table = {};
 
-  ALWAYS_INLINE IntegerCodes(const char* codes, const Quantization& format)
-      : block(codes), levels(u8v{} + static_cast<uint8_t>(128 - format.zero)) {
+  ALWAYS_INLINE IntegerCodes(const char* codes, const Quantization& format) : block(codes) {
     if constexpr (Tabled) {
       UNROLLED_FOR (int i = 0; i < kLanes; ++i)
-        store(reinterpret_cast<char*>(&levels) + 4 * i, load<uint32_t>(&format.table[i % 4 * 4]));
+        store(reinterpret_cast<char*>(&table) + 4 * i, load<uint32_t>(&format.table[i % 4 * 4]));
     }
   }
 
@@ -106,7 +111,7 @@ struct IntegerCodes {
       const uint32_t mask = ((1u << plane) - 1) * 0x01010101 << below;
       code |= (from >= below ? all >> (from - below) : all << (below - from)) & mask;
     });
-    return (i32v)(Tabled ? look_up(levels, (u8v)code) : (u8v)code + levels);
+    return Tabled ? (i32v)look_up(table, (u8v)code) : (i32v)code;
   }
 
   ALWAYS_INLINE void next_block() { block += Bits * kWordBytes; }
@@ -124,21 +129,15 @@ constexpr float kFp8Unit = 256;
 
 // Vector `v` of the FP8 codes of a chunk's input `k`, divided by kFp8Unit.
 ALWAYS_INLINE f32v fp8_codes(const char* codes, int k, int v) {
-  typedef int16_t signed_halves __attribute__((vector_size(sizeof(halves))));
-  const halves pairs = load<halves>(codes + 2 * (k / 2 * kPanel + v * kLanes));
-  const halves bits = (halves)((signed_halves)(k % 2 ? pairs : pairs << 8) >> 1) & 0xbf80;
-  return widen(reinterpret_cast<const f16*>(&bits));
+  const u16v pairs = load<u16v>(codes + 2 * (k / 2 * kPanel + v / 2 * 2 * kLanes));
+  const u16v bits = (u16v)((i16v)(k % 2 ? pairs : pairs << 8) >> 1) & 0xbf80;
+  return widen(reinterpret_cast<const f16*>(&bits) + v % 2 * kLanes);
 }
 
-// Calls put(i, floats) for each vector of a factor's values in a chunk. `i` counts values.
-template <class Put>
-ALWAYS_INLINE void read_factor(const char* chunk, const Factor& factor, int width, const Put& put) {
-  const auto each = [&]<class T>(T, const auto& to_floats) __attribute__((always_inline)) {
-    const T* from = reinterpret_cast<const T*>(chunk + factor.at);
-    for (int i = 0, count = factor.groups() * width; i < count; i += 2 * kLanes)
-      put(i, to_floats(from + i)), put(i + kLanes, to_floats(from + i + kLanes));
-  };
-  switch (factor.type) {
+// Calls each(T(), to_floats), where to_floats reads a vector of such numbers from a pointer to T.
+template <class Each>
+ALWAYS_INLINE void with_number(Number type, const Each& each) {
+  switch (type) {
     case Number::int8:
       return each(uint8_t{}, [](auto at) { return to_float((extend(at) ^ 128) - 128); });
     case Number::uint8:
@@ -163,31 +162,41 @@ ALWAYS_INLINE void read_factor(const char* chunk, const Factor& factor, int widt
   }
 }
 
-// A chunk's scales, or its offsets, as floats: [groups][panel width].
+// A chunk's scales, or its offsets, as floats.
+template <int Width>
 struct Multipliers {
-  alignas(64) float values[kChunkSubgroups * kPanel];
+  alignas(64) float values[kChunkSubgroups][Width];
   int shift;
 
-  template <int Width>
-  void read(const char* chunk, const Factor* pair) {
-    const Factor &first = pair[0], &second = pair[1];
+  __attribute__((noinline)) void read(const char* chunk, const Factor* pair) {
+    constexpr int V = Width / kLanes;
+    const Factor first = pair[0], second = pair[1];
+    const bool paired = second.type != Number::none;
+    const int outer = paired ? second.groups() : 1;
+    const int inner = paired ? 1 << (second.shift - first.shift) : first.groups();
     shift = first.shift;
-    if (second.type == Number::none)
-      return read_factor(chunk, first, Width, [&](int i, f32v v) { store(values + i, v); });
-    alignas(64) float coarse[kChunkSubgroups * Width];
-    read_factor(chunk, second, Width, [&](int i, f32v v) { store(coarse + i, v); });
-    const auto other = [&, each = second.shift - shift](unsigned i) {
-      return load(coarse + (i / Width >> each) * Width + i % Width);
-    };
-    if (second.divides)
-      read_factor(chunk, first, Width, [&](int i, f32v v) { store(values + i, v / other(i)); });
-    else read_factor(chunk, first, Width, [&](int i, f32v v) { store(values + i, v * other(i)); });
+    float* to = values[0];
+    for (int group = 0; group < outer; ++group) {
+      f32v coarse[V];
+      UNROLLED_FOR (int v = 0; v < V; ++v) coarse[v] = splat(1.f);
+      if (paired)
+        with_number(second.type, [&]<class T>(T, auto to_floats) __attribute__((always_inline)) {
+          const T* from = reinterpret_cast<const T*>(chunk + second.at) + group * Width;
+          UNROLLED_FOR (int v = 0; v < V; ++v) coarse[v] = to_floats(from + v * kLanes);
+        });
+      with_number(first.type, [&]<class T>(T, auto to_floats) __attribute__((always_inline)) {
+        const T* from = reinterpret_cast<const T*>(chunk + first.at) + group * inner * Width;
+        for (int g = 0; g < inner; ++g, from += Width, to += Width) {
+          UNROLLED_FOR (int v = 0; v < V; ++v) {
+            const f32v fine = to_floats(from + v * kLanes);
+            store(to + v * kLanes, second.divides ? fine / coarse[v] : fine * coarse[v]);
+          }
+        }
+      });
+    }
   }
 
-  template <int Width>
-  ALWAYS_INLINE const float* of_subgroup(int subgroup) const {
-    return values + (subgroup >> shift) * Width;
-  }
+  ALWAYS_INLINE const float* of_subgroup(int subgroup) const { return values[subgroup >> shift]; }
 };
 
 }  // namespace TAILRACE_SET

@@ -87,17 +87,17 @@ void decode_row(const Matrix& matrix, int output, float* out) {
         for (int k = 0; k < count; k += 4) {
           const uint32_t quad = source.quad(k % kGroup / 4, v)[lane % kLanes];
           for (int i = 0; i < 4; ++i)
-            codes[k + i] = (static_cast<float>(quad >> 8 * i & 0xff) - 128) * format.unit;
+            codes[k + i] = (static_cast<float>(quad >> 8 * i & 0xff) - format.zero) * format.unit;
           if ((k + 4) % kGroup == 0) source.next_block();
         }
       });
     }
-    Multipliers scales, offsets;
-    scales.read<Width>(chunk, &format.factors[0]);
-    if (format.has_offsets()) offsets.read<Width>(chunk, &format.factors[2]);
+    Multipliers<Width> scales, offsets;
+    scales.read(chunk, &format.factors[0]);
+    if (format.has_offsets()) offsets.read(chunk, &format.factors[2]);
     for (int k = 0; k < count; ++k) {
-      float weight = codes[k] * scales.of_subgroup<Width>(k / kSubgroup)[lane];
-      if (format.has_offsets()) weight -= offsets.of_subgroup<Width>(k / kSubgroup)[lane];
+      float weight = codes[k] * scales.of_subgroup(k / kSubgroup)[lane];
+      if (format.has_offsets()) weight -= offsets.of_subgroup(k / kSubgroup)[lane];
       if (const int input = order ? order[first + k] : first + k; input >= 0) out[input] = weight;
     }
   }

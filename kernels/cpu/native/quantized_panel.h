@@ -12,14 +12,29 @@ namespace TAILRACE_SET {
 
 constexpr int kStreamedRows = 2;
 
-// Prefetches the weights that follow a chunk, spread over all the steps that work on the chunk.
+// A panel and the rows of staged inputs that it multiplies, as one chunk after another.
+template <class Input>
+struct Chunks {
+  const Quantization& format;
+  const char* weights;
+  const Input* x;
+  int64_t x_stride;  // From one chunk to the next.
+  int left = format.blocks();
+
+  int blocks() const { return std::min(left, kChunkBlocks); }
+  const char* codes() const { return weights + format.codes_at; }
+  void next() { weights += format.chunk_bytes(), x += x_stride, left -= kChunkBlocks; }
+};
+
+// Prefetches `distance` bytes ahead of a panel, a little at each of the `steps` on a whole chunk.
 struct ChunkAhead {
-  const char* next;
-  int stride;
+  int distance, stride;
+  const char* next = nullptr;
 
-  ChunkAhead(const char* chunk, int bytes, int steps, bool streamed)
-      : next(chunk + (streamed ? kStreamAhead : bytes)), stride(ceil_div(bytes, steps)) {}
+  ChunkAhead(const Quantization& format, int distance, int steps)
+      : distance(distance), stride(ceil_div(format.chunk_bytes(), steps)) {}
 
+  void begin(const char* chunk) { next = chunk + distance; }
   ALWAYS_INLINE void step() {
     for (int at = 0; at < stride; at += kCacheLine) __builtin_prefetch(next + at, 0, 2);
     next += stride;
@@ -27,11 +42,19 @@ struct ChunkAhead {
 };
 
 struct ChunkFactors {
-  Multipliers scales, offsets;
-  int blocks, offset_groups;
+  Multipliers<kInt8Panel> scales, offsets;
+  int blocks, offset_groups = 0;
+
+  ALWAYS_INLINE explicit ChunkFactors(const Chunks<RoundedChunk>& at) : blocks(at.blocks()) {
+    scales.read(at.weights, &at.format.factors[0]);
+    if (!at.format.has_offsets()) return;
+    offsets.read(at.weights, &at.format.factors[2]);
+    offset_groups = ((2 * blocks - 1) >> offsets.shift) + 1;
+  }
 };
 
-template <int R, class Codes>
+// Adds a chunk's products to `out`. Groups of `Size` inputs are summed as integers.
+template <int R, int Size, class Codes>
 __attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* x, Codes codes,
                                             const ChunkFactors& chunk, ChunkAhead& later) {
   ChunkAhead ahead = later;
@@ -39,18 +62,18 @@ __attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* 
   UNROLLED_FOR (int r = 0; r < R; ++r) totals[r][0] = out[r][0], totals[r][1] = out[r][1];
   for (int block = 0; block < chunk.blocks; ++block, codes.next_block()) {
     ahead.step();
-    UNROLLED_FOR (int half = 0; half < 2; ++half) {
-      const int subgroup = 2 * block + half;
+    UNROLLED_FOR (int first = 0; first < kQuads; first += Size / 4) {
+      const int subgroup = 2 * block + first / 4;
       i32v sums[R][2];
       UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[subgroup]);
-      UNROLLED_FOR (int q = 0; q < 4; ++q) {
-        const i32v w[2] = {codes.quad(4 * half + q, 0), codes.quad(4 * half + q, 1)};
+      UNROLLED_FOR (int q = first; q < first + Size / 4; ++q) {
+        const i32v w[2] = {codes.quad(q, 0), codes.quad(q, 1)};
         UNROLLED_FOR (int r = 0; r < R; ++r) {
-          const i32v quad = splat(x[r].quads[4 * subgroup + q]);
+          const i32v quad = splat(x[r].quads[kQuads * block + q]);
           UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
         }
       }
-      const float* scales = chunk.scales.of_subgroup<kInt8Panel>(subgroup);
+      const float* scales = chunk.scales.of_subgroup(subgroup);
       UNROLLED_FOR (int r = 0; r < R; ++r) {
         const f32v scale = splat(x[r].scales[subgroup]);
         UNROLLED_FOR (int v = 0; v < 2; ++v)
@@ -59,62 +82,70 @@ __attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* 
     }
   }
   for (int g = 0; g < chunk.offset_groups; ++g) {
-    const float* offsets = chunk.offsets.values + g * kInt8Panel;
+    const float* offsets = chunk.offsets.values[g];
     UNROLLED_FOR (int r = 0; r < R; ++r) {
       UNROLLED_FOR (int v = 0; v < 2; ++v)
         totals[r][v] = fma(-load(offsets + v * kLanes), splat(x[r].sums[g]), totals[r][v]);
     }
   }
   UNROLLED_FOR (int r = 0; r < R; ++r) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
-  later = ahead;
+  later.next = ahead.next;
 }
 
-inline void integer_chunk(f32v (*totals)[2], const RoundedChunk* x, int rows, const char* chunk,
-                          int blocks, const Quantization& format) {
-  ChunkFactors factors;
-  factors.blocks = blocks, factors.offset_groups = 0;
-  factors.scales.read<kInt8Panel>(chunk, &format.factors[0]);
-  if (format.has_offsets()) {
-    factors.offsets.read<kInt8Panel>(chunk, &format.factors[2]);
-    factors.offset_groups = ceil_div(2 * blocks, 1 << factors.offsets.shift);
-  }
-  const char* codes = chunk + format.codes_at;
+template <int Size, class Codes>
+void integer_panel(f32v (*totals)[2], Chunks<RoundedChunk> at, int rows, Codes codes) {
   const int passes = ceil_div(rows, kQuantizedRows);
-  const bool unpacks = format.bits < 8 && rows > kStreamedRows;
-  ChunkAhead ahead(chunk, format.codes_at + blocks * format.block_bytes(), passes * blocks,
-                   passes == 1 && !unpacks);
+  const bool unpacks = Codes::kBits < 8 && rows > kStreamedRows;
+  const int distance = passes == 1 && !unpacks ? kStreamAhead : at.format.chunk_bytes();
+  ChunkAhead ahead(at.format, distance, passes * kChunkBlocks);
   i32v unpacked[kChunkBlocks][kQuads][2];
-  if (format.bits < 8) {
-    with_integer_codes(codes, format, [&](auto source) {
-      if (!unpacks)
-        return with_rows<kStreamedRows>(
-            rows, [&]<int R>() { integer_tile<R>(totals, x, source, factors, ahead); });
-      for (int block = 0; block < blocks; ++block, source.next_block()) {
-        UNROLLED_FOR (int i = 0; i < 2 * kQuads; ++i)
-          unpacked[block][i / 2][i % 2] = source.quad(i / 2, i % 2);
+  IntegerCodes<8> bytes(nullptr, at.format);
+  for (; at.left > 0; at.next()) {
+    const ChunkFactors factors(at);
+    ahead.begin(at.weights);
+    bytes.block = codes.block = at.codes();
+    if constexpr (Codes::kBits < 8) {
+      if (!unpacks) {
+        with_rows<kStreamedRows>(
+            rows, [&]<int R>() { integer_tile<R, Size>(totals, at.x, codes, factors, ahead); });
+        continue;
       }
-    });
-    if (!unpacks) return;
-    codes = reinterpret_cast<const char*>(unpacked);
+      for (int block = 0; block < factors.blocks; ++block, codes.next_block()) {
+        UNROLLED_FOR (int i = 0; i < 2 * kQuads; ++i)
+          unpacked[block][i / 2][i % 2] = codes.quad(i / 2, i % 2);
+      }
+      bytes.block = reinterpret_cast<const char*>(unpacked);
+    }
+    for (int row = 0; row < rows; row += kQuantizedRows)
+      with_rows<kQuantizedRows>(rows - row, [&]<int R>() {
+        integer_tile<R, Size>(totals + row, at.x + row, bytes, factors, ahead);
+      });
   }
-  const IntegerCodes<8> bytes(codes, format);
-  for (int row = 0; row < rows; row += kQuantizedRows)
-    with_rows<kQuantizedRows>(rows - row, [&]<int R>() {
-      integer_tile<R>(totals + row, x + row, bytes, factors, ahead);
-    });
+}
+
+inline void add_panel(f32v (*totals)[2], Chunks<RoundedChunk> at, int rows) {
+  with_integer_codes(nullptr, at.format, [&]<class Codes>(Codes codes) {
+    if constexpr (Codes::kBits == 4 || Codes::kBits == 5) {
+      if (at.format.sums_blocks()) return integer_panel<kGroup>(totals, at, rows, codes);
+    }
+    integer_panel<kSubgroup>(totals, at, rows, codes);
+  });
 }
 
 constexpr int kPanelVectors = kPanel / kLanes;
 
 // Calls use(k, v, weights) for each of a chunk's FP8 weights, in order of k.
 template <class Use>
-ALWAYS_INLINE void for_each_fp8(const char* codes, int blocks, const Multipliers& scales,
-                                ChunkAhead& ahead, const Use& use) {
-  for (int subgroup = 0; subgroup < 2 * blocks; ++subgroup) {
+ALWAYS_INLINE void for_each_fp8(const Chunks<FloatChunk>& at, ChunkAhead ahead, const Use& use) {
+  Multipliers<kPanel> scales;
+  scales.read(at.weights, &at.format.factors[0]);
+  const char* codes = at.codes();
+  ahead.begin(at.weights);
+  for (int subgroup = 0, count = 2 * at.blocks(); subgroup < count; ++subgroup) {
     ahead.step();
     f32v scale[kPanelVectors];
     UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v)
-      scale[v] = load(scales.of_subgroup<kPanel>(subgroup) + v * kLanes) * kFp8Unit;
+      scale[v] = load(scales.of_subgroup(subgroup) + v * kLanes) * kFp8Unit;
     for (int k = subgroup * kSubgroup; k < (subgroup + 1) * kSubgroup; k += 2) {
       UNROLLED_FOR (int i = 0; i < 2 * kPanelVectors; ++i) {
         const int odd = i / kPanelVectors, v = i % kPanelVectors;
@@ -136,51 +167,41 @@ __attribute__((noinline)) void fp8_tile(f32v (*totals)[kPanelVectors], const Flo
   }
 }
 
-inline void fp8_chunk(f32v (*totals)[kPanelVectors], const FloatChunk* x, int rows,
-                      const char* chunk, int blocks, const Quantization& format) {
-  Multipliers scales;
-  scales.read<kPanel>(chunk, &format.factors[0]);
-  const char* codes = chunk + format.codes_at;
-  const int bytes = format.codes_at + blocks * format.block_bytes(), depth = blocks * kGroup;
-  if (rows <= kStreamedRows) {
-    ChunkAhead ahead(chunk, bytes, 2 * blocks, true);
+inline void add_panel(f32v (*totals)[kPanelVectors], Chunks<FloatChunk> at, int rows) {
+  ChunkAhead ahead(at.format, kStreamAhead, kChunkSubgroups);
+  if (rows <= kStreamedRows)
     return with_rows<kStreamedRows>(rows, [&]<int R>() {
-      f32v sums[R][kPanelVectors];
-      std::memcpy(sums, totals, sizeof sums);
-      for_each_fp8(codes, blocks, scales, ahead, [&](int k, int v, f32v weights) {
-        UNROLLED_FOR (int r = 0; r < R; ++r)
-          sums[r][v] = fma(splat(x[r].values[k]), weights, sums[r][v]);
-      });
-      std::memcpy(totals, sums, sizeof sums);
+      f32v sums[R][kPanelVectors] = {};
+      for (; at.left > 0; at.next())
+        for_each_fp8(at, ahead, [&](int k, int v, f32v weights) __attribute__((always_inline)) {
+          UNROLLED_FOR (int r = 0; r < R; ++r)
+            sums[r][v] = fma(splat(at.x[r].values[k]), weights, sums[r][v]);
+        });
+      UNROLLED_FOR (int i = 0; i < R * kPanelVectors; ++i)
+        totals[i / kPanelVectors][i % kPanelVectors] = sums[i / kPanelVectors][i % kPanelVectors];
     });
-  }
   alignas(64) float unpacked[kChunk][kPanel];
-  ChunkAhead none(chunk, 0, 1, false);
-  for_each_fp8(codes, blocks, scales, none,
-               [&](int k, int v, f32v weights) { store(unpacked[k] + v * kLanes, weights); });
-  const int stride = ceil_div(bytes, depth * ceil_div(rows, kFloatRows));
-  const char* next = chunk + bytes;
-  for (int row = 0; row < rows; row += kFloatRows, next += stride * depth)
-    with_rows<kFloatRows>(rows - row, [&]<int R>() {
-      fp8_tile<R>(totals + row, x + row, unpacked[0], depth, {next, stride});
-    });
+  const int bytes = at.format.chunk_bytes();
+  const int stride = ceil_div(bytes, kChunk * ceil_div(rows, kFloatRows));
+  for (ahead.stride = 0; at.left > 0; at.next()) {  // The tiles prefetch instead.
+    for_each_fp8(at, ahead, [&](int k, int v, f32v w) { store(unpacked[k] + v * kLanes, w); });
+    const char* next = at.weights + bytes;
+    for (int row = 0; row < rows; row += kFloatRows, next += stride * kChunk)
+      with_rows<kFloatRows>(rows - row, [&]<int R>() {
+        fp8_tile<R>(totals + row, at.x + row, unpacked[0], at.blocks() * kGroup, {next, stride});
+      });
+  }
 }
 
-// `x` has at most kBlockRows rows of each chunk, and its chunks are `stride` bytes apart.
-template <int V, class Chunk>
-void multiply_chunks(Outputs out, const char* x, int64_t stride, int rows, const Matrix& matrix,
-                     int panel,
-                     void (*add)(f32v (*)[V], const Chunk*, int, const char*, int,
-                                 const Quantization&)) {
+// The inputs are `rows`, at most kBlockRows, of the `capacity` that were staged, from `first` on.
+template <int V, class Input>
+void multiply_chunks(Outputs out, const char* staged, int capacity, int first, int rows,
+                     const Matrix& matrix, int panel) {
   const Quantization& format = matrix.quantization;
+  const Input* x = reinterpret_cast<const Input*>(staged) + first;
   f32v totals[kBlockRows][V];
-  std::fill_n(totals[0], rows * V, f32v{});
-  const char* chunk = matrix.panel<char>(panel);
-  for (int left = format.blocks(); left > 0; left -= kChunkBlocks) {
-    add(totals, reinterpret_cast<const Chunk*>(x), rows, chunk, std::min(left, kChunkBlocks),
-        format);
-    chunk += format.chunk_bytes(), x += stride;
-  }
+  std::memset(totals, 0, rows * sizeof totals[0]);
+  add_panel(totals, Chunks<Input>{format, matrix.panel<char>(panel), x, capacity}, rows);
   UNROLLED_FOR (int v = 0; v < V; ++v) {
     const f32v bias = load(matrix.bias() + (panel * V + v) * kLanes);
     for (int r = 0; r < rows; ++r)
