@@ -80,7 +80,11 @@ def measure(
     if len(text := read_text(path, MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
         raise StartupError(f"{path} has over {MAX_CHARACTERS:,} characters; take a part of it")
     (reference, tokenizer), (candidate, other) = map(_open, names)
-    if tokenizer.backend.get_vocab() != other.backend.get_vocab():
+    if reference.gguf or candidate.gguf:  # Conversion renames or drops some added tokens.
+        alike = tokenizer.plain_vocabulary() == other.plain_vocabulary()
+    else:
+        alike = tokenizer.backend.get_vocab() == other.backend.get_vocab()
+    if not alike:
         raise StartupError(f"{names[1]} has another tokenizer than {names[0]}")
     if context > (most := min(reference.spec.context, candidate.spec.context)):
         raise StartupError(f"--context {context} is above the models' {most}")

@@ -12,7 +12,8 @@ REVISION = "a" * 40
 
 
 def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 @contextlib.contextmanager
@@ -44,8 +45,8 @@ def hub_of(name, files, tags=None, gated=False):
                 return self.answer(200, json.dumps(described).encode(), headers)
             if gated:
                 return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-            fetched.extend([rest[-1]] * (self.command == "GET"))
-            return self.answer(200, own[rest[-1]], headers | {"ETag": f'"{_hash(own[rest[-1]])}"'})
+            fetched.extend([file := "/".join(rest[1:])] * (self.command == "GET"))
+            return self.answer(200, own[file], headers | {"ETag": f'"{_hash(own[file])}"'})
 
         do_HEAD = do_GET
 

@@ -5,6 +5,7 @@ them. Unpacking is much of a model's start-up time, so bits are moved in 64-bit 
 worth at a time.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +21,8 @@ Array = NDArray[Any]
 _Factors = tuple[tuple[Array, ...], tuple[Array, ...]]  # The scale's and the offset's, by block.
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_EACH_BYTE = 0x0101010101010101
 _WEIGHTS_AT_ONCE = 1 << 18
-_IQ4 = Codebook(
-    4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-)  # fmt: skip
+_IQ4 = Codebook(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,18 +42,23 @@ class _Bits:
         packed = _field(blocks, self.field)
         if self.count == self.run == 1:
             return np.unpackbits(packed, bitorder="little") * np.uint8(1 << shift)
-        words = packed if packed.size % 8 else packed.view(np.uint64)
-        mask = (((1 << self.count) - 1) << shift) * (_EACH_BYTE if words.itemsize == 8 else 1)
-        runs = np.empty((packed.size // self.run, 8 // self.count), f"V{self.run}")
-        moved = np.empty_like(words)
-        for index in range(runs.shape[1]):
-            if (down := index * self.count - shift) > 0:
-                np.right_shift(words, down, out=moved)
-            elif down:
-                np.left_shift(words, -down, out=moved)
-            np.bitwise_and(moved if down else words, mask, out=moved)
-            runs[:, index] = moved.view(runs.dtype)
-        return runs.reshape(-1).view(np.uint8)
+        shifts = _shifts(self.count, self.run)
+        words = np.repeat(packed.view(f"V{self.run}"), 8 // self.count).view(shifts.dtype)
+        for first in range(0, len(words), len(shifts)):
+            some = words[first : first + len(shifts)]
+            some >>= shifts[: len(some)]
+        words &= int.from_bytes(bytes([(1 << self.count) - 1]) * words.itemsize)
+        if shift:
+            words <<= shift
+        return words.view(np.uint8)
+
+
+@functools.cache
+def _shifts(count: int, run: int) -> Array:
+    """For each word of repeated runs, where its bits are. numpy is slow to broadcast short rows."""
+    word = np.dtype(np.uint8 if run % 8 else np.uint64)
+    pattern = np.arange(0, 8, count, dtype=word).repeat(run // word.itemsize)
+    return np.tile(pattern, _WEIGHTS_AT_ONCE // pattern.nbytes)
 
 
 def _field(blocks: Array, name: str, dtype: type[np.generic] = np.uint8) -> Array:
