@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tailrace.engine.calibration import Calibration, Chunks, spread
 from tailrace.engine.devices import torch_pool_idle
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.checkpoint import METADATA_FILES, Checkpoint
@@ -31,6 +33,7 @@ from tailrace.engine.packages.manifest import (
     TensorEntry,
     sha256,
 )
+from tailrace.engine.packages.moments import Moments, Samples
 from tailrace.engine.packages.package import Package
 from tailrace.engine.packages.seal import looks_sealed
 from tailrace.engine.packages.writer import PackageWriter, file_entry
@@ -41,17 +44,21 @@ Progress = Callable[[float], None]
 """Receives the fraction of the work that is done."""
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_QUANTIZATION_FIELDS = "quantization_config", "compression_config"
 
 
 class _Recorder(Tensors):
     """Wraps a checkpoint's tensors, and keeps what the loader reads in the package's format."""
 
-    def __init__(self, files: WeightFiles, spec: ModelSpec, bits: int, threads: int) -> None:
+    def __init__(
+        self, files: WeightFiles, spec: ModelSpec, bits: int, threads: int, pool: Executor
+    ) -> None:
         self.dtype = files.dtype
         self.tensors: dict[str, Tensor] = {}
         self.mlps: dict[str, MlpEntry] = {}
         self.progress: Progress = lambda _: None
-        self._files, self._bits, self._coding = files, bits, False
+        self.samples: dict[str, Samples] = {}  # By MLP. The others are coded without feedback.
+        self._files, self._bits, self._pool, self._coding = files, bits, pool, False
         self._kernels = CpuKernels(runnable_sets()[0], threads)
         # The matrices that `Packer.pack` is told to keep exact.
         kinds = spec.kinds + (spec.predictor.kinds if spec.mtp else [])
@@ -75,9 +82,11 @@ class _Recorder(Tensors):
     def coded(self, source: MlpSource) -> CodedWeights:
         count = source.shape.count
         fractions = (done / count for done in range(count))
+        samples = self.samples.pop(source.name, None)
+        moments = Moments(samples, source.shape, self._kernels, self._pool) if samples else None
         self._coding = True
         weights = encode_mlp(
-            source, self._bits, self._kernels, lambda: self.progress(next(fractions))
+            source, self._bits, self._kernels, lambda: self.progress(next(fractions)), moments
         )
         self._coding = False
         stored = layout.store_mlp(weights)
@@ -108,8 +117,18 @@ class _Recorder(Tensors):
         return Contents({file: writer.write(file, partial(save_file, tensors))}, entries, mlps)
 
 
-def pack(checkpoint: Checkpoint, folder: Path, bits: int, threads: int, progress: Progress) -> str:
-    """Writes a package to `folder`, resuming any unfinished one there. Returns its digest."""
+def pack(
+    checkpoint: Checkpoint,
+    folder: Path,
+    bits: int,
+    threads: int,
+    progress: Progress,
+    calibration: Chunks = (),
+) -> str:
+    """Writes a package to `folder`, resuming any unfinished one there. Returns its digest.
+
+    With `calibration`, the chunks of a text's tokens, the MLPs are coded with error feedback.
+    """
     if checkpoint.package:
         raise StartupError(f"{checkpoint.location} is already a package; pack the original model")
     if what := checkpoint.spec.uncodable:
@@ -122,9 +141,11 @@ def pack(checkpoint: Checkpoint, folder: Path, bits: int, threads: int, progress
             f"a package can't hold {extra}; list its templates by name under `chat_template` in "
             "tokenizer_config.json, or move it away"
         )
+    # Each of torch's products runs on one thread, so that its sums don't depend on --threads.
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
     try:
-        with (writer := PackageWriter(folder)).claimed(), torch_pool_idle():
-            return _pack(checkpoint, writer, bits, threads, progress)
+        with (writer := PackageWriter(folder)).claimed(), torch_pool_idle(), pool:
+            return _pack(checkpoint, writer, bits, threads, pool, progress, spread(calibration))
     except (OSError, SafetensorError) as error:
         raise StartupError(
             f"could not write {folder}: {one_line(error)}; once that is mended, the same command "
@@ -133,19 +154,30 @@ def pack(checkpoint: Checkpoint, folder: Path, bits: int, threads: int, progress
 
 
 def _pack(
-    checkpoint: Checkpoint, writer: PackageWriter, bits: int, threads: int, progress: Progress
+    checkpoint: Checkpoint,
+    writer: PackageWriter,
+    bits: int,
+    threads: int,
+    pool: Executor,
+    progress: Progress,
+    chunks: Chunks,
 ) -> str:
     spec, files = checkpoint.spec, checkpoint.files()
     paths = (checkpoint.folder / name for name in METADATA_FILES)
     metadata = {path.name: path.read_bytes() for path in paths if path.exists()}
-    job = SCHEMA, asdict(CODES[bits]), sha256(metadata["config.json"])
-    recorder, contents = _Recorder(files, spec, bits, threads), Contents({}, {}, {})
+    job = [SCHEMA, asdict(CODES[bits]), sha256(metadata["config.json"])]
+    metadata["config.json"] = _without_quantization(metadata["config.json"])
+    if chunks:
+        job.append({"calibration": sha256(json.dumps(chunks).encode())})
+    calibration = Calibration(files, spec, chunks, threads) if chunks else None
+    recorder, contents = _Recorder(files, spec, bits, threads, pool), Contents({}, {}, {})
     parts = dry_run_loader(recorder, spec, recorder.coded).parts()
     writer.begin(json.dumps([*job, *(file_entry(path).sha256 for path in files.paths)]))
 
     for index, (part, read) in enumerate(parts.items()):
         recorder.progress = partial(_within_part, progress, index, len(parts))
         if not (written := writer.finished(part)):
+            recorder.samples = calibration.samples(part) if calibration else {}
             read()
             recorder.drop_tied_head(spec)
             writer.note(part, written := recorder.write(writer, f"packed-{part}.safetensors"))
@@ -154,6 +186,20 @@ def _pack(
     contents.files.update({name: writer.write(name, text) for name, text in metadata.items()})
     dtype = _DTYPE_NAMES[files.dtype]
     return writer.seal(Manifest(SCHEMA, checkpoint.family, dtype, CODES[bits], contents))
+
+
+def _without_quantization(config: bytes) -> bytes:
+    """Removes what a config says of the source's format, which earlier releases would refuse.
+
+    They accept block-scaled FP8, so such a config stays as it is, and with it the digest.
+    """
+    fields = json.loads(config)
+    match fields.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(), int()]}:
+            return config
+    levels = [level for level in (fields, fields.get("text_config")) if isinstance(level, dict)]
+    removed = [level.pop(name, None) for level in levels for name in _QUANTIZATION_FIELDS]
+    return json.dumps(fields, indent=2).encode() if any(removed) else config
 
 
 def _within_part(progress: Progress, index: int, parts: int, fraction: float) -> None:

@@ -22,15 +22,21 @@ _MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CHARACTERS = 52_400  # Of Python's language reference: 24 chunks of that model's tokens.
 _PACK_MINUTES, _LEAST_SAVING, _LEAST_POSITIONS = 30, 0.7, 5870
 _MB = 10**6
+_HEADER_BYTES = 64 * _MB  # More than any vocabulary takes.
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench-packages", description=__doc__)
     parser.add_argument("--model", default=_MODEL)
     parser.add_argument("--bits", default="4", choices=["4", "3"])
+    parser.add_argument(
+        "--calibration", type=Path, help="a text to pack with; give llama-imatrix the same one"
+    )
     parser.add_argument("--package", type=Path, help="one that was already packed from the model")
     parser.add_argument("--llama-bin", type=Path, help="has llama-server and llama-perplexity")
-    parser.add_argument("--gguf", type=Path, help="the peer's quantized model")
+    parser.add_argument(
+        "--gguf", type=Path, help="the peer's quantized model, best made with --imatrix"
+    )
     parser.add_argument("--bf16-gguf", type=Path, help="what that was quantized from")
     parser.add_argument("--threads", default="2")
     arguments = parse_with_turns(parser, 3)
@@ -46,9 +52,10 @@ def _output(*command: object) -> str:
 def _pack(given: argparse.Namespace, package: Path) -> bool:
     """The model must have been downloaded, or the time includes that."""
     start = time.perf_counter()
-    _output(
-        TAILRACE, "pack", given.model, package, "--bits", given.bits, "--threads", given.threads
-    )
+    flags = ["--bits", given.bits, "--threads", given.threads]
+    if given.calibration:
+        flags += ["--calibration", given.calibration]
+    _output(TAILRACE, "pack", given.model, package, *flags)
     minutes = (time.perf_counter() - start) / 60
     return verdict(
         f"packed in {minutes:.1f} minutes, limit {_PACK_MINUTES}", minutes < _PACK_MINUTES
@@ -78,9 +85,12 @@ def _fidelity(given: argparse.Namespace, package: Path, folder: Path) -> bool:
     report = _output(*peer, "-m", given.gguf, *base, "--kl-divergence")
     kl, agreed = (float(re.findall(rf"{n}:\s*([\d.]+)", report)[0]) for n in ("Mean +KLD", "top p"))
     theirs = given.gguf.stat().st_size
+    with given.gguf.open("rb") as file:  # llama-quantize notes the matrix in the file's header.
+        matrix = "with" if b"quantize.imatrix." in file.read(_HEADER_BYTES) else "without"
     line = (
         f"mean KL {ours['mean_kl']:.4f} and top token {ours['top_token_agreement']:.1%} in "
         f"{size / _MB:.0f} MB, against llama.cpp's {kl:.4f} and {agreed:.1f}% in {theirs / _MB:.0f}"
+        f" MB, {matrix} an importance matrix"
     )
     better = ours["mean_kl"] < kl and size < theirs and ours["positions"] >= _LEAST_POSITIONS
     return verdict(line, better) and met

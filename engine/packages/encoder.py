@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.engine.models.sources import Linear, MlpSource
+from tailrace.engine.packages.feedback import FeedbackEncoder
+from tailrace.engine.packages.moments import Moments
 from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.trellis import (
     ATOM,
@@ -35,22 +37,41 @@ CODES = {
 }
 DEVIATIONS = {4: 12.0, 3: 15.375}
 _TINY = 1e-18
+# Input scales are divided by this power of the inputs' mean squares. Without feedback 1/4 would be
+# best, but feedback already makes up for much of a large input's error.
+_INPUT_POWER = 0.125
 
 
 def encode_mlp(
-    source: MlpSource, bits: int, kernels: CpuKernels, advance: Callable[[], None] = lambda: None
+    source: MlpSource,
+    bits: int,
+    kernels: CpuKernels,
+    advance: Callable[[], None] = lambda: None,
+    moments: Moments | None = None,
 ) -> CodedWeights:
-    """Encodes an MLP or a layer's experts.
+    """Encodes an MLP or a layer's experts, with error feedback if it has their `moments`.
 
     The experts are read twice, one at a time. `advance` is called after each expert is encoded.
     """
     random = torch.Generator().manual_seed(zlib.crc32(source.name.encode()))
     input_scales, output_scales = _hidden_scales(source, DEVIATIONS[bits], random)
+    if moments:
+        powers = moments.layer.diagonal()
+        input_scales[: len(powers)] /= (powers / powers.median()).clamp_min(1 / 16) ** _INPUT_POWER
     divisors = torch.stack([input_scales] * (1 + source.gated) + [output_scales])[:, None]
     codes, scales, biases, output_bias = [], [], [], None
-    for expand, reduce in source.read():
-        rows = _by_channel(expand, reduce) / divisors
-        own_codes, own_scales = _encode_atoms(rows, bits, kernels, random)
+    for expert, (expand, reduce) in enumerate(source.read()):
+        rows = hadamard(_by_channel(expand, reduce) / divisors, rotation_size(len(input_scales)))
+        if moments:
+            encoder = FeedbackEncoder(CODES[bits], DEVIATIONS[bits], kernels)
+            signs = _signs(len(rows), ATOM, random=random)
+            up = encoder.expand(rows[:, :-1], moments.inputs(expert), input_scales)
+            down = encoder.reduce(rows[:, -1], moments.channels(expert, expand), signs)
+            own_codes, own_scales = (
+                torch.cat([first, last[:, None]], 1) for first, last in zip(up, down, strict=True)
+            )
+        else:
+            own_codes, own_scales = _encode_atoms(rows, bits, kernels, random)
         codes.append(own_codes)
         scales.append(own_scales)
         if expand.bias is not None and reduce.bias is not None:
@@ -101,12 +122,11 @@ def _hidden_scales(source: MlpSource, deviation: float, random: torch.Generator)
 def _encode_atoms(
     rows: Tensor, bits: int, kernels: CpuKernels, random: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Returns the codes and the scales for `rows`, which has the layout of `_by_channel`."""
+    """Returns the codes and the scales for rotated `rows`, in the layout of `_by_channel`."""
 
     def normalized(x: Tensor, *dims: int) -> Tensor:
         return x / x.square().mean(dims, keepdim=True).sqrt().clamp_min(_TINY)
 
-    rows = hadamard(rows, rotation_size(rows.shape[3]))
     wanted = normalized(rows, 3)
     down = wanted[:, -1] * _signs(len(rows), ATOM, 1, random=random)
     blocks = torch.unflatten(wanted, 3, (-1, ATOM)).transpose(

@@ -25,18 +25,21 @@ class PackedCode:
 class CodedProducts(Products):
     """The part of `CpuKernels` that encodes, packs and runs trellis-coded experts."""
 
-    def encode(self, values: Tensor, code: Code) -> Tensor:
+    def encode(self, values: Tensor, code: Code, states: Tensor | None = None) -> Tensor:
         """Encodes `values` [..., steps, STREAMS], and overwrites them with the chosen levels.
 
-        Returns the nearest code, as [..., steps / 8, bits, STREAMS].
+        Returns the nearest code, as [..., steps / 8, bits, STREAMS]. It continues streams whose
+        latest `WINDOW - bits` bits are `states` [..., STREAMS], or else begins them.
         """
         *stack, steps, _ = values.shape
         expect(values, *stack, steps // 8 * 8, STREAMS)
+        states = torch.zeros(*stack, STREAMS, dtype=INDEX) if states is None else states
+        expect(states, *stack, STREAMS)
         codes = torch.zeros(*stack, steps // 8, code.bits, STREAMS, dtype=torch.uint8)
         levels, matrices = code.levels(), values.numel() // (steps * STREAMS)
         self._device.encode(
-            *(self._at(codes, torch.uint8), self._at(values), matrices, steps),
-            *(self._at(levels, torch.int8), code.bits),
+            *(self._at(codes, torch.uint8), self._at(values), self._at(states, INDEX)),
+            *(matrices, steps, self._at(levels, torch.int8), code.bits),
         )
         return codes
 

@@ -133,9 +133,14 @@ def chat(url: str, api_key: str | None, system: str | None, **fields: object) ->
 @click.argument("model")
 @click.argument("out")
 @click.option("--bits", type=click.Choice(["4", "3"]), default="4", show_default=True)
+@click.option(
+    "--calibration",
+    metavar="FILE",
+    help="Lower the error on text like this: UTF-8, up to a million characters.",
+)
 @click.option("--threads", metavar="N", help="Threads for quantizing.  [default: the usable cores]")
 @click.option("--revision", metavar="REF", help="A hub model's branch, tag or commit.")
-def pack(out: str, bits: str, **flags: object) -> None:
+def pack(out: str, bits: str, calibration: str | None, **flags: object) -> None:
     """Write MODEL as a sealed package in the folder OUT, and print its digest.
 
     If it is stopped, the same command resumes.
@@ -143,22 +148,14 @@ def pack(out: str, bits: str, **flags: object) -> None:
     settings = build_settings(from_flags(flags))
     if not out:
         raise StartupError("OUT is empty; name a new or empty folder")
-    from tailrace.engine import host
-    from tailrace.engine.loading.checkpoint import Checkpoint
-    from tailrace.engine.pack import pack
-    from tailrace.service.generation.model_files import end_tokens
-    from tailrace.service.text.chat_template import ChatTemplate
-    from tailrace.service.text.tokenizer import Tokenizer
+    if calibration == "":
+        raise StartupError("--calibration is empty; name a text file")
+    from tailrace.service.cli.pack import write_package
 
-    checkpoint = Checkpoint(settings.model, revision=settings.revision)
-    threads = settings.threads or host.usable_cores()
-    # Check the tokenizer, template and end tokens first: a sealed package can't be edited.
-    with checkpoint:
-        tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
-        ChatTemplate(tokenizer, checkpoint.folder, None)
-        end_tokens(checkpoint, tokenizer)
+    folder = Path(os.path.expanduser(out))
+    text = Path(os.path.expanduser(calibration)) if calibration else None
     with _progress("Packing") as progress:
-        digest = pack(checkpoint, Path(os.path.expanduser(out)), int(bits), threads, progress)
+        digest = write_package(settings, folder, int(bits), text, progress)
     click.echo(digest)
 
 

@@ -19,11 +19,14 @@ class Viterbi {
       : levels_(levels), steps_(steps), costs_(2 * kStates), winners_(steps * kStates / 8) {}
 
   // `values` is [steps][kStreams] in units of a level, and is overwritten with the chosen levels.
-  // `codes` is [steps * Bits / 8][kStreams], and must be zeroed. Both point at the first lane.
-  void encode(uint8_t* codes, float* values) {
+  // `codes` is [steps * Bits / 8][kStreams], and must be zeroed. `starts` is the state that each
+  // stream begins in. All three point at the first lane.
+  void encode(uint8_t* codes, float* values, const int32_t* starts) {
     Costs *before = costs_.data(), *after = before + kStates;
     for (int state = 0; state < kStates; ++state)
-      before[state].lanes = splat(state ? kUnreached | (state & kLowest) : 0);
+      before[state].lanes = splat(kUnreached | (state & kLowest));
+    for (int lane = 0; lane < kLanes; ++lane)
+      before[starts[lane] & (kStates - 1)].lanes[lane] &= kLowest;
     for (int step = 0; step < steps_; ++step, std::swap(before, after))
       advance(after, before, load(values + step * kStreams), &winners_[step * kStates / 8]);
 
@@ -56,7 +59,9 @@ class Viterbi {
 
   ALWAYS_INLINE void advance(Costs* after, const Costs* before, f32v value, Costs* winners) const {
     const f32v clipped = min(max(value, splat(-1.f * kFurthest)), splat(1.f * kFurthest));
-    const i32v x = round_to_int(clipped * float{kFine}), floor = before[0].lanes & ~kLowest;
+    // Costs are kept relative to state 0's, once it has been reached.
+    const i32v x = round_to_int(clipped * float{kFine}), first = before[0].lanes & ~kLowest;
+    const i32v floor = first < kUnreached / 2 ? first : i32v{};
     i32v all_errors[2 * kLargestLevel + 1];
     i32v* errors = all_errors + kLargestLevel;
     for (int level = -kLargestLevel; level <= kLargestLevel; ++level) {
@@ -86,16 +91,18 @@ class Viterbi {
   std::vector<Costs> costs_, winners_;
 };
 
-// `values` is [matrices][steps][kStreams]. `levels` holds the level of every window.
-inline void encode(Pool& pool, uint8_t* codes, float* values, int matrices, int steps,
-                   const int8_t* levels, int bits) {
+// `values` is [matrices][steps][kStreams], and `starts` is [matrices][kStreams]. `levels` holds the
+// level of every window.
+inline void encode(Pool& pool, uint8_t* codes, float* values, const int32_t* starts, int matrices,
+                   int steps, const int8_t* levels, int bits) {
   constexpr int kParts = kStreams / kLanes;
   with_bits(bits, [&]<int Bits>() {
     std::vector<Viterbi<Bits>> searches(pool.threads(), {levels, steps});
     pool.run(matrices * kParts, [&](int tile, int thread) {
       const int64_t first = int64_t{tile / kParts} * steps * kStreams,
                     lane = tile % kParts * kLanes;
-      searches[thread].encode(codes + first * Bits / 8 + lane, values + first + lane);
+      searches[thread].encode(codes + first * Bits / 8 + lane, values + first + lane,
+                              starts + int64_t{tile} * kLanes);
     });
   });
 }
