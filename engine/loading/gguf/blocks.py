@@ -21,7 +21,7 @@ Array = NDArray[Any]
 _Factors = tuple[tuple[Array, ...], tuple[Array, ...]]  # The scale's and the offset's, by block.
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_WEIGHTS_AT_ONCE = 1 << 18
+_WEIGHTS_AT_ONCE = 1 << 19
 _IQ4 = Codebook(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
 

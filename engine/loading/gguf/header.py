@@ -124,6 +124,8 @@ class Header(GGUFReader):
         for field in fields:
             sizes, (kind,), (offset,) = (part.tolist() for part in field.parts[3:])
             type_name, shape = _TYPE_NAMES.get(kind, f"number {kind}"), tuple(sizes[::-1]) or (1,)
+            if not field.name.isprintable():  # Errors name tensors on a terminal.
+                raise ValueError(f"its header has a tensor named {field.name[:80]!r}")
             if offset % int(self.alignment):
                 raise ValueError(f"{field.name} is not aligned to {self.alignment} bytes")
             self.entries.append(Entry(field.name, type_name, shape, int(start_offs) + offset))

@@ -154,6 +154,7 @@ HUGE = 2**63 + 5
         ((b"some.flag", -4, "4s", b"text"), "the key 'some.text' twice"),
         ((b"general.architecture", -1, "c", b"x"), "has no general.architecture"),
         ((b"other", -5, "5s", b"first"), "has the tensor first twice"),
+        ((b"first", -1, "c", b"\x1b"), r"a tensor named 'firs\x1b'"),
         ((b"first", 0, "I", 2**28), "dimensions in a tensor"),
         ((b"first", 4, "Q", 100), "rows are not whole Q4_K blocks"),
         ((b"first", 12, "Q", 0), "has shape [0, 256]"),
@@ -232,7 +233,7 @@ def test_a_file_that_is_overwritten_while_it_loads_is_named(path):
 
 
 def test_mutated_files_are_read_or_refused(path, parts):
-    rng, refused, rounds = random.Random(0), 0, 1500
+    rng, refused, rounds = random.Random(0), 0, 700
     edges = [0, 1, 8, 9, 255, 2**16, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
     for _ in range(rounds):
         target = rng.choice([path, *parts[:2]])

@@ -28,10 +28,10 @@ def expected(kind, content):
 
 @kinds
 def test_any_range_of_stacked_rows_decodes_exactly(tmp_path, kind):
-    content = random_blocks(kind, 3, 131, 768)  # More than is unpacked at once.
+    content = random_blocks(kind, 3, 231, 768)  # More than is unpacked at once.
     tensor, whole = opened(tmp_path, kind, content).tensors["w"], expected(kind, content)
-    assert (tensor.type_name, tensor.shape) == (kind, (3, 131, 768))
-    for first, end in ((0, 393), (130, 133), (392, 393), (7, 7)):
+    assert (tensor.type_name, tensor.shape) == (kind, (3, 231, 768))
+    for first, end in ((0, 693), (230, 233), (692, 693), (7, 7)):
         assert torch.equal(decode(tensor.rows(first, end)).float(), whole[first:end])
 
 
@@ -43,7 +43,7 @@ def test_a_single_block_decodes_exactly(tmp_path, kind):
 
 
 def test_scales_are_unpacked_past_the_first_slice():
-    content = random_blocks("Q3_K", 70, 4096 * 16)
+    content = random_blocks("Q3_K", 140, 4096 * 16)
     last = blocks.unpack("Q3_K", content.reshape(-1), 4096 * 16)[-1:]
     assert torch.equal(last.decode(), expected("Q3_K", content[-1:]))
 
