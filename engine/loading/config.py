@@ -11,11 +11,12 @@ import transformers
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.formats import QuantizedAs
+from tailrace.engine.loading.schemes.configs import QUANTIZATION_FILES as QUANTIZATION_FILES
+from tailrace.engine.loading.schemes.configs import read_scheme
+from tailrace.engine.loading.schemes.scheme import Scheme
 from tailrace.engine.models.families import ALIASES, FAMILIES, MULTIMODAL
 from tailrace.engine.models.spec import ModelSpec
 
-# Some checkpoints state their quantization only in one of these.
-QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 # A multimodal config may have these at either level.
 _INHERITED = "dtype", "torch_dtype", "quantization_config", "bos_token_id", "pad_token_id"
 
@@ -28,7 +29,7 @@ class ModelConfig:
     text: Any  # transformers' config of the text model.
     spec: ModelSpec
     end_tokens: list[int]
-    scheme: tuple[int, int] | None
+    scheme: Scheme | None
     quantized: QuantizedAs | None = None  # At best: the weights may turn out to be larger.
 
 
@@ -47,7 +48,8 @@ def read_config(
     levels = (token_ids(level.get("eos_token_id"), path) for level in (fields, raw))
     ids = list(dict.fromkeys(token for level in levels for token in level))
     fields["eos_token_id"] = ids[0] if len(ids) == 1 else ids or None
-    fp8_block = _fp8_block(fields.pop("quantization_config", None), model)
+    scheme = read_scheme(raw | fields, beside or {}, model)
+    fields.pop("quantization_config", None)
     for name in map(str, raw.get("architectures") or ()):
         if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
             raise StartupError(f"{path} describes a {name}, which does not generate text")
@@ -64,7 +66,7 @@ def read_config(
         raise
     except Exception as error:  # transformers' validators raise many kinds.
         raise StartupError(f"{path} is not valid: {one_line(error)}") from None
-    return ModelConfig(str(family), text, spec, ids, fp8_block)
+    return ModelConfig(str(family), text, spec, ids, scheme, scheme.at_best if scheme else None)
 
 
 def token_ids(given: object, path: Path) -> list[int]:
@@ -116,21 +118,3 @@ def _with_infinities(value: Any) -> Any:
         case list():
             return [_with_infinities(item) for item in value]
     return value
-
-
-def _fp8_block(quantization: object, model: str) -> tuple[int, int] | None:
-    """The size of FP8 weights' scaled blocks. Any other quantization is refused."""
-    method = ""
-    match quantization:
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
-            min(rows, columns) > 0
-        ):
-            return rows, columns
-        case {"quant_method": str(name)}:
-            method = f" as {name[:40]!r}"
-    if quantization:
-        raise StartupError(
-            f"{model} is already quantized{method}, and not as block-scaled FP8; "
-            "serve an unquantized copy, with --weights int8"
-        )
-    return None

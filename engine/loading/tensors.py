@@ -1,7 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files, or generates random ones."""
 
 import hashlib
-import math
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -12,15 +11,18 @@ from torch import Tensor
 
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.formats import WeightFiles
+from tailrace.engine.loading.schemes.matrices import QuantizedMatrices
+from tailrace.engine.loading.schemes.scheme import Scheme
 from tailrace.engine.loading.weight_file import Stored, WeightFile
-from tailrace.engine.models.sources import Part, Tensors
+from tailrace.engine.models.sources import ALL, Cut, Part, Tensors
 from tailrace.engine.models.spec import Names
+from tailrace.kernels.weights import Weight
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_SCALES = "_scale_inv"  # The suffix that names an FP8 matrix's scales.
 _GAINS = ".weight", "scale", "scalar", ".D"  # These end the names of vectors that multiply.
 # A fingerprint covers every byte of a model up to this size. Of a larger one it takes samples.
 _FINGERPRINT_BYTES, _SAMPLE_BYTES = 64 << 20, 4096
+_DECODED_AT_ONCE = 1 << 20  # Weights.
 
 
 class RandomTensors(Tensors):
@@ -50,32 +52,31 @@ class TensorFiles(WeightFiles):
     """Reads and validates tensors from a checkpoint's safetensors files."""
 
     def __init__(
-        self, paths: list[Path], index: dict[str, Path] | None, fp8_block: tuple[int, int] | None
+        self, paths: list[Path], index: dict[str, Path] | None, scheme: Scheme | None
     ) -> None:
-        """If there is an index, it alone says which tensors exist and where.
-
-        With `fp8_block`, FP8 matrices are widened to the precision of the other tensors.
-        """
-        self.paths, self._fp8_block, self.quantized = paths, fp8_block, None
+        """If there is an index, it alone says which tensors exist and where."""
+        self.paths = paths
         self.on_read: Callable[[int], None] = lambda _: None  # Called with each read's bytes.
         self._folder = paths[0].parent
         self._files = [WeightFile(path) for path in paths]
         self._stored: dict[str, Stored] = {}
-        elements: Counter[str] = Counter()
         for file in self._files:
             for name, stored in file.tensors.items():
                 if index is None or index.get(name) == file.path:
                     self._stored[name] = stored
-                    if not name.endswith(_SCALES):
-                        elements[stored.kind] += math.prod(stored.shape)
         for name, path in (index or {}).items():
             if name not in self._stored:
                 raise StartupError(f"the index puts {name} in {path}, which does not hold it")
-        if fp8_block:
-            del elements["F8_E4M3"]
+        self._matrices = QuantizedMatrices(self._stored, scheme)
+        self.quantized = self._matrices.summary()
+        elements: Counter[str] = Counter()
+        for name, stored in self._stored.items():
+            if not scheme or (stored.kind in _DTYPES and name not in self._matrices.parts):
+                elements[stored.kind] += stored.count
         commonest = max(elements, key=elements.__getitem__, default="no")
         if commonest not in _DTYPES:
-            raise StartupError(f"{paths[0]} holds {commonest} tensors, not BF16, F16 or F32")
+            cause = "" if scheme else ", and config.json has no quantization_config"
+            raise StartupError(f"{paths[0]} holds {commonest} tensors, not BF16, F16 or F32{cause}")
         self.dtype = _DTYPES[commonest]
 
     @property
@@ -83,29 +84,24 @@ class TensorFiles(WeightFiles):
         return sum(file.size for file in self._files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        if name in self._stored:
+            return not self._matrices.is_filler(name)
+        return name in self._matrices
+
+    def matrix(self, name: str, cut: Cut) -> Weight:
+        if name in self._matrices:
+            return self._matrices.read(name, cut, self.on_read)
+        return super().matrix(name, cut)
 
     def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         """Of the first dimension, only the slice that `part` gives is read from the file."""
-        if not (stored := self._stored.get(name)):
-            raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
-        if stored.shape != shape:
-            raise StartupError(
-                f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
-            )
-        coded = stored.dtype == torch.float8_e4m3fn and len(shape) == 2
-        if self._fp8_block and coded:
-            tensor = self._widen(name, stored, part, *self._fp8_block)
-        elif stored.kind in _DTYPES:
-            tensor = _read_part(stored, part)
+        if name in self._matrices and len(shape) in (2, 3):
+            tensor, place = self._decode(name, shape, part), self._folder
         else:
-            raise StartupError(
-                f"{name} is {stored.dtype or stored.kind}; bfloat16, float16 and float32 are served"
-            )
-        self.on_read(tensor.numel() * (1 if coded else tensor.itemsize))
+            tensor, place = self._read_plain(name, shape, part), self._stored[name].file.path
         # A kernel's maximum may skip a NaN, and int8 would round one to an ordinary weight.
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            raise StartupError(f"{name} in {stored.file.path} holds NaN or infinite values")
+            raise StartupError(f"{name} in {place} holds NaN or infinite values")
         return tensor
 
     def fingerprint(self) -> str:
@@ -124,25 +120,41 @@ class TensorFiles(WeightFiles):
                 digest.update(stored.file.read(stored.start + offset, size))
         return digest.hexdigest()[:16]
 
-    def _widen(self, name: str, stored: Stored, part: Part, rows: int, columns: int) -> Tensor:
-        """Dequantizes `part` of a block-scaled FP8 matrix. Blocks at the edges may be partial."""
-        height, width = stored.shape
-        scales = self.read(name + _SCALES, -(-height // rows), -(-width // columns)).float()
-        down, across = (*part, slice(None), slice(None))[:2]
-        bands, stripes = torch.arange(height)[down] // rows, torch.arange(width)[across] // columns
-        codes = _read_part(stored, part)
-        wide = torch.empty(codes.shape, dtype=self.dtype)
-        for first in range(0, len(codes), rows):
-            some = slice(first, first + rows)
-            wide[some] = codes[some].float() * scales[bands[some]][:, stripes]
-        return wide
+    def _read_plain(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        if not (stored := self._stored.get(name)):
+            raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
+        if stored.shape != shape:
+            raise StartupError(
+                f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
+            )
+        if stored.kind not in _DTYPES:
+            raise StartupError(
+                f"{name} is {stored.type_name}; bfloat16, float16 and float32 are served"
+            )
+        self._matrices.check_plain(name)
+        first, end = 0, shape[0]
+        if part and isinstance(part[0], slice):
+            first, end, _ = part[0].indices(end)
+            part = (ALL, *part[1:])
+        tensor = stored.rows(first, end)[part]
+        self.on_read(tensor.nbytes)
+        return tensor
 
+    def _decode(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        """Part of a quantized matrix, or of a stack of them, as it would be stored unquantized."""
+        part = (*part, ALL, ALL, ALL)[: len(shape)]
+        transposed = self._matrices.transposed(name)
+        step = -1 if transposed else 1
+        (outputs, inputs), (rows, columns) = shape[-2:][::step], part[-2:][::step]
 
-def _read_part(stored: Stored, part: Part) -> Tensor:
-    first, end = 0, stored.shape[0]
-    if part and isinstance(part[0], slice):
-        first, end, _ = part[0].indices(end)
-        part = (slice(None), *part[1:])
-    rows = stored.rows(first, end)
-    # torch can't index FP8 by a tensor.
-    return rows.view(torch.uint8)[part].view(rows.dtype) if rows.itemsize == 1 else rows[part]
+        def one(expert: tuple[int, int] | None) -> Tensor:
+            cut = Cut(outputs, inputs, rows, ALL, expert, transposed)
+            weight = self._matrices.read(name, cut, self.on_read)
+            plain = torch.empty(weight.shape, dtype=self.dtype)
+            for first in range(0, len(weight), count := max(1, _DECODED_AT_ONCE // inputs)):
+                plain[first : first + count] = weight[first : first + count].decode()
+            return (plain[:, columns].T if transposed else plain[:, columns]).contiguous()
+
+        if len(shape) == 2:
+            return one(None)
+        return torch.stack([one((i, shape[0])) for i in torch.arange(shape[0])[part[0]].tolist()])

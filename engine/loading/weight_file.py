@@ -25,6 +25,7 @@ _DTYPES = {
     "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I8": torch.int8,
     "U8": torch.uint8,
     "I32": torch.int32,
@@ -37,6 +38,7 @@ class Stored:
     """A tensor's entry in its file's header."""
 
     file: "WeightFile"
+    name: str
     kind: str  # The format's name for its type.
     shape: tuple[int, ...]
     start: int  # From the start of the file.
@@ -46,12 +48,28 @@ class Stored:
     def dtype(self) -> torch.dtype | None:
         return _DTYPES.get(self.kind)
 
+    @property
+    def type_name(self) -> str:
+        return str(self.dtype or repr(self.kind[:40]))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def elements(self, first: int, end: int) -> Tensor:
+        """Reads a range of the flattened tensor."""
+        tensor = torch.empty(end - first, dtype=self.dtype)
+        self.file.read_into(tensor.view(torch.uint8).numpy(), self.start + first * tensor.itemsize)
+        return tensor
+
     def rows(self, first: int, end: int) -> Tensor:
         """Reads a range of its first dimension."""
-        tensor = torch.empty(end - first, *self.shape[1:], dtype=self.dtype)
-        offset = first * (self.size // self.shape[0])
-        self.file.read_into(tensor.view(-1).view(torch.uint8).numpy(), self.start + offset)
-        return tensor
+        each = math.prod(self.shape[1:])
+        return self.elements(first * each, end * each).view(end - first, *self.shape[1:])
+
+    def is_zero(self) -> bool:
+        """Whether all of its bytes are."""
+        return self.file.read(self.start, self.size).count(0) == self.size
 
 
 class WeightFile:
@@ -95,11 +113,13 @@ class WeightFile:
         tensors = {}
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
-            stored = Stored(self, str(entry["dtype"]), shape, 8 + length + start, stop - start)
+            stored = Stored(
+                self, name, str(entry["dtype"]), shape, 8 + length + start, stop - start
+            )
             whole = all(type(number) is int and number >= 0 for number in (*shape, stored.size))
             if not whole or start != end:
                 raise ValueError(f"its header misplaces {name}")
-            if stored.dtype and stored.size != math.prod(shape) * stored.dtype.itemsize:
+            if stored.dtype and stored.size != stored.count * stored.dtype.itemsize:
                 raise ValueError(f"its header gives {name} the wrong size")
             tensors[name], end = stored, stop
         if (expected := 8 + length + end) != self.size:

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from tailrace import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.schemes.configs import read_scheme
 from tailrace.engine.loading.tensors import TensorFiles
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.packages.seal import SealedFolder
@@ -201,12 +202,15 @@ def test_a_rank_reads_and_verifies_only_its_own_atoms(tiny, packed, monkeypatch,
         pass
 
 
-@pytest.mark.parametrize("part", [(slice(5, 19), slice(None)), (slice(None), slice(3, 14))])
+@pytest.mark.parametrize("part", [(slice(5, 19), slice(None)), (slice(None), slice(3, 56))])
 def test_a_part_of_an_fp8_matrix_has_its_own_blocks_scales(tmp_path, part):
-    codes, scales = torch.randn(20, 14).to(torch.float8_e4m3fn), torch.rand(3, 4)
-    save_file({"w": codes, "w_scale_inv": scales, "x": torch.ones(1)}, path := tmp_path / "f")
-    expected = codes.float() * scales.repeat_interleave(8, 0).repeat_interleave(4, 1)[:20, :14]
-    assert TensorFiles([path], None, (8, 4)).read("w", 20, 14, part=part).equal(expected[part])
+    codes, scales = torch.randn(20, 56).to(torch.float8_e4m3fn), torch.rand(3, 4)
+    tensors = {"w.weight": codes, "w.weight_scale_inv": scales, "x": torch.ones(1)}
+    save_file(tensors, path := tmp_path / "f")
+    expected = codes.float() * scales.repeat_interleave(8, 0).repeat_interleave(16, 1)[:20, :56]
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 16]}}
+    files = TensorFiles([path], None, read_scheme(config, {}, "model"))
+    assert files.read("w.weight", 20, 56, part=part).equal(expected[part])
 
 
 @given(data=st.data(), kv_heads=st.integers(1, 9), each=st.integers(1, 6))

@@ -102,7 +102,7 @@ def test_end_tokens_come_from_both_configs(tiny, tmp_path):
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "exl2"}}, "is quantized as 'exl2'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "can't share evenly"),
         ({"intermediate_size": 128}, "has shape [100, 72], but config.json implies [128, 72]"),
@@ -240,6 +240,7 @@ def test_every_slice_of_a_tensor_is_what_safetensors_reads(tiny):
 
 
 def test_a_quantization_that_only_modelopts_file_states_is_refused(tiny, tmp_path):
-    (copy_of(tiny(), tmp_path) / "hf_quant_config.json").write_text("{}")
-    with pytest.raises(StartupError, match="quantized with ModelOpt"):
+    stated = json.dumps({"quantization": {"quant_algo": "W4A16_AWQ"}})
+    (copy_of(tiny(), tmp_path) / "hf_quant_config.json").write_text(stated)
+    with pytest.raises(StartupError, match="quantized with ModelOpt as 'W4A16_AWQ'"):
         Checkpoint(str(tmp_path))

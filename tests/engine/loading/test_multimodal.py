@@ -87,9 +87,9 @@ def test_the_fields_that_the_levels_share_may_be_at_either(nested, outside):
     assert opened(eos_token_id=[5, 6]).end_tokens() == {5, 6}
     assert opened(dtype="float16").dtype == opened(torch_dtype="float16").dtype == torch.float16
     assert opened(tie_word_embeddings=True).spec.tied_head
-    assert opened(quantization_config=FP8)._scheme == FP8["weight_block_size"]
-    with pytest.raises(StartupError, match="quantized as 'compressed-tensors'"):
-        opened(quantization_config={"quant_method": "compressed-tensors"})
+    assert opened(quantization_config=FP8).quantized.name == "fp8"
+    with pytest.raises(StartupError, match="quantized as 'bitsandbytes'"):
+        opened(quantization_config={"quant_method": "bitsandbytes"})
 
 
 def test_end_tokens_at_both_levels_all_count(nested):

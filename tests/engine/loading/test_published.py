@@ -12,11 +12,12 @@ from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tests.engine.loading.test_checkpoints import edit_tensors, logits, refusal
 from tests.engine.models.test_families import assert_matches_transformers
-from tests.support.batches import same_bits
 from tests.support.checkpoints import VOCAB, copy_of, edit_json, randomize, save_tiny
+from tests.support.kernel_sets import best_kernels
+from tests.support.packages import pack_into
 from tests.support.published import CONFIGS
 
-BLOCK = (16, 24)  # Most matrices end in partial blocks along both sides.
+BLOCK = (16, 48)  # Most matrices end in partial blocks along both sides.
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": BLOCK}
 DOWN = "model.layers.1.mlp.experts.5.down_proj.weight"
 
@@ -139,9 +140,22 @@ def save_fp8(folder, kind, dtype=torch.float32):
 )
 def test_block_scaled_fp8_is_the_model_that_it_stands_for(tmp_path, kind, dtype):
     fp8, plain = save_fp8(tmp_path, kind, dtype)
-    assert Checkpoint(str(fp8)).tensors().dtype == dtype
-    assert same_bits(logits(fp8), logits(plain))
-    assert_matches_transformers(plain, CpuKernels("portable", 1))
+    files = Checkpoint(str(fp8)).tensors()
+    assert files.dtype == dtype
+    for name, weight in load_file(plain / "model.safetensors").items():
+        assert torch.equal(files.read(name, *weight.shape), weight)
+    if dtype == torch.float32:  # Served weights are not rounded to the checkpoint's precision.
+        assert_matches_transformers(fp8, best_kernels(1), oracle_folder=plain)
+
+
+def test_block_scaled_fp8_is_packed_as_the_model_that_it_stands_for(tmp_path):
+    packages = [
+        pack_into(source, tmp_path / f"{source.name}-packed", 4)
+        for source in save_fp8(tmp_path, "llama", torch.bfloat16)
+    ]
+    ours, expected = ({p.name: p.read_bytes() for p in at.glob("packed-*")} for at in packages)
+    assert len(ours) == 3
+    assert ours == expected
 
 
 @pytest.mark.parametrize(
@@ -182,8 +196,7 @@ def test_fp8_without_its_config_is_refused(tmp_path):
     [
         ("deepseek-v3", {"model_type": "deepseek_v4"}, "DeepSeek-V4, which is not supported"),
         ("deepseek-v3", {"model_type": "deepseek_v2"}, "architecture 'deepseek_v2'"),
-        ("deepseek-v3", {"quantization_config": {"quant_method": "fp8"}}, "block-scaled FP8"),
-        ("deepseek-v3", {"quantization_config": FP8 | {"weight_block_size": [0, 8]}}, "FP8"),
+        ("deepseek-v3", {"quantization_config": FP8 | {"weight_block_size": [0, 8]}}, "[0, 8]"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func 'sigmoid', not 'softmax'"),
         ("deepseek-v3", {"topk_method": "greedy"}, "topk_method 'noaux_tc', not 'greedy'"),
         ("deepseek-v3", {"n_group": 5}, "can't keep 2 of 5 equal groups of its 12 experts"),

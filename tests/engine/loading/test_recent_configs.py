@@ -82,6 +82,20 @@ def test_made_narrow_and_shallow_it_matches_transformers(tmp_path, name):
     assert_matches_transformers(ours, best_kernels(2), oracle_folder=saved)
 
 
+@pytest.mark.parametrize(
+    ("start", "config", "expected"),
+    [
+        ("gpt-oss", {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, "mxfp4"),
+        ("Ministral", MISTRAL_FP8, "fp8"),
+        ("Mistral-Small-4", MISTRAL_FP8, "fp8"),
+    ],
+)
+def test_a_published_quantization_is_accepted(tmp_path, start, config, expected):
+    fields = next(RECENT[name] for name in RECENT if name.startswith(start))
+    write_config(tmp_path, fields | {"quantization_config": config})
+    assert Checkpoint(str(tmp_path)).quantized.name == expected
+
+
 @pytest.mark.parametrize("kind", ONE_OF_EACH)
 def test_random_weights_give_logits_of_the_size_that_the_head_implies(tiny, tmp_path, kind):
     folder = copy_of(tiny(kind), tmp_path, rms_norm_eps=1e-6)
@@ -93,7 +107,6 @@ def test_random_weights_give_logits_of_the_size_that_the_head_implies(tiny, tmp_
 @pytest.mark.parametrize(
     ("kind", "config", "words"),
     [
-        ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized as 'mxfp4'"),
         ("gpt-oss", {"swiglu_limit": 0.0}, "swiglu_limit is not above 0"),
         ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate True, not False"),
         ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
@@ -123,7 +136,6 @@ def test_random_weights_give_logits_of_the_size_that_the_head_implies(tiny, tmp_
         ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("ministral3", {"is_causal": False}, "is_causal"),
-        ("ministral3", {"quantization_config": MISTRAL_FP8}, "not as block-scaled FP8"),
         ("minimax-m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
         ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("hunyuan", {"use_cla": True}, "use_cla"),
