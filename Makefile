@@ -33,6 +33,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
 .PHONY: test test-all test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
+.PHONY: test-llama-cpp
 
 serve: .venv/dependencies .venv/built
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -48,7 +49,7 @@ test: .venv/installed
 test-all: .venv/installed
 	$(MAKE) --jobs=1 --keep-going check test test-install test-packages test-ranks test-cluster \
 		test-fuzz test-page test-jaeger test-triton test-clients test-granite \
-		$(if $(filter x86_64,$(shell uname -m)),test-avx512)
+		$(if $(filter x86_64,$(shell uname -m)),test-avx512) $(if $(LLAMA_CPP),test-llama-cpp)
 
 # Builds a wheel and clones the repository, and serves from each outside the checkout.
 test-install: .venv/installed
@@ -76,6 +77,11 @@ test-cluster: .venv/installed
 # A real mixture of experts. Downloads 2.7 GB. One process, since its oracle takes 6 GB of memory.
 test-granite: .venv/installed
 	$(BIN)/pytest tests/granite $(ARGS)
+
+# GGUF files of every family, made by the converter in a checkout of llama.cpp. One process, which
+# converts them all at once.
+test-llama-cpp: .venv/installed
+	LLAMA_CPP="$(LLAMA_CPP)" $(BIN)/pytest tests/llama_cpp $(ARGS)
 
 # Requests made up from the OpenAPI document.
 test-fuzz: .venv/installed

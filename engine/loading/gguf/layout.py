@@ -63,6 +63,11 @@ def _regrouped(outer: int, inner: int, each: int = 1) -> Tensor:
     return torch.arange(outer * inner * each).view(outer, inner, each).transpose(0, 1).flatten()
 
 
+def _unpaired(heads: int, dim: int) -> Tensor:
+    """The order that turns each head's neighbouring pairs into its two halves."""
+    return (torch.arange(heads)[:, None] * dim + _regrouped(dim // 2, 2)).flatten()
+
+
 def _log_of_negated(rates: Tensor) -> Tensor:
     return (-rates).log()
 
@@ -217,8 +222,7 @@ class _Finder:
             parts = [view(self._take([f"attn_{part}.{end}"])) for part in "qkv"[: len(names)]]
         for name, part, heads in zip(names, parts, (kind.heads, kind.kv_heads, 0), strict=False):
             paired = heads and self._files.architecture in _PAIRED
-            order = (torch.arange(heads)[:, None] * dim + _regrouped(dim // 2, 2)).flatten()
-            self._put(f"{name}.{end}", part.reordered(order) if paired else part)
+            self._put(f"{name}.{end}", part.reordered(_unpaired(heads, dim)) if paired else part)
 
     def _latent(self, kind: LatentAttention) -> None:
         if kind.query_rank:
@@ -351,6 +355,7 @@ class _Finder:
             self._linear(f"{kind.module}.in_proj_qkvz", "ssm_in")
             return
         sizes = [kind.key_heads * kind.key_dim] * 2 + [kind.value_heads * kind.value_dim] * 2
-        by_head = [rows.view(kind.key_heads, -1) for rows in torch.arange(sum(sizes)).split(sizes)]
+        stored = torch.split(torch.arange(sum(sizes)), sizes)
+        by_head = [rows.view(kind.key_heads, -1) for rows in stored]
         whole = self._matrix("attn_qkv", "attn_gate").reordered(torch.cat(by_head, 1).flatten())
         self._put(f"{kind.module}.in_proj_qkvz.weight", whole)

@@ -34,8 +34,6 @@ def hf_config(files: GgufFiles) -> dict[str, Any]:
             f"architecture {architecture[:60]!r} (general.architecture in {path}) is not "
             f"supported; these are: {', '.join(ARCHITECTURES)}"
         )
-    if (kind := files.metadata.get("general.type", "model")) != "model":
-        raise StartupError(f"{path} has general.type {str(kind)[:40]!r}; give a model's file")
     if any(key.startswith("prism.hadamard.") for key in files.metadata):
         raise StartupError(f"{path} has Hadamard-rotated weights, which are not supported")
     given = Hyperparameters(files)
@@ -50,7 +48,7 @@ def hf_config(files: GgufFiles) -> dict[str, Any]:
     }
     for ours, stored in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = files.metadata.get(f"tokenizer.ggml.{stored}_token_id")
-        known = type(token) is int and 0 <= token < fields["vocab_size"]
+        known = type(token) is int and 0 <= token < embedding.shape[0]
         fields[f"{ours}_token_id"] = token if known else None
     return fields
 

@@ -39,8 +39,9 @@ class View:
 
     def require(self, fits: bool, implied: Sequence[int]) -> None:
         if not fits:
+            path = self.tensors[0].file.path
             held = " and ".join(f"{t.name} of shape {list(t.shape)}" for t in self.tensors)
-            raise StartupError(f"the GGUF file has {held}, but its metadata implies {[*implied]}")
+            raise StartupError(f"{path} has {held}, but its metadata implies {list(implied)}")
 
     def _selected(self, rows: Tensor) -> Self:
         return replace(self, order=rows if self.order is None else self.order[rows])
@@ -51,7 +52,7 @@ class View:
 
     def split(self, heights: list[int]) -> list[Self]:
         self.require(len(self) == sum(heights), [sum(heights)])
-        return [self._selected(rows) for rows in torch.arange(len(self)).split(heights)]
+        return [self._selected(rows) for rows in torch.split(torch.arange(len(self)), heights)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,8 @@ class Vector(View):
         if self.order is not None:
             values = values[self.order]
         if self.undo and (values := self.undo(values.float())).isnan().any():
-            raise StartupError(f"{self.tensors[0].name} in the GGUF file has invalid values")
+            stored = self.tensors[0]
+            raise StartupError(f"{stored.name} in {stored.file.path} holds impossible values")
         return values.view(*shape)
 
 
@@ -96,7 +98,8 @@ class Matrix(View):
 
     def _gather(self, chosen: Tensor, expert: int, one_format: bool) -> Weight:
         """Reads, of each tensor, only the span from the first chosen row to the last."""
-        spans, places = [], torch.empty_like(chosen)
+        spans: list[Weight] = []
+        places = torch.empty_like(chosen)
         for tensor in self.tensors:
             height = self._height(tensor)
             if (own := (chosen >= 0) & (chosen < height)).any():
