@@ -187,5 +187,5 @@ class Calibration:
         mlps, self._kernels.mlps, samples = self._kernels.mlps, [], {}
         for mlp in mlps:
             inputs, choices, weights = map(torch.cat, zip(*mlp.calls, strict=True))
-            samples[mlp.source.name] = Samples(inputs, choices, weights * gains)
+            samples[mlp.source.name] = Samples(inputs, choices, weights, gains)
         return samples

@@ -50,7 +50,7 @@ class _Feedback:
     def costs(self, count: int) -> Tensor:
         """The loss from a unit error in each of the next inputs, once later ones have made up."""
         block = slice(self._done, self._done + count)
-        return self._factor[block, block].square().sum(0)
+        return torch.sum(self._factor[block, block].square(), 0)
 
     def commit(self, found: Tensor) -> None:
         block = slice(self._done, self._done + len(found))

@@ -21,7 +21,7 @@ _TILE = 256  # Rows of a product in one task. It is fixed, so that no sum depend
 # A simpler estimate counts as this many tokens: for each dimension if it stands in for a whole
 # matrix, and in all if it stands in for a diagonal.
 _PRIOR_PER_DIMENSION, _PRIOR_OF_DIAGONAL = 3, 24
-_NEGLIGIBLE = 0.03  # An expert ignores its lightest tokens, up to this share of their weight.
+_NEGLIGIBLE = 0.4  # An expert ignores tokens whose routing weight is below this share of its RMS.
 _TINY = 1e-30
 
 
@@ -31,7 +31,8 @@ class Samples:
 
     inputs: Tensor  # [tokens, hidden]
     choices: Tensor  # [tokens, active]: each token's experts
-    gains: Tensor  # [tokens, active]: what multiplies an error in each of those experts' outputs
+    weights: Tensor  # [tokens, active]: their routing weights
+    gains: Tensor  # [tokens, 1]: how much an error of a given size in the output matters
 
 
 def _shrunk(moments: Tensor, prior: Tensor, tokens: float, prior_tokens: float) -> Tensor:
@@ -51,29 +52,30 @@ class Moments:
         self, samples: Samples, shape: ExpertShape, kernels: CpuKernels, pool: Executor
     ) -> None:
         self._samples, self._shape, self._kernels, self._pool = samples, shape, kernels, pool
-        self.layer = self._estimate(samples.inputs * samples.gains.norm(dim=1, keepdim=True))
+        self.layer = self._estimate(samples.inputs * samples.weights.norm(dim=1, keepdim=True))
 
     def inputs(self, expert: int) -> Tensor:
         """[hidden, hidden], for an expert's gate and up projections."""
         if self._shape.count == 1:
             return self.layer
-        x, gains = self._routed(expert)
-        return self._estimate(x * gains, self.layer)
+        tokens, weights = self._routed(expert)
+        return self._estimate(self._samples.inputs[tokens] * weights, self.layer)
 
     def channels(self, expert: int, expand: Linear) -> Iterator[Tensor]:
         """Yields [span, span] for each span of the inputs of an expert's down projection."""
-        (x, gains), width = self._routed(expert), self._shape.intermediate
+        (tokens, weights), width = self._routed(expert), self._shape.intermediate
+        x, gains = self._samples.inputs[tokens], self._samples.gains[tokens] * weights
         for rows in torch.split(torch.arange(len(expand.weight)).view(-1, width), _SPAN, 1):
             activated = self._activated(x, expand[rows.flatten()], rows.shape[1])
             yield self._estimate(activated.mul_(gains))
 
     def _routed(self, expert: int) -> tuple[Tensor, Tensor]:
-        """An expert's inputs [tokens, hidden], and their gains [tokens, 1]."""
+        """The indices of an expert's tokens, and their routing weights [tokens, 1]."""
         samples = self._samples
         tokens, places = torch.where(samples.choices == expert)
-        gains, order = samples.gains[tokens, places].abs().sort(stable=True)
-        kept = gains.square().cumsum(0) > _NEGLIGIBLE * gains.square().sum()
-        return samples.inputs[tokens[order[kept]]], gains[kept, None]
+        weights = samples.weights[tokens, places].abs()
+        kept = weights >= _NEGLIGIBLE * weights.square().mean().sqrt()
+        return tokens[kept], weights[kept, None]
 
     def _activated(self, x: Tensor, expand: Linear, width: int) -> Tensor:
         weight, activated = decode(expand.weight).float().T, torch.empty(len(x), width)

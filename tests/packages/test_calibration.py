@@ -82,7 +82,7 @@ def output_errors(bits, tokens, count=1, hidden=200, width=72):
     pairs = [(Linear(up), Linear(down)) for up, down in zip(ups, downs, strict=True)]
     source = MlpSource("mlp", shape, True, False, lambda: iter(pairs), range(count), range(width))
     choices = torch.arange(tokens)[:, None] % max(1, count - 1)
-    samples = moments.Samples(seen, choices, torch.ones(tokens, 1))
+    samples = moments.Samples(seen, choices, *torch.ones(2, tokens, 1))
 
     def outputs(gate, up, down):
         return (silu(unseen @ gate[:width].T) * (unseen @ up[:width].T)) @ down[:, :width].T
@@ -107,6 +107,16 @@ def test_a_wide_mlp_is_encoded_in_spans_of_channels(monkeypatch):
     monkeypatch.setattr(moments, "_SPAN", 64)
     plain, calibrated = output_errors(4, 8000)
     assert calibrated < 0.85 * plain
+
+
+def test_a_token_with_a_massive_activation_counts_however_low_its_gain():
+    inputs, gains = randn(500, 8), torch.ones(500, 1)
+    inputs[:, 0], inputs[0, 0], gains[0] = 0, 1e5, 1e-3
+    samples = moments.Samples(inputs, torch.zeros(500, 1), torch.ones(500, 1), gains)
+    shape, kernels = ExpertShape(1, 1, 8, 8, "silu"), CpuKernels(runnable_sets()[0], 1)
+    with ThreadPoolExecutor(1) as pool:
+        (found,) = moments.Moments(samples, shape, kernels, pool).channels(0, Linear(torch.eye(8)))
+    assert found.diagonal().argmax() == 0
 
 
 def test_two_tokens_do_no_harm():
