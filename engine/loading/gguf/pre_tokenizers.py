@@ -56,9 +56,7 @@ _DEEPSEEK_LLM = (
     _ASIAN,
     r"\p{N}+",
 )
-_HAN = (
-    r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2EBEF}\x{2F800}-\x{2FA1F}"
-)
+_HAN = r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2EBEF}\x{2F800}-\x{2FA1F}"
 _KIMI = (
     rf"[{_HAN}]+|{_BEFORE}[\p{{L}}&&[^{_HAN}]]+(?:{_SUFFIX})?|{_DIGITS}|"
     rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"

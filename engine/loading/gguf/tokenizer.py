@@ -1,7 +1,7 @@
 """Turns a GGUF file's metadata into the tokenizer's files, which give llama.cpp's ids.
 
 transformers' own conversion is not used. It lacks the rules of many models, SmolLM2's and
-Granite's among them, and then cuts text by GPT-2's rule without a word.
+Granite's among them, and then silently cuts text by GPT-2's rule.
 """
 
 import json
