@@ -18,6 +18,7 @@ from tailrace.kernels.gpu import (
     linear,
     logprobs,
     matrix,
+    quantized,
     recurrence,
     routing,
     rowwise,
@@ -28,7 +29,8 @@ from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.gpu.experts import Experts, ExpertScratch, mix
 from tailrace.kernels.gpu.launcher import Launcher, tiles
 from tailrace.kernels.gpu.logits import Scratch
-from tailrace.kernels.gpu.matrix import Matrix
+from tailrace.kernels.gpu.matrix import AnyMatrix, Joined, Matrix, pieces
+from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.gpu.staging import Downloads, Uploads
 from tailrace.kernels.interface import (
     BLOCK_SIZE,
@@ -47,8 +49,10 @@ from tailrace.kernels.interface import (
     Size,
     Values,
 )
+from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.trellis import CodedWeights
+from tailrace.kernels.weights import Mixed, Weight
 
 _CACHE_LINE = 128
 
@@ -81,32 +85,57 @@ class GpuKernels:
         self._expert_scratch: ExpertScratch | None = None
         self._coded_shapes: set[ExpertShape] = set()
         self._coded_scratch: coded.CodedScratch | None = None
+        self._gathered: set[int] = set()  # Each quantized matrix's scratch for one token.
+        self._packed_scratch: quantized.PackedScratch | None = None
         self._index_scores: Tensor | None = None
         # A graph knows only the addresses of its scratch, which a later `reserve` must not free.
         self._held: WeakKeyDictionary[Graph, object] = WeakKeyDictionary()
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
-    ) -> Matrix:
+        self, weight: Weight, bias: Tensor | None, *, int8: bool, damping: Tensor | None = None
+    ) -> AnyMatrix:
+        if not isinstance(weight, Mixed):
+            return self._pack(weight, bias, int8, damping)
+        return Joined(
+            tuple(
+                self._pack(part, None if bias is None else bias[rows], int8, damping)
+                for part, rows in weight.with_rows()
+            )
+        )
+
+    def _pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None, int8: bool, damping: Tensor | None
+    ) -> Matrix | Packed:
         like = self._like
         bias = None if bias is None else bias.to(like, copy=True)
+        if isinstance(weight, Quantized):
+            packed = Packed.empty(1, weight, self.device)
+            packed.fill(0, weight)
+            self._gathered.add(packed.gathered)
+            return replace(packed, bias=bias)
         if int8:
             return matrix.quantize(weight, bias, damping, like)
         return Matrix(len(weight), weight.shape[1], weight.to(like).contiguous(), bias)
 
     def pack_heads(self, weight: Tensor, *, int8: bool) -> Matrix:
-        return replace(self.pack(weight.flatten(0, 1), None, int8=int8), parts=len(weight))
+        stacked = self._pack(weight.flatten(0, 1), None, int8, None)
+        assert isinstance(stacked, Matrix)
+        return replace(stacked, parts=len(weight))
 
     def pack_experts(
         self,
         shape: ExpertShape,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Tensor | Quantized, Tensor | Quantized]],
         *,
         int8: bool,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> Experts:
         self._expert_shapes.add(shape)
-        return Experts.pack(shape, weights, biases, self._like, int8)
+        experts = Experts.pack(shape, weights, biases, self._like, int8)
+        for projection in (experts.expand, experts.reduce):
+            if isinstance(projection, Packed):
+                self._gathered.add(shape.active * projection.gathered)
+        return experts
 
     def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> coded.CodedExperts:
         self._coded_shapes.add(shape)
@@ -136,13 +165,17 @@ class GpuKernels:
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         # The old scratch is freed first, since there may be no room for both.
         self._sampler_scratch = self._expert_scratch = self._index_scores = self._partials = None
-        self._coded_scratch = None
+        self._coded_scratch = self._packed_scratch = None
         self._sampler_scratch = Scratch.allocate(picks, vocab, self.device)
         if self._expert_shapes:
             self._expert_scratch = ExpertScratch.allocate(tokens, self._expert_shapes, self._like)
         if self._coded_shapes:
             self._coded_scratch = coded.CodedScratch.allocate(
                 tokens, self._coded_shapes, self._like
+            )
+        if self._gathered:
+            self._packed_scratch = quantized.PackedScratch.allocate(
+                max(tokens, picks) * max(self._gathered), self._queue.multiprocessors, self._like
             )
         if indexed:
             self._index_scores = indexer.allocate_scores(tokens, indexed, self.device)
@@ -202,20 +235,31 @@ class GpuKernels:
             raise CaptureError("the kernels must be warmed up and frozen before a capture")
         graph = self._queue.capture(region)
         scratch = self._sampler_scratch, self._expert_scratch, self._index_scores, self._partials
-        self._held[graph] = *scratch, self._coded_scratch
+        self._held[graph] = *scratch, self._coded_scratch, self._packed_scratch
         return graph
 
     def prepare(self, batch: Batch) -> None:
         rowwise.prepare(self._launch, batch)
 
-    def embed(self, out: Tensor, table: Matrix, ids: Tensor) -> None:
-        matrix.embed(self._launch, out, table, ids)
+    def embed(self, out: Tensor, table: AnyMatrix, ids: Tensor) -> None:
+        for piece, rows in pieces(table):
+            if isinstance(piece, Packed):
+                quantized.embed(self._launch, out, piece, ids, rows.start)
+            else:
+                matrix.embed(self._launch, out, piece, ids, rows.start)
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         rowwise.norm(self._launch, out, residual, delta, norm)
 
-    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        linear.linear(self._launch, out, x, matrix, self._deterministic)
+    def linear(self, out: Tensor, x: Tensor, matrix: AnyMatrix) -> None:
+        launch, scratch = self._launch, self._packed_scratch
+        for piece, outputs in pieces(matrix):
+            if isinstance(piece, Matrix):
+                linear.linear(launch, out[:, outputs], x, piece, self._deterministic)
+            elif scratch is None:
+                raise CaptureError("no scratch was reserved for quantized matrices")
+            else:
+                quantized.linear(launch, out[:, outputs], x, piece, scratch, self._deterministic)
 
     def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix) -> None:
         linear.linear(self._launch, out, x, matrices, self._deterministic)
@@ -229,7 +273,8 @@ class GpuKernels:
         scratch = self._expert_scratch
         if scratch is None or not scratch.holds(len(x), experts.shape):
             raise CaptureError(f"no scratch was reserved for {len(x)} tokens of {experts.shape}")
-        mix(self._launch, out, x, experts, choices, weights, add, scratch, self._deterministic)
+        both = scratch, self._packed_scratch
+        mix(self._launch, out, x, experts, choices, weights, add, *both, self._deterministic)
 
     def mix_coded(
         self, out: Tensor, x: Tensor, experts: coded.CodedExperts, call: CodedCall

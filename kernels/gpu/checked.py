@@ -17,7 +17,8 @@ from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.choices import indexing_is_valid, routing_is_valid, weights_for
 from tailrace.kernels.gpu.coded import CodedExperts
 from tailrace.kernels.gpu.experts import Experts
-from tailrace.kernels.gpu.matrix import Matrix
+from tailrace.kernels.gpu.matrix import AnyMatrix, Matrix, pieces
+from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import (
     BLOCK_SIZE,
     Activation,
@@ -72,11 +73,11 @@ def _first_blocks(cache: Tensor, used: Tensor) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class _Part:
-    matrix: Matrix
+    matrix: Matrix | Packed
     index: int
 
 
-def _parts(matrix: Matrix) -> list[Any]:
+def _parts(matrix: Matrix | Packed) -> list[Any]:
     return [_Part(matrix, index) for index in range(matrix.parts)]
 
 
@@ -115,15 +116,18 @@ class CheckedKernels:
             self._compare("prepare", getattr(batch, name), getattr(after, name))
         self._compare("prepare", batch.state.lengths, after.state.lengths)
 
-    def embed(self, out: Tensor, table: Matrix, ids: Tensor) -> None:
+    def embed(self, out: Tensor, table: AnyMatrix, ids: Tensor) -> None:
         self._kernels.embed(out, table, ids)
-        self._compare("embed", out, table.rows(ids))
+        self._kernels.synchronize()
+        for piece, rows in pieces(table):
+            if (own := (ids >= rows.start) & (ids < rows.stop)).any():
+                self._compare("embed", out[own], piece.rows(ids[own] - rows.start))
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         self._place = self._places.get(id(norm), self._place)
         self._run_both("norm", out, residual, delta, norm)
 
-    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+    def linear(self, out: Tensor, x: Tensor, matrix: AnyMatrix) -> None:
         self._multiply("linear", out, x, matrix)
 
     def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix) -> None:
@@ -335,9 +339,10 @@ class CheckedKernels:
         state = replace(batch.state, block_table=batch.state.block_table[: self._rows])
         return _host_copy(replace(batch, state=state, tables=cut, block_tables=None))
 
-    def _multiply(self, op: str, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+    def _multiply(self, op: str, out: Tensor, x: Tensor, matrix: AnyMatrix) -> None:
         expected = torch.empty_like(out, dtype=torch.float32)
-        self._reference.linear_heads(expected, x.float(), _parts(matrix))
+        for piece, outputs in pieces(matrix):
+            self._reference.linear_heads(expected[:, outputs], x.float(), _parts(piece))
         launch: Callable[[], None] = partial(getattr(self._kernels, op), out, x, matrix)
         # cuBLAS may round differently in a graph. That is enough to swap two experts that nearly
         # tie, after which this step's logits would be far from those of the replayed step.

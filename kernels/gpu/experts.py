@@ -15,11 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.gpu import quantized
+from tailrace.kernels.gpu.decoding import multiply_blocks
 from tailrace.kernels.gpu.elementwise import activation, sigmoid
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.linear import choose_tile, multiply_tile
 from tailrace.kernels.gpu.matrix import Matrix
+from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import ExpertShape
+from tailrace.kernels.quantized import Quantized
 
 _TILE = 1024
 MANY_TOKENS = 256
@@ -30,24 +34,34 @@ class Experts:
     """One layer's experts: `expand` is the gate and up projections, and `reduce` is down."""
 
     shape: ExpertShape
-    expand: Matrix  # One part for each expert: its gate if it has one, then its up projection.
-    reduce: Matrix
+    expand: Matrix | Packed  # A part for each expert: its gate if it has one, then its up.
+    reduce: Matrix | Packed
 
     @classmethod
     def pack(
         cls,
         shape: ExpertShape,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Tensor | Quantized, Tensor | Quantized]],
         biases: tuple[Tensor, Tensor] | None,
         like: Tensor,
         int8: bool,
     ) -> Self:
-        expanded = (1 + shape.gated) * shape.intermediate
-        expand = Matrix.empty(shape.count, expanded, shape.hidden, like, int8)
-        reduce = Matrix.empty(shape.count, shape.hidden, shape.intermediate, like, int8)
+        def empty(weight: Tensor | Quantized) -> Matrix | Packed:
+            if isinstance(weight, Quantized):
+                return Packed.empty(shape.count, weight, like.device)
+            return Matrix.empty(shape.count, len(weight), weight.shape[1], like, int8)
+
+        matrices: list[Matrix | Packed] = []
         for expert, pair in zip(range(shape.count), weights, strict=True):
-            for matrix, weight in zip((expand, reduce), pair, strict=True):
-                matrix.fill(expert * len(weight), weight)
+            matrices = matrices or list(map(empty, pair))
+            for matrix, weight in zip(matrices, pair, strict=True):
+                if isinstance(matrix, Matrix) and isinstance(weight, Tensor):
+                    matrix.fill(expert * len(weight), weight)
+                elif isinstance(matrix, Packed) and isinstance(weight, Quantized):
+                    matrix.fill(expert, weight)
+                else:
+                    raise ValueError(f"expert {expert} is not in the same format as expert 0")
+        expand, reduce = matrices
         if biases:
             expand = replace(expand, bias=biases[0].flatten().to(like, copy=True))
             reduce = replace(reduce, bias=biases[1].flatten().to(like, copy=True))
@@ -139,6 +153,7 @@ def expert_kernel(
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     SHARING: tl.constexpr,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
@@ -150,7 +165,10 @@ def expert_kernel(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
-    """SHARING pairs read one row of `x`. If GATED, half of WIDTH gates the other half."""
+    """SHARING pairs read one row of `x`. If GATED, half of WIDTH gates the other half.
+
+    With a LAYOUT, `weight` is the words of a `Packed` matrix.
+    """
     tile = tl.program_id(0) // tl.cdiv(WIDTH, TILE_N)
     column = tl.program_id(0) % tl.cdiv(WIDTH, TILE_N)
     expert, tile = find_tile(starts, tile, EXPERTS, TILE_E, TILE_M)
@@ -162,13 +180,20 @@ def expert_kernel(
 
     n = column * TILE_N + tl.arange(0, TILE_N)[None, :]
     # Gate and up columns alternate, so that one thread ends up with both.
-    output = expert * WIDTH + (n % 2 * (WIDTH // 2) + n // 2 if GATED else n)
-    inputs = x + pair // SHARING * INPUTS
-    total = multiply_tile(
-        inputs, has_row, weight, scales, None, output, n < WIDTH, EXPERTS * WIDTH, INPUTS, TILE_K
-    )
+    own, has_output = n % 2 * (WIDTH // 2) + n // 2 if GATED else n, n < WIDTH
+    inputs, output = x + pair // SHARING * INPUTS, expert * WIDTH + own
+    if LAYOUT is None:
+        OUTPUTS: tl.constexpr = EXPERTS * WIDTH
+        total = multiply_tile(
+            inputs, has_row, weight, scales, None, output, has_output, OUTPUTS, INPUTS, TILE_K
+        )
+    else:
+        words = weight + expert * LAYOUT.size
+        total = multiply_blocks(
+            inputs, has_row, words, own, has_output, 0, LAYOUT.blocks, INPUTS, LAYOUT
+        )
     if bias is not None:
-        total += tl.load(bias + output, n < WIDTH, 0.0).to(tl.float32)
+        total += tl.load(bias + output, has_output, 0.0).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(total, (TILE_M, TILE_N // 2, 2)))
         if LIMIT is None:
@@ -179,7 +204,7 @@ def expert_kernel(
         i = column * (TILE_N // 2) + tl.arange(0, TILE_N // 2)[None, :]
         tl.store(out + pair * (WIDTH // 2) + i, activated, has_row & (i < WIDTH // 2))
     else:
-        tl.store(out + pair * WIDTH + n, activation(total, KIND), has_row & (n < WIDTH))
+        tl.store(out + pair * WIDTH + n, activation(total, KIND), has_row & has_output)
 
 
 @triton.jit
@@ -213,6 +238,7 @@ def mix(
     weights: Tensor,
     add: bool,
     scratch: ExpertScratch,
+    packed_scratch: quantized.PackedScratch | None,
     deterministic: bool,
 ) -> None:
     shape, pairs, listed = experts.shape, choices.numel(), (scratch.starts, scratch.order)
@@ -225,15 +251,26 @@ def mix(
         (scratch.reduced, scratch.activated, experts.reduce, False),
     ):
         limit, alpha, shift = astuple(shape.clamp) if expands and shape.clamp else (None,) * 3
-        tile, width = choose_tile(rows, x, matrix, deterministic), matrix.outputs // shape.count
+        width, inputs = matrix.outputs // shape.count, matrix.inputs
+        sharing = shape.active if expands else 1
+        if isinstance(matrix, Matrix):
+            tile = choose_tile(rows, x, matrix, deterministic)
+            weight, scales, layout = matrix.weight, matrix.scales, None
+        else:
+            tile = quantized.choose_tile(rows, x, deterministic)
+            weight, scales, layout = matrix.words, None, matrix.layout
+            if matrix.order is not None:
+                source = quantized.gather(launch, source, matrix, packed_scratch, choices, sharing)
+                inputs, sharing = source.shape[1], 1
         launch(
             expert_kernel,
             (most_tiles(pairs, shape, tile.rows) * tiles(width, tile.outputs),),
-            *(to, source, matrix.weight, matrix.scales, matrix.bias, *listed),
+            *(to, source, weight, scales, matrix.bias, *listed),
             EXPERTS=shape.count,
             WIDTH=width,
-            INPUTS=matrix.inputs,
-            SHARING=shape.active if expands else 1,
+            INPUTS=inputs,
+            LAYOUT=layout,
+            SHARING=sharing,
             KIND=shape.activation if expands else "identity",
             GATED=expands and shape.gated,
             LIMIT=limit,

@@ -76,6 +76,20 @@ def multiply_tile(
     return total
 
 
+@triton.jit
+def place_tile(
+    rows: tl.tensor, WIDTH: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows [rows, 1] and outputs [1, outputs]."""
+    # Programs walk down bands of a few row tiles, so that neighbours share both operands in L2.
+    band_size = _BAND * tl.cdiv(WIDTH, TILE_N)
+    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    height = tl.minimum(_BAND, tl.cdiv(rows, TILE_M) - band * _BAND)
+    # Widened first, so that a thread's addresses differ by constants and need no registers.
+    m, n = (band * _BAND + within % height).to(tl.int64), (within // height).to(tl.int64)
+    return m * TILE_M + tl.arange(0, TILE_M)[:, None], n * TILE_N + tl.arange(0, TILE_N)[None, :]
+
+
 @triton.jit(do_not_specialize=["rows"])
 def linear_kernel(
     out: tl.tensor,
@@ -85,6 +99,7 @@ def linear_kernel(
     scales: tl.tensor,
     damping: tl.tensor,
     rows: tl.tensor,
+    STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -94,12 +109,7 @@ def linear_kernel(
 ) -> None:
     WIDTH: tl.constexpr = OUTPUTS // PARTS
     part = tl.program_id(1) if PARTS > 1 else 0
-    # Programs walk down bands of a few row tiles, so that neighbours share both operands in L2.
-    band_size = _BAND * tl.cdiv(WIDTH, TILE_N)
-    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
-    height = tl.minimum(_BAND, tl.cdiv(rows, TILE_M) - band * _BAND)
-    m = ((band * _BAND + within % height) * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
-    n = (within // height * TILE_N + tl.arange(0, TILE_N)).to(tl.int64)[None, :]
+    m, n = place_tile(rows, WIDTH, TILE_M, TILE_N)
     has_row, has_output = m < rows, n < WIDTH
     inputs, n = x + (m * PARTS + part) * INPUTS, part * WIDTH + n
     total = multiply_tile(
@@ -107,7 +117,7 @@ def linear_kernel(
     )
     if bias is not None:
         total += tl.load(bias + n, has_output, 0.0).to(tl.float32)
-    tl.store(out + m * OUTPUTS + n, total, has_row & has_output)
+    tl.store(out + m * STRIDE + n, total, has_row & has_output)
 
 
 def choose_tile(rows: int, x: Tensor, matrix: Matrix, deterministic: bool) -> Tile:
@@ -124,8 +134,9 @@ def choose_tile(rows: int, x: Tensor, matrix: Matrix, deterministic: bool) -> Ti
 
 
 def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, deterministic: bool) -> None:
-    """If the matrix has several parts, each multiplies its own slice of a row of `x`."""
-    if not deterministic and matrix.scales is None and matrix.parts == 1 and out.dtype == x.dtype:
+    """`out` may be a column slice. Each of a matrix's parts multiplies its own slice of `x`."""
+    plain = matrix.scales is None and matrix.parts == 1 and out.stride(0) == matrix.outputs
+    if plain and not deterministic and out.dtype == x.dtype:
         name = f"cublas {matrix.outputs}x{matrix.inputs}"
         launch.timed(name, lambda: launch.device.multiply(out, x, matrix.weight, matrix.bias))
         return
@@ -135,6 +146,7 @@ def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, determinist
         linear_kernel,
         (programs, matrix.parts),
         *(out, x, matrix.weight, matrix.bias, matrix.scales, matrix.damping, len(x)),
+        STRIDE=out.stride(0),
         OUTPUTS=matrix.outputs,
         INPUTS=matrix.inputs,
         PARTS=matrix.parts,

@@ -1,5 +1,6 @@
 """Weight matrices on the GPU, dense or int8, and the lookup of their rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.gpu import rowwise
 from tailrace.kernels.gpu.launcher import Launcher, tiles
+from tailrace.kernels.gpu.packed import Packed
 
 GROUP = 128
 """The number of inputs that share an int8 scale."""
@@ -68,6 +69,28 @@ class Matrix:
         return rows if self.damping is None else rows * self.damping
 
 
+@dataclass(frozen=True, slots=True)
+class Joined:
+    """A `Mixed` matrix on the GPU."""
+
+    pieces: tuple[Matrix | Packed, ...]
+
+    @property
+    def outputs(self) -> int:
+        return sum(piece.outputs for piece in self.pieces)
+
+
+AnyMatrix = Matrix | Packed | Joined
+
+
+def pieces(matrix: AnyMatrix) -> Iterator[tuple[Matrix | Packed, slice]]:
+    """Yields each run of outputs that has one format, and its place among the outputs."""
+    first = 0
+    for piece in matrix.pieces if isinstance(matrix, Joined) else [matrix]:
+        yield piece, slice(first, first + piece.outputs)
+        first += piece.outputs
+
+
 def quantize(weight: Tensor, bias: Tensor | None, damping: Tensor | None, like: Tensor) -> Matrix:
     if damping is not None:
         damping = damping.log2().round().exp2().to(like)
@@ -78,33 +101,39 @@ def quantize(weight: Tensor, bias: Tensor | None, damping: Tensor | None, like: 
 
 
 @triton.jit(do_not_specialize=["ids"])
-def embed_int8_kernel(
+def embed_kernel(
     out: tl.tensor,
-    codes: tl.tensor,
+    weight: tl.tensor,
     scales: tl.tensor,
     damping: tl.tensor,
     ids: tl.tensor,
+    FIRST: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     token, group = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    at = group * OUTPUTS + tl.load(ids + token)
+    n = tl.load(ids + token).to(tl.int64) - FIRST
+    if (n < 0) | (n >= OUTPUTS):
+        return
     i = group * GROUP + tl.arange(0, GROUP)
-    x = tl.load(codes + at * GROUP + tl.arange(0, GROUP)).to(tl.float32) * tl.load(scales + at)
+    if scales is None:
+        x = tl.load(weight + n * INPUTS + i, i < INPUTS, 0.0)
+    else:
+        at = group * OUTPUTS + n
+        x = tl.load(weight + at * GROUP + tl.arange(0, GROUP)).to(tl.float32) * tl.load(scales + at)
     if damping is not None:
         x *= tl.load(damping + i, i < INPUTS, 0.0).to(tl.float32)
     tl.store(out + token * INPUTS + i, x, i < INPUTS)
 
 
-def embed(launch: Launcher, out: Tensor, table: Matrix, ids: Tensor) -> None:
-    if table.scales is None:
-        rowwise.select(launch, out, table.weight, ids)
-        return
+def embed(launch: Launcher, out: Tensor, table: Matrix, ids: Tensor, first: int) -> None:
+    """The table holds the ids from `first` on. The other tokens' rows are left as they are."""
     launch(
-        embed_int8_kernel,
-        (len(ids), len(table.scales)),
+        embed_kernel,
+        (len(ids), tiles(table.inputs, GROUP)),
         *(out, table.weight, table.scales, table.damping, ids),
+        FIRST=first,
         OUTPUTS=table.outputs,
         INPUTS=table.inputs,
         GROUP=GROUP,

@@ -21,10 +21,12 @@ import transformers
 
 from tailrace.engine.core import EngineCore
 from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.models.rounding import ROUNDED_BYTES
 from tailrace.engine.request import Request
 from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
+from tailrace.kernels.gpu.backend import GpuKernels
 from tests.gpu.shapes import SHAPES, save_shape
 
 BANDWIDTH_SHARES = {"Llama-3.2-1B": 0.6, "Llama-3.1-8B": 0.8}  # Other shapes have no target.
@@ -108,21 +110,30 @@ def parameters_read(spec):
     return spec.parameters(predicts=False).total - unread
 
 
-def measure_tailrace(folder, plan):
+def bytes_read(checkpoint, weights):
+    """With int4 and fp8 the head is int8."""
+    spec, count = checkpoint.spec, parameters_read(checkpoint.spec)
+    if weights == "auto":
+        return count * checkpoint.dtype.itemsize
+    head = spec.vocab * spec.hidden
+    return (count - head) * ROUNDED_BYTES[weights] + head * GpuKernels.int8_bytes
+
+
+def measure_tailrace(folder, plan, weights, samplings):
     """The bytes that one decode step must read, and medians by (streams, sampling)."""
     checkpoint = Checkpoint(str(folder))
     spec, context = checkpoint.spec, plan.prompt + plan.output
     settings = EngineSettings(
         device=plan.device, load_format="random", max_num_seqs=plan.streams, max_model_len=context
     )
-    engine = load(checkpoint, settings, spec.vocab)
-    cases = list(itertools.product((1, plan.streams), (GREEDY, *GENERAL.values())))
+    engine = load(checkpoint, replace(settings, weights=weights), spec.vocab)
+    cases = list(itertools.product((1, plan.streams), samplings))
     turns = [[decode(engine, plan, *case) for case in cases] for _ in range(plan.turns + 1)][1:]
     medians = {
         case: [statistics.median(turn[i][figure] for turn in turns) for figure in range(2)]
         for i, case in enumerate(cases)
     }
-    return parameters_read(spec) * checkpoint.dtype.itemsize, medians
+    return bytes_read(checkpoint, weights), medians
 
 
 def measure_transformers(folder, plan):
@@ -178,7 +189,7 @@ def verdict(line, met):
 
 
 def report(name, folder, plan, peak, least_share):
-    step_bytes, medians = measure_tailrace(folder, plan)
+    step_bytes, medians = measure_tailrace(folder, plan, "auto", (GREEDY, *GENERAL.values()))
     single, (batch, idle) = medians[1, GREEDY][0], medians[plan.streams, GREEDY]
     share = single * step_bytes / peak
     print(name)
@@ -198,6 +209,17 @@ def report(name, folder, plan, peak, least_share):
     return single, all(checks)
 
 
+def report_quantized(folder, plan, peak, weights, unquantized):
+    step_bytes, medians = measure_tailrace(folder, plan, weights, (GREEDY,))
+    single, batch = (medians[streams, GREEDY][0] for streams in (1, plan.streams))
+    print(
+        f"  --weights {weights}, 1 stream: {single:,.0f} tokens/s, {single / unquantized:.2f}x, "
+        f"{single * step_bytes / peak:.0%} of bandwidth; "
+        f"{plan.streams} streams: {batch:,.0f} tokens/s",
+        flush=True,
+    )
+
+
 def main(plan, shapes):
     """Returns 1 if a target is missed. The baselines come last, since they compile slowly."""
     peak = bandwidth(plan)
@@ -208,6 +230,9 @@ def main(plan, shapes):
         for name, folder in folders.items():
             release()
             ours[name] = report(name, folder, plan, peak, BANDWIDTH_SHARES.get(name))
+            for weights in ROUNDED_BYTES:
+                release()
+                report_quantized(folder, plan, peak, weights, ours[name][0])
         release()
         fits = plan.device == "cpu" or memory_share(next(iter(folders.values())))
         for name, folder in folders.items():

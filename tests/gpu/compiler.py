@@ -3,10 +3,14 @@
 Each line of standard input is a job, as a JSON list: the compute capability, the model's folder,
 and options. Each is answered by a line of JSON with the job's variants, or its traceback. Options:
 
-- `int8`, `deterministic` and `drafts` turn on those settings.
+- `int8`, `int4`, `fp8`, `deterministic` and `drafts` turn on those settings.
 - `bits4` or `bits3` makes the model a package, run with `--package-activations split`.
 - Names of kernels limit the compilation to those. The others are still checked for variants that
   first appear after the warm-up.
+
+A job may name a layout of tests/support/quantized.py in place of a folder. Its options are then the
+operations to compile for a bf16 matrix: `embed`, or `linear` or `mix` and a number of rows, as in
+`linear 16`. With `shuffled`, the matrix's columns have an order.
 
 It is a process of its own because Triton decides between compiling and interpreting when it is
 imported. One process takes many jobs, so that they share the imports and their common variants.
@@ -20,6 +24,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -31,6 +36,7 @@ from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.weights import WeightLoader
+from tailrace.engine.models import rounding
 from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.models.sources import Tensors
 from tailrace.engine.packages.encoder import CODES
@@ -42,11 +48,13 @@ from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.speculation.factory import speculator
 from tailrace.kernels.gpu.backend import GpuKernels
-from tailrace.kernels.interface import BLOCK_SIZE
+from tailrace.kernels.interface import BLOCK_SIZE, ExpertShape
 from tests.support.devices import InterpretedDevice
 from tests.support.drafts import always_draft
+from tests.support.quantized import LAYOUTS, quantized
 
 SCORES = ("logprobs", "prompt_logprobs")
+rounding._SLICE["meta"] = 1 << 40
 
 
 class CompilingDevice(InterpretedDevice):
@@ -124,6 +132,18 @@ def serve_random_traffic(runner, limits, model, draft):
     assert not draft or scheduler.stats.tokens["accepted"] + scheduler.stats.tokens["rejected"]
 
 
+def product_loop(ptx):
+    """What slows the loop that uses the tensor cores, or None if there is no such simple loop."""
+    for label, body in re.findall(r"(?ms)^(\$L__BB\w+):(.*?)(?=^\$L__BB|\Z)", ptx):
+        loop = body.rpartition(f"{label};")[0]
+        if "mma." in loop:
+            return {
+                "waits_for_loads": "ld.global" in loop,
+                "changes_layout": bool(re.search(r"st\.shared|stmatrix|shfl", loop)),
+            }
+    return None
+
+
 @cache
 def resources(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -140,6 +160,7 @@ def resources(compiled):
         "spilled": int(usage["STACK"]),
         "tensor_cores": "mma." in ptx,
         "pipelined": "cp.async" in ptx,
+        "loop": product_loop(ptx),
         "fused_reduction": any(
             re.search(rf"fma\.rn\.f32\s[^;]*{register};", ptx)
             for register in re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+)", ptx)
@@ -153,7 +174,7 @@ def compile_variants(capability, folder, *options):
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
     coded = (partial(coded_shapes, bits), ActivationPaths("split")) if bits else ()
-    weights = "int8" if "int8" in options else "auto"
+    weights = next((name for name in ("int8", "int4", "fp8") if name in options), "auto")
     loader = WeightLoader(Shapes(checkpoint.dtype), checkpoint.spec, kernels, weights, 1024, *coded)
     model, vocab = loader.load(), checkpoint.spec.vocab
     draft, drafts = None, 0
@@ -169,6 +190,42 @@ def compile_variants(capability, folder, *options):
     serve_random_traffic(runner, limits, model, draft)
     runner.capture()
     serve_random_traffic(runner, limits, model, draft)
+    return described(device)
+
+
+def compile_layout(capability, layout, *options):
+    device = CompilingDevice(capability, set())
+    kernels, shape = (
+        GpuKernels(device, torch.bfloat16, False),
+        ExpertShape(2, 2, 2880, 1440, "silu"),
+    )
+
+    def empty(rows, width, dtype=torch.bfloat16):
+        return torch.empty(rows, width, dtype=dtype, device="meta")
+
+    row = quantized(layout, 1, shape.hidden, shuffled="shuffled" in options)
+    scales, offsets = (
+        tuple(replace(f, values=f.values.to("meta").expand(shape.hidden, -1)) for f in factors)
+        for factors in (row.scales, row.offsets)
+    )
+    codes = empty(shape.hidden, shape.hidden, torch.uint8)
+    square = replace(row, codes=codes, scales=scales, offsets=offsets)
+    matrix = kernels.pack(square, None, int8=False)
+    down = square.columns(slice(shape.intermediate))
+    experts = kernels.pack_experts(shape, [(square, down)] * shape.count, int8=False)
+    kernels.reserve(2048, 1, 1)
+    for operation, *rows in map(str.split, options):
+        x = empty(int(*rows) or 1, shape.hidden)
+        if operation == "embed":
+            kernels.embed(x.float(), matrix, x[:, 0].int())
+        elif operation == "linear":
+            kernels.linear(x, x, matrix)
+        elif operation == "mix":
+            kernels.mix(x, x, experts, x[:, :2].int(), x[:, :2].float(), add=False)
+    return described(device)
+
+
+def described(device):
     return [
         resources(compiled) | {"constants": {k: v for k, v in constants.items() if k.isupper()}}
         for compiled, constants in device.compiled.values()
@@ -181,10 +238,11 @@ def main():
         gc.collect()
         gc.freeze()  # Later collections need not visit the libraries' objects.
         try:
-            answer = {"variants": compile_variants(*json.loads(line))}
+            job = json.loads(line)
+            answer = {"variants": (compile_layout if job[1] in LAYOUTS else compile_variants)(*job)}
         except Exception:
             answer = {"error": traceback.format_exc()}
-        print(json.dumps(answer), file=answers, flush=True)
+        print(json.dumps(answer, default=str), file=answers, flush=True)
 
 
 if __name__ == "__main__":

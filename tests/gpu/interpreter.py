@@ -1,9 +1,10 @@
-"""Patches Triton's interpreter: stable products, bf16, bounds checks and less overhead."""
+"""Patches Triton's interpreter: stable products, bf16, assembly, bounds checks and more speed."""
 
 import functools
 import inspect
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy
 import torch
@@ -20,6 +21,7 @@ def install():
     """Each patch wraps those before it."""
     _make_products_independent_of_the_row()
     _add_bfloat16()
+    _add_assembly()
     _speed_up_operations()
     _speed_up_launches()
     _check_bounds()
@@ -68,6 +70,29 @@ def _add_bfloat16():
         return dot(self, _widened(a), _widened(b), *rest)
 
     builder.cast_impl, builder.binary_op, builder.create_dot = cast_impl, binary_op, create_dot
+    builder.get_bf16 = lambda self, value: _rounded(self.get_fp32(value))  # Triton 3.6 has none.
+
+
+def _permute_bytes(low, high, selectors):
+    assert not (selectors & 0x8888).any(), "a selector's top bit would replicate a sign"
+    both = high.astype(numpy.uint64) << 32 | low
+    chosen = ((both >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4))
+    return sum(chosen).astype(numpy.uint32)
+
+
+def _add_assembly():
+    """The instructions that the kernels inline, as the PTX manual defines them."""
+    instructions = {
+        "prmt.b32 $0, $1, $2, $3;": _permute_bytes,
+        "mov.b32 {$0, _}, $1;": lambda word: word.astype(numpy.uint16),
+        "mov.b32 {_, $0}, $1;": lambda word: (word >> 16).astype(numpy.uint16),
+    }
+
+    def create_inline_asm(self, text, constraints, values, types, pure, pack):
+        result = TensorHandle(instructions[text](*(x.data for x in values)), types[0].scalar)
+        return SimpleNamespace(get_result=lambda _: result)
+
+    InterpreterBuilder.create_inline_asm = create_inline_asm
 
 
 def _memoized(function, key):

@@ -24,7 +24,8 @@ def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys, monkeypatch
     shapes = {"Llama-3.1-8B": tiny, GRANITE: SHAPES[GRANITE] | sizes}
     status = benchmark.main(plan, shapes)
     printed = capsys.readouterr().out
-    assert len(re.findall(r"[1-9][\d,]* tokens/s", printed)) == 6
+    assert len(re.findall(r"[1-9][\d,]* tokens/s", printed)) == 14
+    assert re.findall(r"--weights (\w+)", printed) == ["int4", "fp8"] * 2
     assert len(re.findall(r"target .*: (met|MISSED)", printed)) == 6
     assert status == ("MISSED" in printed)
 

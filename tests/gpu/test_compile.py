@@ -110,6 +110,7 @@ EXPERTS, LATENT = kernels("route group expert combine"), kernels("rotate scatter
 INDEX, DRAFTS = kernels("score shortlist"), kernels("accept")
 RECURRENT, GATES = kernels("convolve keep_inputs recur"), kernels("add cap")
 CODED = kernels("coded_input coded_expand coded_reduce coded_output")
+PACKED = kernels("packed_linear packed_embed gather")
 
 
 class Compiler:
@@ -147,13 +148,17 @@ class Compiler:
 
 @pytest.fixture(scope="session")
 def compile_all(tmp_path_factory):
-    """A function from a capability, a config and the compiler's options to checked variants."""
+    """A function from a capability, a config and the compiler's options to checked variants.
+
+    The name of a quantized layout may take the config's place.
+    """
     compiler, done = Compiler(), {}
 
     def compile_all(capability, config, *options):
         if (job := json.dumps([capability, config, options])) not in done:
-            folder = save_shape(tmp_path_factory.mktemp("shape"), config)
-            done[job] = compiler.run(capability, str(folder), *options)
+            if not isinstance(config, str):
+                config = str(save_shape(tmp_path_factory.mktemp("shape"), config))
+            done[job] = compiler.run(capability, config, *options)
         check_variants(done[job], capability)
         return done[job]
 
@@ -166,7 +171,7 @@ def check_variants(variants, capability):
         assert variant["target"] == f"sm_{capability}"
         assert variant["shared"] <= SHARED_MEMORY, variant
         if variant["kernel"] in kernels(
-            "attend linear expert attend_latent score coded_expand coded_reduce"
+            "attend linear expert attend_latent score coded_expand coded_reduce packed_linear"
         ):
             assert variant["tensor_cores"], variant
         if variant["kernel"] in kernels("cutoff route score recur"):
@@ -190,7 +195,7 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capab
     ]
     assert {
         variant["kernel"] for variant in variants
-    } == every_kernel() - EXPERTS - LATENT - INDEX - DRAFTS - CODED - RECURRENT - GATES
+    } == every_kernel() - EXPERTS - LATENT - INDEX - DRAFTS - CODED - RECURRENT - GATES - PACKED
     for variant in variants:
         assert not variant["spilled"], variant
         assert variant["pipelined"] or not variant["tensor_cores"], variant
@@ -266,6 +271,35 @@ def test_both_paths_of_a_package_compile_without_spilling(compile_all, capabilit
     assert {variant["kernel"] for variant in variants} == CODED
     for variant in variants:
         assert not variant["spilled"], variant
+
+
+@pytest.mark.parametrize(
+    ("capability", "layout", "operations"),
+    [
+        (80, "int4 offset", ["linear 1"]),
+        (90, "int4 offset", ["linear 1", "linear 64", "linear 2048"]),
+        (80, "int6", ["linear 2048"]),
+        (80, "fp8", ["linear 64"]),
+        (90, "int5", ["linear 1", "embed", "shuffled"]),
+        (80, "table", ["linear 1"]),
+        (90, "nvfp4", ["mix 1"]),
+    ],
+)
+def test_quantized_weights_are_decoded_in_registers_without_spilling(
+    compile_all, capability, layout, operations
+):
+    variants = compile_all(capability, layout, *operations)
+    products = [variant for variant in variants if variant["tensor_cores"]]
+    assert products
+    assert not any(variant["spilled"] for variant in variants), variants
+    for variant in products:
+        assert variant["pipelined"], variant
+        assert variant["loop"] == {"waits_for_loads": False, "changes_layout": False}, variant
+
+
+def test_the_warm_up_launches_every_variant_for_quantized_weights(compile_all):
+    """Just one small kernel is compiled. The job fails if any has a new variant after warm-up."""
+    assert compile_all(90, SMALL, "int4", "embed_kernel")
 
 
 def test_a_deterministic_engine_has_one_variant_for_each_product_and_for_attention(compile_all):
