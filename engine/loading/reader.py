@@ -1,5 +1,7 @@
 """Reads the weights of a model, and of its draft model or MTP layer."""
 
+import threading
+
 from tailrace.engine.devices import ComputeDevice
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
@@ -14,6 +16,8 @@ from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.sources import Tensors
 from tailrace.engine.packages.package import Package
 from tailrace.engine.settings import EngineSettings, Resolved
+
+_MOST_LOADERS = 4  # Each holds a matrix at a byte or two for each weight.
 
 
 class ModelReader:
@@ -38,6 +42,7 @@ class ModelReader:
         named = settings.package_activations != "auto"
         self._paths = self._choose_paths() if packed or named else ActivationPaths()
         self._read_bytes = self._stored_bytes = 0
+        self._counting = threading.Lock()
         self._files: dict[Checkpoint, WeightFiles] = {}
         with in_draft_model():
             self._draft_checkpoint = (
@@ -83,8 +88,9 @@ class ModelReader:
         return RandomTensors(source.spec.names, source.dtype, place)
 
     def _count(self, size: int) -> None:
-        self._read_bytes = min(self._read_bytes + size, self._stored_bytes)
-        self._checkpoint.phases.advance(self._read_bytes, self._stored_bytes)
+        with self._counting:
+            self._read_bytes = min(self._read_bytes + size, self._stored_bytes)
+            self._checkpoint.phases.advance(self._read_bytes, self._stored_bytes)
 
     def _read(
         self,
@@ -104,7 +110,9 @@ class ModelReader:
         )
         if predicts and not (loader.has_predictor or self._random):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
-        model = loader.load()
+        # Unpacking codes is most of a quantized model's loading, and does not hold the GIL.
+        threads = min(self._device.threads or 1, _MOST_LOADERS) if self.quantized.get(source) else 1
+        model = loader.load(threads)
         predictor = loader.load_predictor(model) if predicts else None
         if package:
             package.check_all_used(int(predicts))

@@ -1,6 +1,7 @@
 """Builds a Decoder from a checkpoint, one matrix at a time."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,10 +78,13 @@ class WeightLoader:
     def has_predictor(self) -> bool:
         return self._predicts(len(self._spec.layers))
 
-    def load(self) -> Decoder:
+    def load(self, threads: int = 1) -> Decoder:
+        """With several `threads`, that many layers are read and packed at a time."""
         self._check_depth()
         root, spec = self._root, self._spec
-        layers = [self._layer(self._in_layer(i), layer) for i, layer in enumerate(spec.layers)]
+        places = map(self._in_layer, range(len(spec.layers)))
+        with ThreadPoolExecutor(threads, "tailrace-load") as pool:
+            layers = list((pool.map if threads > 1 else map)(self._layer, places, spec.layers))
         outer = self._outer_weights()
         blocks, final_norm = _chained(layers, outer.final_norm)
         return Decoder(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,13 +68,22 @@ class RopeTables:
     def __init__(self, positions: int, longest: int, device: torch.device) -> None:
         """`longest` chooses between LongRoPE's sets of frequencies."""
         self._positions, self._longest, self._device = positions, longest, device
-        self.angles = functools.cache(self._angles)
-        self.query_gains = functools.cache(self._query_gains)
+        self._angles = functools.cache(self._new_angles)
+        self._query_gains = functools.cache(self._new_gains)
+        self._lock = threading.Lock()  # Layers may load on several threads.
 
-    def _angles(self, rope: Rope, dim: int) -> Tensor:
+    def angles(self, rope: Rope, dim: int) -> Tensor:
+        with self._lock:
+            return self._angles(rope, dim)
+
+    def query_gains(self, rope: Rope, dtype: torch.dtype) -> Tensor:
+        with self._lock:
+            return self._query_gains(rope, dtype)
+
+    def _new_angles(self, rope: Rope, dim: int) -> Tensor:
         return rope.for_context(self._longest).table(self._positions, dim).to(self._device)
 
-    def _query_gains(self, rope: Rope, dtype: torch.dtype) -> Tensor:
+    def _new_gains(self, rope: Rope, dtype: torch.dtype) -> Tensor:
         assert rope.query_growth
         beta, period = rope.query_growth
         periods = (torch.arange(self._positions) // period).double()

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import threading
 
 import torch
 from torch import Tensor
@@ -22,10 +23,12 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
+        self._lock = threading.Lock()  # Layers may load on several threads.
 
     def take(self, size: int) -> Tensor:
         size += -size % _CACHE_LINE
-        if size > len(self._rest):
-            self._rest = map_bytes(max(size, _CHUNK))
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        with self._lock:
+            if size > len(self._rest):
+                self._rest = map_bytes(max(size, _CHUNK))
+            taken, self._rest = self._rest[:size], self._rest[size:]
         return taken

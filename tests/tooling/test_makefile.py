@@ -118,11 +118,12 @@ def test_a_server_needs_none_of_what_torch_cpu_leaves_out(tiny):
         server.assert_unharmed()
 
 
-def test_every_suite_is_in_test_all_and_all_but_two_are_in_ci():
+def test_every_suite_is_in_test_all_and_all_but_three_are_in_ci():
     makefile, ci = ((CHECKOUT / name).read_text() for name in ("Makefile", ".ci/run"))
     suites = set(re.findall(r"^(test[\w-]*):", makefile, re.MULTILINE)) - {"test-all"}
     recipe = makefile.partition("\ntest-all:")[2].partition("\n\n")[0]
     assert set(re.findall(r"\btest[\w-]*", recipe)) == suites
     assert "check" in recipe.split()
     assert re.search("^export CI=true", ci, re.MULTILINE)
-    assert suites - set(re.findall(r"stage make (\S+)", ci)) == {"test-clients", "test-granite"}
+    left_out = suites - set(re.findall(r"stage make (\S+)", ci))
+    assert left_out == {"test-clients", "test-granite", "test-llama-cpp"}
