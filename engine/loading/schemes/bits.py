@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _SLICE = 1 << 18  # Codes that are unpacked at a time, so that temporaries stay in the caches.
+_BAND = 64  # Rows that are transposed at a time.
 
 
 def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
@@ -34,7 +35,7 @@ def unpack_awq(words: Tensor) -> Tensor:
 
     From a word's lowest bits up, the codes are numbers 0, 2, 4, 6, 1, 3, 5 and 7.
     """
-    columns = words.T.contiguous().numpy()
+    columns = transposed(words).numpy()
     codes = numpy.empty((len(columns), 8, len(words)), numpy.uint8)
     for rows in _slices(len(columns), 8 * len(words)):
         for byte, low in enumerate((0, 4, 1, 5)):
@@ -44,8 +45,21 @@ def unpack_awq(words: Tensor) -> Tensor:
     return torch.from_numpy(codes.reshape(-1, len(words)))
 
 
+def transposed(words: Tensor) -> Tensor:
+    """`words.T.contiguous()`, several times faster than torch computes it."""
+    source, (rows, columns) = words.numpy(), words.shape
+    result = numpy.empty((columns, rows), source.dtype)
+    # The padding keeps a column's words from competing for one set of the cache.
+    padded = numpy.empty((_BAND, columns + 16), source.dtype)
+    for first in range(0, rows, _BAND):
+        band = padded[: rows - first, :columns]
+        band[:] = source[first : first + _BAND]
+        result[:, first : first + _BAND] = band.T
+    return torch.from_numpy(result)
+
+
 def reordered(codes: Tensor, order: Tensor) -> Tensor:
-    """`codes[:, order]`, several times faster than torch computes it."""
+    """`codes[:, order]`"""
     return torch.from_numpy(numpy.take(codes.numpy(), order.numpy(), axis=1, mode="wrap"))
 
 
@@ -61,7 +75,8 @@ def _widened(stream: NDArray[Any], size: int) -> NDArray[Any]:
     padded = numpy.concatenate([stream.ravel(), numpy.zeros(8, numpy.uint8)])
     shape = len(stream), stream.shape[1] // size
     overlapping = numpy.ndarray(shape, "<u8", padded, strides=(stream.shape[1], size))
-    return overlapping & (1 << 8 * size) - 1
+    numbers: NDArray[Any] = overlapping & (1 << 8 * size) - 1
+    return numbers
 
 
 def _spread(words: NDArray[Any], bits: int, count: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
-from tailrace.engine.loading.schemes.bits import reordered, unpack, unpack_awq
+from tailrace.engine.loading.schemes.bits import reordered, transposed, unpack, unpack_awq
 from tailrace.engine.loading.schemes.stored_matrix import FLOATS, SCALES, StoredMatrix
 from tailrace.engine.loading.weight_file import Stored
 from tailrace.kernels.quantized import INT8, Codebook, Factor, Quantized
@@ -21,7 +21,7 @@ def read_gptq(matrix: StoredMatrix, stored: Stored) -> Quantized:
     outputs, inputs = matrix.cut.outputs, matrix.cut.inputs
     bits = _bits(matrix, stored, {b: (_words(inputs, b), outputs) for b in matrix.scheme.bits})
     words = matrix.read(stored, _WORDS, _words(inputs, bits), outputs)
-    codes = unpack(words.T[matrix.cut.rows], bits, inputs)
+    codes = unpack(transposed(words[:, matrix.cut.rows]), bits, inputs)
     scales = _transposed_scales(matrix)
     groups = scales.values.shape[1]
     packed = matrix.read(matrix.require(".qzeros"), _WORDS, groups, _words(outputs, bits))

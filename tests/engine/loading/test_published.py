@@ -17,7 +17,7 @@ from tests.support.kernel_sets import best_kernels
 from tests.support.packages import pack_into
 from tests.support.published import CONFIGS
 
-BLOCK = (16, 48)  # Most matrices end in partial blocks along both sides.
+BLOCK = (16, 32)  # Most matrices end in partial blocks along both sides.
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": BLOCK}
 DOWN = "model.layers.1.mlp.experts.5.down_proj.weight"
 

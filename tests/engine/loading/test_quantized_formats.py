@@ -21,6 +21,7 @@ from tests.support.drafts import Drafting
 from tests.support.engines import Driver, crowd, request, scorer
 from tests.support.kernel_sets import best_kernels
 from tests.support.oracles import Choices, FullPrecisionKernels, divergences, load_oracle
+from tests.support.packages import pack_into
 from tests.support.quantized_checkpoints import (
     FORMATS,
     WEIGHTS,
@@ -263,6 +264,16 @@ def test_the_precision_is_that_of_the_unquantized_tensors(shared_folders, tmp_pa
     ours = opened(tmp_path).read(f"{UP}.weight", 160, 96)
     assert ours.dtype == torch.bfloat16
     assert torch.equal(ours, expected)
+
+
+def test_a_package_is_made_of_the_decoded_weights_without_the_added_biases(
+    shared_folders, tmp_path
+):
+    folders = checkpoints(shared_folders, "dense", "gptq-actorder")
+    packages = [pack_into(folder, tmp_path / folder.name) for folder in folders]
+    ours, expected = ({p.name: p.read_bytes() for p in at.glob("packed-*")} for at in packages)
+    assert len(ours) == 3
+    assert ours == expected
 
 
 ON_THE_CPU = [
