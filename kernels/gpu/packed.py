@@ -104,11 +104,19 @@ class Layout:
         )
         table = int.from_bytes(bytes(entry + 128 for entry in book.table or ()), "little")
         return cls(
-            *(len(weight), blocks, end),
-            *(kind, book.zero, table, 1.0 if kind == "fp4" else book.unit),
-            *(planes[0], second(planes)),
-            *(scales[0], second(scales)),
-            *(offsets[0] if offsets else None, second(offsets)),
+            outputs=len(weight),
+            blocks=blocks,
+            size=end,
+            kind=kind,
+            zero=book.zero,
+            table=table,
+            unit=1.0 if kind == "fp4" else book.unit,
+            low=planes[0],
+            high=second(planes),
+            scale=scales[0],
+            second_scale=second(scales),
+            offset=offsets[0] if offsets else None,
+            second_offset=second(offsets),
         )
 
     @property
@@ -130,17 +138,19 @@ def _shifts(bits: int, device: torch.device) -> Tensor:
 def _to_words(codes: Tensor, bits: int) -> Tensor:
     """[rows, blocks, BLOCK] codes become [rows, blocks, words]."""
     if bits == 1:  # The second half of each run is stored as eight more runs of four places.
-        codes = codes.unflatten(2, (RUNS, 2, -1)).transpose(2, 3).flatten(2)
-    codes = codes.unflatten(2, (tiles(bits, 2), 16 // bits, -1, 2)).int()
+        codes = torch.unflatten(codes, 2, (RUNS, 2, -1)).transpose(2, 3).flatten(2)
+    codes = torch.unflatten(codes, 2, (tiles(bits, 2), 16 // bits, -1, 2)).int()
     words = (codes << _shifts(bits, codes.device)).sum((3, 5), dtype=torch.int32)
     return words.transpose(2, 3).flatten(2)
 
 
 def _to_codes(words: Tensor, bits: int) -> Tensor:
     """The inverse of `_to_words`."""
-    words = words.unflatten(2, (-1, tiles(bits, 2))).transpose(2, 3)[:, :, :, None, :, None]
+    words = torch.unflatten(words, 2, (-1, tiles(bits, 2))).transpose(2, 3)[:, :, :, None, :, None]
     codes = (words >> _shifts(bits, words.device) & (1 << bits) - 1).byte().flatten(2)
-    return codes.unflatten(2, (2, RUNS, -1)).transpose(2, 3).flatten(2) if bits == 1 else codes
+    return (
+        torch.unflatten(codes, 2, (2, RUNS, -1)).transpose(2, 3).flatten(2) if bits == 1 else codes
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,7 +197,7 @@ class Packed:
         for rows in (slice(first, first + step) for first in range(0, len(weight), step)):
             codes = functional.pad(weight.codes[rows].to(device), (0, -width % BLOCK))
             for plane, below in zip(layout.planes, (0, layout.low.bits), strict=False):
-                own = (codes >> below & (1 << plane.bits) - 1).unflatten(1, (-1, BLOCK))
+                own = (codes >> below & (1 << plane.bits) - 1).reshape(len(codes), -1, BLOCK)
                 self._section(plane)[part, rows] = _to_words(own, plane.bits)
             factors = (*weight.scales, *weight.offsets)
             for section, factor in zip(layout.factors, factors, strict=True):
@@ -223,7 +233,7 @@ class Packed:
         """A view, as [parts, outputs, lines, words]."""
         shape = tiles(self.layout.blocks, section.blocks), self.layout.outputs, section.words
         words = self.words[:, section.start :][:, : shape[0] * shape[1] * shape[2]]
-        return words.unflatten(1, shape).transpose(1, 2)
+        return torch.unflatten(words, 1, shape).transpose(1, 2)
 
     def _bytes(self, section: Section) -> Tensor:
         """Like `_section`, with only the section's own bytes of its words."""
