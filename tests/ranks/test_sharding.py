@@ -203,12 +203,13 @@ def test_a_rank_reads_and_verifies_only_its_own_atoms(tiny, packed, monkeypatch,
 
 
 @pytest.mark.parametrize("part", [(slice(5, 19), slice(None)), (slice(None), slice(3, 56))])
-def test_a_part_of_an_fp8_matrix_has_its_own_blocks_scales(tmp_path, part):
+@pytest.mark.parametrize("width", [16, 17])
+def test_a_part_of_an_fp8_matrix_has_its_own_blocks_scales(tmp_path, part, width):
     codes, scales = torch.randn(20, 56).to(torch.float8_e4m3fn), torch.rand(3, 4)
     tensors = {"w.weight": codes, "w.weight_scale_inv": scales, "x": torch.ones(1)}
     save_file(tensors, path := tmp_path / "f")
-    expected = codes.float() * scales.repeat_interleave(8, 0).repeat_interleave(16, 1)[:20, :56]
-    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 16]}}
+    expected = codes.float() * scales.repeat_interleave(8, 0).repeat_interleave(width, 1)[:20, :56]
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, width]}}
     files = TensorFiles([path], None, read_scheme(config, {}, "model"))
     assert files.read("w.weight", 20, 56, part=part).equal(expected[part])
 

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeVar
-
-import msgspec
+from types import UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.formats import QuantizedAs
@@ -53,6 +52,10 @@ class _UnsupportedError(Exception):
     """Its text follows "is quantized"."""
 
 
+class _InvalidError(Exception):
+    """Its text says what is wrong with a field."""
+
+
 class _Format(NamedTuple):
     name: str
     bits: int
@@ -68,7 +71,7 @@ def read_scheme(config: _Fields, beside: Mapping[str, _Fields], model: str) -> S
             return own
     except _UnsupportedError as error:
         raise StartupError(f"{model} is quantized {error}; {SERVED}") from None
-    except msgspec.ValidationError as error:
+    except _InvalidError as error:
         cause = one_line(error)
         raise StartupError(f"the quantization config of {model} is not valid: {cause}") from None
     return scheme
@@ -106,7 +109,7 @@ def _fp8(fields: _Fields) -> Scheme:
     if (kind := _field(fields, "fmt", str, "e4m3")) not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
         raise _UnsupportedError(f"as FP8 of type {_shown(kind)}")
     size = _field(fields, "weight_block_size", list[int], [])
-    blocks = (_block(size),) if size else _FP8_BLOCKS
+    blocks = (_block(size, any_width=True),) if size else _FP8_BLOCKS
     micro = blocks == (MX_BLOCK,) or fields["quant_method"] == "mxfp8"
     formats = [_Format("mxfp8" if micro else "fp8", 8)]
     if fields.get("expert_dtype") == "fp4":
@@ -235,7 +238,7 @@ def _packed(fields: _Fields, layout: Literal["gptq", "gptq_v2", "awq"], override
     layers[1:] = [layer for layer in layers[1:] if _field(layer, "bits", int, 0) < 16]
     for layer in layers:
         if layer.get("bits") is None:
-            raise msgspec.ValidationError("it has no `bits`")
+            raise _InvalidError("it has no `bits`")
         _check_bits(_field(layer, "bits", int, 0), (4,) if layout == "awq" else _INTEGER_BITS)
         if not (kind := _field(layer, "data_type", str, "int")).startswith("int"):
             raise _UnsupportedError(f"with the data_type {_shown(kind)}")
@@ -264,10 +267,22 @@ _METHODS: dict[str, Callable[[_Fields], Scheme | None]] = {
 
 def _field(fields: _Fields, name: str, kind: type[_T], default: _T) -> _T:
     """A null is the same as a missing field."""
-    try:
-        return default if (value := fields.get(name)) is None else msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise msgspec.ValidationError(f"`{name}`: {error}") from None
+    value: _T | None = fields.get(name)
+    if value is not None and not _is_a(value, kind):
+        expected = kind.__name__ if get_origin(kind) is None else str(kind).replace("typing.", "")
+        raise _InvalidError(f"`{name}` is {_shown(value)}, but must be of type {expected}")
+    return default if value is None else value
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    origin, within = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return any(_is_a(value, option) for option in within)
+    if origin and type(value) is origin:
+        return all(
+            _is_a(item, within[-1]) for item in (value.values() if origin is dict else value)
+        )
+    return kind is Any or type(value) is kind
 
 
 def _refuse_transforms(fields: _Fields) -> None:
@@ -285,10 +300,10 @@ def _group(size: int) -> Block:
     return PER_CHANNEL if size == -1 else _block([1, size])
 
 
-def _block(size: list[int]) -> Block:
+def _block(size: list[int], any_width: bool = False) -> Block:
     if len(size) != 2 or not all(0 < side < WHOLE for side in size):
-        raise msgspec.ValidationError(f"no group or block can have the size {_shown(size)}")
-    if size[1] % SMALLEST_GROUP:
+        raise _InvalidError(f"no group or block can have the size {_shown(size)}")
+    if size[1] % SMALLEST_GROUP and not any_width:
         raise _UnsupportedError(f"in groups of {size[1]}, not a multiple of {SMALLEST_GROUP}")
     return Block(*size)
 

@@ -10,7 +10,7 @@ from tailrace.engine.loading.schemes.bits import unpack
 from tailrace.engine.loading.schemes.scheme import MX_BLOCK, NVFP4_BLOCK, PER_TENSOR
 from tailrace.engine.loading.schemes.stored_matrix import EXPONENTS, FLOATS, SCALES, StoredMatrix
 from tailrace.engine.loading.weight_file import Stored
-from tailrace.kernels.quantized import FP4, FP8, Factor, Quantized
+from tailrace.kernels.quantized import FP4, FP8, SMALLEST_GROUP, Factor, Quantized
 
 
 def read_fp8(matrix: StoredMatrix, stored: Stored) -> Quantized:
@@ -25,7 +25,15 @@ def read_fp8(matrix: StoredMatrix, stored: Stored) -> Quantized:
     if scales.kind in EXPONENTS:
         blocks = (*blocks, MX_BLOCK)
     _check_no_zero_point(matrix)
-    return Quantized(codes, FP8, (matrix.factor(scales, FLOATS + EXPONENTS, blocks),))
+    scale = matrix.factor(scales, FLOATS + EXPONENTS, blocks)
+    if scale.packed_group >= SMALLEST_GROUP:
+        return Quantized(codes, FP8, (scale,))
+    # Blocks of any other width are padded with columns that multiply no input.
+    inputs, group = codes.shape[1], scale.group + -scale.group % SMALLEST_GROUP
+    columns = torch.arange(inputs)
+    places = columns // scale.group * group + columns % scale.group
+    order = torch.full([int(places[-1]) + 1], -1).index_copy(0, places, columns)
+    return Quantized(codes[:, order], FP8, (replace(scale, group=group),), (), order, inputs)
 
 
 def read_fp4(matrix: StoredMatrix, stored: Stored) -> Quantized:

@@ -53,7 +53,6 @@ def refused_unopened(folder):
         ({"size": 3}, "with no quant_method"),
         (FP8 | {"fmt": "e5m2"}, "FP8 of type 'e5m2'"),
         (FP8 | {"fmt": "e4m3fnuz"}, "FP8 of type 'e4m3fnuz'"),
-        (FP8 | {"weight_block_size": [16, 24]}, "groups of 24, not a multiple of 16"),
         (GPTQ | {"group_size": 8}, "groups of 8, not a multiple of 16"),
         (GPTQ | {"bits": 7}, "7-bit integers"),
         (GPTQ | {"dynamic": {"+:.*up_proj": {"bits": 1}}}, "1-bit integers"),
@@ -98,8 +97,8 @@ def test_mlx_is_named_although_its_config_names_nothing(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ("fp8", "`quantization_config`: Expected `object`"),
-        (GPTQ | {"bits": "4"}, "`bits`: Expected `int`"),
+        ("fp8", "`quantization_config` is 'fp8', but must be of type dict"),
+        (GPTQ | {"bits": "4"}, "`bits` is '4', but must be of type int"),
         (GPTQ | {"group_size": 0}, "size [1, 0]"),
         (FP8 | {"weight_block_size": [128]}, "size [128]"),
     ],
