@@ -8,7 +8,7 @@ from tailrace.engine.kv.paging import Paging
 from tailrace.engine.models.activations import total_width
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.settings import EngineSettings, Resolved
-from tailrace.kernels.interface import BLOCK_SIZE
+from tailrace.kernels.interface import BLOCK_SIZE, CacheDtype
 
 _HEADROOM = 256 << 20  # For the server and requests in flight, or for a GPU's self-check.
 _DEFAULT_CACHE_BYTES = 4 << 30
@@ -50,10 +50,15 @@ class Memory:
     paging: Paging = field(default_factory=Paging)
     row: int = 0  # The recurrent state of one running request.
     held: int = 0  # What recurrent layers hold for each token of a step with drafts.
+    cache_dtype: CacheDtype = "auto"
 
     def capacity(self, blocks: int) -> int:
         """The tokens that so many blocks hold. More fit where blocks behind a window are freed."""
         return self.paging.capacity(blocks, BLOCK_SIZE)
+
+    def capacity_text(self, blocks: int) -> str:
+        stored = "" if self.cache_dtype == "auto" else f" in {self.cache_dtype}"
+        return f"{self.capacity(blocks):,} tokens{stored}"
 
 
 def size_text(count: float) -> str:

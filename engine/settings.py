@@ -18,6 +18,7 @@ class EngineSettings:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     max_logprobs: int | None = None
     graphs: Literal["auto", "off"] = "auto"
     prefix_cache: bool = True

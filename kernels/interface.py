@@ -50,6 +50,8 @@ Size = Literal[
     "recurrent key or state size",
 ]
 Activation = Literal["silu", "gelu_tanh", "relu2"]
+CacheDtype = Literal["auto", "int8", "fp8"]
+"""How keys and values are stored: in 16 bits, or in 8 as `scaled_cache.py` describes."""
 Gate = Literal["identity", "sigmoid", "silu", "gelu_tanh"]
 SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
 """Each of these is x * sigmoid(x * (linear + cubic * x**2)), with these two terms."""
@@ -166,6 +168,7 @@ class CacheShape:
 
     kv_heads: int
     head_dim: int
+    dtype: CacheDtype = "auto"
 
 
 @dataclass(frozen=True, slots=True)
@@ -430,6 +433,7 @@ class Kernels(Protocol[Matrix, Cache]):
         """Normalizes queries and keys and applies RoPE, in place, then caches keys and values.
 
         It finds each token's slot from `batch.state.block_table`, not from `batch.slots`.
+        For an int8 cache, it also spreads the outliers of queries and keys: see `scaled_cache.py`.
         """
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:

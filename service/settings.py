@@ -111,6 +111,7 @@ _CHOICES = {
     "cpu_kernels": "auto, avx512, avx512bw, avx2 or portable",
     "weights": "auto, int8, int4 or fp8",
     "package_activations": "auto, a16, a8 or split",
+    "kv_cache_dtype": "auto, int8 or fp8",
     "graphs": "auto or off",
     "generation_config": "auto or none",
     "load_format": "auto or random",

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tailrace.engine.errors import StartupError
@@ -11,7 +11,7 @@ from tailrace.engine.models.caches import StateLayout
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.models.state import PerRow
-from tailrace.kernels.interface import BLOCK_SIZE, Kernels
+from tailrace.kernels.interface import BLOCK_SIZE, CacheDtype, Kernels
 
 NO_PREDICTOR = "has no multi-token-prediction layer; try --speculate ngram or draft"
 
@@ -52,6 +52,7 @@ class DraftModel:
             )
         return cls(draft.spec, draft) if draft else None
 
-    def block_bytes(self, kernels: Kernels[Any, Any]) -> int:
+    def block_bytes(self, kernels: Kernels[Any, Any], dtype: CacheDtype) -> int:
         states = 0 if self.checkpoint else BLOCK_SIZE * self.spec.hidden * 2
-        return StateLayout(self.spec, kernels, slides=False).block_bytes + states
+        spec = replace(self.spec, cache_dtype=dtype)
+        return StateLayout(spec, kernels, slides=False).block_bytes + states

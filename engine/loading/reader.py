@@ -1,5 +1,7 @@
 """Reads the weights of a model, and of its draft model or MTP layer."""
 
+from dataclasses import replace
+
 from tailrace.engine.devices import ComputeDevice
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
@@ -97,6 +99,7 @@ class ModelReader:
         package = source.package
         weights, coder = ("int8", package.coded) if package else (self._settings.weights, None)
         spec = source.spec.sharded(self._shard) if parallel else source.spec
+        spec = replace(spec, cache_dtype=self._settings.kv_cache_dtype)
         # By the setting, not by `context`, which may follow from the free memory.
         longest = self._settings.max_model_len
         loader = WeightLoader(

@@ -1,6 +1,7 @@
 """Checks that a model can run on a device with these settings, before its weights are read."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +15,7 @@ from tailrace.engine.models.caches import StateLayout
 from tailrace.engine.models.rounding import ROUNDED_BYTES
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.state import KeysAndValues, Vectors
 from tailrace.engine.settings import EngineSettings, Resolved
 
 
@@ -35,7 +37,7 @@ class Sizing:
         self.vocab = min(vocab, checkpoint.spec.vocab)
         parallel = settings.tensor_parallel, settings.expert_parallel
         shard = Shard(rank, *parallel, coded=checkpoint.package is not None)
-        self.spec = checkpoint.spec.sharded(shard)
+        self.spec = replace(checkpoint.spec.sharded(shard), cache_dtype=settings.kv_cache_dtype)
         self._drafting = DraftModel.choose(
             settings.speculate, checkpoint, shard, draft_checkpoint, self.vocab
         )
@@ -46,6 +48,10 @@ class Sizing:
         )
         self.parameters = sum(spec.parameters(mtp).total for _, spec, mtp in self._models)
         self._check_package_settings(rank)
+        self._check_cache_dtype(checkpoint)
+        with in_draft_model():
+            if draft_checkpoint:
+                self._check_cache_dtype(draft_checkpoint)
         self.fit(self.memory(torch.bfloat16))  # The narrowest precision.
         self._check_sizes(checkpoint.spec)
         with in_draft_model():
@@ -70,14 +76,16 @@ class Sizing:
             else:
                 weights += (int8 if settings.weights == "int8" else dtype.itemsize) * count
         layout = StateLayout(self.spec, kernels, drafted=drafting is not None)
+        drafted = drafting.block_bytes(kernels, settings.kv_cache_dtype) if drafting else 0
         return Memory(
             self._device.available_memory(),
             int(weights),
-            layout.block_bytes + (drafting.block_bytes(kernels) if drafting else 0),
+            layout.block_bytes + drafted,
             packed=bool(self._checkpoint.package or self._checkpoint.quantized),
             paging=layout.paging,
             row=layout.row_bytes,
             held=4 * layout.held_width,
+            cache_dtype=settings.kv_cache_dtype,
         )
 
     def fit(self, memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
@@ -102,6 +110,21 @@ class Sizing:
                 "--package-activations split makes tokens depend on what is cached, which "
                 "--deterministic rules out; choose a16 or a8"
             )
+
+    def _check_cache_dtype(self, source: Checkpoint) -> None:
+        if (asked := self._settings.kv_cache_dtype) == "auto":
+            return
+        states = {type(state) for kind in source.spec.kinds for state in kind.state(Shard())}
+        if Vectors in states:
+            fault = f"a {source.family} model has latent attention, whose cache is always 16-bit"
+            fault += " and already compressed; drop the flag"
+        elif KeysAndValues not in states:
+            fault = f"{source.location} has no attention layer, and so no KV cache; drop the flag"
+        elif asked == "fp8" and not self._device.gpu:
+            fault = "it needs a GPU; on a CPU use int8, which is as small and more precise"
+        else:
+            return
+        raise StartupError(f"--kv-cache-dtype {asked} can't work: {fault}")
 
     def _check_sizes(self, spec: ModelSpec) -> None:
         kernels = self._device.kernels(torch.bfloat16)

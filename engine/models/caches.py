@@ -110,20 +110,18 @@ class StateLayout:
     def held_width(self) -> int:
         return sum(total_width(s.buffers) for _, s in self.states if isinstance(s, Held))
 
+    def shape_of(self, state: KeysAndValues) -> CacheShape:
+        return CacheShape(state.kv_heads, state.head_dim, self._spec.cache_dtype)
+
     def _sizes(self, shard: Shard) -> tuple[int, int]:
         """The bytes of a rank's block of keys and values, and of its state for one row."""
         states = [state for _, state in _declared(self._spec, shard)]
-        sizes = [
-            self._kernels.cache_bytes(_shape(s)) for s in states if isinstance(s, KeysAndValues)
-        ]
+        shapes = (self.shape_of(s) for s in states if isinstance(s, KeysAndValues))
+        sizes = [self._kernels.cache_bytes(shape) for shape in shapes]
         row = sum(_aligned(s) for s in states if isinstance(s, PerRow))
         page = max(sum(sizes[i] for i in table) for table in self.tables)
         page = page or (_LEAST_BLOCK if row else 0)
         return self._kernels.block_bytes(page) if page else 0, row
-
-
-def _shape(state: KeysAndValues) -> CacheShape:
-    return CacheShape(state.kv_heads, state.head_dim)
 
 
 def _aligned(state: PerRow) -> int:
@@ -152,7 +150,7 @@ class Caches:
         for layer, state in layout.states:
             match state:
                 case KeysAndValues():
-                    table, shape = table_of[next(numbers)], _shape(state)
+                    table, shape = table_of[next(numbers)], layout.shape_of(state)
                     cache = kernels.cache_in(self.paged[0], offsets[table], shape)
                     offsets[table] += kernels.cache_bytes(shape)
                     by_layer[layer] = PagedCache(cache, table)

@@ -9,7 +9,7 @@ from tailrace.engine.models.layers.kind import Kind, Parameters, small_sizes
 from tailrace.engine.models.packing import NormStyle
 from tailrace.engine.models.rope import Rope
 from tailrace.engine.models.shard import Shard
-from tailrace.kernels.interface import ExpertShape
+from tailrace.kernels.interface import CacheDtype, ExpertShape
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +80,7 @@ class ModelSpec:
     mtp: Predictor | None = None  # The checkpoint may hold it.
     transceiver: Literal["nixl"] | None = None  # The family's preferred way to transfer KV blocks.
     shard: Shard = field(default_factory=Shard)
+    cache_dtype: CacheDtype = "auto"  # Like `shard`, it comes from the settings.
 
     def sharded(self, shard: Shard) -> Self:
         """The model as one rank holds it. Raises StartupError if it can't be divided that way."""

@@ -40,8 +40,13 @@ class Attention(NativeDevice):
         table = batch.state.block_table
         return *(self._at(b, INDEX) for b in (batch.rows, batch.positions, table)), table.shape[1]
 
+    def _cache_class(self, shape: CacheShape) -> Any:
+        if shape.dtype == "fp8":
+            raise ValueError("the CPU kernels have no fp8 KV cache")
+        return self._native.Int8Cache if shape.dtype == "int8" else self._native.Float16Cache
+
     def cache_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.kv_heads * int(self._native.cache_head_size(shape.head_dim))
+        return shape.kv_heads * int(self._cache_class(shape).head_bytes(shape.head_dim))
 
     def block_bytes(self, contents: int) -> int:
         # A block holds all its layers, so only blocks in use are resident. An odd number of pages
@@ -54,8 +59,8 @@ class Attention(NativeDevice):
     def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> LayerCache:
         at_most("head size", shape.head_dim, self._native.MAX_HEAD_DIM)
         at_most("the end of a layer's cache", offset + self.cache_bytes(shape), memory.shape[1])
-        start, stride = memory.data_ptr() + offset, memory.stride(0) // 2
-        native = self._native.Cache(start, stride, shape.kv_heads, shape.head_dim)
+        start, stride = memory.data_ptr() + offset, memory.stride(0)
+        native = self._cache_class(shape)(start, stride, shape.kv_heads, shape.head_dim)
         return LayerCache(native, memory, shape)
 
     def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:

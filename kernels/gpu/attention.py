@@ -12,6 +12,7 @@ doesn't cancel a NaN, so they are never loaded.
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,7 +21,9 @@ from tailrace.kernels.gpu.elementwise import tanh
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.linear import product
 from tailrace.kernels.gpu.rowwise import BLOCK_SIZE
+from tailrace.kernels.gpu.scaled_cache import code_unit, largest_code, operands, widen
 from tailrace.kernels.interface import Batch, Heads
+from tailrace.kernels.scaled_cache import ScaledCache
 
 MAX_HEAD_DIM = 512
 _MOST_SPLITS = 32
@@ -55,15 +58,20 @@ def _find_tile(
 
 
 @triton.jit
-def absorb(sums: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, ...]:
+def absorb(
+    sums: tl.tuple, scores: tl.tensor, values: tl.tensor, gains: tl.tensor = None
+) -> tuple[tl.tensor, ...]:
     """One step of online softmax: adds a tile of keys to each query's running sums.
 
-    `sums` is the top score, the sum of weights and the weighted sum of values.
+    `sums` is the top score, the sum of weights and the weighted sum of values. `gains` has a
+    factor for each key's value.
     """
     top, weight_sum, total = sums
     new_top = tl.maximum(top, tl.max(scores, 1))
     shrink, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
     weight_sum = weight_sum * shrink + tl.sum(weights, 1)
+    if gains is not None:
+        weights *= gains[None, :]
     return new_top, weight_sum, product(weights.to(values.dtype), values, total * shrink[:, None])
 
 
@@ -101,6 +109,7 @@ def attend_kernel(
     qkv_stride: tl.tensor,
     cache: tl.tensor,
     block_stride: tl.tensor,
+    scales: tl.tensor,
     block_table: tl.tensor,
     rows: tl.tensor,
     starts: tl.tensor,
@@ -114,6 +123,7 @@ def attend_kernel(
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    FP8: tl.constexpr,
     DECODE: tl.constexpr,
     TILE_Q: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -160,18 +170,27 @@ def attend_kernel(
         block = tl.load(blocks + key // BLOCK_SIZE, needed, 0).to(tl.int64)
         slot = block * block_stride + (key % BLOCK_SIZE * 2 * KV_HEADS + kv_head) * DIM
         source, stored = cache + slot[:, None] + d, needed[:, None] & (d < DIM)
-        k = tl.load(source, stored, 0.0).to(q.dtype)
-        v = tl.load(source + KV_HEADS * DIM, stored, 0.0).to(q.dtype)
+        k = widen(tl.load(source, stored, 0.0), FP8).to(q.dtype)
+        v = widen(tl.load(source + KV_HEADS * DIM, stored, 0.0), FP8).to(q.dtype)
 
         scores = product(q, tl.trans(k), tl.zeros((TILE_Q, TILE_K), tl.float32)) * scale
+        gains = None
+        if scales is not None:
+            own = scales + block * (block_stride // 4) + kv_head * BLOCK_SIZE + key % BLOCK_SIZE
+            scores *= (tl.load(own, needed, 0.0) * code_unit(FP8))[None, :]
+            # A weight times a scale could underflow float16. Times the largest value, it has the
+            # range of the values themselves.
+            gains = tl.load(own + KV_HEADS * BLOCK_SIZE, needed, 0.0) * largest_code(FP8)
         if SOFT_CAP is not None:
             scores = tanh(scores) * (SOFT_CAP * _LOG2_E)
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
-        top, weight_sum, total = absorb((top, weight_sum, total), scores, v)
+        top, weight_sum, total = absorb((top, weight_sum, total), scores, v, gains)
 
+    if scales is not None:
+        total *= code_unit(FP8) / largest_code(FP8)
     finish(out, partials, token * HEADS + head, is_query, (top, weight_sum, total), DIM)
 
 
@@ -236,7 +255,7 @@ def attend(
     launch: Launcher,
     out: Tensor,
     qkv: Tensor,
-    cache: Tensor,
+    cache: Tensor | ScaledCache,
     heads: Heads,
     batch: Batch,
     scratch: Tensor | None,
@@ -255,7 +274,7 @@ def attend(
     launch(
         attend_kernel,
         (programs, kv_heads, splits),
-        *(out, scratch if decode else None, qkv, qkv.stride(0), cache, cache.stride(0), table),
+        *(out, scratch if decode else None, qkv, qkv.stride(0), *operands(cache), table),
         *(batch.rows, batch.starts, batch.positions, entries, table.stride(0), heads.sinks),
         heads.scale / heads.soft_cap if heads.soft_cap else heads.scale * _LOG2_E.value,
         HEADS=heads.count,
@@ -263,6 +282,7 @@ def attend(
         DIM=dim,
         WINDOW=heads.window,
         SOFT_CAP=heads.soft_cap or None,
+        FP8=cache.dtype == torch.float8_e4m3fn,
         DECODE=decode,
         TILE_Q=tile.queries,
         TILE_K=tile.keys,

@@ -48,6 +48,7 @@ from tailrace.kernels.interface import (
     Values,
 )
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
+from tailrace.kernels.scaled_cache import ScaledCache
 from tailrace.kernels.trellis import CodedWeights
 
 _CACHE_LINE = 128
@@ -113,6 +114,8 @@ class GpuKernels:
         return coded.CodedExperts.pack(shape, weights, self.device)
 
     def cache_bytes(self, shape: CacheShape) -> int:
+        if shape.dtype != "auto":
+            return ScaledCache.bytes_in_block(shape)
         return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
 
     def block_bytes(self, contents: int) -> int:
@@ -121,9 +124,11 @@ class GpuKernels:
     def allocate_blocks(self, blocks: int, size: int) -> Tensor:
         return torch.zeros(blocks, size, dtype=torch.uint8, device=self.device)
 
-    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> Tensor:
+    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> Tensor | ScaledCache:
         if shape.head_dim > attention.MAX_HEAD_DIM:
             raise ValueError(f"head size {shape.head_dim} is above {attention.MAX_HEAD_DIM}")
+        if shape.dtype != "auto":
+            return ScaledCache.within(memory, offset, shape)
         own = memory[:, offset : offset + self.cache_bytes(shape)].view(self._cache_dtype)
         return own.view(len(memory), BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
@@ -265,10 +270,14 @@ class GpuKernels:
     ) -> None:
         latent.attend(self._launch, out, plain, rotary, cache, scale, chosen, batch, self._partials)
 
-    def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+    def store_kv(
+        self, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
+    ) -> None:
         store_kv(self._launch, qkv, cache, heads, batch)
 
-    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+    def attend(
+        self, out: Tensor, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
+    ) -> None:
         attention.attend(self._launch, out, qkv, cache, heads, batch, self._partials)
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:

@@ -1,7 +1,8 @@
 """Applies RoPE, writes the caches, and copies their blocks.
 
 A layer's KV cache is a view [blocks, BLOCK_SIZE, 2, kv_heads, head_dim] of blocks that it shares
-with other layers, so its first stride is the size of a whole block.
+with other layers, so its first stride is the size of a whole block. An 8-bit one has its scales
+beside it.
 """
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.rowwise import BLOCK_SIZE
+from tailrace.kernels.gpu.scaled_cache import encode, operands, scale_of, spread_outliers
 from tailrace.kernels.interface import Batch, Heads
+from tailrace.kernels.scaled_cache import LARGEST_VALUE, ScaledCache, rotation_stages
 
 _HEADS_PER_PROGRAM = 8
 _TILE = 1024
@@ -44,6 +47,7 @@ def store_kv_kernel(
     qkv_stride: tl.tensor,
     cache: tl.tensor,
     block_stride: tl.tensor,
+    scales: tl.tensor,
     block_table: tl.tensor,
     table_width: tl.tensor,
     rows: tl.tensor,
@@ -57,6 +61,8 @@ def store_kv_kernel(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     LARGEST: tl.constexpr,
+    FP8: tl.constexpr,
+    STAGES: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ) -> None:
@@ -80,31 +86,44 @@ def store_kv_kernel(
         angles = rope + position.to(tl.int64) * DIM + i
         cos, sin = tl.load(angles, i < HALF, 0.0), tl.load(angles + HALF, i < HALF, 0.0)
         a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
+    if STAGES > 0:
+        spread_a, spread_b = spread_outliers(a, b, STAGES)
+        a, b = tl.where(is_value, a, spread_a), tl.where(is_value, b, spread_b)
 
     tl.debug_barrier()  # Two threads may hold the same element, and both must read it first.
     tl.store(source, a, has_a & ~is_value)
     tl.store(source + HALF, b, has_b & ~is_value)
     if KV_HEADS > 0:
         blocks = block_table + tl.load(rows + token).to(tl.int64) * table_width
-        block = cache + tl.load(blocks + position // BLOCK_SIZE).to(tl.int64) * block_stride
-        target = block + (position % BLOCK_SIZE * 2 * KV_HEADS + head - HEADS) * DIM + i
-        tl.store(target, _finite(a, LARGEST), has_a & is_cached)
-        tl.store(target + HALF, _finite(b, LARGEST), has_b & is_cached)
+        block = tl.load(blocks + position // BLOCK_SIZE).to(tl.int64) * block_stride
+        target = cache + block + (position % BLOCK_SIZE * 2 * KV_HEADS + head - HEADS) * DIM + i
+        a, b = _finite(a, LARGEST), _finite(b, LARGEST)
+        if scales is not None:
+            unit = scale_of(tl.maximum(tl.abs(a), tl.abs(b)), FP8)
+            own = scales + block // 4 + (head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
+            tl.store(own, unit, is_cached & (head < HEADS + 2 * KV_HEADS))
+            a, b = encode(a, unit, FP8), encode(b, unit, FP8)
+        tl.store(target, a, has_a & is_cached)
+        tl.store(target + HALF, b, has_b & is_cached)
 
 
-def store_kv(launch: Launcher, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+def store_kv(
+    launch: Launcher, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
+) -> None:
     kv_heads, dim = 0 if heads.shares_cache else cache.shape[3], cache.shape[4]
     norms, table = (heads.query_norm, heads.key_norm, heads.value_norm), batch.state.block_table
     launch(
         store_kv_kernel,
         (len(qkv), tiles(heads.count + 2 * kv_heads, _HEADS_PER_PROGRAM)),
-        *(qkv, qkv.stride(0), cache, cache.stride(0), table, table.stride(0)),
+        *(qkv, qkv.stride(0), *operands(cache), table, table.stride(0)),
         *(batch.rows, batch.positions, heads.rope, *(norm and norm.weight for norm in norms)),
         next((float(norm.eps) for norm in norms if norm), 0.0),
         HEADS=heads.count,
         KV_HEADS=kv_heads,
         DIM=dim,
-        LARGEST=torch.finfo(cache.dtype).max,
+        LARGEST=torch.finfo(cache.dtype).max if isinstance(cache, Tensor) else LARGEST_VALUE,
+        FP8=cache.dtype == torch.float8_e4m3fn,
+        STAGES=rotation_stages(dim) if cache.dtype == torch.int8 else 0,
         TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=padded(tiles(dim, 2)),
         num_warps=max(2, padded(dim) // 64),

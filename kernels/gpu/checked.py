@@ -33,11 +33,13 @@ from tailrace.kernels.interface import (
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.reference import coded
 from tailrace.kernels.reference.backend import DenseExperts, ReferenceKernels
+from tailrace.kernels.scaled_cache import ScaledCache
 
 _TOLERANCE = 0.03  # Relative to a row's L2 norm. Rounding to bf16 uses a tenth of it.
 _SLICE = 1 << 24  # Weights that are converted to float32 at a time.
 _SHORT_LIST = 16  # A top-k for the indexer, well below the self-check's longest context.
 _T = TypeVar("_T")
+_Cache = TypeVar("_Cache", bound=Tensor | ScaledCache)
 
 
 class MismatchError(Exception):
@@ -61,13 +63,14 @@ def _host_copy(value: _T) -> _T:
     return value
 
 
-def _first_blocks(cache: Tensor, used: Tensor) -> Tensor:
+def _first_blocks(cache: _Cache, used: Tensor) -> _Cache:
     """A copy on the host, up to the highest of the blocks in `used`.
 
     `cache` is from `cache_in`, or from `allocate_slots` with a row for each slot.
     """
     blocks = int(used.max()) + 1
-    return cache[: blocks * BLOCK_SIZE if cache.dim() == 2 else blocks].to("cpu", copy=True)
+    first = cache[: blocks * BLOCK_SIZE if len(cache.shape) == 2 else blocks]
+    return cast(_Cache, first.to("cpu", copy=True))
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +210,9 @@ class CheckedKernels:
         self._kernels.attend_latent(out, plain, rotary, cache, scale, chosen, batch)
         self._compare("attend_latent", out, expected)
 
-    def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+    def store_kv(
+        self, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
+    ) -> None:
         host_qkv, host_batch = _host_copy(qkv), self._on_host(batch)
         host_cache = _first_blocks(cache, host_batch.state.block_table)
         rope = None if heads.rope is None else heads.rope[: int(host_batch.positions.max()) + 1]
@@ -219,10 +224,12 @@ class CheckedKernels:
         positions = host_batch.positions
         blocks = host_batch.state.block_table[host_batch.rows, positions // BLOCK_SIZE]
         slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
-        actual = cache[: len(host_cache)].flatten(0, 1)
-        self._compare_caches("store_kv", actual, host_cache.flatten(0, 1), slots)
+        actual = _first_blocks(cache, host_batch.state.block_table).float().flatten(0, 1)
+        self._compare_caches("store_kv", actual, host_cache.float().flatten(0, 1), slots)
 
-    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+    def attend(
+        self, out: Tensor, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
+    ) -> None:
         expected, host_batch = _host_copy(out), self._on_host(batch)
         host_cache = _first_blocks(cache, host_batch.state.block_table)
         host_heads = _host_copy(replace(heads, rope=None))

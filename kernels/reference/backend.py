@@ -29,6 +29,7 @@ from tailrace.kernels.interface import (
 from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.reference import coded, latent, recurrent, routing, sampler
 from tailrace.kernels.reference.int8 import round_trip
+from tailrace.kernels.scaled_cache import ScaledCache, spread_outliers
 from tailrace.kernels.synchronous import SynchronousKernels
 from tailrace.kernels.trellis import CodedWeights
 from tailrace.kernels.weights import Weight, decode
@@ -76,7 +77,10 @@ def _rotate(heads: Tensor, angles: Tensor) -> None:
 
 
 class ReferenceKernels(SynchronousKernels):
-    """The reference back end. A layer's KV cache is [blocks, BLOCK_SIZE, 2, kv_heads, head_dim]."""
+    """The reference back end.
+
+    A layer's KV cache is [blocks, BLOCK_SIZE, 2, kv_heads, head_dim], as a tensor or `ScaledCache`.
+    """
 
     name = "reference"
     cache_type = torch.float16
@@ -120,6 +124,8 @@ class ReferenceKernels(SynchronousKernels):
         return coded.CodedExperts(shape, weights)
 
     def cache_bytes(self, shape: CacheShape) -> int:
+        if shape.dtype != "auto":
+            return ScaledCache.bytes_in_block(shape)
         return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self.cache_type.itemsize
 
     def block_bytes(self, contents: int) -> int:
@@ -128,7 +134,9 @@ class ReferenceKernels(SynchronousKernels):
     def allocate_blocks(self, blocks: int, size: int) -> Tensor:
         return torch.zeros(blocks, size, dtype=torch.uint8)
 
-    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> Tensor:
+    def cache_in(self, memory: Tensor, offset: int, shape: CacheShape) -> Tensor | ScaledCache:
+        if shape.dtype != "auto":
+            return ScaledCache.within(memory, offset, shape)
         own = memory[:, offset : offset + self.cache_bytes(shape)].view(self.cache_type)
         return own.view(len(memory), BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
@@ -237,7 +245,9 @@ class ReferenceKernels(SynchronousKernels):
     ) -> None:
         latent.attend(out, plain, rotary, cache, scale, chosen, batch)
 
-    def store_kv(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+    def store_kv(
+        self, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
+    ) -> None:
         kv_heads, positions = 0 if heads.shares_cache else cache.shape[3], batch.positions
         by_head = qkv.view(len(qkv), -1, cache.shape[4])
         queries, keys, values = torch.split(by_head, [heads.count, kv_heads, kv_heads], dim=1)
@@ -246,14 +256,20 @@ class ReferenceKernels(SynchronousKernels):
                 part[:] = _normalize(part, norm)
             if heads.rope is not None:
                 _rotate(part, heads.rope[positions])
+            if cache.dtype == torch.int8:
+                part[:] = spread_outliers(part)
         if not heads.shares_cache:
             values = _normalize(values, heads.value_norm) if heads.value_norm else values
-            limit = torch.finfo(cache.dtype).max
-            stored = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
+            stored = torch.stack([keys, values], dim=1)
+            if isinstance(cache, Tensor):
+                limit = torch.finfo(cache.dtype).max
+                stored = stored.clamp(-limit, limit).to(cache.dtype)
             blocks = batch.state.block_table[batch.rows, positions // BLOCK_SIZE]
             cache[blocks, positions % BLOCK_SIZE] = stored
 
-    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> None:
+    def attend(
+        self, out: Tensor, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
+    ) -> None:
         starts, group = batch.starts.tolist(), heads.count // cache.shape[3]
         queries = qkv.view(len(qkv), -1, cache.shape[4])[:, : heads.count]
         for row, start, end in zip(batch.entry_rows.tolist(), starts, starts[1:], strict=False):

@@ -195,7 +195,7 @@ class Doctor:
         limits, _ = sizing.fit(memory)
         return (
             f"weights of {size_text(memory.weights)} and a KV cache of "
-            f"{memory.capacity(limits.blocks):,} tokens fit in {size_text(memory.available)}"
+            f"{memory.capacity_text(limits.blocks)} fit in {size_text(memory.available)}"
         )
 
     def _transfer(self) -> str:

@@ -47,6 +47,7 @@ def _describe_model(
     return {
         "model": name,
         "weights": chosen.value if chosen else weights,
+        "kv_cache_dtype": engine.memory.cache_dtype,
         "activations": package and engine.runner.paths.mode,
         "digest": package and package.digest,
         "stored_bytes": package.stored_bytes if package else sum(p.stat().st_size for p in files),
@@ -72,8 +73,8 @@ def measure(
 ) -> dict[str, Any]:
     """Scores both models on the text at `path`, and returns the report.
 
-    `names` is (reference, candidate). The settings for weights and package activations apply only
-    to the candidate.
+    `names` is (reference, candidate). The settings for weights, package activations and the KV
+    cache's type apply only to the candidate.
     """
     if skip > context - 2:
         raise StartupError(f"--skip {skip} leaves no position to score in a --context of {context}")
@@ -95,7 +96,8 @@ def measure(
         settings, max_model_len=context, kv_cache_tokens=max(context, 32 * _LOGIT_POSITIONS)
     )
     second = load(candidate, settings, vocab)
-    first = load(reference, replace(settings, weights="auto", package_activations="auto"), vocab)
+    plain = replace(settings, weights="auto", package_activations="auto", kv_cache_dtype="auto")
+    first = load(reference, plain, vocab)
     comparison = Comparison()
     with torch_pool_idle():
         for done, chunk in enumerate(chunks, 1):
@@ -128,6 +130,8 @@ def render(report: dict[str, Any]) -> str:
         side = report[role]
         sizes = f"{side['stored_bytes']:,} bytes stored, {side['resident_bytes']:,} in memory"
         lines[role] = f"{side['model']} ({side['weights']}): {sizes}"
+        if side["kv_cache_dtype"] != "auto":
+            lines[role] += f"; {side['kv_cache_dtype']} KV cache"
         if side["digest"]:
             lines[role] += f"\n{'':12}digest {side['digest']}, activations {side['activations']}"
     lines["kernels"] = f"{report['kernels']}, {report['processor']}"

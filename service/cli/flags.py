@@ -83,6 +83,11 @@ _SERVER_FLAGS = [
     click.option("--max-num-seqs", metavar="N", help="Most requests running at once."),
     click.option("--max-num-batched-tokens", metavar="N", help="Most tokens in one step."),
     click.option("--kv-cache-tokens", metavar="N", help="Tokens that the KV cache holds."),
+    click.option(
+        "--kv-cache-dtype",
+        metavar="auto|int8|fp8",
+        help="int8 about halves the KV cache, as does fp8 on a GPU. auto is 16 bits.",
+    ),
     click.option("--graphs", metavar="auto|off", help="Replay captured steps."),
     click.option(
         "--prefix-cache/--no-prefix-cache",

@@ -194,6 +194,7 @@ def verify(folder: str, package_digest: str | None) -> None:
 @click.option(
     "--weights", metavar="auto|int8|int4|fp8", help="Weights for CANDIDATE, unless it is a package."
 )
+@click.option("--kv-cache-dtype", metavar="auto|int8|fp8", help="The KV cache for CANDIDATE.")
 @click.option("--device", metavar="auto|cpu|cuda", help="Where the models run.")
 @click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -57,6 +57,7 @@ def layout_of(
         "device": pages.device.type,
         "--tensor-parallel": str(settings.tensor_parallel),
         "--expert-parallel": str(settings.expert_parallel),
+        "--kv-cache-dtype": settings.kv_cache_dtype,
         "draft model": drafter,
         "KV layout": f"{block_bytes} bytes a block ({short_hash(pages.widths)})",
     }

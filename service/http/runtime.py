@@ -76,6 +76,7 @@ def report(model: ServedModel) -> dict[str, Any]:
         "activation_paths": _activation_paths(engine.runner),
         "settings": _settings(model),
         "kv_cache": {
+            "dtype": engine.memory.cache_dtype,
             "block_tokens": BLOCK_SIZE,
             "block_bytes": engine.memory.block,
             "windows": engine.memory.paging.windows,
@@ -135,7 +136,7 @@ def summary(model: ServedModel, url: str) -> str:
         "role": model.role
         and f"{model.role.name}, over {settings['kv_transceiver'].value} "
         f"({settings['kv_transceiver'].reason})",
-        "KV cache": f"{engine.memory.capacity(limits.blocks):,} tokens "
+        "KV cache": f"{engine.memory.capacity_text(limits.blocks)} "
         f"(up to {limits.blocks * engine.memory.block / 2**20:,.0f} MiB)",
         "graphs": f"{len(graphs)} captured, for batches up to {largest}" if graphs else "off",
         "drafts": limits.drafts and f"{source}, up to {limits.drafts} tokens a step",

@@ -185,6 +185,7 @@ def test_workers_that_differ_do_not_pair(tiny, tmp_path):
     differences = {
         "weights hash": (tuned,),
         "weight format is int8, but the decode worker has float32": (tiny(), "--weights", "int8"),
+        "--kv-cache-dtype is int8, but the decode": (tiny(), "--kv-cache-dtype", "int8"),
         "draft model": (tiny(), "--speculate", "draft", "--draft-model", tuned),
         "--tensor-parallel is 2": (tiny(), "--tensor-parallel", "2"),
     }

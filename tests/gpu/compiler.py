@@ -5,6 +5,7 @@ and options. Each is answered by a line of JSON with the job's variants, or its 
 
 - `int8`, `deterministic` and `drafts` turn on those settings.
 - `bits4` or `bits3` makes the model a package, run with `--package-activations split`.
+- `kv_int8` or `kv_fp8` sets `--kv-cache-dtype`.
 - Names of kernels limit the compilation to those. The others are still checked for variants that
   first appear after the warm-up.
 
@@ -20,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -156,6 +158,8 @@ def compile_variants(capability, folder, *options):
     weights = "int8" if "int8" in options else "auto"
     loader = WeightLoader(Shapes(checkpoint.dtype), checkpoint.spec, kernels, weights, 1024, *coded)
     model, vocab = loader.load(), checkpoint.spec.vocab
+    stored = next((name[3:] for name in options if name.startswith("kv_")), "auto")
+    model = replace(model, spec=replace(model.spec, cache_dtype=stored))
     draft, drafts = None, 0
     if "drafts" in options:
         draft, drafts = loader.load_predictor(model) if checkpoint.spec.mtp else model, 7

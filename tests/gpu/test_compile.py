@@ -253,6 +253,21 @@ def test_recurrent_layers_wide_heads_and_sinks_compile_without_spilling(
 
 
 @pytest.mark.parametrize(
+    ("capability", "config", "stored"),
+    [(90, LARGE, "kv_fp8"), (80, GEMMA_4, "kv_int8"), (80, GPT2 | {"dtype": "float16"}, "kv_fp8")],
+    ids=["Llama", "Gemma 4", "GPT-2"],
+)
+def test_8_bit_kv_caches_compile_without_spilling(compile_all, capability, config, stored):
+    names = kernels("store_kv attend")
+    variants = compile_all(capability, config, stored, *names)
+    assert {variant["kernel"] for variant in variants} == names
+    for variant in variants:
+        assert variant["constants"]["FP8"] == (stored == "kv_fp8")
+        assert not variant["spilled"], variant
+        assert variant["pipelined"] or not variant["tensor_cores"], variant
+
+
+@pytest.mark.parametrize(
     ("capability", "config", "bits"),
     [
         (90, GRANITE, "bits4"),

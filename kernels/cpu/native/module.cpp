@@ -109,6 +109,16 @@ nb::list runnable_sets() {
   return sets;
 }
 
+template <class Cache>
+void define_cache(nb::module_& module, const char* name) {
+  nb::class_<Cache>(module, name)
+      .def("__init__",
+           [](Cache* self, uintptr_t data, int64_t block_bytes, int heads, int head_dim) {
+             new (self) Cache{from_argument<char*>(data), block_bytes, heads, head_dim};
+           })
+      .def_static("head_bytes", &Cache::head_bytes);
+}
+
 void define(nb::module_& module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("MAX_LATENT_WIDTH") = kMaxLatentWidth;
@@ -117,7 +127,6 @@ void define(nb::module_& module) {
   module.attr("MAX_TAPS") = kMaxTaps;
   module.attr("MAX_STATE_DEPTH") = kMaxStateDepth;
   module.def("runnable_sets", runnable_sets);
-  module.def("cache_head_size", Cache::head_size);
   module.def("linear_scratch_bytes", linear_scratch_bytes);
   module.def("mix_scratch_bytes", mix_scratch_bytes);
   module.def("coded_scratch_bytes", coded_scratch_bytes);
@@ -190,11 +199,8 @@ void define(nb::module_& module) {
             self.output_scales, self.output_bias);
       });
 
-  nb::class_<Cache>(module, "Cache")
-      .def("__init__",
-           [](Cache* self, uintptr_t data, int64_t block_stride, int heads, int head_dim) {
-             new (self) Cache{from_argument<f16*>(data), block_stride, heads, head_dim};
-           });
+  define_cache<Float16Cache>(module, "Float16Cache");
+  define_cache<Int8Cache>(module, "Int8Cache");
 
   nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("__len__", [](const Tape& self) {
     return self.launches.size();
@@ -232,8 +238,10 @@ void define(nb::module_& module) {
       .def("encode", launcher("encode", encode))
       .def("index", launcher("index", index_keys))
       .def("attend_latent", launcher("attend_latent", attend_latent))
-      .def("store_kv", launcher("store_kv", store_kv))
-      .def("attend", launcher("attend", attend))
+      .def("store_kv", launcher("store_kv", store_kv<Float16Cache>))
+      .def("store_kv", launcher("store_kv", store_kv<Int8Cache>))
+      .def("attend", launcher("attend", attend<Float16Cache>))
+      .def("attend", launcher("attend", attend<Int8Cache>))
       .def("activate", launcher("activate", activate))
       .def("gate", launcher("gate", gate))
       .def("add", launcher("add", add))

@@ -1,6 +1,6 @@
-// The vector primitives. This file and quad.h hold all that differs between kernel sets. Everything
-// else is written once, with the compiler's vector extensions, and built with contraction off, so
-// that a multiply and an add fuse only where `fma` says so.
+// The vector primitives. This file, quad.h and pair.h hold all that differs between kernel sets.
+// The rest is written once, with the compiler's vector extensions, and built with contraction off,
+// so that a multiply and an add fuse only where `fma` says so.
 #pragma once
 
 #include <algorithm>

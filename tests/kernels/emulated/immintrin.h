@@ -1,5 +1,5 @@
-// Stands in for the compiler's header, with the AVX-512 instructions that simd.h uses written out
-// lane by lane. It lets a host without AVX-512 test that set's tiles, layouts and integer sums.
+// Stands in for the compiler's header, with the AVX-512 instructions that the kernels use written
+// out lane by lane. It lets a host without AVX-512 test that set's tiles, layouts and integer sums.
 #pragma once
 
 #include <cmath>
@@ -13,6 +13,8 @@ typedef uint8_t emulated_bytes __attribute__((vector_size(16)));
 typedef int32_t emulated_i32 __attribute__((vector_size(64)));
 typedef int8_t emulated_i8 __attribute__((vector_size(64)));
 typedef uint8_t emulated_u8 __attribute__((vector_size(64)));
+typedef int8_t emulated_half_i8 __attribute__((vector_size(32)));
+typedef int16_t emulated_i16 __attribute__((vector_size(64)));
 typedef uint16_t emulated_u16 __attribute__((vector_size(32)));
 typedef _Float16 emulated_f16 __attribute__((vector_size(32)));
 
@@ -57,6 +59,16 @@ __attribute__((noinline)) inline __m512i _mm512_dpbusd_epi32(__m512i sum, __m512
   emulated_i32 out = (emulated_i32)sum;
   for (int i = 0; i < 64; ++i) out[i / 4] += ((emulated_u8)a)[i] * ((emulated_i8)b)[i];
   return (__m512i)out;
+}
+
+__attribute__((noinline)) inline __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  emulated_i32 out = (emulated_i32)sum;
+  for (int i = 0; i < 32; ++i) out[i / 2] += ((emulated_i16)a)[i] * ((emulated_i16)b)[i];
+  return (__m512i)out;
+}
+
+__attribute__((noinline)) inline __m512i _mm512_cvtepi8_epi16(__m256i a) {
+  return (__m512i) __builtin_convertvector((emulated_half_i8)a, emulated_i16);
 }
 
 __attribute__((noinline)) inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
