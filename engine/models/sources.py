@@ -1,7 +1,7 @@
 """What a source of weights provides. Checkpoints and packages are both read through these types."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 import torch
@@ -23,8 +23,8 @@ class Cut:
 
     outputs: int
     inputs: int
-    rows: slice | Tensor = ALL
-    columns: slice = ALL
+    rows: slice | Tensor = field(default_factory=lambda: ALL)
+    columns: slice = field(default_factory=lambda: ALL)
     expert: tuple[int, int] | None = None  # Its index in a tensor of several, and their number.
     transposed: bool = False  # If it is not quantized, transformers stores it [inputs, outputs].
 
