@@ -14,6 +14,9 @@ class QuantizedAs:
 
     name: str  # As its users call it, such as "Q4_K_M" or "awq-int4".
     bytes_per_weight: float  # In memory, on average over all of its matrices.
+    # The share of its weights that it left unquantized, and their part of `bytes_per_weight`.
+    plain_share: float = 0
+    plain_bytes: float = 0
 
 
 class WeightFiles(Tensors, Protocol):

@@ -1,6 +1,5 @@
 """Reads tensors from a checkpoint's safetensors files, or generates random ones."""
 
-import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
+from tailrace.engine.loading.checked_file import fingerprint
 from tailrace.engine.loading.formats import WeightFiles
 from tailrace.engine.loading.schemes.matrices import QuantizedMatrices
 from tailrace.engine.loading.schemes.scheme import Scheme
@@ -20,8 +20,6 @@ from tailrace.kernels.weights import Weight
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _GAINS = ".weight", "scale", "scalar", ".D"  # These end the names of vectors that multiply.
-# A fingerprint covers every byte of a model up to this size. Of a larger one it takes samples.
-_FINGERPRINT_BYTES, _SAMPLE_BYTES = 64 << 20, 4096
 _DECODED_AT_ONCE = 1 << 20  # Weights.
 
 
@@ -105,20 +103,7 @@ class TensorFiles(WeightFiles):
         return tensor
 
     def fingerprint(self) -> str:
-        """A hash that tells a model from its fine-tunes, however either is split into files.
-
-        Training changes a tensor throughout, so evenly spaced samples of each tensor are enough.
-        """
-        digest, tensors = hashlib.sha256(), sorted(self._stored.items())
-        small = sum(stored.size for _, stored in tensors) <= _FINGERPRINT_BYTES
-        count = min(max(_FINGERPRINT_BYTES // _SAMPLE_BYTES // len(tensors), 1), 8)
-        for name, stored in tensors:
-            digest.update(f"{name} {stored.kind} {stored.shape}".encode())
-            size = stored.size if small else min(stored.size, _SAMPLE_BYTES)
-            middles = ((stored.size - size) * (2 * i + 1) // (2 * count) for i in range(count))
-            for offset in dict.fromkeys(middles):
-                digest.update(stored.file.read(stored.start + offset, size))
-        return digest.hexdigest()[:16]
+        return fingerprint(self._stored)
 
     def _read_plain(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         if not (stored := self._stored.get(name)):

@@ -1,21 +1,19 @@
 """One safetensors file, read with plain reads.
 
-The format's own library maps a file, and a process that touches a mapped page dies of SIGBUS if
-the file has been cut short, as `cp` does to a file that it overwrites. The library's `pread` mode
-reads a whole tensor for any slice of it, which is too slow for stacked experts.
+The format's own library has a mode that maps nothing, `pread`. But it reads a whole tensor for any
+slice of it, which is too slow for stacked experts.
 """
 
 import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.checked_file import CheckedFile
 
 _MAX_HEADER = 100_000_000  # The format's own limit, in bytes.
 _DTYPES = {
@@ -37,7 +35,7 @@ _DTYPES = {
 class Stored:
     """A tensor's entry in its file's header."""
 
-    file: "WeightFile"
+    file: CheckedFile
     name: str
     kind: str  # The format's name for its type.
     shape: tuple[int, ...]
@@ -72,37 +70,16 @@ class Stored:
         return self.file.read(self.start, self.size).count(0) == self.size
 
 
-class WeightFile:
-    """A file's tensors. Every read checks that it is still the file whose header was read."""
+class WeightFile(CheckedFile):
+    """A safetensors file and its `tensors`."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
         try:
-            self._version = _version(status := path.stat())
-            self.size = status.st_size
             self.tensors = self._read_header()
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = one_line(error)
             raise StartupError(f"{path} is not a whole safetensors file: {cause}") from None
-
-    def read(self, start: int, size: int) -> bytearray:
-        self.read_into(content := bytearray(size), start)
-        return content
-
-    def read_into(self, buffer: Any, start: int) -> None:
-        left = memoryview(buffer)
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                file.seek(start)
-                while left and (count := file.readinto(left)):
-                    left = left[count:]
-                changed = _version(os.fstat(file.fileno())) != self._version
-        except OSError as error:
-            raise StartupError(f"{self.path} could not be read: {one_line(error)}") from None
-        if changed or left:
-            raise StartupError(
-                f"{self.path} changed while it was being read; start again once it is written"
-            )
 
     def _read_header(self) -> dict[str, Stored]:
         length = int.from_bytes(self.read(0, min(8, self.size)), "little")
@@ -125,8 +102,3 @@ class WeightFile:
         if (expected := 8 + length + end) != self.size:
             raise ValueError(f"it has {self.size:,} bytes, but its header describes {expected:,}")
         return tensors
-
-
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    # Not the inode's number, which some network file systems don't keep stable.
-    return status.st_size, status.st_mtime_ns

@@ -1,30 +1,23 @@
-"""A GGUF file, or all parts of a split one: its metadata, and its tensors read with plain reads.
+"""A GGUF file, or all parts of a split one: its metadata, and its tensors."""
 
-As with safetensors, a mapped file that is overwritten would kill the process with SIGBUS.
-"""
-
-import hashlib
 import math
-import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.checked_file import CheckedFile, fingerprint
 from tailrace.engine.loading.formats import QuantizedAs
 from tailrace.engine.loading.gguf import blocks
 from tailrace.engine.loading.gguf.names import parts_of
 from tailrace.kernels.quantized import Quantized
 
 MAGIC = b"GGUF"
-# A fingerprint covers every byte of a model up to this size. Of a larger one it takes samples.
-_FINGERPRINT_BYTES, _SAMPLE_BYTES = 64 << 20, 4096
 _NOT_MODELS = {
     "adapter": "a LoRA adapter; merge it into its base model with llama-export-lora",
     "imatrix": "an importance matrix; give the model's own GGUF file",
@@ -108,16 +101,7 @@ class GgufFiles:
         return sum(tensor.size for tensor in self.tensors.values())
 
     def fingerprint(self) -> str:
-        """A hash that tells a model from its fine-tunes, however either is split into files."""
-        digest, small = hashlib.sha256(), self.stored_bytes <= _FINGERPRINT_BYTES
-        count = min(max(_FINGERPRINT_BYTES // _SAMPLE_BYTES // len(self.tensors), 1), 8)
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(f"{name} {tensor.type_name} {tensor.shape}".encode())
-            size = tensor.size if small else min(tensor.size, _SAMPLE_BYTES)
-            middles = ((tensor.size - size) * (2 * i + 1) // (2 * count) for i in range(count))
-            for offset in dict.fromkeys(middles):
-                digest.update(tensor.file.read(tensor.start + offset, size))
-        return digest.hexdigest()[:16]
+        return fingerprint(self.tensors)
 
     def _join_parts(self) -> dict[str, GgufTensor]:
         tensors: dict[str, GgufTensor] = {}
@@ -154,7 +138,9 @@ class GgufFiles:
         name = file_type_name(self.metadata.get("general.file_type"))
         bits = sum(count * _packed_bits(kind) for kind, count in weights.items())
         name = name if name and name not in blocks.FLOATS else quantized[0]
-        return torch.bfloat16, QuantizedAs(name, bits / 8 / weights.total())
+        plain = sum(weights[kind] for kind in blocks.FLOATS) / weights.total()
+        each = bits / 8 / weights.total()
+        return torch.bfloat16, QuantizedAs(name, each, plain, plain * torch.bfloat16.itemsize)
 
 
 def _packed_bits(type_name: str) -> float:
@@ -163,17 +149,15 @@ def _packed_bits(type_name: str) -> float:
     return sample.packed_bits if isinstance(sample, Quantized) else torch.bfloat16.itemsize * 8
 
 
-class _File:
-    """One file or part. Every read checks that it is still the file whose header was read."""
+class _File(CheckedFile):
+    """One file or part, with its header read and checked."""
 
     def __init__(self, path: Path) -> None:
         from tailrace.engine.loading.gguf.header import Header
 
-        self.path = path
+        super().__init__(path)
         self.on_read: Callable[[int], None] = lambda _: None
         try:
-            self._version = _version(status := path.stat())
-            self.size = status.st_size
             _check_start(path, bytes(self.read(0, min(self.size, 64))))
             header = Header(path, self.size, self.read)
             self.metadata = header.metadata
@@ -186,29 +170,10 @@ class _File:
                 GgufTensor(e.name, e.type_name, e.shape, self, e.start) for e in entries
             ]
             self._check_tensors()
-        except OSError as error:
-            raise StartupError(f"{path} could not be read: {one_line(error)}") from None
+        except OSError as error:  # The gguf package opens the file too.
+            raise self._unreadable(error) from None
         except ValueError as error:
             raise StartupError(f"{path} is not a whole GGUF file: {one_line(error)}") from None
-
-    def read(self, start: int, size: int) -> bytearray:
-        self.read_into(content := bytearray(size), start)
-        return content
-
-    def read_into(self, buffer: Any, start: int) -> None:
-        left = memoryview(buffer)
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                file.seek(start)
-                while left and (count := file.readinto(left)):
-                    left = left[count:]
-                changed = _version(os.fstat(file.fileno())) != self._version
-        except OSError as error:
-            raise StartupError(f"{self.path} could not be read: {one_line(error)}") from None
-        if changed or left:
-            raise StartupError(
-                f"{self.path} changed while it was being read; start again once it is written"
-            )
 
     def _split_key(self, key: str, default: int) -> int:
         if type(value := self.metadata.get(key, default)) is not int or value < 0:
@@ -266,7 +231,3 @@ def _check_start(path: Path, start: bytes) -> None:
                 f"{path} is a big-endian GGUF file; convert it with `gguf-convert-endian`"
             )
         raise StartupError(f"{path} has GGUF version {version}; versions 2 and 3 are served")
-
-
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns
