@@ -14,10 +14,9 @@ from tailrace.engine.fidelity import Comparison
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import LoadedEngine, load
-from tailrace.service.settings import read_text
+from tailrace.service.cli.texts import read_sample, token_chunks
 from tailrace.service.text.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 1_000_000
 _LIBRARIES = ("tailrace", "torch", "triton", "transformers", "tokenizers", "safetensors")
 _LOGIT_POSITIONS = 32  # Positions whose logits are held at a time.
 
@@ -25,18 +24,6 @@ _LOGIT_POSITIONS = 32  # Positions whose logits are held at a time.
 def _open(model: str) -> tuple[Checkpoint, Tokenizer]:
     with Checkpoint(model) as checkpoint:
         return checkpoint, Tokenizer(checkpoint.folder, checkpoint.config)
-
-
-def _chunks(tokenizer: Tokenizer, text: str, context: int, skip: int) -> list[list[int]]:
-    """Cuts the text into chunks of `context` tokens, each with a BOS token if prompts get one.
-
-    Leftover tokens make a shorter last chunk, which is dropped if it has no position to score.
-    """
-    tokens = tokenizer.encode(text, "--text", add_special_tokens=False, most=8 * len(text))
-    start = [t for t in tokenizer.opening if t == tokenizer.pretrained.bos_token_id][:1]
-    step = context - len(start)
-    chunks = (start + tokens[first : first + step] for first in range(0, len(tokens), step))
-    return [chunk for chunk in chunks if len(chunk) > skip + 1]
 
 
 def _describe_model(
@@ -78,8 +65,7 @@ def measure(
     """
     if skip > context - 2:
         raise StartupError(f"--skip {skip} leaves no position to score in a --context of {context}")
-    if len(text := read_text(path, MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
-        raise StartupError(f"{path} has over {MAX_CHARACTERS:,} characters; take a part of it")
+    text = read_sample(path)
     (reference, tokenizer), (candidate, other) = map(_open, names)
     if reference.gguf or candidate.gguf:  # Conversion renames or drops some added tokens.
         alike = tokenizer.plain_vocabulary() == other.plain_vocabulary()
@@ -89,11 +75,8 @@ def measure(
         raise StartupError(f"{names[1]} has another tokenizer than {names[0]}")
     if context > (most := min(reference.spec.context, candidate.spec.context)):
         raise StartupError(f"--context {context} is above the models' {most}")
-    if not (chunks := _chunks(tokenizer, text, context, skip)):
-        raise StartupError(f"{path} is too short: it needs at least {skip + 2} tokens")
     vocab = min(tokenizer.size, reference.spec.vocab, candidate.spec.vocab)
-    if (highest := max(map(max, chunks))) >= vocab:
-        raise StartupError(f"{path} has token {highest}, but the models have only {vocab} ids")
+    chunks = token_chunks(text, path, tokenizer, context, vocab, skip)
 
     settings = replace(settings, graphs="off", prefix_cache=False, max_num_seqs=_LOGIT_POSITIONS)
     settings = replace(
