@@ -13,6 +13,7 @@ from tailrace.kernels.interface import BLOCK_SIZE, CacheDtype
 _HEADROOM = 256 << 20  # For the server and requests in flight, or for a GPU's self-check.
 _DEFAULT_CACHE_BYTES = 4 << 30
 _VERIFIED_TOKENS = 64  # The largest verify step. In larger ones, drafts cost more than they save.
+_NARROWER = {"auto": "int8 or int4", "int8": "int4", "fp8": "int4"}  # By the value of --weights.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class Memory:
     weights: int
     block: int
     measured: int = 0  # GPU use apart from the KV cache: weights, buffers, libraries, graphs.
-    packed: bool = False  # The weights come from a package.
+    packed: bool = False  # The weights come from a package, or are already quantized.
     paging: Paging = field(default_factory=Paging)
     row: int = 0  # The recurrent state of one running request.
     held: int = 0  # What recurrent layers hold for each token of a step with drafts.
@@ -144,7 +145,8 @@ def fit_limits(
     least = paging.holding(asked, BLOCK_SIZE) if asked else needed(shortest)
     if least > room:
         kind = "memory" if threads else "GPU memory within --gpu-memory-utilization"
-        narrower = "" if memory.packed else "--weights int8, or "
+        fewer_bits = not memory.packed and _NARROWER.get(settings.weights)
+        narrower = f"--weights {fewer_bits}, or " if fewer_bits else ""
         if memory.row and rows > 1:
             state = size_text(rows * memory.row)
             narrower = (

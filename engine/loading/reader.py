@@ -127,6 +127,7 @@ class ModelReader:
         elif quantized := self.quantized.get(self._checkpoint):
             name, reason = quantized.name, "the checkpoint's format"
             if (rest := self._settings.weights) != "auto":
+                name += f"+{rest}"  # Workers compare this name before they pair.
                 reason += f", and {rest} for any matrices that it left unquantized"
         elif self._settings.weights == "auto":
             name, reason = str(self.dtype).removeprefix("torch."), "the checkpoint's precision"

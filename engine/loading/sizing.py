@@ -63,18 +63,20 @@ class Sizing:
     ) -> Memory:
         """`opened` has what the weight files hold. Until they are open, the config is trusted."""
         kernels, settings, drafting = self._device.kernels(dtype), self._settings, self._drafting
-        weights, int8 = 0.0, kernels.int8_bytes
+        weights, int8, kept = 0.0, kernels.int8_bytes, settings.weights == "auto"
         for source, spec, predicts in self._models:
             count, quantized = spec.parameters(predicts).total, source.quantized
             quantized = (opened or {}).get(source, quantized)
             if source.package:
                 weights += source.package.resident_bytes(int8, predicts, spec)
-            elif quantized and settings.load_format != "random":
+            elif not quantized or settings.load_format == "random":
+                whole = dtype.itemsize * count
+                weights += whole if kept else self._rounded_bytes(count, spec, int8)
+            elif kept:
                 weights += quantized.bytes_per_weight * count
-            elif each := ROUNDED_BYTES.get(settings.weights):
-                weights += each * (count - spec.table_parameters) + int8 * spec.table_parameters
             else:
-                weights += (int8 if settings.weights == "int8" else dtype.itemsize) * count
+                weights += (quantized.bytes_per_weight - quantized.plain_bytes) * count
+                weights += self._rounded_bytes(quantized.plain_share * count, spec, int8)
         layout = StateLayout(self.spec, kernels, drafted=drafting is not None)
         drafted = drafting.block_bytes(kernels, settings.kv_cache_dtype) if drafting else 0
         return Memory(
@@ -91,6 +93,11 @@ class Sizing:
     def fit(self, memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
         spec, draft = self.spec, self._drafting.spec if self._drafting else None
         return fit_limits(self._settings, spec, memory, self._device.threads, self.vocab, draft)
+
+    def _rounded_bytes(self, count: float, spec: ModelSpec, int8: float) -> float:
+        """The size of `count` plain weights under `--weights`. The tables among them are int8."""
+        tables = min(count, spec.table_parameters)
+        return ROUNDED_BYTES.get(self._settings.weights, int8) * (count - tables) + int8 * tables
 
     def _check_package_settings(self, rank: int) -> None:
         settings, location = self._settings, self._checkpoint.location

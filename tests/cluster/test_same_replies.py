@@ -16,6 +16,7 @@ from tests.support.clusters import (
     worker,
 )
 from tests.support.engines import request
+from tests.support.gguf_files import save_llama
 from tests.support.predictors import save_pair, tiny_pair
 from tests.support.ranks import ranked
 from tests.support.transfers import transferred
@@ -70,6 +71,17 @@ def test_deepseek_with_mtp(trained):
     runtime = assert_same(trained, "--speculate", "mtp")
     assert runtime["family"].startswith("deepseek")
     assert runtime["tokens"]["accepted"] + runtime["tokens"]["rejected"] > 0
+
+
+def test_a_gguf_file_with_a_draft_model_and_an_int8_cache(tmp_path):
+    for kind in ("Q8_0", "Q4_0"):
+        save_llama(tmp_path / f"tiny-{kind}.gguf", kind)
+    flags = "--speculate", "draft", "--draft-model", f"{tmp_path}:Q4_0", "--kv-cache-dtype", "int8"
+    runtime = assert_same(f"{tmp_path}:Q8_0", *flags)
+    assert (runtime["settings"]["weights"]["value"], runtime["kv_cache"]["dtype"]) == (
+        "Q8_0",
+        "int8",
+    )
 
 
 def test_a_recurrent_model(tiny):

@@ -53,7 +53,9 @@ def test_max_logprobs_is_20_unless_given_or_the_vocabulary_is_smaller(fit):
     [
         (900, {}, "not enough memory: 900 MiB is available, but the weights need 1000 MiB"),
         (1400, {"max_model_len": 16384}, "a KV cache of 16384 tokens 512 MiB"),
-        (9000, {"kv_cache_tokens": 10**6}, "not enough memory"),
+        (9000, {"kv_cache_tokens": 10**6}, "not enough memory.*try --weights int8 or int4, or"),
+        (900, {"weights": "int8"}, "try --weights int4, or a smaller"),
+        (900, {"weights": "int4"}, "try a smaller"),
         (9000, {"max_model_len": 16385}, "--max-model-len 16385 is above the model's 16384"),
         (9000, {"max_model_len": 99, "kv_cache_tokens": 98}, "above --kv-cache-tokens 98"),
         (9000, {"max_num_seqs": 9, "max_num_batched_tokens": 8}, "--max-num-seqs 9 is above"),

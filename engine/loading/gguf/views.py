@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
+from tailrace.engine.loading.gguf.blocks import FLOATS
 from tailrace.engine.loading.gguf.files import GgufTensor
 from tailrace.engine.models.sources import Cut
-from tailrace.kernels.weights import Weight, concatenate, decode, take_columns, uniform
+from tailrace.kernels.weights import Mixed, Weight, concatenate, decode, take_columns, uniform
 
 
 def _as_stack(tensor: GgufTensor) -> tuple[int, int, int]:
@@ -116,7 +117,8 @@ class Matrix(View):
 class SplitLatent(Matrix):
     """Latent attention's `kv_b_proj`, stored by head as transposed keys and as values.
 
-    The keys are quantized along the other dimension, so the matrix is decoded.
+    The keys are quantized along the other dimension, so the matrix is decoded. It is then given as
+    a `Mixed`, since a bare tensor would count as unquantized, and `--weights` would round it again.
     """
 
     def read(self, cut: Cut) -> Weight:
@@ -125,4 +127,5 @@ class SplitLatent(Matrix):
         implied = cut.outputs, cut.inputs
         self.require(fits and heads * (key_dim + of_values[1]) == cut.outputs, implied)
         keys, values = (_values(tensor).reshape(_as_stack(tensor)) for tensor in self.tensors)
-        return torch.cat([keys.mT, values], 1).flatten(0, 1)[cut.rows, cut.columns]
+        joined = torch.cat([keys.mT, values], 1).flatten(0, 1)[cut.rows, cut.columns]
+        return joined if all(t.type_name in FLOATS for t in self.tensors) else Mixed((joined,))

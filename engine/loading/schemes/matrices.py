@@ -107,13 +107,16 @@ class QuantizedMatrices:
         for name, stored in self._tensors.items():
             if name not in self.parts and len(stored.shape) > 1 and not _TOWER.search(name):
                 weights, size = weights + stored.count, size + stored.size
+        plain, plain_size = weights, size
         for name, stored in self._codes.items():
             if not _TOWER.search(name):
                 count = self._count(name, self._scheme)
                 weights += count
                 size += stored.size + self._factor_bytes(name, count, self._scheme)
         at_best = self._scheme.at_best
-        return QuantizedAs(at_best.name, size / weights) if weights else at_best
+        if not weights:
+            return at_best
+        return QuantizedAs(at_best.name, size / weights, plain / weights, plain_size / weights)
 
     def _beside(self, name: str) -> list[str]:
         """All the tensors of a matrix's module, or those that start with fused experts' name."""

@@ -61,7 +61,9 @@ class ExpertReader:
             yield expand, reduce
 
     def _in_one_format(self, weight: Weight) -> Tensor | Quantized:
-        weight = weight.to(self.at.files.dtype) if isinstance(weight, Tensor) else weight
+        # A quantized GGUF file counts as bfloat16, which would round any float16 experts in it.
+        if isinstance(weight, Tensor) and weight.dtype != torch.float16:
+            weight = weight.to(self.at.files.dtype)
         return uniform(weight if self.at.coder else self.at.rounded(weight))
 
     def biases(self) -> tuple[Tensor, Tensor] | None:

@@ -129,8 +129,10 @@ class LatentAttention(Kind):
         queries = own_heads(name, plain + rotary, self.query_rank or hidden)
         by_head = torch.arange(len(own) * (plain + rotary)).view(len(own), -1)
         down = at.linear("kv_a_proj_with_mqa", rank + rotary, hidden, self.bias)
-        # Half of it is used transposed, where no scale would be shared along a row.
-        up = decode(own_heads("kv_b_proj", plain + values, rank).weight).view(len(own), -1, rank)
+        # Half of it is used transposed, where no scale would be shared along a row. So a quantized
+        # one is decoded, and stays in floats rather than being rounded twice.
+        stored = own_heads("kv_b_proj", plain + values, rank).weight
+        up, int8 = decode(stored).view(len(own), -1, rank), at.int8 and isinstance(stored, Tensor)
         loaded = _LatentAttention(
             buffers=self.buffers(at.shard),
             query=query,
@@ -140,8 +142,8 @@ class LatentAttention(Kind):
             latent=at.pack(down[:rank]),
             latent_norm=replace(at.norm("kv_a_layernorm", rank), eps=_EPS),
             rotary_key=at.pack(down[rank + order]),
-            absorb=at.kernels.pack_heads(up[:, :plain].mT.contiguous(), int8=at.int8),
-            values=at.kernels.pack_heads(up[:, plain:].contiguous(), int8=at.int8),
+            absorb=at.kernels.pack_heads(up[:, :plain].mT.contiguous(), int8=int8),
+            values=at.kernels.pack_heads(up[:, plain:].contiguous(), int8=int8),
             out=at.pack(out),
             rope=at.rope(self.rope, rotary),
             scale=self.scale,
