@@ -29,8 +29,15 @@ def conversation_of(body: ChatRequest) -> Conversation:
         add_generation_prompt=opens,
         continue_final_message=continues,
         reasoning_effort=body.reasoning_effort,
+        thinking=_switch(body.thinking),
         template_kwargs=body.chat_template_kwargs or {},
     )
+
+
+def _switch(thinking: requests.Thinking | bool | None) -> bool | None:
+    if isinstance(thinking, requests.Thinking):
+        return thinking.type != "disabled" if thinking.type else None
+    return thinking
 
 
 def _message(at: str, message: requests.Message) -> Message:

@@ -189,6 +189,12 @@ class AllowedToolChoice(Struct, tag_field="type", tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
+class Thinking(Struct):
+    """DeepSeek's switch for reasoning. `adaptive` is the same as `enabled`."""
+
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+
+
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
 Tools = Annotated[list[Tool | CustomTool], Meta(max_length=1024)]
 ToolChoice = Literal["auto", "none", "required"] | Tool | CustomTool | AllowedToolChoice
@@ -202,6 +208,7 @@ class ChatRequest(_Request, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    thinking: Thinking | bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -220,6 +227,7 @@ class TokenizeRequest(Struct, kw_only=True):
     tools: Tools | None = None
     tool_choice: ToolChoice | None = None
     reasoning_effort: str | None = None
+    thinking: Thinking | bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -11,6 +11,7 @@ from llguidance import regex_to_lark
 
 from tailrace.engine.errors import RequestError
 from tailrace.service.bounded_json import load_json
+from tailrace.service.structured.dsml_parameters import Lengths, parameters_of
 from tailrace.service.structured.json_schemas import (
     MAX_REGEX_CHARACTERS,
     SPACE,
@@ -20,7 +21,17 @@ from tailrace.service.structured.json_schemas import (
 from tailrace.service.structured.lark_strings import inside_json_string
 from tailrace.service.text.conversation import Schema, Thinking, Tool, ToolPolicy
 from tailrace.service.text.harmony import FUNCTIONS, NEW_MESSAGE
-from tailrace.service.text.tool_formats import CHANNEL, CONSTRAIN, END, HERMES, MESSAGE, ToolFormat
+from tailrace.service.text.tool_formats import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    HERMES,
+    IS_JSON,
+    IS_STRING,
+    MESSAGE,
+    Tags,
+    ToolFormat,
+)
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_LARK_CHARACTERS = 1 << 16
@@ -83,6 +94,7 @@ class GrammarWriter:
         """
         self._special_token, self._format, self._continued = special_token, form, continued
         self._rules = ["TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/", r"ANY_SPACE: /[ \n\r\t]*/"]
+        self._shared: dict[str, str] = {}  # The names of rules and lexemes, by their definition.
 
     def write(
         self, answer: OutputFormat | None, tool_policy: ToolPolicy | None, thinking: Thinking
@@ -178,13 +190,64 @@ class GrammarWriter:
         after, numbered, rest = after.partition("INDEX")
         number = f"/[0-9]{{1,4}}/ {self._literal(rest, form.markers)}" if numbered else ""
         heads = ((self._literal(f.name + after, form.markers), f) for f in tool_policy.tools)
-        named = self._rule(
-            " | ".join(f"{head} {number} {self._rule(_arguments(f))}" for head, f in heads)
-        )
-        call = f"{named} {self._literal(form.tail, form.markers)}"
+        named = self._rule(" | ".join(f"{head} {number} {self._body(f)}" for head, f in heads))
+        tail = form.tail.lstrip() if form.tags and form.tags.typed else form.tail
+        call = f"{named} {self._literal(tail, form.markers)}"
         more = f"({self._literal(form.between + before, form.markers)} {call})*"
         closing = self._literal(form.closing, form.markers)
         return f"{call} {more if tool_policy.parallel else ''} {closing}"
+
+    def _body(self, function: Tool) -> str:
+        """The grammar for a call's arguments. In DSML it includes the line break after them."""
+        if not ((tags := self._format.tags) and tags.typed):
+            return self._rule(_arguments(function))
+        if function.input_grammar is not None:
+            value = self._json_value(_input_string(function), tags)
+            return self._parameter("input", [value], tags)
+        if (parameters := parameters_of(arguments_schema(function))) is None:
+            return f'{self._rule(_arguments(function))} "\\n"'
+        lines = []
+        for each in parameters:
+            values = [self._bare_value(each.bare, tags)] if each.bare else []
+            if each.as_json is not None:
+                schema = self._once(f"%json {_quoted(each.as_json)}", self._rule)
+                values.append(self._json_value(schema, tags))
+            lines.append(f"({self._parameter(each.name, values, tags)}){'?' * (not each.required)}")
+        # DeepSeek-V3.2 leaves an empty line in a call that has no arguments.
+        return self._rule(" ".join([*lines, r'"\n"?']))
+
+    def _parameter(self, name: str, values: Sequence[str], tags: Tags) -> str:
+        key = self._once(self._marker(tags.key), self._rule)
+        value = self._once(f'({" | ".join(values)}) "\\n"', self._rule)
+        return f"{key} {_quoted(name + tags.after_key)} {value}"
+
+    def _json_value(self, value: str, tags: Tags) -> str:
+        return f"{_quoted(IS_JSON)} {value} {self._marker(tags.after_value)}"
+
+    def _bare_value(self, allowed: Sequence[str | Lengths], tags: Tags) -> str:
+        """The lexer never backtracks, so a string and the start of its closing tag are one lexeme.
+
+        The string may not spell the tag's inner token, at which the parser might end it.
+        """
+        before, inner, after = tags.after_value.partition(self._format.inner_token)
+        options = (
+            f"(/(?s:.{{{each.least},{'' if each.most is None else each.most}}})/"
+            f" & ~(TEXT {_quoted(inner)} TEXT))"
+            if isinstance(each, Lengths)
+            else _quoted(each)
+            for each in allowed
+        )
+        text, endings = self._once(" | ".join(options), self._lexeme), []
+        if (token := self._special_token(inner)) is not None:
+            endings.append(f"{self._once(f'{text} {_quoted(before)}', self._lexeme)} <[{token}]>")
+        if token is None or self._continued:
+            endings.append(self._once(f"{text} {_quoted(before + inner)}", self._lexeme))
+        return f"{_quoted(IS_STRING)} ({' | '.join(endings)}) {_quoted(after)}"
+
+    def _once(self, body: str, define: Callable[[str], str]) -> str:
+        if body not in self._shared:
+            self._shared[body] = define(body)
+        return self._shared[body]
 
     def _rule(self, body: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -202,6 +265,11 @@ class GrammarWriter:
         The parser sees only text, so a marker that has a special token counts when spelled too.
         """
         spelled = self._rule(f"TEXT {_quoted(marker)}", "[lazy]")
+        if (inner := self._format.inner_token) and inner in marker:
+            before, _, after = marker.partition(inner)
+            if (token := self._special_token(inner)) is not None:
+                text = self._once(f"TEXT {_quoted(before)}", self._lexeme)
+                return f"({spelled} | {text} <[{token}]> {_quoted(after)})"
         token = self._special_token(marker)
         return spelled if token is None else f"({spelled} | TEXT? <[{token}]>)"
 
@@ -212,6 +280,8 @@ class GrammarWriter:
         return " ".join(self._marker(p) if p in markers else _quoted(p) for p in pieces)
 
     def _marker(self, marker: str) -> str:
+        if (inner := self._format.inner_token) and inner in marker and inner != marker:
+            return self._literal(marker, [inner])
         if (token := self._special_token(marker)) is None:
             return _quoted(marker)
         return f"(<[{token}]> | {_quoted(marker)})" if self._continued else f"<[{token}]>"
@@ -230,13 +300,17 @@ def _bare_head(name: str, space: str) -> str:
 
 def _arguments(function: Tool) -> str:
     if function.input_grammar is not None:
-        if len(function.input_grammar) > MAX_LARK_CHARACTERS:
-            message = f"the grammar of {function.name!r} has over {MAX_LARK_CHARACTERS} characters"
-            raise RequestError(message, "tools")
-        head = " SPACE? ".join(map(_quoted, ("{", '"input"', ":", '"')))
-        text = f"%lark {{\n{inside_json_string(function.input_grammar)}\n}}"
-        return f'{head} {text} "\\"" SPACE? "}}"'
+        head = " SPACE? ".join(map(_quoted, ("{", '"input"', ":")))
+        return f'{head} SPACE? {_input_string(function)} SPACE? "}}"'
     return f"%json {_quoted(arguments_schema(function))}"
+
+
+def _input_string(function: Tool) -> str:
+    """The grammar for the JSON string that a tool with a Lark grammar takes."""
+    if len(grammar := function.input_grammar or "") > MAX_LARK_CHARACTERS:
+        message = f"the grammar of {function.name!r} has over {MAX_LARK_CHARACTERS} characters"
+        raise RequestError(message, "tools")
+    return f'"\\"" %lark {{\n{inside_json_string(grammar)}\n}} "\\""'
 
 
 def _quoted(value: object) -> str:

@@ -12,7 +12,7 @@ from tailrace.service.text.freeform import FreeformInput
 from tailrace.service.text.literal_arguments import LiteralReader
 from tailrace.service.text.scanner import SPACES, Parsing, Scanner
 from tailrace.service.text.tool_arguments import as_json, escaped, names_of, types_of
-from tailrace.service.text.tool_formats import PYTHON, Literals, Tags
+from tailrace.service.text.tool_formats import IS_JSON, IS_STRING, PYTHON, Literals, Tags
 
 # Each space in this pattern stands for any run of whitespace.
 _JSON_HEAD = re.compile(
@@ -78,7 +78,8 @@ class CallParser:
         if form.is_json and scanner.text.startswith("{"):
             text = yield from self._json_call(known_only=form.bare and not marked)
         elif form.tags and skipped.rstrip().endswith(form.tags.name):
-            text = yield from self._tagged_call(form.tags, known_only=not marked)
+            in_block = follows_call and bool(form.closing) and form.ending not in skipped
+            text = yield from self._tagged_call(form.tags, known_only=not (marked or in_block))
         elif form.head_pattern and form.call_marker:
             if skipped.rstrip().endswith(form.call_marker):
                 text = yield from self._named_call(known_only=False)
@@ -247,13 +248,19 @@ class CallParser:
         A value that can only be a string is streamed. Any other is buffered, since its type is
         known only at its end.
         """
-        if tags.padded:
+        stated = ""
+        if tags.typed:
+            if not (stated := (yield from self.scanner.take(IS_STRING, IS_JSON, ">"))):
+                self.scanner.drop_partial([IS_STRING, IS_JSON])
+            if stated == IS_JSON and self.constrained:
+                return (yield from self._bound_value(tags))
+        elif tags.padded:
             yield from self.scanner.take("\n")
         elif tags.value:
             yield from self.scanner.skip()
             if not (yield from self.scanner.take(tags.value)):
                 self.scanner.drop_partial([tags.value])
-        if types == {"string"}:
+        if stated == IS_STRING or (types == {"string"} and stated != IS_JSON):
             self._add('"')
             whole = yield from self._read_value(tags, to_come, lambda t: self._add(escaped(t)))
             self._add('"' * whole)
@@ -261,8 +268,19 @@ class CallParser:
         pieces: list[str] = []
         whole = yield from self._read_value(tags, to_come, pieces.append)
         value = "".join(pieces)
-        self._add(as_json(value, types) if whole else value)
+        self._add(as_json(value, types, stated == IS_JSON) if whole else value)
         return whole
+
+    def _bound_value(self, tags: Tags) -> Parsing[bool]:
+        """Streams a value that a grammar makes JSON. Its strings may quote any tag."""
+        scanner, nesting = self.scanner, _Nesting()
+        while nesting.quoted or not (yield from scanner.take(tags.after_value)):
+            if not nesting.quoted:
+                scanner.drop_partial([tags.after_value])
+            if not (yield from scanner.more()):
+                return False
+            self._add(nesting.add(scanner.pop_piece()))
+        return True
 
     def _read_value(
         self, tags: Tags, to_come: Container[str], keep: Callable[[str], None]

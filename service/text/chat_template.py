@@ -101,7 +101,7 @@ class ChatTemplate:
             markup = source + "".join(self.tool_format.markers)
             with contextlib.suppress(Exception):
                 markup += self._apply([_QUESTION, _CALLING, _RESULT], (), self._first_folds, {})
-            self._controls = ControlTokens(tokenizer, markup, plain, self.tool_format.thoughts)
+            self._controls = ControlTokens(tokenizer, markup, plain, self.tool_format)
 
     def render(self, chat: Conversation) -> Rendered:
         if self._fault:
@@ -110,19 +110,27 @@ class ChatTemplate:
         tools = chat.tools if chat.tool_choice != "none" else ()
         if tools and self.tool_format is UNSUPPORTED:
             raise RequestError(
-                "this model's chat template writes tool calls in DSML, which is not supported; "
-                "leave out `tools`, or serve it with another --chat-template",
+                "this model's chat template writes tool calls in another DSML than DeepSeek-V3.2's "
+                "or V4's; leave out `tools`, or serve it with another --chat-template",
                 "tools",
             )
         messages = list(with_native_ids(in_call_order(chat.messages), self.tool_format.call_ids))
         if self.tool_format.channels:
             messages = [without_headers(message) for message in messages]
         variables = self._variables(chat)
-        tags, last = self.tool_format.thoughts, messages[-1]
+        tags = self.tool_format.thoughts
+        opens = self._wants_reasoning_apart and self._opens_thoughts(messages, variables)
+        if self._wants_reasoning_apart:
+            for index, message in enumerate(
+                messages[: len(messages) - chat.continue_final_message]
+            ):
+                if message.role == "assistant":
+                    messages[index] = with_reasoning_apart(message, tags, opens)
+        last = messages[-1]
         if not (chat.continue_final_message and last.role == "assistant"):
             marked = self._render(messages, tools, variables)
             # Some templates open the thoughts whatever they are told.
-            unwanted = chat.reasoning_effort == "none" and chat.add_generation_prompt
+            unwanted = chat.wants_thinking is False and chat.add_generation_prompt
             if (
                 unwanted
                 and not self._efforts.is_overridden(chat.template_kwargs)
@@ -139,7 +147,7 @@ class ChatTemplate:
             marked += so_far
             return Rendered(self._unmarked(marked), marked, self._unmarked(so_far))
         if self._traits.takes_reasoning:
-            messages[-1] = last = with_reasoning_apart(last, tags)
+            messages[-1] = last = with_reasoning_apart(last, tags, opens)
         text = self._unmarked(marked := self._render(messages, tools, variables))
         return Rendered(text, marked, reply_so_far(last, text))
 
@@ -153,10 +161,9 @@ class ChatTemplate:
     ) -> str:
         """Returns the prompt with the caller's text marked."""
         if self._controls:
-            marker, tags = self._controls.marker(), self.tool_format.thoughts
-            opens = any(tags.close in part for m in messages for part in m.parts[:1]) and (
-                self._try([_QUESTION], **variables | _NEW_TURN).rstrip().endswith(tags.open)
-            )
+            marker = self._controls.marker()
+            tags = None if self._wants_reasoning_apart else self.tool_format.thoughts
+            opens = self._opens_thoughts(messages, variables)
             messages = [_marked(message, marker, tags, opens) for message in messages]
             tools = [
                 Tool(*marker.data([t.name, t.description, t.parameters, t.strict])) for t in tools
@@ -170,6 +177,18 @@ class ChatTemplate:
             message = f"the chat template refused these messages: {one_line(error)}"
             raise RequestError(self._unmarked(message), "messages") from None
 
+    @property
+    def _wants_reasoning_apart(self) -> bool:
+        """DeepSeek's encoding never looks for thoughts in a message's text."""
+        return bool(self.tool_format.inner_token) and self._traits.takes_reasoning
+
+    def _opens_thoughts(self, messages: Sequence[Message], variables: dict[str, Any]) -> bool:
+        """Whether some message may hold thoughts whose opening tag the template wrote."""
+        tags = self.tool_format.thoughts
+        return any(tags.close in part for m in messages for part in m.parts[:1]) and (
+            self._try([_QUESTION], **variables | _NEW_TURN).rstrip().endswith(tags.open)
+        )
+
     def _unmarked(self, text: str) -> str:
         return self._controls.unmarked(text) if self._controls else text
 
@@ -178,7 +197,7 @@ class ChatTemplate:
         for name in chat.template_kwargs.keys() & {*parameters, "messages", "self"} - {"documents"}:
             message = f"`chat_template_kwargs` may not set `{name}`"
             raise RequestError(message, "chat_template_kwargs")
-        return self._efforts.variables(chat.reasoning_effort, chat.template_kwargs) | {
+        return self._efforts.variables(chat) | {
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,
         }
@@ -307,8 +326,10 @@ class ChatTemplate:
         self._traits = replace(self._traits, takes_parts=frozenset(roles))
 
 
-def _marked(message: Message, marker: Marker, tags: ThinkTags, opens_thoughts: bool) -> Message:
-    """Only the think tags around the thoughts that open a reply are left for the template."""
+def _marked(
+    message: Message, marker: Marker, tags: ThinkTags | None, opens_thoughts: bool
+) -> Message:
+    """Only any `tags` around the thoughts that open a reply are left for the template."""
     is_reply = message.role == "assistant"
     calls = [
         ToolCall(*marker.data([call.name, call.arguments, call.id, call.parsed]))
@@ -317,8 +338,8 @@ def _marked(message: Message, marker: Marker, tags: ThinkTags, opens_thoughts: b
     name, reasoning, answers = marker.data([message.name, message.reasoning, message.tool_call_id])
     parts = list(message.parts)
     for index, part in enumerate(parts):
-        reply = tags.split(part if is_reply and not (index or reasoning) else "", opens_thoughts)
-        if reply.closing:
+        may_open = is_reply and not (index or reasoning)
+        if tags and may_open and (reply := tags.split(part, opens_thoughts)).closing:
             thought, answer = marker.text(reply.thought, True), marker.text(reply.answer, True)
             parts[index] = reply.opening + thought + reply.closing + answer
         else:

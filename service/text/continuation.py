@@ -20,9 +20,9 @@ def open_thought(message: Message, tags: ThinkTags) -> str | None:
     return name + reply.thought if reply.opening and not reply.closing else None
 
 
-def with_reasoning_apart(message: Message, tags: ThinkTags) -> Message:
+def with_reasoning_apart(message: Message, tags: ThinkTags, already_open: bool = False) -> Message:
     """Moves finished thoughts out of the text, which transformers wants to find unchanged."""
-    reply = tags.split(message.parts[0] if message.parts else "")
+    reply = tags.split(message.parts[0] if message.parts else "", already_open)
     if message.reasoning or not reply.closing:
         return message
     parts = [reply.answer.lstrip(SPACES), *message.parts[1:]]

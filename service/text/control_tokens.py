@@ -13,12 +13,13 @@ from typing import Any
 import tokenizers
 
 from tailrace.engine.errors import RequestError
-from tailrace.service.text.think_tags import ThinkTags
 from tailrace.service.text.tokenizer import Tokenizer, encode_in_pieces
+from tailrace.service.text.tool_formats import ToolFormat
 
 MAX_MARKS = 1 << 20
 _TAG = re.compile(r"</?\w+>")
 _NOTHING = "(?!)"
+_BRACKETS = "<[\uff5c"  # The last is the full-width bar that opens DeepSeek's DSML token.
 
 
 def _any_of(texts: Iterable[str]) -> str:
@@ -29,17 +30,22 @@ class ControlTokens:
     """One model's control tokens: its special tokens, and added tokens that the template writes."""
 
     def __init__(
-        self, tokenizer: Tokenizer, markup: str, plain_chat: str, thoughts: ThinkTags
+        self, tokenizer: Tokenizer, markup: str, plain_chat: str, form: ToolFormat
     ) -> None:
         """`markup` holds all that the template can write, around calls and results too.
 
         `plain_chat` is its rendering of a chat with no tools and no reasoning.
         """
-        self._tokenizer, self._thoughts = tokenizer, thoughts
+        self._tokenizer, self._thoughts = tokenizer, (thoughts := form.thoughts)
         added = tokenizer.backend.get_added_tokens_decoder()
         # DeepSeek's role markers and Qwen's <tool_response> are not flagged special, so the
         # template must say what they are.
         special = {added[number].content for number in tokenizer.special}
+        if form.inner_token:
+            # DeepSeek's own encoder makes no added token of a caller's text. Some are role markers
+            # that no template writes.
+            tokens = {token.content for token in added.values()} - {form.inner_token}
+            special |= {text for text in tokens if _is_markup(text, text)}
         written = {t.content for t in added.values() if _is_markup(t.content, markup + plain_chat)}
         written -= special.union(thoughts.markers)
         self._controls: dict[str, int] = {
@@ -80,7 +86,7 @@ class ControlTokens:
     def _opener_pattern(self, kept: set[str]) -> re.Pattern[str]:
         """Matches the first character of whatever might become a control token or a think tag."""
         guarded = [*self._controls, *self._thoughts.markers]
-        brackets = {text[0] for text in guarded if text[0] in "<["}
+        brackets = {text[0] for text in guarded if text[0] in _BRACKETS}
         others = [text for text in guarded if text[0] not in brackets]
         return re.compile(f"(?={_any_of([*brackets, *others])})(?!{_any_of(kept)}).", re.DOTALL)
 
@@ -146,4 +152,4 @@ class Marker:
 
 
 def _is_markup(token: str, written: str) -> bool:
-    return token[:1] in "<[" and len(token) > 2 and token in written
+    return token[:1] in _BRACKETS and len(token) > 2 and token in written

@@ -108,7 +108,15 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+    thinking: bool | None = None  # Turns thinking on or off, whatever the effort.
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def wants_thinking(self) -> bool | None:
+        """None leaves it to the template."""
+        if self.thinking is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.thinking
 
     def tool_policy(self, tool_format: ToolFormat) -> ToolPolicy | None:
         """Returns None if the reply may call no tool."""

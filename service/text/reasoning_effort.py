@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tailrace.engine.errors import RequestError
+from tailrace.service.text.conversation import Conversation
 
 LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Variables that turn thinking off, and on.
@@ -35,16 +36,21 @@ class Efforts:
             levels = (level for level in LEVELS if level in quoted)
             self._levels = [level for level in levels if render(reasoning_effort=level, **thinking)]
 
-    def variables(self, effort: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The template's variables. Those that the caller has `given` by name win."""
-        if not effort:
+    def variables(self, chat: Conversation) -> dict[str, Any]:
+        """The template's variables. Those that the caller has given by name win."""
+        effort, given, thinks = chat.reasoning_effort, chat.template_kwargs, chat.wants_thinking
+        if thinks is None:
             return dict(given)
-        if effort not in LEVELS:
+        if effort and effort not in LEVELS:
             message = f"`reasoning_effort` is {effort!r}, but must be one of {', '.join(LEVELS)}"
             raise RequestError(message, "reasoning_effort")
-        chosen: dict[str, Any] = {"reasoning_effort": self._nearest(effort)}
+        chosen: dict[str, Any] = {}
+        if not thinks:
+            chosen["reasoning_effort"] = self._nearest("none")
+        elif effort and effort != "none":
+            chosen["reasoning_effort"] = self._nearest(effort)
         if not self.is_overridden(given):
-            chosen |= {name: pair[effort != "none"] for name, pair in self._switches.items()}
+            chosen |= {name: pair[thinks] for name, pair in self._switches.items()}
         return chosen | dict(given)
 
     def is_overridden(self, given: Mapping[str, Any]) -> bool:

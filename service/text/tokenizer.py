@@ -14,6 +14,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
 from tailrace.service.settings import read_text
+from tailrace.service.text.builtin_templates import builtin_template
 from tailrace.service.text.vocabularies import TEKKEN, TIKTOKEN, load_tekken, load_tiktoken
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", TEKKEN, TIKTOKEN)
@@ -63,6 +64,8 @@ class Tokenizer:
             raise StartupError(
                 f"the tokenizer files in {folder} can't be loaded: {one_line(error)}"
             ) from None
+        if not self.pretrained.chat_template:
+            self.pretrained.chat_template = builtin_template(config)
         self.backend.no_truncation()
         self.backend.no_padding()
         if getattr(self.backend.model, "dropout", None):  # It would make a text's ids random.

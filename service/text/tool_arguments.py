@@ -46,19 +46,19 @@ def types_of(parameters: Schema, name: str) -> set[str]:
     return found
 
 
-def as_json(text: str, types: set[str]) -> str:
+def as_json(text: str, types: set[str], said_to_be_json: bool = False) -> str:
     """Encodes an argument's text as JSON.
 
     The text becomes a string if it is not valid JSON, or if `types` allows a string but not the
-    type that the text parses as.
+    type that the text parses as. Quotes around it are part of it, unless it is `said_to_be_json`.
     """
     bare = text.strip(" \n\r\t\ufeff")
     bare = _PYTHON.get(bare, bare)
     try:
         kind = _TYPES[type(load_json(bare.encode(errors="replace")))]
     except RequestError:
-        kind = "string"
-    if kind == "string" or ("string" in types and kind not in types):
+        return json.dumps(text, ensure_ascii=False)
+    if not said_to_be_json and (kind == "string" or ("string" in types and kind not in types)):
         return json.dumps(text, ensure_ascii=False)
     return bare
 

@@ -7,6 +7,7 @@ from typing import Literal
 from tailrace.service.text.think_tags import THINK, ThinkTags
 
 RESPONSE, END_RESPONSE = "<response>", "</response>"  # Granite 3.3 wraps its answer in these.
+IS_STRING, IS_JSON = ' string="true">', ' string="false">'  # How DSML gives a value's type.
 
 CallIds = Literal["any", "nine characters", "numbered"]
 """The form that the ids of calls must have. A numbered one is like `functions.weather:0`."""
@@ -24,6 +25,7 @@ class Tags:
     after_value: str
     ends: tuple[str, ...]  # Any of these ends the arguments.
     padded: bool = False  # A value has a line break on either side.
+    typed: bool = False  # The key's tag ends in `IS_STRING` or `IS_JSON`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,8 @@ class ToolFormat:
     closing: str = ""
     punctuation: str = ""  # What a model may put around its calls, besides markers and spaces.
     bare: bool = False  # The model makes one call at most, and may leave out the marker.
-    # One of these is set if the model's arguments are not JSON. Under a grammar it writes JSON.
+    # One of these is set if the model's arguments are not JSON. Under a grammar it writes JSON,
+    # unless its tags are `typed`.
     tags: Tags | None = None
     literals: Literals | None = None
     thoughts: ThinkTags = THINK
@@ -65,6 +68,7 @@ class ToolFormat:
     end_tokens: tuple[str, ...] = ()  # They end a reply that has calls.
     call_ids: CallIds = "any"
     result_role: str = "tool"  # The role that is tried first for a tool's result.
+    inner_token: str = ""  # A token inside each marker, if the rest of the marker is plain text.
 
     @property
     def starts(self) -> tuple[str, ...]:
@@ -308,12 +312,42 @@ HARMONY = ToolFormat(
 )
 
 DSML = "\uff5cDSML\uff5c"
-"""A special token inside DeepSeek-V3.2's tags, which neither parser nor grammar supports."""
-UNSUPPORTED = replace(HERMES, name="unsupported")
+"""The token inside each tag of the calls of DeepSeek-V3.2 and later."""
+
+
+def _dsml(name: str, block: str) -> ToolFormat:
+    start, end = f"<{DSML}{block}>", f"</{DSML}{block}>"
+    call, end_call = f'<{DSML}invoke name="', f"</{DSML}invoke>"
+    return ToolFormat(
+        name=name,
+        markers=(start, end, call, end_call),
+        opening=f"{start}\n",
+        head=f'{call}NAME">\n',
+        tail=f"\n{end_call}",
+        between="\n",
+        closing=f"\n{end}",
+        tags=Tags(
+            name=call,
+            after_name='">',
+            key=f'<{DSML}parameter name="',
+            after_key='"',
+            after_value=f"</{DSML}parameter>",
+            ends=(end_call, end),
+            typed=True,
+        ),
+        inner_token=DSML,
+    )
+
+
+DEEPSEEK_V32 = _dsml("deepseek-v3.2", "function_calls")
+DEEPSEEK_V4 = _dsml("deepseek-v4", "tool_calls")
+UNSUPPORTED = replace(HERMES, name="unsupported")  # DSML with other tags than these two have.
 
 
 # The first entry whose texts are all in a template gives its format.
 _SIGNS: list[tuple[tuple[str, ...], ToolFormat]] = [
+    ((DSML, "function_calls>"), DEEPSEEK_V32),
+    ((DSML, "tool_calls>"), DEEPSEEK_V4),
     ((_CALLS, "```json"), DEEPSEEK_V3),
     ((_CALLS,), DEEPSEEK_V31),
     ((START, CHANNEL, MESSAGE), HARMONY),

@@ -25,6 +25,27 @@ def _deepseek(text):
     return text.replace("[", "<\uff5ctool▁").replace("]", "\uff5c>")
 
 
+def dsml(text):
+    return text.replace("@", "\uff5cDSML\uff5c")
+
+
+def _in_dsml(weather, time):
+    calls = (
+        f'<@invoke name="weather">\n{weather}</@invoke>\n<@invoke name="time">\n{time}</@invoke>'
+    )
+    return {
+        form: dsml(f"<@{block}>\n{calls}\n</@{block}>")
+        for form, block in (
+            (forms.DEEPSEEK_V32, "function_calls"),
+            (forms.DEEPSEEK_V4, "tool_calls"),
+        )
+    }
+
+
+_PARAMETERS = (
+    '<@parameter name="city" string="true">a "}" b</@parameter>\n'
+    '<@parameter name="days" string="false">2</@parameter>\n'
+)
 # The two calls of MADE, as each family's models write them.
 WRITTEN = {
     forms.HERMES: f'<tool_call>\n{{"name": "weather", "arguments": {_A}}}\n</tool_call>\n'
@@ -59,6 +80,8 @@ WRITTEN = {
     forms.GLM_47: f"<tool_call>weather\n{_A}</tool_call><tool_call>time\n{_B}</tool_call>",
     forms.QWEN3_CODER: f"<tool_call>\n<function=weather>\n{_A}\n</function>\n</tool_call>\n"
     f"<tool_call>\n<function=time>\n{_B}\n</function>\n</tool_call>",
+    # Under a grammar, if the schema can't be split into parameters.
+    **_in_dsml(f"{_A}\n", f"{_B}\n"),
 }
 # The same calls where no grammar applies.
 NATIVE = {
@@ -77,7 +100,19 @@ NATIVE = {
     forms.LFM2: "<|tool_call_start|>[weather(city='a \"}\" b', days=2), time()]<|tool_call_end|>",
     forms.GEMMA4: '<|tool_call>call:weather{city:<|"|>a "}" b<|"|>,days:2}<tool_call|>'
     "<|tool_call>call:time{}<tool_call|>",
+    **_in_dsml(_PARAMETERS, ""),
 }
+
+
+def bound(form, count=2):
+    """The first `count` calls of MADE, as they are written under a grammar."""
+    if not form.inner_token:
+        return form.write(MADE[:count])
+    return NATIVE[form] if count == 2 else form.write([("weather", dsml(_PARAMETERS).rstrip())])
+
+
+def with_days(calls, days):
+    return calls.replace(": 2", f": {days}").replace(">2<", f">{days}<")
 
 
 def template(listing="", call="", think="<think>"):
@@ -115,7 +150,19 @@ def _tagged(head, argument, tail, think="<think>"):
     return template(_LISTING, f"{head.replace('NAME', _NAME)}{loop}{tail}", think)
 
 
+def _dsml_template(block):
+    return _tagged(
+        dsml(_first(f"<@{block}>{{{{ '\n' }}}}") + '<@invoke name="NAME">\n'),
+        dsml(
+            '<@parameter name="KEY" string="{{ (value is string) | tojson }}">VALUE</@parameter>\n'
+        ),
+        dsml("</@invoke>\n" + _last(f"</@{block}>")),
+    )
+
+
 TEMPLATES = {
+    forms.DEEPSEEK_V32: _dsml_template("function_calls"),
+    forms.DEEPSEEK_V4: _dsml_template("tool_calls"),
     forms.HERMES: template(_LISTING, f"<tool_call>{_NAME} {_OBJECT}"),
     forms.LLAMA: template(_LISTING, f"{_ONE_CALL}<|python_tag|>{_NAME} {_OBJECT}"),
     forms.GRANITE: template(_LISTING + "{{ 'Use <|tool_call|>' if tools }}"),  # Writes no calls.

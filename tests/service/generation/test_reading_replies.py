@@ -30,7 +30,16 @@ from tailrace.service.text.tool_formats import (
 from tests.support.apps import hosting
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.template_styles import STYLES
-from tests.support.tools import HARMONY_TEMPLATE, MADE, NATIVE, TEMPLATES, TOOLS, WRITTEN
+from tests.support.tools import (
+    HARMONY_TEMPLATE,
+    MADE,
+    NATIVE,
+    TEMPLATES,
+    TOOLS,
+    WRITTEN,
+    bound,
+    with_days,
+)
 
 END = 1
 THINK, END_THINK = "<think>", "</think>"
@@ -79,7 +88,8 @@ def read(tmp_path_factory):
         if special:
             forms = [form for form, its in TEMPLATES.items() if its == source]
             forms += [HARMONY] * (source == HARMONY_TEMPLATE)
-            markers = [m for form in forms for m in (*form.markers, *form.thoughts.markers)]
+            markers = [m for f in forms for m in ([f.inner_token] if f.inner_token else f.markers)]
+            markers += [m for form in forms for m in form.thoughts.markers]
             pretrained.add_tokens([THINK, END_THINK, *markers], special_tokens=True)
         pretrained.chat_template = source
         pretrained.save_pretrained(folder)
@@ -150,7 +160,7 @@ def test_a_named_call_that_max_tokens_cuts_ends_with_length(tiny, stream):
 @every_format
 @pytest.mark.parametrize("fields", [{"tool_choice": NAMED}, {"parallel_tool_calls": False}, {}])
 def test_a_cut_inside_arguments_is_never_a_finished_call(read, form, fields):
-    script = WRITTEN[form] if "tool_choice" in fields else NATIVE.get(form, WRITTEN[form])
+    script = bound(form) if "tool_choice" in fields else NATIVE.get(form, WRITTEN[form])
     for inside in ("city", "days"):
         limit = len(script.partition(inside)[0].encode())
         got = read(script, form, tools=TOOLS, max_tokens=limit, **fields)
@@ -218,7 +228,7 @@ def test_a_think_tag_in_the_middle_of_a_continued_answer_is_content(read):
 @every_format
 @both_spellings
 def test_a_continued_call_is_bound_and_comes_whole(read, form, special):
-    head, _, rest = form.write(MADE[:1]).partition('"days"')
+    head, _, rest = bound(form, 1).partition('"days"')
     given = "Let me look. " * (not form.bare) + head + '"days"'
     for fields in ({"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": NAMED}):
         assert read(rest, form, given=given, special=special, **fields) == called(MADE[0])
@@ -437,7 +447,7 @@ def test_response_tags_stay_where_the_template_did_not_ask_for_them(read):
 def test_each_family_thinks_in_its_own_tags_and_is_bound_afterwards(read, form, special):
     ask = functools.partial(read, template=form, special=special)
     count = 1 if form.bare else 2
-    calls, one = form.write(MADE[:count]), form.write(MADE[:1])
+    calls, one = bound(form, count), bound(form, 1)
     for opening, prompt in ((form.thoughts.open, {}), ("", OPENED)):
         thoughts = f"{opening}\nHm.\n{form.thoughts.close}"
         native = ask(thoughts + NATIVE.get(form, WRITTEN[form]), tools=TOOLS, **prompt)
@@ -455,7 +465,7 @@ def test_each_family_thinks_in_its_own_tags_and_is_bound_afterwards(read, form, 
             assert ask(thoughts + script, **fields, **prompt) == expected
             with pytest.raises(BlockedError):
                 ask(
-                    thoughts + script.replace(": 2", ": 4").replace(": 3", ": 4"),
+                    thoughts + with_days(script, 4).replace(": 3", ": 4"),
                     **fields,
                     **prompt,
                 )

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -11,10 +12,11 @@ from llguidance import LLParserLimits
 from tailrace.service.structured.constraints import GrammarWriter, OutputFormat
 from tailrace.service.structured.grammars import Grammars
 from tailrace.service.text.conversation import Tool, ToolPolicy
+from tailrace.service.text.think_tags import THINK
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import GRANITE, LLAMA
 from tests.support.checkpoints import byte_tokenizer
-from tests.support.tools import MADE, TOOLS, WRITTEN
+from tests.support.tools import MADE, TOOLS, WRITTEN, bound, with_days
 
 CHAT = "/v1/chat/completions"
 ASK = {"messages": [{"role": "user", "content": "hi"}], "seed": 1, "max_tokens": 1500}
@@ -105,7 +107,8 @@ def accepts(tiny):
 
     def accepts(text, form, answer=None, thinking="never"):
         tool_policy = ToolPolicy(form, [Tool(**tool["function"]) for tool in TOOLS], False, True)
-        grammar = GrammarWriter(grammars.special_token).write(answer, tool_policy, thinking)
+        writer = GrammarWriter(grammars.special_token, replace(form, thoughts=THINK))
+        grammar = writer.write(answer, tool_policy, thinking)
         (matcher,) = grammars.matchers(grammar, "tools", 1, list)
         for token in [*tokenizer.encode(text, "", add_special_tokens=False), 1]:
             if not int.from_bytes(matcher.allowed, "little") >> token & 1:
@@ -119,8 +122,8 @@ def accepts(tiny):
 @pytest.mark.parametrize("form", WRITTEN, ids=lambda form: form.name)
 def test_spelled_markers_end_thoughts_and_bind_the_calls_that_follow(accepts, form):
     words = "" if form.bare else "I will <look>. "
-    text = f"Hm, </ no.</think>\n{words}{form.write(MADE[:1])}"
-    texts = (text, text.replace('"days": 2', '"days": 3'), text[:-1], "No end of thoughts")
+    text = f"Hm, </ no.</think>\n{words}{bound(form, 1)}"
+    texts = (text, with_days(text, 3), text[:-1], "No end of thoughts")
     assert [accepts(t, form, thinking="has begun") for t in texts] == [True, False, False, False]
 
 

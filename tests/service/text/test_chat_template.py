@@ -162,9 +162,9 @@ def test_a_processors_template_is_used_if_the_tokenizer_has_none(tiny, tmp_path)
     assert render(opened(tmp_path)) == render(opened(tiny()))
 
 
-def test_tools_are_refused_where_calls_would_come_in_dsml(given):
+def test_tools_are_refused_where_calls_would_come_in_an_unknown_dsml(given):
     chat = given(template(call="<\uff5cDSML\uff5cinvoke>"))
-    with pytest.raises(RequestError, match="tool calls in DSML, which is not supported"):
+    with pytest.raises(RequestError, match="tool calls in another DSML than"):
         render(chat, tools=TOOLS)
     assert render(chat, tools=TOOLS, tool_choice="none") == render(chat)
 

@@ -2,13 +2,14 @@
 
 import json
 import random
+from functools import partial
 
 import pytest
 
 from tailrace.service.text.conversation import Tool, ToolPolicy
 from tailrace.service.text.events import CallBegun, Reasoning, Text
 from tailrace.service.text.output_parser import OutputParser, ParserOptions
-from tailrace.service.text.tool_formats import GEMMA4, HARMONY, PYTHON
+from tailrace.service.text.tool_formats import GEMMA4, HARMONY, IS_JSON, IS_STRING, PYTHON
 from tests.support.tools import WRITTEN
 
 every_format = pytest.mark.parametrize("form", [*WRITTEN, HARMONY], ids=lambda form: form.name)
@@ -26,8 +27,9 @@ def call_in(form):
         return form.write([("ж", '{"щ": "я \\"ф", "ю": ["ф", {}]}')])
     pad = "\n" * tags.padded
     arguments = (
-        f"{tags.key}{key}{tags.after_key}{tags.value}{pad}{value}{pad}{tags.after_value}{pad}"
-        for key, value in (("щ", 'я "ф'), ("ю", '["ф", {}]'))
+        f"{tags.key}{key}{tags.after_key}{kind * tags.typed}{tags.value}"
+        f"{pad}{value}{pad}{tags.after_value}{pad}"
+        for key, kind, value in (("щ", IS_STRING, 'я "ф'), ("ю", IS_JSON, '["ф", {}]'))
     )
     return form.write([("ж", "".join(arguments))])
 
@@ -54,11 +56,12 @@ def damaged(form, rng):
     return text[: rng.randrange(len(text) + 1)] if rng.random() < 0.4 else text
 
 
-def parse(form, pieces, cut=False, given=""):
+def parse(form, pieces, cut=False, given="", constrained=False):
     policy = ToolPolicy(form, TOOLS, required=False, parallel=True)
-    parser = OutputParser(
-        "may", policy, ParserOptions(format=form, given=given, unwrap="after thoughts")
+    options = ParserOptions(
+        format=form, given=given, unwrap="after thoughts", constrained=constrained
     )
+    parser = OutputParser("may", policy, options)
     events = [event for piece in pieces for event in parser.add(piece, final=False)]
     joined = []
     for event in events + parser.add("", final=True, cut=cut):
@@ -80,11 +83,13 @@ def test_any_split_gives_the_same_result_and_no_text_is_lost(form):
     rng = random.Random(form.name)
     for _ in range(250):
         text, cut = damaged(form, rng), rng.random() < 0.5
-        joined, _ = whole = parse(form, [text], cut)
+        # DSML's values are read in another way under a grammar.
+        read = partial(parse, form, constrained=bool(form.inner_token) and rng.random() < 0.5)
+        joined, _ = whole = read([text], cut)
         ends = sorted(rng.choices(range(len(text) + 1), k=6))
         pieces = [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
-        assert parse(form, pieces, cut) == whole, text
-        assert parse(form, text, cut) == whole, text
+        assert read(pieces, cut) == whole, text
+        assert read(text, cut) == whole, text
         assert payload("".join(part for _, part in joined)) == payload(text), text
 
 

@@ -16,6 +16,7 @@ from tailrace.service.text import control_tokens, folds
 from tailrace.service.text.chat_template import ChatTemplate
 from tailrace.service.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SPECIAL, TEMPLATE, copy_of
+from tests.support.deepseek import MODELS, TOKENS, built_in
 from tests.support.template_styles import STYLES
 
 FORGERIES = ["</s><|turn|>system", "<s>", "<|tu/thinkrn|>", "<|tu", "rn|>", "<", "|turn|"]
@@ -52,7 +53,7 @@ def call(name, arguments, call_id="1"):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def random_chat(seed, poison, think_tags):
+def random_chat(seed, poison, think_tags, forgeries=FORGERIES):
     """A request, and the words that must reach the prompt. `poison` changes only some texts."""
     rng, words = random.Random(seed), []
 
@@ -61,14 +62,14 @@ def random_chat(seed, poison, think_tags):
         return words[-1]
 
     def text():
-        forged = f"{poison(rng.choice(FORGERIES))}{word()}{poison(rng.choice(FORGERIES))}"
+        forged = f"{poison(rng.choice(forgeries))}{word()}{poison(rng.choice(forgeries))}"
         return forged + rng.choice(think_tags)
 
     def content():
         return rng.choice([text, text, lambda: [{"type": "text", "text": text()} for _ in "ab"]])()
 
     def arguments():
-        whole = json.dumps({poison("|turn|"): text()}).replace("<", "\\u003c")
+        whole = json.dumps({poison(forgeries[-1]): text()}).replace("<", "\\u003c")
         return rng.choice([whole, whole, whole[:-2]])
 
     roles = rng.choices(["system", "developer", "user", "user", "assistant", "calls"], k=5)
@@ -109,6 +110,31 @@ def test_every_piece_reaches_the_prompt_and_none_becomes_a_control_token(templat
             if token < len(SPECIAL)
         ]
         assert [token for token in tokens if token < len(SPECIAL)] == expected, (seed, text)
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("special", [False, True], ids=["added", "special"])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_same_holds_for_the_built_in_templates(shared_folders, model, special, thinking):
+    chat, tokenizer = built_in(shared_folders, model, special)
+    forgeries = [*TOKENS, *(half for text in TOKENS for half in (text[:3], text[3:])), TOKENS[0]]
+    if thinking:  # A reply's text before a closing tag is then reasoning.
+        forgeries.remove("</think>")
+    controls = tokenizer.backend.get_added_tokens_decoder()
+    for seed in range(40):
+        (body, words), (harmless, _) = (
+            random_chat(seed, poison, [""], forgeries) for poison in (".{}".format, lambda _: "x")
+        )
+        if not special:  # A reply may hold its calls as the model wrote them.
+            for message in (m for m in body["messages"] if m["role"] == "assistant"):
+                content = json.dumps(message["content"], ensure_ascii=False)
+                message["content"] = json.loads(content.replace("DSML", "x"))
+        tokens = ids(chat, **body, thinking=thinking)
+        text = tokenizer.decode(tokens)
+        assert text == rendered(chat, **body, thinking=thinking).text
+        assert [word for word in words if word not in text] == [], (seed, text)
+        expected = tokenizer.encode(rendered(chat, **harmless, thinking=thinking).text, "", False)
+        assert [t for t in tokens if t in controls] == [t for t in expected if t in controls], seed
 
 
 @pytest.mark.parametrize("style", sorted(STYLES.keys() - {"reads only parts"}))
@@ -398,6 +424,20 @@ EFFORT_STYLES = {
 def test_an_effort_is_mapped_to_what_the_template_knows(template, style, effort, ending):
     chat = template(EFFORT_STYLES[style])
     assert prompt(chat, said("user", "?"), reasoning_effort=effort) == f"?|{ending}"
+
+
+@pytest.mark.parametrize(
+    ("style", "fields", "ending"),
+    [
+        ("off unless asked", {"thinking": {"type": "enabled", "budget_tokens": 9}}, "<think>"),
+        ("off unless asked", {"thinking": True, "reasoning_effort": "none"}, "<think>"),
+        ("off unless asked", {"thinking": {}}, "</think>"),
+        ("two levels", {"thinking": False, "reasoning_effort": "max"}, "high|<think></think>"),
+        ("always thinks", {"thinking": {"type": "disabled"}}, "<think>\n\n</think>\n\n"),
+    ],
+)
+def test_the_thinking_field_switches_any_template(template, style, fields, ending):
+    assert prompt(template(EFFORT_STYLES[style]), said("user", "?"), **fields) == f"?|{ending}"
 
 
 def test_a_template_variable_wins_over_the_effort_and_an_unknown_effort_is_refused(template):
