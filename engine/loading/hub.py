@@ -4,6 +4,7 @@ import contextlib
 import glob
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,7 @@ from tailrace.telemetry.records import Phases
 
 _log = logging.getLogger(__name__)
 _HUB_SECONDS = 10
+_ADDRESS = r"(?:https?://)?(?:hf|huggingface)\.co/([^/]+/[^/]+).*"  # As a browser or Ollama has it.
 # Other programs cache a model without these, since they have alternatives. If the alternative is
 # missing too, its reader says so.
 _SPARE = ("vocab.json", "merges.txt", "tokenizer.model", "model.safetensors.index.json")
@@ -181,7 +183,9 @@ class Repository:
         name = self._name
         match error:
             case HFValidationError():
-                return StartupError(f"{name} is neither a folder nor a hub name")
+                address = re.fullmatch(_ADDRESS, name)
+                way_out = f"; write {address[1]}, without the site" if address else ""
+                return StartupError(f"{name} is neither a folder nor a hub name{way_out}")
             case LocalEntryNotFoundError():
                 answer = f"failed: {one_line(error.__cause__ or error)}"
                 hub = _absence() if self._offline else answer

@@ -164,6 +164,7 @@ class Doctor:
         )
 
     def _model(self) -> str:
+        from tailrace.engine.loading.draft import in_draft_model
         from tailrace.service.generation.model import open_draft
         from tailrace.service.generation.model_files import end_tokens
         from tailrace.service.text.chat_template import ChatTemplate
@@ -178,8 +179,11 @@ class Doctor:
         self._draft = open_draft(self._settings, tokenizer, checkpoint.phases)
         self._vocab = tokenizer.size
         _dry_run_weights(checkpoint, self._settings)
-        if draft := self._draft:
-            _verify_package(draft) if draft.package else _dry_run_weights(draft, self._settings)
+        if (draft := self._draft) and draft.package:
+            _verify_package(draft)
+        elif draft:
+            with in_draft_model():
+                _dry_run_weights(draft, self._settings)
         later = "" if checkpoint.fetched else "; its weights are fetched at launch, if need be"
         quantized = f" as {checkpoint.quantized.name}" if checkpoint.quantized else ""
         return f"{checkpoint.family}{quantized}, in {checkpoint.location}{later}"

@@ -18,6 +18,7 @@ from tailrace.engine.loading.gguf.names import parts_of
 from tailrace.kernels.quantized import Quantized
 
 MAGIC = b"GGUF"
+_PROBED_BYTES = 1 << 16
 _NOT_MODELS = {
     "adapter": "a LoRA adapter; merge it into its base model with llama-export-lora",
     "imatrix": "an importance matrix; give the model's own GGUF file",
@@ -209,6 +210,12 @@ class _File(CheckedFile):
                 f"it has {self.size:,} bytes, but {previous} should end at {end:,}; "
                 "its download may have been cut short"
             )
+        # Some download tools give a file its full size first, and no trained norm is all zeros.
+        for tensor in self.tensors:
+            if tensor.name.endswith(".attn_norm.weight") and not any(
+                self.read(tensor.start, min(tensor.size, _PROBED_BYTES))
+            ):
+                raise ValueError(f"{tensor.name} is all zeros; its download may be unfinished")
 
 
 def _check_start(path: Path, start: bytes) -> None:

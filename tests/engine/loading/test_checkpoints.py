@@ -155,6 +155,8 @@ def test_a_truncated_or_missing_file_is_named(tiny, tmp_path, name):
 
 def test_a_path_that_is_no_folder_is_refused(tiny, tmp_path):
     assert "neither a folder nor a hub name" in refusal(tmp_path / "absent")
+    for address in ("hf.co/owner/repo:Q4_K_M", "https://huggingface.co/owner/repo/tree/main"):
+        assert "write owner/repo, without the site" in refusal(address)
     assert "give the folder" in refusal(tiny() / "config.json")
 
 

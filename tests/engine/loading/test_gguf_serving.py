@@ -81,6 +81,19 @@ def test_doctor_names_the_format_or_the_fault(models, tmp_path):
     assert f"FAIL  model      {cut} is not a whole GGUF file" in result.stdout
 
 
+def test_doctor_says_that_the_draft_model_is_at_fault(models, tmp_path):
+    (bad := tmp_path / "nan.gguf").write_bytes(models.q8.read_bytes()[:-34] + b"\xff" * 34)
+    result = run("doctor", models.q8, "--speculate", "draft", "--draft-model", bad, "--port", 0)
+    assert f"--draft-model: blk.1.ffn_down.weight in {bad} holds NaN" in result.stdout
+
+
+def test_a_file_of_full_size_whose_download_stopped_is_refused(models, tmp_path):
+    content = models.q8.read_bytes()
+    (path := tmp_path / "model.gguf").write_bytes(content[:60_000].ljust(len(content), b"\0"))
+    with pytest.raises(StartupError, match=r"blk.1.attn_norm.weight is all zeros; its download"):
+        Engine(path)
+
+
 def test_an_unknown_architecture_is_refused_before_its_tokenizer_is_sought(tmp_path):
     tensors = {"w": ("F32", random_blocks("F32", 2, 2))}
     (path,) = write_gguf(tmp_path / "image.gguf", tensors, architecture="flux")
