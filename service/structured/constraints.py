@@ -230,13 +230,7 @@ class GrammarWriter:
         The string may not spell the tag's inner token, at which the parser might end it.
         """
         before, inner, after = tags.after_value.partition(self._format.inner_token)
-        options = (
-            f"(/(?s:.{{{each.least},{'' if each.most is None else each.most}}})/"
-            f" & ~(TEXT {_quoted(inner)} TEXT))"
-            if isinstance(each, Lengths)
-            else _quoted(each)
-            for each in allowed
-        )
+        options = (_strings(each, inner) for each in allowed)
         text, endings = self._once(" | ".join(options), self._lexeme), []
         if (token := self._special_token(inner)) is not None:
             endings.append(f"{self._once(f'{text} {_quoted(before)}', self._lexeme)} <[{token}]>")
@@ -285,6 +279,16 @@ class GrammarWriter:
         if (token := self._special_token(marker)) is None:
             return _quoted(marker)
         return f"(<[{token}]> | {_quoted(marker)})" if self._continued else f"<[{token}]>"
+
+
+def _strings(allowed: str | Lengths, banned: str) -> str:
+    """The lexeme for a bare string that does not contain `banned`."""
+    if isinstance(allowed, str):
+        return _quoted(allowed)
+    if allowed == Lengths(0, None):
+        return f"(TEXT & ~(TEXT {_quoted(banned)} TEXT))"
+    # Intersecting with a long count would exhaust the lexer, so the first character is banned.
+    return f"/[^{banned[0]}]{{{allowed.least},{'' if allowed.most is None else allowed.most}}}/"
 
 
 def _bare_head(name: str, space: str) -> str:

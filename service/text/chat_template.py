@@ -121,9 +121,8 @@ class ChatTemplate:
         tags = self.tool_format.thoughts
         opens = self._wants_reasoning_apart and self._opens_thoughts(messages, variables)
         if self._wants_reasoning_apart:
-            for index, message in enumerate(
-                messages[: len(messages) - chat.continue_final_message]
-            ):
+            finished = messages[:-1] if chat.continue_final_message else messages
+            for index, message in enumerate(finished):
                 if message.role == "assistant":
                     messages[index] = with_reasoning_apart(message, tags, opens)
         last = messages[-1]

@@ -6,9 +6,23 @@ import random
 from tailrace.service.structured.constraints import GrammarWriter, OutputFormat
 from tailrace.service.structured.grammars import Grammars
 from tailrace.service.text.conversation import Tool, ToolPolicy
-from tailrace.service.text.tool_formats import HERMES
+from tailrace.service.text.events import CallArguments
+from tailrace.service.text.output_parser import OutputParser, ParserOptions
+from tailrace.service.text.tool_formats import DSML, HERMES
 
 END = 1
+_END_VALUE = f"</{DSML}parameter>".encode()
+
+
+def one_call(schema, strict, form):
+    return ToolPolicy(form, [Tool("f", None, schema, strict)], True, False)
+
+
+def parsed_arguments(text, schema, form):
+    """What the client gets of a call that a grammar bound."""
+    options = ParserOptions(format=form, constrained=True)
+    events = OutputParser("never", one_call(schema, None, form), options).add(text, final=True)
+    return json.loads("".join(e.text for e in events if isinstance(e, CallArguments)))
 
 
 class Walker:
@@ -21,10 +35,10 @@ class Walker:
         answer = OutputFormat.json(schema, "response_format", lenient)
         return GrammarWriter(self.grammars.special_token).write(answer, None, "never")
 
-    def call(self, schema, strict=None):
+    def call(self, schema, strict=None, form=HERMES):
         """The grammar for one required call."""
-        policy = ToolPolicy(HERMES, [Tool("f", None, schema, strict)], True, False)
-        return GrammarWriter(self.grammars.special_token).write(None, policy, "never")
+        policy = one_call(schema, strict, form)
+        return GrammarWriter(self.grammars.special_token, form).write(None, policy, "never")
 
     def accepts(self, grammar, text, given=""):
         (matcher,) = self.grammars.matchers(grammar, "response_format", 1, list, given)
@@ -56,6 +70,12 @@ class Walker:
             if mask >> END & 1 and (not allowed or rng.random() < 0.5):
                 return text.decode()
             liked = [byte for byte in allowed if byte in b'"]},.@:']
+            if text.rfind(b'string="true">') > text.rfind(_END_VALUE):  # In a bare DSML string.
+                begun = max(n for n in range(len(_END_VALUE)) if text.endswith(_END_VALUE[:n]))
+                closer = _END_VALUE[begun : begun + 1]
+                if closer in allowed and (begun or rng.random() < 0.2):
+                    allowed = [closer]
+                liked = []
             if not liked or rng.random() < 0.5:
                 liked = [byte for byte in allowed if not byte.isspace()] or allowed
             text += (byte := rng.choice(liked))

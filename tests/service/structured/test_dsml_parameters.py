@@ -5,15 +5,15 @@ import json
 import jsonschema
 import pytest
 
+from tailrace import RequestError
+from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.service.structured.constraints import GrammarWriter
-from tailrace.service.text.conversation import Tool, ToolPolicy
-from tailrace.service.text.events import CallArguments
-from tailrace.service.text.output_parser import OutputParser, ParserOptions
+from tailrace.service.structured.grammars import Grammars
 from tailrace.service.text.tokenizer import Tokenizer
 from tailrace.service.text.tool_formats import DEEPSEEK_V4
 from tests.support.deepseek import DSML, built_in
 from tests.support.tools import dsml
-from tests.support.walks import END, Walker
+from tests.support.walks import END, Walker, one_call, parsed_arguments
 
 TREE = {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 1}
 DEFS = {"tree": TREE, "word": {"type": "string", "maxLength": 2}}
@@ -51,14 +51,8 @@ def call(arguments, as_json=False):
     return DEEPSEEK_V4.write([("f", "\n".join(lines))])
 
 
-def policy(schema, strict=True):
-    return ToolPolicy(DEEPSEEK_V4, [Tool("f", None, schema, strict)], True, False)
-
-
 def parsed(text, schema):
-    options = ParserOptions(format=DEEPSEEK_V4, constrained=True)
-    events = OutputParser("never", policy(schema), options).add(text, final=True)
-    return json.loads("".join(e.text for e in events if isinstance(e, CallArguments)))
+    return parsed_arguments(text, schema, DEEPSEEK_V4)
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +61,7 @@ def walker(tiny):
 
 
 def grammar_of(walker, schema, strict=True):
-    writer = GrammarWriter(walker.grammars.special_token, DEEPSEEK_V4)
-    return writer.write(None, policy(schema, strict), "never")
+    return walker.call(schema, strict, DEEPSEEK_V4)
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["added", "special"])
@@ -114,6 +107,19 @@ def test_a_string_with_a_pattern_is_written_as_json(accepts, part, good, bad):
     assert parsed(texts[0], schema) == {"x": good}
 
 
+@pytest.mark.parametrize("limits", [{}, {"minLength": 300}, {"maxLength": 100_000}], ids=str)
+def test_a_long_string_in_a_real_vocabulary_stays_within_the_lexers_budget(real_model, limits):
+    tokenizer = Tokenizer(Checkpoint(real_model).folder)
+    grammars = Grammars(tokenizer, {tokenizer.end_token})
+    policy = one_call(object_of({"x": {"type": "string", **limits}}), True, DEEPSEEK_V4)
+    grammar = GrammarWriter(grammars.special_token, DEEPSEEK_V4).write(None, policy, "never")
+    (matcher,) = grammars.matchers(grammar, "tools", 1, list)
+    text = call({"x": '<p class="a">Some words.</p>\n' * 15 + '"So."'})
+    for token in [*tokenizer.encode(text, "", False), tokenizer.end_token]:
+        assert int.from_bytes(matcher.allowed, "little") >> token & 1, matcher.error
+        matcher.advance(token)
+
+
 def test_only_optional_parameters_may_be_left_out_and_none_added(accepts):
     schema = object_of({"a": {}, "ab": {}, "c": {}, "no": False}, required=["ab"])
     allowed = [["ab"], ["a", "ab"], ["a", "ab", "c"]]
@@ -132,7 +138,7 @@ def test_a_tool_that_is_not_strict_skips_what_cannot_be_enforced(accepts):
 @pytest.mark.parametrize(
     ("schema", "is_native"),
     [
-        (object_of({f"p{n}": case[0] for n, case in enumerate(CASES[1:-1])}), True),
+        (object_of({f"p{n}": case[0] for n, case in enumerate(CASES[:-1])}), True),
         (object_of({"a": {"const": 1}}, additionalProperties={"const": 2}), False),
         (object_of({"a": {"anyOf": [{"$ref": "#"}, {"const": 1}]}}, required=["a"]), False),
         (object_of({'a"b': {"const": 1}}, required=['a"b']), False),
@@ -154,3 +160,30 @@ def test_many_parameters_that_share_large_definitions_stay_a_small_grammar(walke
     big = {"enum": list(range(2000))}
     schema = {"properties": {f"p{n}": {"$ref": "#/$defs/big"} for n in range(500)}}
     assert len(grammar_of(walker, schema | {"$defs": {"big": big}})) < 50_000
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "strin"},
+        {"type": {}},
+        {"type": []},
+        {"enum": "a"},
+        {"anyOf": []},
+        {"type": "string", "minLength": 3, "maxLength": 2},
+        {"type": "string", "minLength": -1},
+        {"$ref": "#/properties/x"},
+        {"anyOf": [{"$ref": "#/properties/x"}, False]},
+    ],
+    ids=str,
+)
+def test_a_malformed_parameter_that_is_not_strict_leaves_the_others_usable(accepts, part):
+    schema = object_of({"a": {"type": "string"}, "x": part})
+    assert accepts(schema, call({"a": "b"}), strict=False)
+
+
+def test_a_strict_parameter_that_nothing_fits_may_be_left_out_but_not_required(accepts):
+    schema = object_of({"a": {"const": 1}, "x": {"not": {}}})
+    assert accepts(schema, call({"a": 1}))
+    with pytest.raises(RequestError, match="can't be enforced"):
+        accepts(schema | {"required": ["x"]}, "")

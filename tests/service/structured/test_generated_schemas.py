@@ -19,7 +19,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tailrace.service.text.tokenizer import Tokenizer
-from tests.support.walks import Walker
+from tailrace.service.text.tool_formats import DEEPSEEK_V4
+from tests.support.walks import Walker, parsed_arguments
 
 
 class Colour(enum.StrEnum):
@@ -174,6 +175,8 @@ def test_a_generated_schema_serves_and_binds_a_required_call(walker, name):
     validator = jsonschema.validators.extend(draft, checks)(schema)
     for arguments in walker.arguments(schema, 4):
         validator.validate(arguments)
+    for text in walker.texts(walker.call(schema, form=DEEPSEEK_V4), 3):
+        validator.validate(parsed_arguments(text, schema, DEEPSEEK_V4))
 
 
 @pytest.mark.parametrize("name", [name for name in TYPES if "tagged" in name or name == "path"])
