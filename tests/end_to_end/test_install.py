@@ -35,6 +35,7 @@ def test_an_installed_copy_serves(tiny, tmp_path, source):
     code = "import tailrace.kernels.cpu._portable as native; print(native.__file__)"
     assert subprocess.check_output([python, "-c", code], cwd=home, text=True).startswith(str(home))
     assert not any((packages / name).exists() for name in ("engine", "kernels", "service"))
+    assert list(packages.glob("tailrace/service/text/templates/*.jinja"))
     with serving(tiny(), program=[home / "bin/tailrace"]) as server:
         body = {
             "messages": [{"role": "user", "content": "hi"}],
