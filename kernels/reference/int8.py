@@ -33,14 +33,18 @@ def round_groups(groups: Tensor, *, activations: bool) -> Tensor:
     return (groups / scales[..., None]).round() * scales[..., None]
 
 
-def round_inputs(x: Tensor, weight: Quantized) -> Tensor:
+def round_inputs(x: Tensor, weight: Quantized, *, vnni: bool) -> Tensor:
     """Rounds the activations for a checkpoint's integer codes, as quantized_inputs.h explains."""
     book, finest = weight.codebook, min(f.packed_group for f in (*weight.scales, *weight.offsets))
-    size = 32 if book.bits in (4, 5) and book.largest < 32 <= finest else 16
+    fits = book.bits in (4, 5, 8) if vnni else book.bits in (4, 5) and book.largest < 32
+    size = 32 if fits and finest >= 32 else 16
     padded = torch.nn.functional.pad(x, (0, -x.shape[1] % size))
     groups = padded.view(len(x), -1, size // 4, 2, 2)  # [rows, groups, quad, half, byte]
-    pairs = groups.sum(4).abs().amax((2, 3)) / (32767 // min(255, book.largest + book.depth) - 1)
-    halves = groups.abs().sum((2, 4)).amax(2) / (32767 // book.largest - size / 4 - 0.5)
-    scales = (groups.abs().amax((2, 3, 4)) / 127).maximum(pairs).maximum(halves).clamp_min(1e-18)
+    scales = (groups.abs().amax((2, 3, 4)) / 127).clamp_min(1e-18)
+    if not vnni:
+        highest = min(255, book.largest + book.depth)
+        pairs = groups.sum(4).abs().amax((2, 3)) / (32767 // highest - 1)
+        halves = groups.abs().sum((2, 4)).amax(2) / (32767 // book.largest - size / 4 - 0.5)
+        scales = scales.maximum(pairs).maximum(halves)
     scales = scales[..., None, None, None]
     return ((groups / scales).round() * scales).flatten(1)[:, : x.shape[1]]

@@ -59,7 +59,7 @@ def test_every_fp8_code_and_byte_scale_is_exact(kernels):
 
 @layouts
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 7), (45, 96), (33, 1100)])
-def test_products_match_the_decoded_weights(kernels, layout, outputs, inputs):
+def test_products_match_the_decoded_weights(kernels, kernel_set, layout, outputs, inputs):
     weight, bias = quantized(layout, outputs, inputs), randn(outputs, seed=1)
     ours, theirs = (multiplier(k, weight, bias) for k in (kernels, ReferenceKernels()))
     for rows in (1, 2, 5, 140):
@@ -67,7 +67,8 @@ def test_products_match_the_decoded_weights(kernels, layout, outputs, inputs):
         if weight.codebook.fp8:
             assert relative_error(ours(x), theirs(x)) < 2e-6
         else:  # A value on a rounding boundary may land on either side.
-            assert relative_error(ours(x), theirs(round_inputs(x, weight))) < 1e-3
+            rounded = round_inputs(x, weight, vnni=kernel_set == "avx512")
+            assert relative_error(ours(x), theirs(rounded)) < 1e-3
 
 
 @layouts

@@ -11,9 +11,13 @@ namespace TAILRACE_SET {
 constexpr int kBlockRows = 132;
 
 // The prefetch distance in bytes, when the weights are read in a single pass. On Zen 3, a distance
-// of 4 KB loses an eighth of the bandwidth.
+// of 4 KB loses an eighth of the bandwidth. On Zen 5, the first of AMD's with VP2INTERSECT, it
+// gains as much for narrow codes.
 #if defined(__x86_64__)
-inline const int kStreamAhead = (__builtin_cpu_init(), __builtin_cpu_is("amd")) ? 1024 : 4096;
+inline const int kStreamAhead =
+    (__builtin_cpu_init(), __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512vp2intersect"))
+        ? 1024
+        : 4096;
 #else
 constexpr int kStreamAhead = 4096;
 #endif

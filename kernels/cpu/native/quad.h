@@ -3,7 +3,7 @@
 // A sum starts at `quad_bias`, which cancels the `zero` that is added to make the weights unsigned;
 // `quad_dot` adds a quad of weights times a quad of activations; `quad_total` multiplies by the
 // weights' scale, and `quad_sum` does not. Without VNNI a lane holds two 16-bit sums, one for bytes
-// 0-1 and one for bytes 2-3, and quantize.h keeps both in range.
+// 0-1 and one for bytes 2-3, and quantize.h keeps both in range. With it, sums are `kWideSums`.
 #pragma once
 
 #include "simd.h"
@@ -12,6 +12,7 @@ namespace TAILRACE_SET {
 
 #if defined(TAILRACE_AVX512)
 
+constexpr bool kWideSums = true;
 using QuadScale = f32v;
 ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum, int zero = 128) {
   return (low_sum + high_sum) * -zero;
@@ -27,6 +28,7 @@ ALWAYS_INLINE f32v quad_sum(i32v sum) { return to_float(sum); }
 
 #else
 
+constexpr bool kWideSums = false;
 using QuadScale = i32v;
 ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum, int zero = 128) {
   return (i32v)(((u32v)(low_sum * -zero) & 0xffff) | (u32v)(high_sum * -zero) << 16);

@@ -12,6 +12,7 @@
 
 #include <array>
 
+#include "quad.h"
 #include "quantize.h"
 #include "tile.h"
 
@@ -19,9 +20,13 @@ namespace TAILRACE_SET {
 
 constexpr int kChunk = 256;
 constexpr int kChunkBlocks = kChunk / kGroup;
-constexpr int kSubgroup =
-    16;  // The smallest group of weights, and the group of rounded activations.
+constexpr int kSubgroup = 16;  // The smallest group of weights, and of rounded activations.
 constexpr int kChunkSubgroups = kChunk / kSubgroup;
+
+// Whether codes of this width ever have their products summed a block at a time.
+constexpr bool may_sum_blocks(int bits) {
+  return bits == 4 || bits == 5 || (kWideSums && bits == 8);
+}
 
 enum class Number { none, int8, uint8, e4m3, e8m0, float16, bfloat16, float32 };
 
@@ -57,7 +62,7 @@ struct Quantization {
   bool has_offsets() const { return factors[2].type != Number::none; }
   // Whether a block's products can be summed as integers, rather than each subgroup's.
   bool sums_blocks() const {
-    return (bits == 4 || bits == 5) && largest < 32 && factors[0].shift &&
+    return may_sum_blocks(bits) && (kWideSums || largest < 32) && factors[0].shift &&
            (!has_offsets() || factors[2].shift);
   }
 

@@ -3,8 +3,8 @@
 // For FP8 codes they stay floats. For integer codes they are rounded to int8, in groups of 32 if
 // the format `sums_blocks` and otherwise of 16. kernels/reference/int8.py has the reference.
 //
-// The codes can't be rotated or bounded as our own int8 weights are. So a group's scale alone keeps
-// the sums of AVX2's byte multiply within 16 bits, by two limits that bind only for wide codes:
+// The codes can't be rotated or bounded as our own int8 weights are. So without VNNI, a group's
+// scale alone keeps the sums within 16 bits, by two limits that bind only for wide codes:
 // - on the sum of magnitudes in each half of the group (bytes 0-1 of every quad, or bytes 2-3), so
 //   that the half's dot product with the largest values fits;
 // - on the sum of two neighbours, so that their product with the highest levels never saturates.
@@ -54,7 +54,8 @@ void round_chunk(RoundedChunk& to, const float* x, int count, const Quantization
     halves = sum_halves(halves);
     // The floor keeps the inverse finite, and is NaN if any value is not finite.
     const f32v floor = fma(halves + swap_lanes<2>(halves), f32v{}, splat(1e-18f));
-    const f32v bound = max(largest * (1 / kLargestCode), max(pairs * per_pair, halves * per_half));
+    f32v bound = largest * (1 / kLargestCode);
+    if constexpr (!kWideSums) bound = max(bound, max(pairs * per_pair, halves * per_half));
     const int subgroup = at / kSubgroup;
     const float scale = to.scales[subgroup] = max_lanes(max(bound, floor));
     UNROLLED_FOR (int v = 0; v < V; ++v) {

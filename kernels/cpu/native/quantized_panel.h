@@ -22,8 +22,30 @@ struct Chunks {
   int left = format.blocks();
 
   int blocks() const { return std::min(left, kChunkBlocks); }
+  bool last() const { return left <= kChunkBlocks; }
   const char* codes() const { return weights + format.codes_at; }
   void next() { weights += format.chunk_bytes(), x += x_stride, left -= kChunkBlocks; }
+};
+
+// A panel's running totals for each row, and where they go once they are complete.
+template <int V>
+struct Totals {
+  f32v values[kBlockRows][V];
+  Outputs out;
+  const float* bias;
+  float unit;
+
+  Totals(int rows, Outputs out, const float* bias, float unit) : out(out), bias(bias), unit(unit) {
+    std::memset(values, 0, rows * sizeof values[0]);
+  }
+
+  ALWAYS_INLINE void write(int first, int end) const {
+    const Outputs to = out;
+    for (int r = first; r < end; ++r) {
+      UNROLLED_FOR (int v = 0; v < V; ++v)
+        to.put(r, v * kLanes, fma(values[r][v], splat(unit), load(bias + v * kLanes)));
+    }
+  }
 };
 
 // Prefetches `distance` bytes ahead of a panel, a little at each of the `steps` on a whole chunk.
@@ -38,6 +60,15 @@ struct ChunkAhead {
   ALWAYS_INLINE void step() {
     for (int at = 0; at < stride; at += kCacheLine) __builtin_prefetch(next + at, 0, 2);
     next += stride;
+  }
+
+  // The same step, spread over a block's quads. A product that waits on memory gains 5% by it.
+  template <class Codes>
+  ALWAYS_INLINE void step_at(int quad) {
+    constexpr int kLines = ceil_div((Codes::kBits + 1) * Codes::kWordBytes, kCacheLine);
+    UNROLLED_FOR (int line = quad * kLines / kQuads; line < (quad + 1) * kLines / kQuads; ++line)
+      __builtin_prefetch(next + line * kCacheLine, 0, 2);
+    if (quad == kQuads - 1) next += stride;
   }
 };
 
@@ -61,12 +92,13 @@ __attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* 
   f32v totals[R][2];
   UNROLLED_FOR (int r = 0; r < R; ++r) totals[r][0] = out[r][0], totals[r][1] = out[r][1];
   for (int block = 0; block < chunk.blocks; ++block, codes.next_block()) {
-    ahead.step();
+    if constexpr (R > kStreamedRows) ahead.step();
     UNROLLED_FOR (int first = 0; first < kQuads; first += Size / 4) {
       const int subgroup = 2 * block + first / 4;
       i32v sums[R][2];
       UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[subgroup]);
       UNROLLED_FOR (int q = first; q < first + Size / 4; ++q) {
+        if constexpr (R <= kStreamedRows) ahead.step_at<Codes>(q);
         const i32v w[2] = {codes.quad(q, 0), codes.quad(q, 1)};
         UNROLLED_FOR (int r = 0; r < R; ++r) {
           const i32v quad = splat(x[r].quads[kQuads * block + q]);
@@ -93,7 +125,7 @@ __attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* 
 }
 
 template <int Size, class Codes>
-void integer_panel(f32v (*totals)[2], Chunks<RoundedChunk> at, int rows, Codes codes) {
+void integer_panel(Totals<2>& totals, Chunks<RoundedChunk> at, int rows, Codes codes) {
   const int passes = ceil_div(rows, kQuantizedRows);
   const bool unpacks = Codes::kBits < 8 && rows > kStreamedRows;
   const int distance = passes == 1 && !unpacks ? kStreamAhead : at.format.chunk_bytes();
@@ -106,8 +138,10 @@ void integer_panel(f32v (*totals)[2], Chunks<RoundedChunk> at, int rows, Codes c
     bytes.block = codes.block = at.codes();
     if constexpr (Codes::kBits < 8) {
       if (!unpacks) {
-        with_rows<kStreamedRows>(
-            rows, [&]<int R>() { integer_tile<R, Size>(totals, at.x, codes, factors, ahead); });
+        with_rows<kStreamedRows>(rows, [&]<int R>() {
+          integer_tile<R, Size>(totals.values, at.x, codes, factors, ahead);
+        });
+        if (at.last()) totals.write(0, rows);
         continue;
       }
       for (int block = 0; block < factors.blocks; ++block, codes.next_block()) {
@@ -118,14 +152,16 @@ void integer_panel(f32v (*totals)[2], Chunks<RoundedChunk> at, int rows, Codes c
     }
     for (int row = 0; row < rows; row += kQuantizedRows)
       with_rows<kQuantizedRows>(rows - row, [&]<int R>() {
-        integer_tile<R, Size>(totals + row, at.x + row, bytes, factors, ahead);
+        integer_tile<R, Size>(totals.values + row, at.x + row, bytes, factors, ahead);
+        // These stores miss the cache, and the next tile hides the wait.
+        if (at.last()) totals.write(row, row + R);
       });
   }
 }
 
-inline void add_panel(f32v (*totals)[2], Chunks<RoundedChunk> at, int rows) {
+inline void multiply_codes(Totals<2>& totals, Chunks<RoundedChunk> at, int rows) {
   with_integer_codes(nullptr, at.format, [&]<class Codes>(Codes codes) {
-    if constexpr (Codes::kBits == 4 || Codes::kBits == 5) {
+    if constexpr (may_sum_blocks(Codes::kBits)) {
       if (at.format.sums_blocks()) return integer_panel<kGroup>(totals, at, rows, codes);
     }
     integer_panel<kSubgroup>(totals, at, rows, codes);
@@ -167,7 +203,7 @@ __attribute__((noinline)) void fp8_tile(f32v (*totals)[kPanelVectors], const Flo
   }
 }
 
-inline void add_panel(f32v (*totals)[kPanelVectors], Chunks<FloatChunk> at, int rows) {
+inline void add_fp8_panel(f32v (*totals)[kPanelVectors], Chunks<FloatChunk> at, int rows) {
   ChunkAhead ahead(at.format, kStreamAhead, kChunkSubgroups);
   if (rows <= kStreamedRows)
     return with_rows<kStreamedRows>(rows, [&]<int R>() {
@@ -193,20 +229,19 @@ inline void add_panel(f32v (*totals)[kPanelVectors], Chunks<FloatChunk> at, int 
   }
 }
 
+inline void multiply_codes(Totals<kPanelVectors>& totals, Chunks<FloatChunk> at, int rows) {
+  add_fp8_panel(totals.values, at, rows);
+  totals.write(0, rows);
+}
+
 // The inputs are `rows`, at most kBlockRows, of the `capacity` that were staged, from `first` on.
 template <int V, class Input>
 void multiply_chunks(Outputs out, const char* staged, int capacity, int first, int rows,
                      const Matrix& matrix, int panel) {
   const Quantization& format = matrix.quantization;
   const Input* x = reinterpret_cast<const Input*>(staged) + first;
-  f32v totals[kBlockRows][V];
-  std::memset(totals, 0, rows * sizeof totals[0]);
-  add_panel(totals, Chunks<Input>{format, matrix.panel<char>(panel), x, capacity}, rows);
-  UNROLLED_FOR (int v = 0; v < V; ++v) {
-    const f32v bias = load(matrix.bias() + (panel * V + v) * kLanes);
-    for (int r = 0; r < rows; ++r)
-      out.put(r, v * kLanes, fma(totals[r][v], splat(format.unit), bias));
-  }
+  Totals<V> totals(rows, out, matrix.bias() + panel * V * kLanes, format.unit);
+  multiply_codes(totals, Chunks<Input>{format, matrix.panel<char>(panel), x, capacity}, rows);
 }
 
 }  // namespace TAILRACE_SET
