@@ -21,7 +21,7 @@ def ik_llama(program: Path, gguf: Path, threads: str) -> Iterator[Engine]:
     """Starts ik_llama.cpp twice. Its slots share one cache, so idle ones slow a single stream."""
 
     def server(slots: str) -> list[str]:
-        options = f"-t {threads} -fa on -rtr -thp --cache-ram 0 {slots}".split()
+        options = f"-t {threads} -fa on -rtr -thp --cache-ram 0 --log-disable {slots}".split()
         return [str(program), "-m", str(gguf), *options]
 
     with (
