@@ -22,8 +22,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace.kernels.compressed import Compressor, Entries
 from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
+from tailrace.kernels.streams import Connection
 from tailrace.kernels.trellis import CodedWeights
 from tailrace.kernels.weights import Weight
 
@@ -48,6 +50,8 @@ Size = Literal[
     "experts",
     "convolution taps",
     "recurrent key or state size",
+    "head_dim of compressed attention",
+    "hc_mult",
 ]
 Activation = Literal["silu", "gelu_tanh", "relu2"]
 CacheDtype = Literal["auto", "int8", "fp8"]
@@ -122,6 +126,9 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1
     gains: Tensor | None = None  # [experts] float32: multiplies a chosen expert's final weight
+    sqrt_softplus: bool = False  # An expert's score is sqrt(softplus(logit)), not the softmax.
+    # [vocab, active] int32: the experts of each token id, in place of a choice by score
+    table: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -257,6 +264,7 @@ class Kernels(Protocol[Matrix, Cache]):
     name: str
     device: torch.device
     dtype: torch.dtype  # The activations' type. The residual and the logits are always float32.
+    cache_type: torch.dtype  # The 16-bit type of cached vectors.
     asynchronous: bool  # Whether calls only queue their work, and return before it has run.
     int8_bytes: float  # Bytes per int8 weight, including the overhead of its scales.
 
@@ -277,8 +285,11 @@ class Kernels(Protocol[Matrix, Cache]):
         unchanged, but those weights are stored more precisely.
         """
 
-    def pack_heads(self, weight: Tensor, *, int8: bool) -> Any:
-        """Packs [heads, outputs, inputs], one matrix for each head, for `linear_heads`."""
+    def pack_heads(self, weight: Tensor | Sequence[Quantized], *, int8: bool) -> Any:
+        """Packs [heads, outputs, inputs], one matrix for each head, for `linear_heads`.
+
+        Quantized matrices have one layout, and keep their codes as in `pack`.
+        """
 
     def pack_experts(
         self,
@@ -324,7 +335,7 @@ class Kernels(Protocol[Matrix, Cache]):
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         """Allocates all scratch, for the matrices packed so far and steps of up to this size.
 
-        `indexed` is the longest context that `index` will search.
+        `indexed` is the longest context that `index` or `index_entries` will search, in tokens.
         """
 
     def freeze(self) -> None:
@@ -376,11 +387,19 @@ class Kernels(Protocol[Matrix, Cache]):
     def linear_heads(self, out: Tensor, x: Tensor, matrices: Any) -> None:
         """out[t, head] = x[t, head] @ weight[head].T, where both are [T, heads * width]."""
 
-    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
+    def route(
+        self,
+        choices: Tensor,
+        weights: Tensor,
+        logits: Tensor,
+        rule: Routing,
+        ids: Tensor | None = None,
+    ) -> None:
         """Fills choices and float32 weights, both [T, active], from float32 logits [T, experts].
 
         The best expert comes first, and ties go to the lowest group and expert. A token's choices
-        are distinct experts for any logits, NaN included.
+        are distinct experts for any logits, NaN included. With `rule.table`, they are instead
+        table[ids[t]], which may repeat an expert. An id outside the table is clamped into it.
         """
 
     def mix(
@@ -429,6 +448,72 @@ class Kernels(Protocol[Matrix, Cache]):
         and `out` is [T, heads * rank].
         """
 
+    def rotate_tail(
+        self, x: Tensor, dim: int, rope: Tensor, positions: Tensor, inverse: bool
+    ) -> None:
+        """Applies RoPE in place to the end of every head of x [T, heads * dim], or undoes it.
+
+        `rope` is [positions, rotated]: cosines, then sines. Neighbouring dimensions are a pair.
+        """
+
+    def store_recent(self, ring: Tensor, x: Tensor, batch: Batch) -> None:
+        """Writes x [T, width] into the rows' rings. `compressed.py` has the rules.
+
+        It skips a token whose position is below its row's length minus the ring's size.
+        """
+
+    def load_recent(self, out: Tensor, ring: Tensor, batch: Batch) -> None:
+        """out[t] = ring[rows[t], positions[t] % size]"""
+
+    def compress(
+        self,
+        cache: Entries | None,
+        x: Tensor,
+        state: Tensor,
+        rule: Compressor,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        """Pools float32 x [T, 2 * span], and writes the entry of each group that ends in the step.
+
+        It is a recurrent kernel, by the rules of `recurrent.py`, with `cache` as its output.
+        """
+
+    def index_entries(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Entries, batch: Batch
+    ) -> None:
+        """Like `index`, but chooses among the entries that each token sees, which may be none."""
+
+    def attend_compressed(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        ring: Tensor,
+        cache: Entries | None,
+        chosen: Tensor | None,
+        heads: Heads,
+        batch: Batch,
+    ) -> None:
+        """One softmax over a token's window, its entries and a sink. Each key is its own value.
+
+        `out` and `queries` are [T, heads * width]. The window's keys come from `keys` [T, width],
+        rounded as `store_recent` will round them, if their tokens are in the step, and otherwise
+        from the ring. The entries are all that the token sees, or those in `chosen`, from
+        `index_entries`. Of `heads`, it takes the count, scale, window and sinks.
+        """
+
+    def read_streams(
+        self, out: Tensor, gates: Tensor | None, streams: Tensor, rule: Connection
+    ) -> None:
+        """out[t] = the sum of pre[i] * stream i, as float32 [T, hidden]. See `streams.py`.
+
+        Float32 `gates` [T, n + n * n] gets post and then comb, unless the connection only reads.
+        """
+
+    def write_streams(self, streams: Tensor, delta: Tensor, gates: Tensor) -> None:
+        """In place, stream j = post[j] * delta + the sum of comb[i, j] * stream i."""
+
     def store_kv(self, qkv: Tensor, cache: Cache, heads: Heads, batch: Batch) -> None:
         """Normalizes queries and keys and applies RoPE, in place, then caches keys and values.
 
@@ -442,8 +527,13 @@ class Kernels(Protocol[Matrix, Cache]):
         No block that lies wholly behind a query's window affects its output.
         """
 
-    def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
-        """out = kind(x), or kind(first half) * second half if `x` is twice as wide."""
+    def activate(
+        self, out: Tensor, x: Tensor, kind: Activation, clamp: Clamp | None = None
+    ) -> None:
+        """out = kind(x), or kind(first half) * second half if `x` is twice as wide.
+
+        A `clamp` takes the place of `kind`, and needs both halves.
+        """
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:
         """out = x * kind(gates), where `gates` is [T, width], [T, 1] or [1, width].
@@ -453,7 +543,10 @@ class Kernels(Protocol[Matrix, Cache]):
         """
 
     def add(self, out: Tensor, x: Tensor, y: Tensor | None) -> None:
-        """out = x + y, or a copy of `x`. Slices and overlap are allowed as for `gate`."""
+        """out = x + y, or a copy of `x`. Slices and overlap are allowed as for `gate`.
+
+        Any of the three may be float32.
+        """
 
     def cap(self, logits: Tensor, limit: float) -> None:
         """logits = limit * tanh(logits / limit)"""

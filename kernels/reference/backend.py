@@ -1,6 +1,6 @@
 """The kernel interface in plain torch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -17,6 +17,7 @@ from tailrace.kernels.interface import (
     Batch,
     CacheShape,
     CaptureError,
+    Clamp,
     CodedCall,
     ExpertShape,
     Gate,
@@ -27,7 +28,15 @@ from tailrace.kernels.interface import (
     Size,
 )
 from tailrace.kernels.quantized import Quantized
-from tailrace.kernels.reference import coded, latent, recurrent, routing, sampler
+from tailrace.kernels.reference import (
+    coded,
+    compressed,
+    latent,
+    recurrent,
+    routing,
+    sampler,
+    streams,
+)
 from tailrace.kernels.reference.int8 import round_trip
 from tailrace.kernels.scaled_cache import ScaledCache, spread_outliers
 from tailrace.kernels.synchronous import SynchronousKernels
@@ -87,6 +96,14 @@ class ReferenceKernels(SynchronousKernels):
     convolve = staticmethod(recurrent.convolve)
     delta_rule = staticmethod(recurrent.delta_rule)
     scan = staticmethod(recurrent.scan)
+    rotate_tail = staticmethod(compressed.rotate_tail)
+    store_recent = staticmethod(compressed.store_recent)
+    load_recent = staticmethod(compressed.load_recent)
+    compress = staticmethod(compressed.compress)
+    index_entries = staticmethod(compressed.index_entries)
+    attend_compressed = staticmethod(compressed.attend_compressed)
+    read_streams = staticmethod(streams.read_streams)
+    write_streams = staticmethod(streams.write_streams)
 
     @property
     def size_limits(self) -> dict[Size, int]:
@@ -103,7 +120,7 @@ class ReferenceKernels(SynchronousKernels):
             weight = round_trip(weight / damping, activations=False)
         return DenseMatrix(weight, None if bias is None else bias.float(), int8, damping)
 
-    def pack_heads(self, weight: Tensor, *, int8: bool) -> list[DenseMatrix]:
+    def pack_heads(self, weight: Tensor | Sequence[Quantized], *, int8: bool) -> list[DenseMatrix]:
         return [self.pack(head, None, int8=int8) for head in weight]
 
     def pack_experts(
@@ -187,8 +204,15 @@ class ReferenceKernels(SynchronousKernels):
         for to, head, matrix in zip(*parts, matrices, strict=True):
             self.linear(to, head, matrix)
 
-    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
-        choices[:], weights[:] = routing.route(logits, choices.shape[1], rule)
+    def route(
+        self,
+        choices: Tensor,
+        weights: Tensor,
+        logits: Tensor,
+        rule: Routing,
+        ids: Tensor | None = None,
+    ) -> None:
+        choices[:], weights[:] = routing.route(logits, choices.shape[1], rule, ids)
 
     def mix(
         self,
@@ -206,12 +230,7 @@ class ReferenceKernels(SynchronousKernels):
             widths = (1 + shape.gated) * shape.intermediate, shape.intermediate, shape.hidden
             expanded, activated, reduced = (x.new_empty(len(tokens), width) for width in widths)
             self.linear(expanded, x[tokens], experts.matrices[expert][0])
-            if clamp := shape.clamp:
-                gate, up = expanded.clamp(max=clamp.limit).chunk(2, 1)
-                up = up.clamp(min=-clamp.limit) + clamp.shift
-                activated = gate * (clamp.alpha * gate).sigmoid() * up
-            else:
-                self.activate(activated, expanded, shape.activation)
+            self.activate(activated, expanded, shape.activation, shape.clamp)
             self.linear(reduced, activated, experts.matrices[expert][1])
             outputs[tokens, places] = reduced
         out[:] = (outputs * weights[..., None]).sum(1) + (out if add else 0)
@@ -290,7 +309,14 @@ class ReferenceKernels(SynchronousKernels):
             attended = scores.softmax(2)[..., : len(past)] @ values
             out[start:end] = attended.transpose(0, 1).flatten(1)
 
-    def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
+    def activate(
+        self, out: Tensor, x: Tensor, kind: Activation, clamp: Clamp | None = None
+    ) -> None:
+        if clamp:
+            gate, up = x.clamp(max=clamp.limit).chunk(2, 1)
+            up = up.clamp(min=-clamp.limit) + clamp.shift
+            out[:] = gate * (clamp.alpha * gate).sigmoid() * up
+            return
         y, up = _FUNCTIONS[kind](x[:, : out.shape[1]]), x[:, out.shape[1] :]
         out[:] = y * up if up.numel() else y
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tailrace.kernels.interface import Routing
 
@@ -11,8 +12,13 @@ def best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
-def route(logits: Tensor, active: int, rule: Routing) -> tuple[Tensor, Tensor]:
-    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
+def route(
+    logits: Tensor, active: int, rule: Routing, ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if rule.sqrt_softplus:
+        scores = functional.softplus(logits).sqrt()
+    else:
+        scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
     ranked = scores if rule.bias is None else scores + rule.bias
     if rule.kept_groups < rule.groups:
         groups = ranked.view(len(logits), rule.groups, -1)
@@ -21,6 +27,9 @@ def route(logits: Tensor, active: int, rule: Routing) -> tuple[Tensor, Tensor]:
         dropped.scatter_(1, best(group_scores, rule.kept_groups), False)
         ranked = groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
     choices = best(ranked, active)
+    if rule.table is not None:
+        assert ids is not None
+        choices = rule.table[ids.clamp(0, len(rule.table) - 1)].long()
     weights = scores.gather(1, choices)
     if rule.normalized:
         weights /= weights.sum(1, keepdim=True) + 1e-20
