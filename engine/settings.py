@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+MOST_DRAFTS = 31
+"""The largest `draft_tokens`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from tailrace.engine.errors import StartupError, one_line
-from tailrace.engine.settings import EngineSettings
+from tailrace.engine.settings import MOST_DRAFTS, EngineSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "kv_cache_tokens": (2, 2**30),
     "gpu_memory_utilization": (0.01, 1),
     "max_logprobs": (0, 4096),
-    "draft_tokens": (1, 31),
+    "draft_tokens": (1, MOST_DRAFTS),
     "tensor_parallel": (1, 1024),
     "expert_parallel": (1, 1024),
     "rank_timeout": (0.1, 86400),

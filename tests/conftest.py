@@ -108,6 +108,14 @@ def packed(shared_folders):
 
 
 @pytest.fixture(scope="session")
+def predicting_v4(shared_folders):
+    """The tiny DeepSeek-V4, with an MTP layer."""
+    from tests.support.deepseek_v4 import save_predicting
+
+    return shared_folders.get("predicting-v4", save_predicting)
+
+
+@pytest.fixture(scope="session")
 def trained(shared_folders):
     """A tiny model whose replies can be guessed in part, with an MTP layer that does so."""
     from tests.support.predictors import save_trained

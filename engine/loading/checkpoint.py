@@ -211,7 +211,8 @@ class Checkpoint:
                 )
                 raise StartupError(f"{self.folder / file} is missing ({cause})")
         paths = {name: self.folder / file for name, file in index.items()} if index else None
-        return TensorFiles([self.folder / file for file in files], paths, self._scheme)
+        renames = self.spec.names.renames
+        return TensorFiles([self.folder / file for file in files], paths, self._scheme, renames)
 
 
 def _read_index(folder: Path) -> dict[str, str] | None:

@@ -14,7 +14,7 @@ from tailrace.engine.loading.formats import QuantizedAs
 from tailrace.engine.loading.schemes.configs import QUANTIZATION_FILES as QUANTIZATION_FILES
 from tailrace.engine.loading.schemes.configs import read_scheme
 from tailrace.engine.loading.schemes.scheme import Scheme
-from tailrace.engine.models.families import ALIASES, FAMILIES, MULTIMODAL
+from tailrace.engine.models.families import ALIASES, FAMILIES, FIELD_CHECKS, MULTIMODAL
 from tailrace.engine.models.spec import ModelSpec
 
 # A multimodal config may have these at either level.
@@ -58,6 +58,8 @@ def read_config(
     if fields.get("per_layer_config") and not text_type.startswith("gemma4"):
         raise StartupError(f"{path} has a per_layer_config, which {text_type} is not served with")
     try:
+        if check := FIELD_CHECKS.get(text_type):
+            check(fields)
         text = transformers.AutoConfig.for_model(text_type, **_with_infinities(fields))
         spec = FAMILIES[text_type](text)
         for fault in spec.faults():
@@ -94,8 +96,6 @@ def _text_fields(raw: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _supported(given: object, path: Path) -> str:
-    if given == "deepseek_v4":
-        raise StartupError(f"{path} describes DeepSeek-V4, which is not supported yet")
     if not isinstance(given, str) or (family := ALIASES.get(given, given)) not in FAMILIES:
         raise StartupError(
             f"architecture {given!r} (model_type in {path}) is not supported; "

@@ -14,6 +14,14 @@ class QuantizedAs:
 
     name: str  # As its users call it, such as "Q4_K_M" or "awq-int4".
     bytes_per_weight: float  # In memory, on average over all of its matrices.
+    # Of routed experts, if they have a format of their own. The average is then over the rest.
+    bytes_per_routed_weight: float | None = None
+
+    def bytes_of(self, weights: int, routed: int) -> float:
+        """The memory for so many weights, of which some are in routed experts."""
+        if self.bytes_per_routed_weight is None:
+            return self.bytes_per_weight * weights
+        return self.bytes_per_weight * (weights - routed) + self.bytes_per_routed_weight * routed
 
 
 class WeightFiles(Tensors, Protocol):

@@ -15,7 +15,7 @@ from tailrace.engine.models.caches import StateLayout
 from tailrace.engine.models.rounding import ROUNDED_BYTES
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.engine.models.state import KeysAndValues, Vectors
+from tailrace.engine.models.state import KeysAndValues, Recent, Vectors
 from tailrace.engine.settings import EngineSettings, Resolved
 
 
@@ -65,25 +65,27 @@ class Sizing:
         kernels, settings, drafting = self._device.kernels(dtype), self._settings, self._drafting
         weights, int8 = 0.0, kernels.int8_bytes
         for source, spec, predicts in self._models:
-            count, quantized = spec.parameters(predicts).total, source.quantized
+            parameters, quantized = spec.parameters(predicts), source.quantized
+            count = parameters.total
             quantized = (opened or {}).get(source, quantized)
             if source.package:
                 weights += source.package.resident_bytes(int8, predicts, spec)
             elif quantized and settings.load_format != "random":
-                weights += quantized.bytes_per_weight * count
+                weights += quantized.bytes_of(count, parameters.routed)
             elif each := ROUNDED_BYTES.get(settings.weights):
                 weights += each * (count - spec.table_parameters) + int8 * spec.table_parameters
             else:
                 weights += (int8 if settings.weights == "int8" else dtype.itemsize) * count
-        layout = StateLayout(self.spec, kernels, drafted=drafting is not None)
-        drafted = drafting.block_bytes(kernels, settings.kv_cache_dtype) if drafting else 0
+        handed = drafting.spec.handed if drafting else None
+        layout = StateLayout(self.spec, kernels, drafted=drafting is not None, handed=handed)
+        block, row = drafting.added_bytes(kernels, settings.kv_cache_dtype) if drafting else (0, 0)
         return Memory(
             self._device.available_memory(),
             int(weights),
-            layout.block_bytes + drafted,
+            layout.block_bytes + block,
             packed=bool(self._checkpoint.package or self._checkpoint.quantized),
             paging=layout.paging,
-            row=layout.row_bytes,
+            row=layout.row_bytes + row,
             held=4 * layout.held_width,
             cache_dtype=settings.kv_cache_dtype,
         )
@@ -115,8 +117,11 @@ class Sizing:
         if (asked := self._settings.kv_cache_dtype) == "auto":
             return
         states = {type(state) for kind in source.spec.kinds for state in kind.state(Shard())}
-        if Vectors in states:
-            fault = f"a {source.family} model has latent attention, whose cache is always 16-bit"
+        if states & {Vectors, Recent}:
+            attention = "latent" if Vectors in states else "compressed"
+            fault = (
+                f"a {source.family} model has {attention} attention, whose cache is always 16-bit"
+            )
             fault += " and already compressed; drop the flag"
         elif KeysAndValues not in states:
             fault = f"{source.location} has no attention layer, and so no KV cache; drop the flag"
@@ -129,7 +134,7 @@ class Sizing:
     def _check_sizes(self, spec: ModelSpec) -> None:
         kernels = self._device.kernels(torch.bfloat16)
         for name, most in kernels.size_limits.items():
-            if (size := max(kind.sizes.get(name, 0) for kind in spec.kinds)) > most:
+            if (size := max(sizes.get(name, 0) for sizes in spec.sizes)) > most:
                 raise StartupError(
                     f"config.json has {name} of {size}, "
                     f"but {kernels.name} kernels take up to {most}"

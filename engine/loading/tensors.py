@@ -1,9 +1,11 @@
 """Reads tensors from a checkpoint's safetensors files, or generates random ones."""
 
 import hashlib
+import re
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -47,14 +49,39 @@ class RandomTensors(Tensors):
         tensor = torch.empty(size, dtype=self.dtype, device=self._random.device)
         return tensor.normal_(float(gain), deviation, generator=self._random)
 
+    def indices(self, name: str, *shape: int, below: int) -> Tensor:
+        self._random.manual_seed(zlib.crc32(name.encode()))
+        return torch.randint(below, shape, generator=self._random, device=self._random.device)
+
+
+def _renamed(tensors: dict[str, Stored], renames: Sequence[tuple[str, str]]) -> dict[str, Stored]:
+    patterns = [(re.compile(pattern), replacement) for pattern, replacement in renames]
+    originals: dict[str, str] = {}
+    for original in tensors:
+        name = original
+        for pattern, replacement in patterns:
+            name = pattern.sub(replacement, name)
+        if originals.setdefault(name, original) != original:
+            raise StartupError(
+                f"the checkpoint has both {originals[name]} and {original}, which name one tensor"
+            )
+    return {name: replace(tensors[original], name=name) for name, original in originals.items()}
+
 
 class TensorFiles(WeightFiles):
     """Reads and validates tensors from a checkpoint's safetensors files."""
 
     def __init__(
-        self, paths: list[Path], index: dict[str, Path] | None, scheme: Scheme | None
+        self,
+        paths: list[Path],
+        index: dict[str, Path] | None,
+        scheme: Scheme | None,
+        renames: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """If there is an index, it alone says which tensors exist and where."""
+        """If there is an index, it alone says which tensors exist and where.
+
+        `renames` is as in `Names`.
+        """
         self.paths = paths
         self.on_read: Callable[[int], None] = lambda _: None  # Called with each read's bytes.
         self._folder = paths[0].parent
@@ -67,6 +94,7 @@ class TensorFiles(WeightFiles):
         for name, path in (index or {}).items():
             if name not in self._stored:
                 raise StartupError(f"the index puts {name} in {path}, which does not hold it")
+        self._stored = _renamed(self._stored, renames)
         self._matrices = QuantizedMatrices(self._stored, scheme)
         self.quantized = self._matrices.summary()
         elements: Counter[str] = Counter()
@@ -104,6 +132,17 @@ class TensorFiles(WeightFiles):
             raise StartupError(f"{name} in {place} holds NaN or infinite values")
         return tensor
 
+    def indices(self, name: str, *shape: int, below: int) -> Tensor:
+        stored = self._find(name, shape)
+        if stored.kind not in ("I32", "I64"):
+            raise StartupError(f"{name} is {stored.type_name}, but must be int32 or int64")
+        self.on_read(stored.size)
+        tensor = stored.rows(0, shape[0])
+        for extreme in map(int, tensor.aminmax()):
+            if not 0 <= extreme < below:
+                raise StartupError(f"{name} holds {extreme}, but must be from 0 to {below - 1}")
+        return tensor
+
     def fingerprint(self) -> str:
         """A hash that tells a model from its fine-tunes, however either is split into files.
 
@@ -120,14 +159,17 @@ class TensorFiles(WeightFiles):
                 digest.update(stored.file.read(stored.start + offset, size))
         return digest.hexdigest()[:16]
 
-    def _read_plain(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+    def _find(self, name: str, shape: tuple[int, ...]) -> Stored:
         if not (stored := self._stored.get(name)):
             raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
         if stored.shape != shape:
             raise StartupError(
                 f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
             )
-        if stored.kind not in _DTYPES:
+        return stored
+
+    def _read_plain(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        if (stored := self._find(name, shape)).kind not in _DTYPES:
             raise StartupError(
                 f"{name} is {stored.type_name}; bfloat16, float16 and float32 are served"
             )

@@ -16,10 +16,12 @@ from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.rope import RopeTables
 from tailrace.engine.models.shard import scaled
 from tailrace.engine.models.sources import Coder, Cut, Linear, Tensors
-from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec
+from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec, Predictor
 from tailrace.engine.models.state import SharedWith
+from tailrace.engine.models.streams import StreamMerge
 from tailrace.engine.models.sublayer import Sublayer
 from tailrace.kernels.interface import Kernels, Norm
+from tailrace.kernels.streams import Connection
 from tailrace.kernels.weights import identical, take_columns
 
 
@@ -34,6 +36,14 @@ class _Outer(NamedTuple):
     prologue: list[Sublayer]
     final_norm: Norm
     head: object
+    connection: Connection | None
+
+
+class _Predictor(NamedTuple):
+    merge: MtpMerge | StreamMerge
+    layer: _Layer
+    final_norm: Norm
+    connection: Connection | None
 
 
 class WeightLoader:
@@ -98,19 +108,20 @@ class WeightLoader:
             outer.head,
             root.paths,
             root.parallel,
+            final_connection=outer.connection,
         )
 
     def load_predictor(self, model: Decoder) -> Decoder:
         """Loads the first multi-token-prediction layer, which shares the embedding and head.
 
         The layer's slot i takes token i + 1 and the model's hidden state at position i, after the
-        final norm, and scores token i + 2. transformers numbers that slot i + 1, which makes no
-        difference because RoPE depends only on relative positions.
+        final norm or as its streams, and scores token i + 2. transformers numbers that slot i + 1,
+        which makes no difference because RoPE depends only on relative positions.
         """
-        merge, layer, final_norm = self._predictor(len(self._spec.layers))
+        merge, layer, final_norm, connection = self._predictor(len(self._spec.layers))
         blocks, final_norm = _chained([layer], final_norm)
         changed = replace(model, spec=model.spec.predictor, prologue=[], blocks=blocks)
-        return replace(changed, final_norm=final_norm, merge=merge)
+        return replace(changed, final_norm=final_norm, merge=merge, final_connection=connection)
 
     def parts(self) -> dict[str, Callable[[], object]]:
         """Returns a function that loads each part: the tables, each layer and each MTP layer."""
@@ -128,6 +139,8 @@ class WeightLoader:
         if not (mtp and mtp.root):
             return at, at
         around = replace(at, at=f"{mtp.root}.")
+        if mtp.holds_layer:
+            return around, around
         return around, around.within(f"layers.{index - len(self._spec.layers)}")
 
     def _predicts(self, index: int) -> bool:
@@ -154,20 +167,39 @@ class WeightLoader:
         final_norm.weight.mul_(spec.logit_scale)
         embedding, head = self._tables(final_norm)
         prologue = [kind.load(root) for kind in spec.prologue]
-        return _Outer(embedding, positions, prologue, final_norm, head)
+        return _Outer(
+            embedding, positions, prologue, final_norm, head, self._final_connection(root)
+        )
 
-    def _predictor(self, index: int) -> tuple[MtpMerge, _Layer, Norm]:
-        mtp, hidden, (at, within) = self._spec.mtp, self._spec.hidden, self._predictor_places(index)
+    def _final_connection(self, at: Packer) -> Connection | None:
+        streams = self._spec.streams
+        return streams.load(at, streams.final) if streams else None
+
+    def _predictor(self, index: int) -> _Predictor:
+        mtp, (at, within) = self._spec.mtp, self._predictor_places(index)
         assert mtp
+        merge, layer = self._merge(at, mtp), self._layer(within, mtp.layer)
+        return _Predictor(merge, layer, self._norm(at, mtp.final_norm), self._final_connection(at))
+
+    def _merge(self, at: Packer, mtp: Predictor) -> MtpMerge | StreamMerge:
+        hidden, streams = self._spec.hidden, self._spec.streams
+        if streams and mtp.state_merge:
+            return StreamMerge(
+                streams,
+                at.unweighted_norm(hidden),
+                at.norm(mtp.state_norm, hidden).weight[None],
+                at.pack(at.linear(mtp.state_merge, hidden, hidden)),
+                self._norm(at, mtp.token_norm),
+                at.pack(at.linear(mtp.merge, hidden, hidden)),
+            )
         both = at.linear(mtp.merge, hidden, 2 * hidden).weight
         from_token, from_state = (take_columns(both, slice(i, i + hidden)) for i in (0, hidden))
-        merge = MtpMerge(
+        return MtpMerge(
             self._norm(at, mtp.state_norm),
             at.pack(Linear(from_state)),
             self._norm(at, mtp.token_norm),
             at.pack(Linear(from_token)),
         )
-        return merge, self._layer(within, mtp.layer), self._norm(at, mtp.final_norm)
 
     def _in_layer(self, index: int) -> Packer:
         names = self._spec.names
@@ -204,13 +236,14 @@ class WeightLoader:
         return _Layer(blocks, float(at.read(layer.scalar, 1)) if layer.scalar else 1.0)
 
     def _block(self, at: Packer, block: BlockSpec) -> Block:
-        kind = block.kind
+        kind, streams = block.kind, self._spec.streams
         return Block(
             f"layer {at.layer}'s {kind.title}",
             self._norm(at, block.norm),
             kind.load(at),
             at.norm(block.post_norm, self._spec.hidden) if block.post_norm else None,
             stateful=any(not isinstance(state, SharedWith) for state in kind.state(at.shard)),
+            connection=streams.load(at, block.connection) if streams and block.connection else None,
         )
 
     def _norm(self, at: Packer, name: str | None) -> Norm:

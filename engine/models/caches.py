@@ -3,10 +3,11 @@
 All keys and values live in one pool of equal blocks. If some layers have a window and others don't,
 the layers are divided among several block tables, each with one window and a block's worth of
 layers. A table with a window can then give its old blocks back to the pool. A snapshot of a row's
-recurrent state is stored in blocks of the same pool.
+state is stored in blocks of the same pool. Pooled entries share the first table's blocks.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,20 @@ from tailrace.engine.kv.paging import Paging
 from tailrace.engine.models.activations import Activations, total_width
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.engine.models.state import Held, KeysAndValues, PerRow, SharedWith, State, Vectors
+from tailrace.engine.models.state import (
+    Held,
+    KeysAndValues,
+    PerRow,
+    Pooled,
+    Recent,
+    SharedWith,
+    State,
+    Vectors,
+)
+from tailrace.kernels.compressed import Entries
 from tailrace.kernels.interface import BLOCK_SIZE, CacheShape, Kernels
 
-_ALIGNMENT = 256  # Of each layer's per-row state, in bytes.
+_ALIGNMENT = 256  # Of each layer's per-row state and pooled entries, in bytes.
 _LEAST_BLOCK = 1 << 16  # In bytes, for a model that has only per-row state.
 _COST_OF_A_TABLE = 0.02  # One more table is worth it if it saves this share of the memory.
 
@@ -78,23 +89,27 @@ class StateLayout:
         kernels: Kernels[Any, Any],
         slides: bool = True,
         drafted: bool = False,
+        handed: Recent | None = None,
     ) -> None:
-        """Unless it `slides`, there is one table and it keeps every block.
+        """Unless it `slides`, as a draft model's doesn't, it has one whole table and no snapshots.
 
         If `drafted`, a draft model shares the first table, which must then keep every block.
+        `handed` is what the model keeps for its MTP layer, after its layers' own state.
         """
-        self._spec, self._kernels = spec, kernels
-        self.states = _declared(spec, spec.shard)
+        self._spec, self._kernels, self._saved = spec, kernels, slides
+        self._handed: list[tuple[int, State]] = [(len(spec.layers), handed)] if handed else []
+        self.states = _declared(spec, spec.shard) + self._handed
         # By the whole model's sizes, so that every rank has the same tables.
         paged = [s for _, s in _declared(spec, Shard()) if isinstance(s, KeysAndValues)]
         self.vectors = [s.width for _, s in self.states if isinstance(s, Vectors)]
         self.tables = _divide(paged)
         windows = [paged[table[0]].window if table else None for table in self.tables]
-        if not slides or (windows[0] and (drafted or self.vectors)):
+        pooled = any(isinstance(state, Pooled) for _, state in self.states)
+        if not slides or (windows[0] and (drafted or self.vectors or pooled)):
             self.tables, windows = [list(range(len(paged)))], [None]
         self.page_bytes, self.state_bytes = self._sizes(spec.shard)
         each_rank = map(self._sizes, spec.shard.of_every_rank())
-        snapshot = max(-(-state // page) if state else 0 for page, state in each_rank)
+        snapshot = max(-(-state // page) if state and slides else 0 for page, state in each_rank)
         self.paging = Paging(tuple(windows), snapshot)
 
     @property
@@ -104,7 +119,7 @@ class StateLayout:
     @property
     def row_bytes(self) -> int:
         """A row's state is padded to whole blocks, so that a snapshot is a plain copy."""
-        return self.paging.snapshot * self.page_bytes
+        return self.paging.snapshot * self.page_bytes or self.state_bytes
 
     @property
     def held_width(self) -> int:
@@ -115,17 +130,31 @@ class StateLayout:
 
     def _sizes(self, shard: Shard) -> tuple[int, int]:
         """The bytes of a rank's block of keys and values, and of its state for one row."""
-        states = [state for _, state in _declared(self._spec, shard)]
+        states = [state for _, state in _declared(self._spec, shard) + self._handed]
         shapes = (self.shape_of(s) for s in states if isinstance(s, KeysAndValues))
         sizes = [self._kernels.cache_bytes(shape) for shape in shapes]
-        row = sum(_aligned(s) for s in states if isinstance(s, PerRow))
+        row = sum(self.room(s) for s in states if isinstance(s, PerRow | Recent))
+        pooled = sum(self.room(s) for s in states if isinstance(s, Pooled))
         page = max(sum(sizes[i] for i in table) for table in self.tables)
-        page = page or (_LEAST_BLOCK if row else 0)
-        return self._kernels.block_bytes(page) if page else 0, row
+        page = page or (_LEAST_BLOCK if row and self._saved and not pooled else 0)
+        return pooled + (self._kernels.block_bytes(page) if page else 0), row
 
+    def array_of(self, state: PerRow | Recent | Pooled) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and type of a state's part of one row or block."""
+        if isinstance(state, PerRow):
+            return (state.floats,), torch.float32
+        vectors = state.size if isinstance(state, Recent) else -(-BLOCK_SIZE // state.stride)
+        return (vectors, state.width), self._kernels.cache_type
 
-def _aligned(state: PerRow) -> int:
-    return max(1, -(-4 * state.floats // _ALIGNMENT)) * _ALIGNMENT
+    def room(self, state: PerRow | Recent | Pooled) -> int:
+        shape, dtype = self.array_of(state)
+        return max(1, -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT)) * _ALIGNMENT
+
+    def view(self, memory: Tensor, offset: int, state: PerRow | Recent | Pooled) -> Tensor:
+        """The state, `offset` bytes into each row or block of `memory`."""
+        shape, dtype = self.array_of(state)
+        own = memory[:, offset : offset + math.prod(shape) * dtype.itemsize]
+        return own.view(dtype).view(len(memory), *shape)
 
 
 class Caches:
@@ -140,12 +169,14 @@ class Caches:
         self.rows: Tensor | None = None  # [rows, bytes]
         if size:
             self.paged.append(kernels.allocate_blocks(blocks, size))
-        if snapshot:
+        if layout.row_bytes:
             self.rows = kernels.allocate_blocks(rows, layout.row_bytes)
         self._snapshot = torch.zeros(snapshot, dtype=torch.int32, device=kernels.device)
         self._items: list[Any] = []
         table_of = {index: t for t, table in enumerate(layout.tables) for index in table}
         numbers, offsets, row_offset = itertools.count(), [0] * len(layout.tables), 0
+        pooled_offset = size  # Entries fill a block from its end.
+        self.per_row: list[Tensor] = []  # Each layer's part of `rows`.
         by_layer: dict[int, PagedCache] = {}
         for layer, state in layout.states:
             match state:
@@ -160,11 +191,15 @@ class Caches:
                 case Vectors():
                     self.paged.append(kernels.allocate_slots(blocks, state.width))
                     self._items.append(self.paged[-1])
-                case PerRow():
+                case Pooled():
+                    pooled_offset -= layout.room(state)
+                    own = layout.view(self.paged[0], pooled_offset, state)
+                    self._items.append(Entries(own, state.stride))
+                case PerRow() | Recent():
                     assert self.rows is not None
-                    own = self.rows[:, row_offset : row_offset + _aligned(state)]
-                    self._items.append(own.view(torch.float32)[:, : state.floats])
-                    row_offset += _aligned(state)
+                    self.per_row.append(layout.view(self.rows, row_offset, state))
+                    self._items.append(self.per_row[-1])
+                    row_offset += layout.room(state)
                 case Held():
                     self._items.append(Activations.allocate(kernels, 0, state.buffers, held))
 

@@ -10,8 +10,10 @@ from tailrace.engine.models.activations import Activations
 from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.spec import ModelSpec
+from tailrace.engine.models.streams import StreamMerge
 from tailrace.engine.models.sublayer import Collective, Launch, Sublayer
 from tailrace.kernels.interface import Batch, Kernels, Norm
+from tailrace.kernels.streams import Connection
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,7 @@ class Block:
     sublayer: Sublayer
     post_norm: Norm | None
     stateful: bool  # It writes a cache.
+    connection: Connection | None = None  # In a model with streams.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,14 @@ class MtpMerge:
     from_state: object
     token_norm: Norm
     from_token: object
+
+    def run(self, k: Kernels[Any, Any], x: Activations) -> Tensor:
+        """Takes the previous tokens' states in `x.normed`. Returns what to add to the residual."""
+        k.norm(x.delta, x.normed, None, self.state_norm)
+        k.norm(x.normed, x.residual, None, self.token_norm)
+        k.linear(x.residual, x.delta, self.from_state)
+        k.linear(x.delta, x.normed, self.from_token)
+        return x.delta
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +60,8 @@ class Decoder:
     head: object
     paths: ActivationPaths  # A draft model shares the target model's.
     parallel: Parallelism | None = None
-    merge: MtpMerge | None = None
+    merge: MtpMerge | StreamMerge | None = None
+    final_connection: Connection | None = None
 
     def allocate_buffers(self, tokens: int) -> Activations:
         return Activations.allocate(self.kernels, self.spec.hidden, self.spec.buffers, tokens)
@@ -60,7 +72,7 @@ class Decoder:
         """Runs the layers over the batch and writes their caches.
 
         With `states`, the final hidden states are left in `buffers.normed`. With `merge`, the
-        previous tokens' states must be in `buffers.normed` at the start.
+        previous tokens' states must be where it expects them at the start.
 
         Attention launches and collectives are yielded for the caller to run. Everything else
         depends only on the token count, so it can be captured in pieces for any mix of requests.
@@ -75,15 +87,14 @@ class Decoder:
         delta = None
         if self.positions is not None:
             k.embed(delta := x.delta, self.positions, batch.positions)
-        if merge := self.merge:
-            k.norm(x.delta, x.normed, None, merge.state_norm)
-            k.norm(x.normed, x.residual, None, merge.token_norm)
-            k.linear(x.residual, x.delta, merge.from_state)
-            k.linear(delta := x.delta, x.normed, merge.from_token)
+        if self.merge:
+            delta = self.merge.run(k, x)
+        elif self.spec.streams:
+            self.spec.streams.start(k, x)
 
         last = None if states else next((b for b in reversed(self.blocks) if b.stateful), None)
         for block in self.blocks:
-            k.norm(x.normed, x.residual, delta, block.norm)
+            self._add_and_norm(x, delta, block.norm, block.connection)
             launches = block.sublayer.run(k, x, remaining_caches, batch)
             if block is last:
                 next(iter(launches), None)  # The last cache is written, and nothing reads the rest.
@@ -92,7 +103,15 @@ class Decoder:
             if block.post_norm:
                 k.norm(x.delta, x.delta, None, block.post_norm)
             delta = x.delta
-        k.norm(x.normed, x.residual, delta, self.final_norm)
+        self._add_and_norm(x, delta, self.final_norm, self.final_connection)
+
+    def _add_and_norm(
+        self, x: Activations, delta: Tensor | None, norm: Norm, connection: Connection | None
+    ) -> None:
+        if self.spec.streams and connection:
+            self.spec.streams.advance(self.kernels, x, delta, connection)
+            delta = None
+        self.kernels.norm(x.normed, x.residual, delta, norm)
 
     def score(self, logits: Tensor, batch: Batch, buffers: Activations) -> list[Collective]:
         """After `trunk`, writes the logits [N, vocab] of the batch's picks.

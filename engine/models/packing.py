@@ -85,6 +85,10 @@ class Packer:
     def vector(self, name: str, width: int) -> Tensor:
         return self.floats(self.read(name, width))
 
+    def indices(self, name: str, *shape: int, below: int) -> Tensor:
+        tensor = self.files.indices(self.at + name, *shape, below=below)
+        return tensor.to(self.kernels.device, torch.int32)
+
     def norm(self, name: str, width: int, order: Tensor | slice = ALL) -> Norm:
         """A norm in the family's style, with its weights in the given `order`."""
         style, weight = self.norms, self.vector(f"{name}.weight", width)[order]

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from tailrace.engine.errors import StartupError
 from tailrace.kernels.interface import ExpertShape
 from tailrace.kernels.trellis import CodedWeights
 from tailrace.kernels.weights import Weight
@@ -41,6 +42,10 @@ class Tensors(Protocol):
 
         A quantized one is decoded.
         """
+
+    def indices(self, name: str, *shape: int, below: int) -> Tensor:
+        """Reads a tensor of integers, each from 0 to `below` - 1."""
+        raise StartupError(f"{name} holds integers, which only safetensors checkpoints may have")
 
     def matrix(self, name: str, cut: Cut) -> Weight:
         """Reads [rows, columns] of a matrix. A source that has quantized ones keeps them so."""

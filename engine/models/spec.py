@@ -9,7 +9,9 @@ from tailrace.engine.models.layers.kind import Kind, Parameters, small_sizes
 from tailrace.engine.models.packing import NormStyle
 from tailrace.engine.models.rope import Rope
 from tailrace.engine.models.shard import Shard
-from tailrace.kernels.interface import CacheDtype, ExpertShape
+from tailrace.engine.models.state import Recent
+from tailrace.engine.models.streams import StreamMerge, Streams
+from tailrace.kernels.interface import CacheDtype, ExpertShape, Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,9 @@ class Names:
     positions: str | None = None
     transposed: bool = False  # Layer matrices are stored as [inputs, outputs].
     absent: tuple[str, ...] = ()  # Layers' tensors that belong to an option which is turned off.
+    # Regular expressions and their replacements. In order, they turn other spellings of a
+    # checkpoint's names into those that the family uses.
+    renames: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +40,7 @@ class BlockSpec:
     norm: str | None
     kind: Kind
     post_norm: str | None = None
+    connection: str | None = None  # Its hyper-connection, in a model with `streams`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +59,13 @@ class Predictor:
     # With a root, the modules are under it, and the layer is its `layers.0`. Without, they are all
     # in one more numbered layer after the model's last.
     root: str | None = None
+    holds_layer: bool = False  # The layer is directly under the root too.
     merge: str = "eh_proj"  # Its inputs are the token's embedding, then the hidden state.
+    state_merge: str | None = None  # With streams, it takes each one, and `merge` the embedding.
     token_norm: str = "enorm"
     state_norm: str = "hnorm"
     final_norm: str = "shared_head.norm"
+    window: int | None = None  # With streams, the layer attends only to so many tokens.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,12 +81,14 @@ class ModelSpec:
     tied_head: bool
     # These run once, on the embeddings in `residual`, and only fill buffers for the layers.
     prologue: tuple[Kind, ...] = ()
+    streams: Streams | None = None  # They take the place of a single residual.
     rope: Rope | None = None  # The one that sets the context, if the layers have several.
     embedding_scale: float = 1.0
     delta_scale: float = 1.0  # Scales what each block adds to the residual.
     logit_scale: float = 1.0
     logit_cap: float | None = None
     mtp: Predictor | None = None  # The checkpoint may hold it.
+    is_predictor: bool = False  # It is another model's MTP layer.
     transceiver: Literal["nixl"] | None = None  # The family's preferred way to transfer KV blocks.
     shard: Shard = field(default_factory=Shard)
     cache_dtype: CacheDtype = "auto"  # Like `shard`, it comes from the settings.
@@ -92,7 +103,13 @@ class ModelSpec:
     def predictor(self) -> Self:
         """The multi-token-prediction layer, as a model of its own."""
         assert self.mtp
-        return replace(self, layers=(self.mtp.layer,), prologue=())
+        return replace(self, layers=(self.mtp.layer,), prologue=(), is_predictor=True)
+
+    @property
+    def handed(self) -> Recent | None:
+        """For an MTP layer with a window, the states that the target model keeps for it by row."""
+        window = self.mtp.window if self.mtp and self.is_predictor else None
+        return Recent(self.streams.width, window) if self.streams and window else None
 
     @property
     def kinds(self) -> list[Kind]:
@@ -110,11 +127,22 @@ class ModelSpec:
 
     @property
     def buffers(self) -> Buffers:
-        return tuple(buffer for kind in self.kinds for buffer in kind.buffers(self.shard))
+        buffers = tuple(buffer for kind in self.kinds for buffer in kind.buffers(self.shard))
+        if streams := self.streams:
+            buffers += streams.buffers + (StreamMerge.buffers(streams) if self.is_predictor else ())
+        return buffers
+
+    @property
+    def sizes(self) -> list[dict[Size, int]]:
+        """Its parts' sizes that a back end may limit."""
+        streams: dict[Size, int] = {"hc_mult": self.streams.count if self.streams else 0}
+        return [streams, *(kind.sizes for kind in self.kinds)]
 
     @property
     def layer_parameters(self) -> Parameters:
-        return sum((kind.parameters(self.shard) for kind in self.kinds), Parameters())
+        blocks = sum(len(layer.blocks) for layer in self.layers)
+        connections = Parameters(other=self.streams.parameters(blocks) if self.streams else 0)
+        return sum((kind.parameters(self.shard) for kind in self.kinds), connections)
 
     @property
     def table_parameters(self) -> int:
@@ -136,7 +164,7 @@ class ModelSpec:
         """
         if not self.layers:
             yield "its size for `layers` is below 1"
-        yield from small_sizes(self)
+        yield from small_sizes(self, self.streams)
         if not self.embedding_scale > 0:
             yield "its embedding_multiplier is not above 0"
         for kind in self.kinds:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tailrace.engine.models.activations import Buffers
+from tailrace.engine.settings import MOST_DRAFTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,27 @@ class Vectors:
     """Paged: one 16-bit vector for each token."""
 
     width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """Paged: one 16-bit vector for every `stride` tokens, in the block of the last of them."""
+
+    width: int
+    stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Recent:
+    """For each running request, a ring with one 16-bit vector for each of its latest tokens."""
+
+    width: int
+    window: int
+
+    @property
+    def size(self) -> int:
+        """Rejected drafts overwrite only vectors that have left the window."""
+        return self.window + MOST_DRAFTS + 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,4 +64,4 @@ class Held:
     buffers: Buffers
 
 
-State = KeysAndValues | Vectors | PerRow | SharedWith | Held
+State = KeysAndValues | Vectors | Pooled | Recent | PerRow | SharedWith | Held

@@ -62,8 +62,8 @@ class Dispatcher:
     def __init__(self, group: Group, shape: ExpertShape) -> None:
         self._group, self._shape = group, shape
         self._owned = spans(shape.count, group.size)
-        # The most rows that one token can send to one rank.
-        self.fan_out = min(shape.active, len(self._owned[0]))
+        # The most rows that one token can send to one rank. A routing table may repeat an expert.
+        self.fan_out = shape.active
         group.position.local_experts = len(self._owned[group.rank])
 
     def reserve(self, tokens: int, like: Tensor) -> None:

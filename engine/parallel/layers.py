@@ -52,7 +52,8 @@ class RankParallelism:
 
     def warm_up(self, k: Kernels[Any, Any], x: Activations, split: bool) -> None:
         """Compiles the kernel variants that real routing may need and dummy steps would miss."""
-        for layer in self._dispatched[:1]:
+        kinds = {layer.own.router.rule.table is None: layer for layer in reversed(self._dispatched)}
+        for layer in kinds.values():
             layer.warm_up(k, x, split)
 
     def collective(self, layer: int | None, work: Callable[[], None]) -> Collective:
@@ -118,8 +119,9 @@ class Dispatched:
         def work() -> None:
             """Runs eagerly, routing and experts included, since the sizes depend on the routing."""
             if len(ours.normed):
-                # A copy, since a GPU's kernels are compiled for the alignment of their buffers.
-                self.own.route(k, ours, None if marks is None else marks.clone())
+                # Copies, since a GPU's kernels are compiled for the alignment of their buffers.
+                ids = batch.tokens[mine].clone()
+                self.own.route(k, ours, ids, None if marks is None else marks.clone())
             routed, (inputs, out) = ours.view(self.own.buffers), self.own.ends(ours)
             results = self.dispatcher.run(inputs, routed.choices, marks, partial(self._mix, k))
             total = out.float() if self.own.adds else torch.zeros_like(out, dtype=torch.float32)
@@ -141,9 +143,8 @@ class Dispatched:
             received = self.dispatcher.received_tokens(size, marked)
             self._mix(k, received)
             ours = x.first(size)
-            self.own.route(
-                k, ours, self.dispatcher.received_tokens(len(ours.delta), marked).in_prompt
-            )
+            received = self.dispatcher.received_tokens(len(ours.delta), marked)
+            self.own.route(k, ours, received.choices[:, 0], received.in_prompt)
             self.own.finish(k, ours)
 
     def _mix(self, k: Kernels[Any, Any], received: ReceivedTokens) -> None:

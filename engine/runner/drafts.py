@@ -9,6 +9,7 @@ from torch import Tensor
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.caches import Caches, StateLayout
 from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.streams import StreamMerge
 from tailrace.engine.models.sublayer import Collective
 from tailrace.engine.plan import DraftPlan, Drafts, Feed
 from tailrace.engine.runner.graphs import (
@@ -20,6 +21,7 @@ from tailrace.engine.runner.graphs import (
     launch_attentions,
     run,
 )
+from tailrace.engine.runner.handover import Handover, PagedStates, RecentStreams
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.sampling.params import Variant
 
@@ -35,15 +37,18 @@ class DraftRunner:
         inputs: Inputs,
         buckets: Buckets,
         graphs: dict[GraphKey, Captured],
+        ring: Tensor | None,
     ) -> None:
+        """`ring` is the target model's, if the draft model is an MTP layer with a window."""
         kernels, spec, device = model.kernels, model.spec, model.kernels.device
         layout = StateLayout(spec, kernels, slides=False)  # It uses the target's first table.
-        self.caches = Caches(layout, kernels, limits.blocks + 1, rows=0, held=0)
-        # For a multi-token-prediction layer: the target's final state of every cached token.
-        self.states: Tensor | None = None
-        if model.merge:
-            self.states = kernels.allocate_slots(limits.blocks + 1, spec.hidden)
-        self.memory = self.caches.paged + ([] if self.states is None else [self.states])
+        self.caches = Caches(layout, kernels, limits.blocks + 1, limits.rows + 1, held=0)
+        self.handover: Handover | None = None
+        if isinstance(model.merge, StreamMerge) and ring is not None:
+            self.handover = RecentStreams(ring, model.merge)
+        elif model.merge:
+            self.handover = PagedStates(kernels.allocate_slots(limits.blocks + 1, spec.hidden))
+        self.memory = self.caches.paged + (self.handover.paged if self.handover else [])
         self.busy_seconds = 0.0
         self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
@@ -122,10 +127,11 @@ class DraftRunner:
             batch = replace(batch, tokens=samples, state=self._later)
         kernels.prepare(batch)
         queries = self._inputs.entry_per_token(batch)
-        if self.states is not None:
-            source = (buffers.delta, queries.picks) if later else (self.states, batch.slots)
-            kernels.select(buffers.normed[: key.size], *source)
+        if self.handover:
+            self.handover.fetch(kernels, buffers.first(key.size), batch, later)
         yield from launch_attentions(model.trunk(batch, self.caches, buffers), queries)
         if key.sampling:
             yield from model.score(logits := self.logits[: key.size], batch, buffers)
             kernels.sample(samples, logits, self._vocab, batch, key.sampling == "greedy")
+            if self.handover:
+                self.handover.carry(kernels, buffers.first(key.size), batch)

@@ -39,7 +39,8 @@ class Runner:
         self.keeps_states = bool(draft and draft.merge)
         self._busy_seconds = 0.0
         table_width = -(-limits.context // BLOCK_SIZE)
-        layout = StateLayout(spec, kernels, drafted=draft is not None)
+        handed = draft.spec.handed if draft else None
+        layout = StateLayout(spec, kernels, drafted=draft is not None, handed=handed)
         self.paging, tables = layout.paging, len(layout.paging.windows)
         self.inputs = Inputs(
             kernels, limits.rows, limits.step_tokens, table_width, vocab, limits.drafts, tables
@@ -59,7 +60,9 @@ class Runner:
         self._buckets = Buckets(rows, mixed_tokens, verified, self.paths.split)
         self.drafts: DraftRunner | None = None
         if draft:
-            self.drafts = DraftRunner(draft, limits, vocab, self.inputs, self._buckets, self.graphs)
+            ring = self.caches.per_row[-1] if handed else None
+            shared = self.inputs, self._buckets, self.graphs, ring
+            self.drafts = DraftRunner(draft, limits, vocab, *shared)
         memory = self.caches.paged + (self.drafts.memory if self.drafts else [])
         self.pages = Pages(memory, limits.blocks + 1)
         self._kernels = kernels
@@ -69,6 +72,8 @@ class Runner:
         tokens = limits.step_tokens
         if model.parallel:
             tokens = model.parallel.reserve(tokens, limits.picks, self._activations.delta)
+        if handed and spec.streams:  # The MTP layer projects each stream as a token of its own.
+            tokens = max(tokens, limits.picks * spec.streams.count)
         kernels.reserve(tokens, limits.picks, max(each.vocab for each in specs), indexed)
 
     @property
@@ -216,9 +221,8 @@ class Runner:
             launch.run()
 
     def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> Iterator[Collective]:
-        if self.drafts and self.drafts.states is not None:
-            states = self._activations.normed[: len(batch.tokens)]
-            model.kernels.scatter(self.drafts.states, states, batch.slots)
+        if self.drafts and (handover := self.drafts.handover):
+            handover.keep(model.kernels, self._activations.first(len(batch.tokens)), batch)
         if picks := len(batch.picks):
             logits, samples = self.logits[:picks], self._samples[:picks]
             yield from model.score(logits, batch, self._activations)

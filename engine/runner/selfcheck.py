@@ -64,9 +64,8 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
 
 
 def _recurrent_state(runner: Runner) -> list[torch.Tensor]:
-    """The check's rows of each per-row state. No other kind of state is float32."""
-    tensors = (state for state in runner.caches if isinstance(state, torch.Tensor))
-    return [state[:_ROWS] for state in tensors if state.dtype == torch.float32]
+    """The check's rows of each per-row state."""
+    return [state[:_ROWS].flatten(1) for state in runner.caches.per_row]
 
 
 def _check_snapshots(runner: Runner, checked: CheckedKernels) -> None:

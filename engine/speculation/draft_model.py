@@ -5,6 +5,7 @@ wanted. So it takes no time otherwise, and a prefix hit reuses whatever it has a
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits
@@ -52,7 +53,7 @@ class ModelDrafter:
         wanted = [] if behind else [depths[sequence] for sequence in deepest]
         drafts = self._run(DraftPlan(step, backlog, [] if behind else feeds, wanted))
         for sequence, feed in zip(deepest, feeds, strict=True):
-            self._blocks.mark_drafted(sequence.table, feed.start + len(feed.tokens) * (not behind))
+            self._mark_drafted(sequence, feed.start + len(feed.tokens) * (not behind))
         found = dict(zip(deepest, drafts.tokens, strict=False))
         return Drafts([found.get(s, []) for s in depths], drafts.passes, drafts.caught_up)
 
@@ -67,11 +68,38 @@ class ModelDrafter:
 
     def _start(self, sequence: Sequence) -> int:
         """The first slot to compute. The last token is always computed, for its logits."""
-        return min(self._blocks.drafted(sequence.table), len(sequence.tokens) - self._lead - 1)
+        return min(self._drafted(sequence), len(sequence.tokens) - self._lead - 1)
+
+    def _drafted(self, sequence: Sequence) -> int:
+        return self._blocks.drafted(sequence.table)
+
+    def _mark_drafted(self, sequence: Sequence, slots: int) -> None:
+        self._blocks.mark_drafted(sequence.table, slots)
 
     def _feed(self, sequence: Sequence) -> Feed:
         start = self._start(sequence)
         return Feed(sequence.row, start, sequence.tokens[start + self._lead :])
+
+
+class WindowDrafter(ModelDrafter):
+    """Plans the passes of an MTP layer that attends only to a window, which it keeps by row.
+
+    That cache is neither shared nor transferred. Its keys depend only on the layer's inputs, so
+    catching up takes at most a window of tokens, however long the context.
+    """
+
+    def __init__(self, window: int, *given: Any) -> None:
+        super().__init__(*given)
+        self._window = window
+
+    def fill(self, sequence: Sequence) -> None:
+        """The decode worker gets the target's states with the snapshot, and catches up itself."""
+
+    def _drafted(self, sequence: Sequence) -> int:
+        return max(sequence.table.drafted, len(sequence.tokens) - self._lead - self._window)
+
+    def _mark_drafted(self, sequence: Sequence, slots: int) -> None:
+        sequence.table.drafted = slots
 
 
 def _take(feeds: list[Feed], room: int) -> list[Feed]:

@@ -6,7 +6,7 @@ from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.parallel.lockstep import Leader
 from tailrace.engine.runner.runner import Runner
-from tailrace.engine.speculation.draft_model import ModelDrafter
+from tailrace.engine.speculation.draft_model import ModelDrafter, WindowDrafter
 from tailrace.engine.speculation.drafter import Drafter
 from tailrace.engine.speculation.ngrams import NgramDrafter
 from tailrace.engine.speculation.speculator import Speculator
@@ -24,7 +24,8 @@ def speculator(
     if draft and runner.drafts:
         cost_ratio, lead = _pass_size(draft.spec) / _pass_size(model.spec), int(bool(draft.merge))
         run = leader.draft if leader and draft.parallel else runner.drafts.run
-        drafter = ModelDrafter(run, pool, limits, draft.spec.context, cost_ratio, lead)
+        given, handed = (run, pool, limits, draft.spec.context, cost_ratio, lead), draft.spec.handed
+        drafter = WindowDrafter(handed.window, *given) if handed else ModelDrafter(*given)
     return Speculator(drafter, pool, limits.picks)
 
 

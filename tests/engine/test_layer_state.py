@@ -13,6 +13,7 @@ from tests.support.engines import Driver, LateRunner, crowd, request, run_overla
 from tests.support.transfers import transferred
 
 RECURRENT = [("qwen3.5", "int8"), ("nemotron-h", "auto"), ("lfm2-moe", "int8")]
+RECURRENT += [("deepseek-v4", "auto")]
 WINDOWED = [("gemma4", "int8"), ("mistral", "auto")]
 
 

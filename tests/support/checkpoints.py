@@ -166,6 +166,16 @@ KINDS = {
         | {"attention_bias": True},
     ),
     "deepseek-v32": ("deepseek_v32", _INDEXED | _YARN),
+    "deepseek-v4": (
+        "deepseek_v4",
+        {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+        | {"num_key_value_heads": 1, "head_dim": 40, "qk_rope_head_dim": 10, "q_lora_rank": 28}
+        | {"o_groups": 2, "o_lora_rank": 22, "sliding_window": 40, "swiglu_limit": 1.5}
+        | {"index_n_heads": 20, "index_head_dim": 24, "index_topk": 17}
+        | {"intermediate_size": 36, "n_routed_experts": 12, "num_experts_per_tok": 3}
+        | {"rope_theta": 200.0, "compress_rope_theta": 900.0, "max_position_embeddings": 1024}
+        | {"rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64}},
+    ),
     "glm5": (
         "glm_moe_dsa",
         _INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
@@ -339,6 +349,8 @@ def randomize(model, seed=0):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
             buffer.copy_(torch.randn(buffer.shape, generator=random) * 0.15 + ("scalar" in name))
+        elif name.endswith("tid2eid"):  # Some tokens take one expert twice.
+            buffer.random_(model.config.n_routed_experts, generator=random)
     for module in model.modules():
         # Gemma 4 leaves it to the norms' weights to scale its scores.
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):

@@ -176,16 +176,16 @@ def caches_of(decoder, sequences):
     return Caches(layout, decoder.kernels, sequences.blocks, rows=2, held=0)
 
 
-def scorer(model, kernels, int8=False, path="a16"):
+def scorer(model, kernels, int8=False, path="a16", context=512):
     """A function from tokens to the logits at every position, computed in uneven chunks."""
     checkpoint = Checkpoint(str(model))
     spec = checkpoint.spec
     coded = checkpoint.package and checkpoint.package.coded, ActivationPaths(path)
     decoder = WeightLoader(
-        checkpoint.tensors(), spec, kernels, "int8" if int8 else "auto", 512, *coded
+        checkpoint.tensors(), spec, kernels, "int8" if int8 else "auto", context, *coded
     ).load()
     buffers = decoder.allocate_buffers(150)
-    kernels.reserve(150, 1, spec.vocab, 512)
+    kernels.reserve(150, 1, spec.vocab, context)
 
     def score(tokens):
         sequences = Sequences(kernels, 1, len(tokens))

@@ -65,7 +65,8 @@ _VARIANTS = {
         | {"rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
     ),
 }
-RECORDABLE = [*(kind for kind in KINDS if kind != "gpt2-layer-scaled"), *_VARIANTS]
+_UNRECORDABLE = "gpt2-layer-scaled", "deepseek-v4"
+RECORDABLE = [*(kind for kind in KINDS if kind not in _UNRECORDABLE), *_VARIANTS]
 # Sizes that are whole blocks of 32 weights.
 WIDE = {
     "llama": {},

@@ -44,10 +44,16 @@ class Choices:
     def __init__(self, kernels):
         self._made = {}  # For each router and indexer, in order: each token's choices.
         mix, mix_coded, index = kernels.mix, kernels.mix_coded, kernels.index
+        route, index_entries, self._by_table = kernels.route, kernels.index_entries, False
+
+        def routed(choices, weights, logits, rule, ids=None):
+            route(choices, weights, logits, rule, ids)
+            self._by_table = rule.table is not None  # Then there is nothing to choose.
 
         def mixed(out, x, experts, choices, weights, add):
             mix(out, x, experts, choices, weights, add)
-            self._made.setdefault(id(experts), []).extend(choices.tolist())
+            if not self._by_table:
+                self._made.setdefault(id(experts), []).extend(choices.tolist())
 
         def coded(out, x, experts, call):
             mix_coded(out, x, experts, call)
@@ -59,7 +65,13 @@ class Choices:
             rows = zip(out.tolist(), batch.positions.tolist(), strict=True)
             self._made.setdefault(id(keys), []).extend(row[: at + 1] for row, at in rows)
 
+        def indexed_entries(out, queries, gains, keys, batch):
+            index_entries(out, queries, gains, keys, batch)
+            rows = zip(out.tolist(), ((batch.positions + 1) // keys.stride).tolist(), strict=True)
+            self._made.setdefault(id(keys), []).extend(row[:count] for row, count in rows)
+
         kernels.mix, kernels.mix_coded, kernels.index = mixed, coded, indexed
+        kernels.route, kernels.index_entries = routed, indexed_entries
 
     @contextlib.contextmanager
     def favoured(self, near=NEAR):
@@ -91,8 +103,9 @@ class _Favouring(TorchFunctionMode):
             row[chosen] = 1
         offered = scores.masked_fill(scores.isinf(), torch.nan)
         spread = (offered - offered.nanmean(-1, True)).square().nanmean(-1, True).sqrt()
+        spread = spread.nan_to_num()  # A token may have no candidates yet.
         best = function(scores + self._near * spread * ours, *args[1:], **kwargs).indices
-        return scores.gather(-1, best), best
+        return torch.return_types.topk((scores.gather(-1, best), best))
 
 
 def divergences(expected, ours):

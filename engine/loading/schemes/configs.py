@@ -27,6 +27,7 @@ _MODELOPT_FILE, _GPTQ_FILE, _AWQ_FILE = QUANTIZATION_FILES = [
 """Some checkpoints state their quantization only in one of these."""
 
 _INTEGER_BITS = 2, 3, 4, 5, 6, 8
+_MXFP4_BYTES = 1 / 2 + 1 / MX_BLOCK.columns
 _FP8_BLOCKS = Block(128, 128), PER_CHANNEL, PER_TENSOR
 # Each of these changes what a layer computes, and we don't apply it.
 _NOT_APPLIED = (
@@ -65,7 +66,8 @@ def read_scheme(config: _Fields, beside: Mapping[str, _Fields], model: str) -> S
     """`config` has config.json's fields, and `beside` the content of any `QUANTIZATION_FILES`."""
     try:
         stated = _stated(config, beside)
-        scheme = _by_method(stated) if stated else None
+        outer = {"expert_dtype": config.get("expert_dtype")}  # DeepSeek-V4 states it there.
+        scheme = _by_method({**outer, **stated}) if stated else None
         # ModelOpt may leave in config.json the quantization of the checkpoint that it began with.
         if _MODELOPT_FILE in beside and (own := _modelopt(beside[_MODELOPT_FILE])):
             return own
@@ -113,7 +115,8 @@ def _fp8(fields: _Fields) -> Scheme:
     micro = blocks == (MX_BLOCK,) or fields["quant_method"] == "mxfp8"
     formats = [_Format("mxfp8" if micro else "fp8", 8)]
     if fields.get("expert_dtype") == "fp4":
-        formats.append(_Format("mxfp4", 4))
+        name = _at_best([*formats, _Format("mxfp4", 4)]).name
+        return Scheme(QuantizedAs(name, 1, _MXFP4_BYTES), blocks)
     return Scheme(_at_best(formats), blocks)
 
 

@@ -103,17 +103,22 @@ class QuantizedMatrices:
         """From the tensors' sizes, leaving out any towers for images and audio."""
         if not (self._scheme and self._codes):
             return None
-        weights = size = 0.0
+        weights, size, at_best = 0.0, 0.0, self._scheme.at_best
+        apart = at_best.bytes_per_routed_weight is not None
+        routed_weights = routed_size = 0.0
         for name, stored in self._tensors.items():
             if name not in self.parts and len(stored.shape) > 1 and not _TOWER.search(name):
                 weights, size = weights + stored.count, size + stored.size
         for name, stored in self._codes.items():
             if not _TOWER.search(name):
                 count = self._count(name, self._scheme)
-                weights += count
-                size += stored.size + self._factor_bytes(name, count, self._scheme)
-        at_best = self._scheme.at_best
-        return QuantizedAs(at_best.name, size / weights) if weights else at_best
+                own = stored.size + self._factor_bytes(name, count, self._scheme)
+                if apart and ".experts." in name:
+                    routed_weights, routed_size = routed_weights + count, routed_size + own
+                else:
+                    weights, size = weights + count, size + own
+        routed = routed_size / routed_weights if routed_weights else None
+        return QuantizedAs(at_best.name, size / weights, routed) if weights else at_best
 
     def _beside(self, name: str) -> list[str]:
         """All the tensors of a matrix's module, or those that start with fused experts' name."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from tailrace.engine.models.families import (
     deepseek,
+    deepseek_v4,
     gemma,
     gpt2,
     gpt_oss,
@@ -24,6 +25,7 @@ from tailrace.engine.models.spec import ModelSpec
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "deepseek_v3": deepseek.deepseek_v3,
     "deepseek_v32": partial(deepseek.indexed, interleaved=False),
+    "deepseek_v4": deepseek_v4.deepseek_v4,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
@@ -60,6 +62,9 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "smollm3": llama.smollm3,
 }
 """By the `model_type` of config.json."""
+
+FIELD_CHECKS = {"deepseek_v4": deepseek_v4.check_fields}
+"""Each raises ValueError for fields of a config.json, before transformers reads them."""
 
 ALIASES = {"kimi_k2": "deepseek_v3"}
 """Published types that transformers reads as another."""

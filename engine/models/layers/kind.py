@@ -20,13 +20,16 @@ class Parameters:
 
     coded: int = 0  # Those that a package would trellis-code.
     other: int = 0
+    routed: int = 0  # Those of the coded ones that are in routed experts.
 
     @property
     def total(self) -> int:
         return self.coded + self.other
 
     def __add__(self, more: "Parameters") -> "Parameters":
-        return Parameters(self.coded + more.coded, self.other + more.other)
+        return Parameters(
+            self.coded + more.coded, self.other + more.other, self.routed + more.routed
+        )
 
 
 class Kind(ABC):

@@ -79,12 +79,13 @@ class Mixture(Kind):
         shape = self.shape
         channels = len(shard.experts(shape.count)) * len(shard.expert_channels(shape.intermediate))
         outputs = shape.count + bool(self.shared_gate) + 2 * shape.hidden * bool(self.latent)
-        own = Parameters((2 + shape.gated) * shape.hidden * channels, outputs * self.hidden)
+        routed = (2 + shape.gated) * shape.hidden * channels
+        own = Parameters(routed, outputs * self.hidden, routed)
         return own + (self.shared.parameters(shard) if self.shared else Parameters())
 
     def load(self, at: Packer) -> Sublayer:
         shape, hidden = self.shape, self.hidden
-        router = self.router.load(at, shape.count, hidden)
+        router = self.router.load(at, shape, hidden)
         own = at.shard.experts(shape.count), at.shard.expert_channels(shape.intermediate)
         reader = ExpertReader(at, self.names, shape, *own)
         source = MlpSource(f"{at.at}mlp.experts", shape, shape.gated, False, reader.matrices, *own)
@@ -129,7 +130,7 @@ class Experts:
 
     def run(self, k: Kernels[Any, Any], x: Activations, caches: object, batch: Batch) -> tuple[()]:
         b, (inputs, out) = x.view(self.buffers), self.ends(x)
-        self.route(k, x, batch.in_prompt)
+        self.route(k, x, batch.tokens, batch.in_prompt)
         self.mix(k, out, inputs, b.choices, b.weights, self.adds, batch.in_prompt)
         self.finish(k, x)
         return ()
@@ -145,9 +146,11 @@ class Experts:
         """Whether the routed experts' buffer already holds the shared expert's output."""
         return self.shared is not None and not self.latent
 
-    def route(self, k: Kernels[Any, Any], x: Activations, in_prompt: Tensor | None) -> None:
+    def route(
+        self, k: Kernels[Any, Any], x: Activations, ids: Tensor, in_prompt: Tensor | None
+    ) -> None:
         """Does all that precedes the routed experts, and runs the shared expert."""
-        self.router.run(k, b := x.view(self.buffers), x.normed)
+        self.router.run(k, b := x.view(self.buffers), x.normed, ids)
         if isinstance(self.shared, PlainMlp):
             self.shared.run(k, x, None, None)
         elif self.shared:

@@ -11,7 +11,7 @@ from tailrace.engine.models.packing import Packer
 from tailrace.engine.models.shard import Shard, scaled
 from tailrace.engine.models.sources import Linear, MlpSource
 from tailrace.engine.models.sublayer import Sublayer
-from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, ExpertShape, Kernels
+from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Batch, Clamp, ExpertShape, Kernels
 
 
 def uncodable(activation: Activation) -> str | None:
@@ -32,6 +32,7 @@ class Mlp(Kind):
     reduce: str = "down_proj"
     gated: bool = True
     bias: bool = False
+    clamp: Clamp | None = None  # Takes the activation's place.
     # A package codes it. An MoE model's dense layers stay uncoded: they are few, and every token
     # passes through them.
     codable: bool = True
@@ -39,7 +40,7 @@ class Mlp(Kind):
 
     @property
     def uncodable(self) -> str | None:
-        return uncodable(self.activation)
+        return "clamped MLPs" if self.clamp else uncodable(self.activation)
 
     def channels(self, shard: Shard) -> range:
         if self.among_experts:
@@ -72,7 +73,8 @@ class Mlp(Kind):
             name = at.at.removesuffix(".")
             return at.coded(MlpSource(name, shape, self.gated, self.bias, read, range(1), own))
         ((expand, reduce),) = read()
-        return PlainMlp(self.buffers(at.shard), at.pack(expand), self.activation, at.pack(reduce))
+        buffers = self.buffers(at.shard)
+        return PlainMlp(buffers, at.pack(expand), self.activation, self.clamp, at.pack(reduce))
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,7 @@ class PlainMlp:
     buffers: Buffers
     expand: object
     activation: Activation
+    clamp: Clamp | None
     reduce: object
 
     def run(
@@ -89,6 +92,6 @@ class PlainMlp:
     ) -> tuple[()]:
         b = x.view(self.buffers)
         k.linear(b.expanded, x.normed, self.expand)
-        k.activate(b.activated, b.expanded, self.activation)
+        k.activate(b.activated, b.expanded, self.activation, self.clamp)
         k.linear(x.delta, b.activated, self.reduce)
         return ()

@@ -10,6 +10,7 @@ from torch import Tensor
 from tailrace.engine.models.activations import Buffers, named
 from tailrace.engine.models.layers.kind import small_sizes
 from tailrace.engine.models.packing import Packer
+from tailrace.engine.models.sources import Cut, Linear
 from tailrace.kernels.interface import ExpertShape, Kernels, Norm, Routing
 
 
@@ -17,13 +18,15 @@ from tailrace.kernels.interface import ExpertShape, Kernels, Norm, Routing
 class Router:
     """A routing rule and its tensors. Where there are several names, a checkpoint has one."""
 
-    rule: Routing = field(default_factory=Routing)  # Loading fills in its `bias` and `gains`.
+    rule: Routing = field(default_factory=Routing)  # Loading fills in its tensors.
     names: tuple[str, ...] = ("mlp.gate",)
     biased: bool = False  # The matrix has a bias.
     choice_bias: tuple[str, ...] = ()
     gains: str | None = None
     # The weight of an RMS norm that comes first, and whose output is divided by sqrt(hidden).
     norm: str | None = None
+    table: str | None = None  # It lists the experts of each of `vocab` token ids.
+    vocab: int = 0
 
     def faults(self, shape: ExpertShape) -> Iterator[str]:
         yield from small_sizes(self.rule)
@@ -38,14 +41,21 @@ class Router:
         buffers += named(torch.int32, choices=shape.active)
         return buffers + (named(router_input=hidden) if self.norm else ())
 
-    def load(self, at: Packer, count: int, hidden: int) -> "LoadedRouter":
-        matrix = at.linear(at.among(self.names, ".weight"), count, hidden, self.biased)
+    def load(self, at: Packer, shape: ExpertShape, hidden: int) -> "LoadedRouter":
+        name, count = at.among(self.names, ".weight"), shape.count
+        if f"{name}.bias" in self.choice_bias:  # Despite its name, it is not the matrix's.
+            matrix = Linear(at.matrix(f"{name}.weight", Cut(count, hidden)))
+        else:
+            matrix = at.linear(name, count, hidden, self.biased)
+        table = (
+            at.indices(self.table, self.vocab, shape.active, below=count) if self.table else None
+        )
         bias = at.vector(at.among(self.choice_bias), count) if self.choice_bias else None
         gains = at.vector(self.gains, count) if self.gains else None
         norm = None
         if self.norm:
             norm = Norm(at.vector(self.norm, hidden) * hidden**-0.5, at.norms.eps)
-        rule = replace(self.rule, bias=bias, gains=gains)
+        rule = replace(self.rule, bias=bias, gains=gains, table=table)
         return LoadedRouter(norm, at.pack(matrix, exact=True), rule)
 
 
@@ -57,8 +67,8 @@ class LoadedRouter:
     matrix: object
     rule: Routing
 
-    def run(self, k: Kernels[Any, Any], b: Any, x: Tensor) -> None:
+    def run(self, k: Kernels[Any, Any], b: Any, x: Tensor, ids: Tensor) -> None:
         if self.norm:
             k.norm(b.router_input, x, None, self.norm)
         k.linear(b.routed, b.router_input if self.norm else x, self.matrix)
-        k.route(b.choices, b.weights, b.routed, self.rule)
+        k.route(b.choices, b.weights, b.routed, self.rule, None if self.rule.table is None else ids)

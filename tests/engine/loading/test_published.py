@@ -194,7 +194,6 @@ def test_fp8_without_its_config_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "config", "words"),
     [
-        ("deepseek-v3", {"model_type": "deepseek_v4"}, "DeepSeek-V4, which is not supported"),
         ("deepseek-v3", {"model_type": "deepseek_v2"}, "architecture 'deepseek_v2'"),
         ("deepseek-v3", {"quantization_config": FP8 | {"weight_block_size": [0, 8]}}, "[0, 8]"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func 'sigmoid', not 'softmax'"),

@@ -22,21 +22,22 @@ TOKENS = random.Random(0).choices(range(VOCAB), k=200)
 ONE_OF_EACH = [kind for kind in KINDS if not kind.startswith(("rope-", "llama-", "gpt2-"))]
 
 
-def assert_matches_transformers(folder, kernels, oracle_folder=None):
+def assert_matches_transformers(folder, kernels, oracle_folder=None, tokens=TOKENS):
     oracle = load_oracle(oracle_folder or folder)
     choices = Choices(kernels)
-    ours = scorer(folder, kernels)(TOKENS)
+    ours = scorer(folder, kernels, context=max(512, len(tokens)))(tokens)
     with choices.favoured():
-        exact = oracle(torch.tensor([TOKENS])).logits[0]
+        exact = oracle(torch.tensor([tokens])).logits[0]
     with choices.favoured():
-        rounded = oracle(torch.tensor([TOKENS]), cache=HalfPrecisionCache(oracle.config)).logits[0]
+        rounded = oracle(torch.tensor([tokens]), cache=HalfPrecisionCache(oracle.config)).logits[0]
     assert divergences(exact, ours).mean() < 1e-5
     # Logits spread by about 1.3. With the same cache, only keys on a rounding boundary differ.
     torch.testing.assert_close(ours, rounded, atol=0.004, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("set_name", "kind"), matrix(KINDS, ["llama", "gpt2", "glm5", "qwen3.5", "nemotron-h"])
+    ("set_name", "kind"),
+    matrix(KINDS, ["llama", "gpt2", "glm5", "qwen3.5", "nemotron-h", "deepseek-v4"]),
 )
 def test_logits_match_transformers(tiny, set_name, kind):
     assert_matches_transformers(tiny(kind), CpuKernels(set_name, 3))

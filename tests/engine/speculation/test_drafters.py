@@ -94,7 +94,7 @@ def test_mtp_drafts_are_those_of_transformers(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        ("llama", {"speculate": "mtp"}, "a llama model has no multi-token-prediction layer"),
+        ("llama", {"speculate": "mtp"}, "this llama model has no multi-token-prediction layer"),
         ("glm4-moe", {"speculate": "mtp"}, "the checkpoint in .* has no multi-token-prediction"),
         (
             "llama",
