@@ -30,7 +30,7 @@ _MOST_SPLITS = 32
 _PARTIAL_FLOATS = 32 * (512 + 4)  # The largest partial result of one latent attention program.
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not NaN.
-_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2.
+LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2.
 
 
 class _Tile(NamedTuple):
@@ -159,7 +159,7 @@ def attend_kernel(
     top = tl.full((TILE_Q,), NO_SCORE, tl.float32)
     weight_sum = tl.zeros((TILE_Q,), tl.float32)
     if sinks is not None:  # A sink is the first split's first key, with a value of zero.
-        top = tl.maximum(tl.load(sinks + head, split == 0, NO_SCORE) * _LOG2_E, top)
+        top = tl.maximum(tl.load(sinks + head, split == 0, NO_SCORE) * LOG2_E, top)
         weight_sum += (split == 0).to(tl.float32)
     total = tl.zeros((TILE_Q, TILE_D), tl.float32)
     for span in range(first, tl.minimum(first + share, last)):
@@ -182,7 +182,7 @@ def attend_kernel(
             # range of the values themselves.
             gains = tl.load(own + KV_HEADS * BLOCK_SIZE, needed, 0.0) * largest_code(FP8)
         if SOFT_CAP is not None:
-            scores = tanh(scores) * (SOFT_CAP * _LOG2_E)
+            scores = tanh(scores) * (SOFT_CAP * LOG2_E)
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
@@ -276,7 +276,7 @@ def attend(
         (programs, kv_heads, splits),
         *(out, scratch if decode else None, qkv, qkv.stride(0), *operands(cache), table),
         *(batch.rows, batch.starts, batch.positions, entries, table.stride(0), heads.sinks),
-        heads.scale / heads.soft_cap if heads.soft_cap else heads.scale * _LOG2_E.value,
+        heads.scale / heads.soft_cap if heads.soft_cap else heads.scale * LOG2_E.value,
         HEADS=heads.count,
         KV_HEADS=kv_heads,
         DIM=dim,

@@ -1,6 +1,6 @@
 """Implements the kernel interface with Triton kernels on one GPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,9 +8,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from tailrace.kernels.compressed import Compressor, Entries
 from tailrace.kernels.gpu import (
     attention,
     coded,
+    compressed,
+    compressor,
+    connections,
     convolution,
     elementwise,
     indexer,
@@ -19,6 +23,7 @@ from tailrace.kernels.gpu import (
     logprobs,
     matrix,
     quantized,
+    recent,
     recurrence,
     routing,
     rowwise,
@@ -38,6 +43,7 @@ from tailrace.kernels.interface import (
     Batch,
     CacheShape,
     CaptureError,
+    Clamp,
     CodedCall,
     ExpertShape,
     Gate,
@@ -52,6 +58,7 @@ from tailrace.kernels.interface import (
 from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.scaled_cache import ScaledCache
+from tailrace.kernels.streams import Connection
 from tailrace.kernels.trellis import CodedWeights
 from tailrace.kernels.weights import Mixed, Weight
 
@@ -73,9 +80,11 @@ class GpuKernels:
             "kv_lora_rank": latent.MAX_RANK,
             "convolution taps": convolution.MAX_TAPS,
             "recurrent key or state size": recurrence.MAX_KEY_DIM,
+            "head_dim of compressed attention": compressed.MAX_HEAD_DIM,
+            "hc_mult": connections.MAX_STREAMS,
         }
         self._like = torch.empty(0, dtype=dtype, device=device.place)
-        self._cache_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
+        self.cache_type = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
         self._queue = device
         self._deterministic = deterministic
         self._launch = Launcher(device)
@@ -89,6 +98,7 @@ class GpuKernels:
         self._gathered: set[int] = set()  # Each quantized matrix's scratch for one token.
         self._packed_scratch: quantized.PackedScratch | None = None
         self._index_scores: Tensor | None = None
+        self._stream_sums: Tensor | None = None
         # A graph knows only the addresses of its scratch, which a later `reserve` must not free.
         self._held: WeakKeyDictionary[Graph, object] = WeakKeyDictionary()
 
@@ -118,7 +128,13 @@ class GpuKernels:
             return matrix.quantize(weight, bias, damping, like)
         return Matrix(len(weight), weight.shape[1], weight.to(like).contiguous(), bias)
 
-    def pack_heads(self, weight: Tensor, *, int8: bool) -> Matrix:
+    def pack_heads(self, weight: Tensor | Sequence[Quantized], *, int8: bool) -> Matrix | Packed:
+        if not isinstance(weight, Tensor):
+            packed = Packed.empty(len(weight), weight[0], self.device)
+            for head, own in enumerate(weight):
+                packed.fill(head, own)
+            self._gathered.add(packed.parts * packed.gathered)
+            return packed
         stacked = self._pack(weight.flatten(0, 1), None, int8, None)
         assert isinstance(stacked, Matrix)
         return replace(stacked, parts=len(weight))
@@ -145,7 +161,7 @@ class GpuKernels:
     def cache_bytes(self, shape: CacheShape) -> int:
         if shape.dtype != "auto":
             return ScaledCache.bytes_in_block(shape)
-        return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
+        return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self.cache_type.itemsize
 
     def block_bytes(self, contents: int) -> int:
         return tiles(contents, _CACHE_LINE) * _CACHE_LINE
@@ -158,19 +174,20 @@ class GpuKernels:
             raise ValueError(f"head size {shape.head_dim} is above {attention.MAX_HEAD_DIM}")
         if shape.dtype != "auto":
             return ScaledCache.within(memory, offset, shape)
-        own = memory[:, offset : offset + self.cache_bytes(shape)].view(self._cache_dtype)
+        own = memory[:, offset : offset + self.cache_bytes(shape)].view(self.cache_type)
         return own.view(len(memory), BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
     def copy_blocks(self, memory: Tensor, blocks: Tensor, flat: Tensor, to_blocks: bool) -> None:
         copy_blocks(self._launch, memory, blocks, flat, to_blocks)
 
     def allocate_slots(self, blocks: int, width: int) -> Tensor:
-        return torch.zeros(blocks * BLOCK_SIZE, width, dtype=self._cache_dtype, device=self.device)
+        return torch.zeros(blocks * BLOCK_SIZE, width, dtype=self.cache_type, device=self.device)
 
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         # The old scratch is freed first, since there may be no room for both.
         self._sampler_scratch = self._expert_scratch = self._index_scores = self._partials = None
-        self._coded_scratch = self._packed_scratch = None
+        self._coded_scratch = self._packed_scratch = self._stream_sums = None
+        self._stream_sums = connections.allocate_sums(tokens, self.device)
         self._sampler_scratch = Scratch.allocate(picks, vocab, self.device)
         if self._expert_shapes:
             self._expert_scratch = ExpertScratch.allocate(tokens, self._expert_shapes, self._like)
@@ -240,7 +257,7 @@ class GpuKernels:
             raise CaptureError("the kernels must be warmed up and frozen before a capture")
         graph = self._queue.capture(region)
         scratch = self._sampler_scratch, self._expert_scratch, self._index_scores, self._partials
-        self._held[graph] = *scratch, self._coded_scratch, self._packed_scratch
+        self._held[graph] = *scratch, self._coded_scratch, self._packed_scratch, self._stream_sums
         return graph
 
     def prepare(self, batch: Batch) -> None:
@@ -266,11 +283,18 @@ class GpuKernels:
             else:
                 quantized.linear(launch, out[:, outputs], x, piece, scratch, self._deterministic)
 
-    def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix) -> None:
-        linear.linear(self._launch, out, x, matrices, self._deterministic)
+    def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix | Packed) -> None:
+        self.linear(out, x, matrices)
 
-    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
-        routing.route(self._launch, choices, weights, logits, rule)
+    def route(
+        self,
+        choices: Tensor,
+        weights: Tensor,
+        logits: Tensor,
+        rule: Routing,
+        ids: Tensor | None = None,
+    ) -> None:
+        routing.route(self._launch, choices, weights, logits, rule, ids)
 
     def mix(
         self, out: Tensor, x: Tensor, experts: Experts, choices: Tensor, weights: Tensor, add: bool
@@ -298,6 +322,12 @@ class GpuKernels:
     def index(
         self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
     ) -> None:
+        by_block = Entries(keys.view(-1, BLOCK_SIZE, keys.shape[1]), 1)
+        self.index_entries(out, queries, gains, by_block, batch)
+
+    def index_entries(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Entries, batch: Batch
+    ) -> None:
         scores, context = self._index_scores, batch.state.block_table.shape[1] * BLOCK_SIZE
         if scores is None or len(scores) < context:
             raise CaptureError(f"no scratch was reserved to index {context} positions")
@@ -315,6 +345,52 @@ class GpuKernels:
     ) -> None:
         latent.attend(self._launch, out, plain, rotary, cache, scale, chosen, batch, self._partials)
 
+    def rotate_tail(
+        self, x: Tensor, dim: int, rope: Tensor, positions: Tensor, inverse: bool
+    ) -> None:
+        recent.rotate_tail(self._launch, x, dim, rope, positions, inverse)
+
+    def store_recent(self, ring: Tensor, x: Tensor, batch: Batch) -> None:
+        recent.store(self._launch, ring, x, batch)
+
+    def load_recent(self, out: Tensor, ring: Tensor, batch: Batch) -> None:
+        recent.load(self._launch, out, ring, batch)
+
+    def compress(
+        self,
+        cache: Entries | None,
+        x: Tensor,
+        state: Tensor,
+        rule: Compressor,
+        batch: Batch,
+        keep: bool,
+    ) -> None:
+        compressor.compress(self._launch, cache, x, state, rule, batch, keep)
+
+    def attend_compressed(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        ring: Tensor,
+        cache: Entries | None,
+        chosen: Tensor | None,
+        heads: Heads,
+        batch: Batch,
+    ) -> None:
+        inputs = queries, keys, ring, cache, chosen
+        compressed.attend(self._launch, out, *inputs, heads, batch, self._partials)
+
+    def read_streams(
+        self, out: Tensor, gates: Tensor | None, streams: Tensor, rule: Connection
+    ) -> None:
+        if self._stream_sums is None:
+            raise CaptureError("no scratch was reserved for hyper-connections")
+        connections.read(self._launch, out, gates, streams, rule, self._stream_sums)
+
+    def write_streams(self, streams: Tensor, delta: Tensor, gates: Tensor) -> None:
+        connections.write(self._launch, streams, delta, gates)
+
     def store_kv(
         self, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
     ) -> None:
@@ -325,8 +401,10 @@ class GpuKernels:
     ) -> None:
         attention.attend(self._launch, out, qkv, cache, heads, batch, self._partials)
 
-    def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
-        elementwise.activate(self._launch, out, x, kind)
+    def activate(
+        self, out: Tensor, x: Tensor, kind: Activation, clamp: Clamp | None = None
+    ) -> None:
+        elementwise.activate(self._launch, out, x, kind, clamp)
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:
         elementwise.gate(self._launch, out, x, gates, kind)

@@ -22,7 +22,7 @@ _TILE_BYTES = 8192
 
 
 @triton.jit
-def _finite(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+def finite(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     """A masked value is still multiplied by a weight of zero, so cached values must be finite."""
     return tl.where(x > -LARGEST, tl.minimum(x, LARGEST), -LARGEST)
 
@@ -97,7 +97,7 @@ def store_kv_kernel(
         blocks = block_table + tl.load(rows + token).to(tl.int64) * table_width
         block = tl.load(blocks + position // BLOCK_SIZE).to(tl.int64) * block_stride
         target = cache + block + (position % BLOCK_SIZE * 2 * KV_HEADS + head - HEADS) * DIM + i
-        a, b = _finite(a, LARGEST), _finite(b, LARGEST)
+        a, b = finite(a, LARGEST), finite(b, LARGEST)
         if scales is not None:
             unit = scale_of(tl.maximum(tl.abs(a), tl.abs(b)), FP8)
             own = scales + block // 4 + (head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
@@ -180,7 +180,7 @@ def scatter_kernel(
     i = tl.program_id(1) * TILE + tl.arange(0, TILE)
     values = tl.load(x + token * WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
     target = cache + tl.load(slots + token).to(tl.int64) * WIDTH + i
-    tl.store(target, _finite(values, LARGEST), i < WIDTH)
+    tl.store(target, finite(values, LARGEST), i < WIDTH)
 
 
 def scatter(launch: Launcher, cache: Tensor, x: Tensor, slots: Tensor) -> None:

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from tailrace.kernels.compressed import Entries
 from tailrace.kernels.interface import BLOCK_SIZE, Batch, Routing
 from tailrace.kernels.reference import routing
 
@@ -19,13 +21,20 @@ _ROUTING_MARGIN, _INDEX_MARGIN = 1e-5, 1e-4
 _FLUSHED = 1e-36  # A GPU may flush a smaller score to zero.
 
 
-def routing_is_valid(choices: Tensor, logits: Tensor, rule: Routing) -> bool:
+def routing_is_valid(
+    choices: Tensor, logits: Tensor, rule: Routing, ids: Tensor | None = None
+) -> bool:
+    if rule.table is not None:
+        return choices.long().equal(routing.route(logits, choices.shape[1], rule, ids)[0])
     choices, (tokens, experts) = choices.long(), logits.shape
     if choices.min() < 0 or choices.max() >= experts:
         return False
-    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
+    if rule.sqrt_softplus:
+        scores, flushed = functional.softplus(logits).sqrt(), _FLUSHED**0.5
+    else:
+        scores, flushed = logits.sigmoid() if rule.sigmoid else logits.softmax(1), _FLUSHED
     bias = torch.zeros(experts) if rule.bias is None else rule.bias
-    margin = _ROUTING_MARGIN * (scores + bias.abs()) + _FLUSHED
+    margin = _ROUTING_MARGIN * (scores + bias.abs()) + flushed
     low, high = scores + bias - margin, scores + bias + margin
 
     if rule.kept_groups < rule.groups:
@@ -46,28 +55,26 @@ def routing_is_valid(choices: Tensor, logits: Tensor, rule: Routing) -> bool:
 
 
 def weights_for(choices: Tensor, logits: Tensor, rule: Routing) -> Tensor:
-    """The reference's routing weights for `choices`.
-
-    A bias forces the reference to make the same choices. Steps of 2 suffice, as no score exceeds 1.
-    """
-    active = choices.shape[1]
-    ranks = 2.0 * torch.arange(active, 0, -1).expand(choices.shape)
-    bias = torch.zeros_like(logits).scatter(1, choices.long(), ranks)
-    return routing.route(logits, active, replace(rule, bias=bias, groups=1, kept_groups=1))[1]
+    """The reference's routing weights for `choices`, which it is given as a table."""
+    fixed = replace(rule, table=choices)
+    return routing.route(logits, choices.shape[1], fixed, torch.arange(len(choices)))[1]
 
 
 def indexing_is_valid(
-    out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+    out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor | Entries, batch: Batch
 ) -> bool:
-    for t, position in enumerate(batch.positions.tolist()):
-        past, listed = torch.arange(position + 1), out[t, : position + 1]
+    if isinstance(keys, Tensor):
+        keys = Entries(keys.view(-1, BLOCK_SIZE, keys.shape[1]), 1)
+    for t, count in enumerate(((batch.positions + 1) // keys.stride).tolist()):
+        past, listed = torch.arange(count), out[t, :count]
         kept = torch.isin(past, listed)
         if not past[kept].equal(listed.long()):  # Positions must be visible, distinct and sorted.
             return False
         if kept.all():
             continue
-        blocks = batch.state.block_table[batch.rows[t], past // BLOCK_SIZE]
-        seen = keys[blocks * BLOCK_SIZE + past % BLOCK_SIZE].float()
+        last = (past + 1) * keys.stride - 1
+        blocks = batch.state.block_table[batch.rows[t], last // BLOCK_SIZE]
+        seen = keys.memory[blocks, last % BLOCK_SIZE // keys.stride].float()
         products = queries[t].view(gains.shape[1], -1) @ seen.T
         scores, margin = gains[t] @ products.relu(), (gains[t].abs() @ products.abs()).max()
         if not scores[kept].min() >= scores[~kept].max() - _INDEX_MARGIN * margin:

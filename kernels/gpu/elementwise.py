@@ -4,12 +4,14 @@ Operands may be column slices. An input may be the output too, because a tile ha
 its program has threads, so no two threads read the same one.
 """
 
+from dataclasses import astuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.gpu.launcher import Launcher, tiles
-from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Gate
+from tailrace.kernels.interface import SIGMOID_TERMS, Activation, Clamp, Gate
 
 _TILE = tl.constexpr(1024)
 _GELU_LINEAR, _GELU_CUBIC = map(tl.constexpr, SIGMOID_TERMS["gelu_tanh"])
@@ -24,6 +26,23 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 def tanh(x: tl.tensor) -> tl.tensor:
     """Its absolute error is that of rounding 1 to float32."""
     return 2 * sigmoid(2 * x) - 1
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Corrects for the rounding of 1 + small, which would cost a small step most of its bits."""
+    small = tl.exp(-tl.abs(x))
+    rounded = 1 + small
+    log1p = tl.where(rounded == 1, small, tl.log(rounded) * small / (rounded - 1))
+    return tl.maximum(x, 0.0) + log1p
+
+
+@triton.jit
+def clamped_swiglu(
+    gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr, SHIFT: tl.constexpr
+) -> tl.tensor:
+    gate, up = tl.where(gate > LIMIT, LIMIT, gate), tl.where(up > LIMIT, LIMIT, up)
+    return gate * sigmoid(ALPHA * gate) * (tl.where(up < -LIMIT, -LIMIT, up) + SHIFT)
 
 
 @triton.jit
@@ -67,34 +86,53 @@ def activate_kernel(
     gates_stride: tl.tensor,
     WIDTH: tl.constexpr,
     KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    SHIFT: tl.constexpr,
     ONE_GATE: tl.constexpr,
 ) -> None:
     row, i, inside = _place(WIDTH)
     gates += row * gates_stride
     y = tl.load(gates) if ONE_GATE else tl.load(gates + i, inside, 0.0)
-    y = activation(y.to(tl.float32), KIND)
-    if x is not None:
-        y = y * tl.load(x + row * x_stride + i, inside, 0.0).to(tl.float32)
+    if x is None:
+        y = activation(y.to(tl.float32), KIND)
+    else:
+        up = tl.load(x + row * x_stride + i, inside, 0.0).to(tl.float32)
+        if LIMIT is None:
+            y = activation(y.to(tl.float32), KIND) * up
+        else:
+            y = clamped_swiglu(y.to(tl.float32), up, LIMIT, ALPHA, SHIFT)
     tl.store(out + row * out_stride + i, y, inside)
 
 
 def gate(
-    launch: Launcher, out: Tensor, x: Tensor | None, gates: Tensor, kind: Activation | Gate
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor | None,
+    gates: Tensor,
+    kind: Activation | Gate,
+    clamp: Clamp | None = None,
 ) -> None:
-    """out = kind(gates), times `x` if there is one."""
+    """out = kind(gates), times `x` if there is one. A `clamp` takes the place of `kind`."""
+    limit, alpha, shift = astuple(clamp) if clamp else (None,) * 3
     launch(
         activate_kernel,
         _grid(out),
         *(*_strided(out), *_strided(x), *_strided(gates.expand(len(out), -1))),
         WIDTH=out.shape[1],
         KIND=kind,
+        LIMIT=limit,
+        ALPHA=alpha,
+        SHIFT=shift,
         ONE_GATE=gates.shape[1] == 1,
     )
 
 
-def activate(launch: Launcher, out: Tensor, x: Tensor, kind: Activation) -> None:
+def activate(
+    launch: Launcher, out: Tensor, x: Tensor, kind: Activation, clamp: Clamp | None
+) -> None:
     width = out.shape[1]
-    gate(launch, out, x[:, width:] if x.shape[1] > width else None, x[:, :width], kind)
+    gate(launch, out, x[:, width:] if x.shape[1] > width else None, x[:, :width], kind, clamp)
 
 
 @triton.jit

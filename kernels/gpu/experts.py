@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tailrace.kernels.gpu import quantized
 from tailrace.kernels.gpu.decoding import multiply_blocks
-from tailrace.kernels.gpu.elementwise import activation, sigmoid
+from tailrace.kernels.gpu.elementwise import activation, clamped_swiglu
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.linear import choose_tile, multiply_tile
 from tailrace.kernels.gpu.matrix import Matrix
@@ -199,8 +199,7 @@ def expert_kernel(
         if LIMIT is None:
             activated = activation(gate, KIND) * up
         else:
-            gate, up = tl.where(gate > LIMIT, LIMIT, gate), tl.where(up > LIMIT, LIMIT, up)
-            activated = gate * sigmoid(ALPHA * gate) * (tl.where(up < -LIMIT, -LIMIT, up) + SHIFT)
+            activated = clamped_swiglu(gate, up, LIMIT, ALPHA, SHIFT)
         i = column * (TILE_N // 2) + tl.arange(0, TILE_N // 2)[None, :]
         tl.store(out + pair * (WIDTH // 2) + i, activated, has_row & (i < WIDTH // 2))
     else:

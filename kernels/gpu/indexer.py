@@ -3,6 +3,8 @@
 `score_kernel` scores every position, and `shortlist_kernel` keeps the best. Scores are stored as
 unsigned integers in the same order, so that even NaN is ordered. The scratch is bounded, so a large
 step is processed a slice of tokens at a time.
+
+The keys are `Entries`. A cache with a key for every position is the case of a stride of 1.
 """
 
 import torch
@@ -10,7 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.gpu.latent import find_slots, read_rows
+from tailrace.kernels.compressed import Entries
+from tailrace.kernels.gpu.compressor import find_entries
+from tailrace.kernels.gpu.latent import read_rows, read_vectors
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.linear import product
 from tailrace.kernels.interface import BLOCK_SIZE, Batch
@@ -28,6 +32,7 @@ def score_kernel(
     queries: tl.tensor,
     gains: tl.tensor,
     keys: tl.tensor,
+    block_stride: tl.tensor,
     block_table: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
@@ -35,6 +40,7 @@ def score_kernel(
     first_token: tl.tensor,
     most: tl.tensor,
     BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TILE_H: tl.constexpr,
@@ -42,7 +48,7 @@ def score_kernel(
     TILE_D: tl.constexpr,
 ) -> None:
     token = first_token + tl.program_id(0).to(tl.int64)
-    count, start = tl.load(positions + token) + 1, tl.program_id(1) * TILE_K
+    count, start = (tl.load(positions + token) + 1) // STRIDE, tl.program_id(1) * TILE_K
     if (count <= most) | (count <= start):
         return
     head = tl.arange(0, TILE_H)
@@ -52,7 +58,8 @@ def score_kernel(
     own = scores + tl.program_id(0) * table_width * BLOCK
     for first in range(start, count, tl.num_programs(1) * TILE_K):
         key = first + tl.arange(0, TILE_K)
-        k = read_rows(keys, find_slots(blocks, key, key < count), key < count, DIM, TILE_D)
+        at = find_entries(blocks, block_stride, key, key < count, STRIDE, DIM)
+        k = read_vectors(keys, at, key < count, DIM, TILE_D)
         products = product(k.to(q.dtype), q, tl.zeros((TILE_K, TILE_H), tl.float32))
         score = tl.sum(tl.maximum(products, 0.0) * gain[None, :], 1)
         bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # +0 and -0 must tie.
@@ -95,10 +102,11 @@ def shortlist_kernel(
     first_token: tl.tensor,
     most: tl.tensor,
     BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     token = first_token + tl.program_id(0).to(tl.int64)
-    count, target = tl.load(positions + token) + 1, out + token * most
+    count, target = (tl.load(positions + token) + 1) // STRIDE, out + token * most
     if count <= most:
         for first in range(0, count, TILE):
             key = first + tl.arange(0, TILE)
@@ -127,13 +135,13 @@ def index(
     out: Tensor,
     queries: Tensor,
     gains: Tensor,
-    keys: Tensor,
+    keys: Entries,
     batch: Batch,
     scores: Tensor,
 ) -> None:
-    """Each token takes one element of `scores` per position that the block table can address."""
-    table, heads, dim = batch.state.block_table, gains.shape[1], keys.shape[1]
-    context = table.shape[1] * BLOCK_SIZE
+    """Each token takes one element of `scores` per key that the block table can address."""
+    table, heads, (in_block, dim) = batch.state.block_table, gains.shape[1], keys.memory.shape[1:]
+    context = table.shape[1] * in_block
     wanted = _PROGRAMS_PER_MULTIPROCESSOR * launch.device.multiprocessors
     step, is_16_bit = len(scores) // context, queries.itemsize == 2
     tile_k = _TILE_KEYS if is_16_bit else _TILE_KEYS // 2
@@ -144,8 +152,18 @@ def index(
         launch(
             score_kernel,
             (tokens, splits),
-            *(scores, queries, gains, keys, table, batch.rows, *shared),
-            BLOCK=BLOCK_SIZE,
+            *(
+                scores,
+                queries,
+                gains,
+                keys.memory,
+                keys.memory.stride(0),
+                table,
+                batch.rows,
+                *shared,
+            ),
+            BLOCK=in_block,
+            STRIDE=keys.stride,
             HEADS=heads,
             DIM=dim,
             TILE_H=padded(heads),
@@ -157,7 +175,8 @@ def index(
             shortlist_kernel,
             (tokens,),
             *(out, scores, *shared),
-            BLOCK=BLOCK_SIZE,
+            BLOCK=in_block,
+            STRIDE=keys.stride,
             TILE=_TILE_SCORES,
             num_warps=16,
         )

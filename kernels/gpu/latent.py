@@ -20,12 +20,23 @@ MAX_RANK = 512
 
 
 @triton.jit
+def read_vectors(
+    source: tl.tensor,
+    starts: tl.tensor,
+    present: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The vectors at offsets `starts`, padded with zeros to TILE columns."""
+    i = tl.arange(0, TILE)[None, :]
+    return tl.load(source + starts[:, None] + i, present[:, None] & (i < WIDTH), 0.0)
+
+
+@triton.jit
 def read_rows(
     source: tl.tensor, rows: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """source[rows], padded with zeros to TILE columns."""
-    i = tl.arange(0, TILE)[None, :]
-    return tl.load(source + rows[:, None] * WIDTH + i, present[:, None] & (i < WIDTH), 0.0)
+    return read_vectors(source, rows * WIDTH, present, WIDTH, TILE)
 
 
 @triton.jit

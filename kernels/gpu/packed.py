@@ -155,7 +155,7 @@ def _to_codes(words: Tensor, bits: int) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """A quantized matrix and its bias on the GPU. Several experts' matrices are its `parts`."""
+    """A quantized matrix and its bias on the GPU. Its `parts` are experts' or heads' matrices."""
 
     layout: Layout
     inputs: int

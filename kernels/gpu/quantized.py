@@ -58,11 +58,14 @@ def gather_kernel(
     INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     SHARING: tl.constexpr,
+    PARTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row, j = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if choices is not None:
         order += tl.load(choices + row) * WIDTH
+    else:
+        order += row % PARTS * WIDTH
     i = tl.load(order + j, j < WIDTH, -1)
     tl.store(out + row * WIDTH + j, tl.load(x + row // SHARING * INPUTS + i, i >= 0, 0), j < WIDTH)
 
@@ -78,9 +81,13 @@ def gather(
     """Copies inputs into the order of a matrix's columns, so that its product loads whole vectors.
 
     With `choices`, each has a row in its own expert's order, and `sharing` read one row of `x`.
+    Without them, each row of `x` has inputs for all of the matrix's parts.
     """
     assert matrix.order is not None
-    rows, width = len(x) if choices is None else choices.numel(), matrix.order.shape[1]
+    rows, width = (
+        len(x) * matrix.parts if choices is None else choices.numel(),
+        matrix.order.shape[1],
+    )
     if scratch is None or rows * width > len(scratch.gathered):
         raise CaptureError(f"no scratch was reserved to reorder {rows} rows of {width} inputs")
     out = scratch.gathered[: rows * width].view(rows, width)
@@ -91,6 +98,7 @@ def gather(
         INPUTS=matrix.inputs,
         WIDTH=width,
         SHARING=sharing,
+        PARTS=matrix.parts,
         TILE=_GATHERED,
     )
     return out
@@ -107,6 +115,7 @@ def packed_linear_kernel(
     rows: tl.tensor,
     STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
     LAYOUT: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -115,18 +124,22 @@ def packed_linear_kernel(
     has_row, has_output = m < rows, n < LAYOUT.outputs
     split, splits = tl.program_id(1), tl.num_programs(1)
     first, end = split * LAYOUT.blocks // splits, (split + 1) * LAYOUT.blocks // splits
-    inputs = x + m * INPUTS
+    inputs, tile = x + m * (PARTS * INPUTS), tl.program_id(0)
+    if PARTS > 1:
+        part = tl.program_id(2).to(tl.int64)
+        inputs, words = inputs + part * INPUTS, words + part * LAYOUT.size
+        out, tile = out + part * LAYOUT.outputs, tile * PARTS + tl.program_id(2)
     total = multiply_blocks(inputs, has_row, words, n, has_output, first, end, INPUTS, LAYOUT)
     if sums is not None:  # noqa: SIM102 (Only this condition is known at compile time.)
         if splits > 1:
             SIZE: tl.constexpr = TILE_M * TILE_N
-            at = sums + tl.program_id(0) * splits * SIZE
+            at = sums + tile * splits * SIZE
             at += tl.arange(0, TILE_M)[:, None] * TILE_N + tl.arange(0, TILE_N)[None, :]
             tl.store(at + split * SIZE, total, has_row)
             tl.debug_barrier()  # One thread counts the arrival, and publishes all threads' sums.
-            if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") < splits - 1:
+            if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") < splits - 1:
                 return
-            tl.store(arrivals + tl.program_id(0), 0)
+            tl.store(arrivals + tile, 0)
             total = tl.zeros_like(total)
             for other in tl.static_range(_MOST_SPLITS):
                 exists = has_row & (other < splits)
@@ -152,20 +165,21 @@ def linear(
     scratch: PackedScratch,
     deterministic: bool,
 ) -> None:
-    """`out` may be a column slice."""
+    """`out` may be a column slice. Each of a matrix's parts multiplies its own slice of `x`."""
     if matrix.order is not None:
-        x = gather(launch, x, matrix, scratch)
+        x = gather(launch, x, matrix, scratch).view(len(x), -1)
     tile = choose_tile(len(x), x, deterministic)
-    programs = tiles(len(x), tile.rows) * tiles(matrix.outputs, tile.outputs)
+    programs = tiles(len(x), tile.rows) * tiles(matrix.layout.outputs, tile.outputs)
     wanted = 0 if deterministic else _OCCUPANCY.get(tile, 0) * launch.device.multiprocessors
     most = min(_MOST_SPLITS.value, matrix.layout.blocks // _FEWEST_BLOCKS)
     shared = (scratch.sums, scratch.arrivals) if wanted else (None, None)
     launch(
         packed_linear_kernel,
-        (programs, max(1, min(most, wanted // programs))),
+        (programs, max(1, min(most, wanted // (programs * matrix.parts))), matrix.parts),
         *(out, x, matrix.words, matrix.bias, *shared, len(x)),
         STRIDE=out.stride(0),
-        INPUTS=x.shape[1],
+        INPUTS=x.shape[1] // matrix.parts,
+        PARTS=matrix.parts,
         LAYOUT=matrix.layout,
         TILE_M=tile.rows,
         TILE_N=tile.outputs,

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.gpu.elementwise import sigmoid
+from tailrace.kernels.gpu.elementwise import sigmoid, softplus
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.rowwise import PADDING_ROW
 from tailrace.kernels.interface import Batch
@@ -26,16 +26,7 @@ _TILE_SEARCH = tl.constexpr(256)
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """Corrects for the rounding of 1 + small, which would cost a small step most of its bits."""
-    small = tl.exp(-tl.abs(x))
-    rounded = 1 + small
-    log1p = tl.where(rounded == 1, small, tl.log(rounded) * small / (rounded - 1))
-    return tl.maximum(x, 0.0) + log1p
-
-
-@triton.jit
-def _end_of_run(rows: tl.tensor, start: tl.tensor, row: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def end_of_run(rows: tl.tensor, start: tl.tensor, row: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     end = start + 1
     while tl.load(rows + end, end < tokens, -1) == row:
         t = end + tl.arange(0, _TILE_SEARCH)
@@ -113,7 +104,7 @@ def recur_kernel(
     if tl.load(rows + start - 1, start > 0, -1) == row:
         return
 
-    position, end = tl.load(positions + start), _end_of_run(rows, start, row, tokens)
+    position, end = tl.load(positions + start), end_of_run(rows, start, row, tokens)
     kept_end = tl.where(keeps != 0, tl.minimum(end, start + tl.load(lengths + row) - position), 0)
     end = tl.where(writes != 0, end, kept_end)
     state += row.to(tl.int64) * state_stride + head * KEY_DIM * VALUE_DIM
@@ -139,7 +130,7 @@ def recur_kernel(
         upcoming = _read_token(x, gates, columns, has_key, has_value)
 
         q, k, v = q.to(tl.float32), k.to(tl.float32), v.to(tl.float32)
-        step = _softplus(step + step_bias)
+        step = softplus(step + step_bias)
         if DELTA:
             # Scaling the sums costs less than scaling the key and the query to unit length.
             key_scale = tl.rsqrt(tl.sum(k * k) + 1e-6)

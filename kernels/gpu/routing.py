@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.gpu.elementwise import softplus
 from tailrace.kernels.gpu.launcher import Launcher, padded
 from tailrace.kernels.gpu.logits import INFINITY
 from tailrace.kernels.interface import Routing
@@ -26,19 +27,23 @@ def _kept(ranked: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
     return tl.sum(ahead.to(tl.int32), 1) < KEPT
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ids"])
 def route_kernel(
     choices: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
     gains: tl.tensor,
+    table: tl.tensor,
+    ids: tl.tensor,
     scale: tl.tensor,
+    VOCAB: tl.constexpr,
     EXPERTS: tl.constexpr,
     ACTIVE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT: tl.constexpr,
     SIGMOID: tl.constexpr,
+    SQRT_SOFTPLUS: tl.constexpr,
     NORMALIZED: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
     TILE_MEMBERS: tl.constexpr,
@@ -49,7 +54,9 @@ def route_kernel(
     free = (group < GROUPS) & (member < EXPERTS // GROUPS)
     expert = tl.where(free, group * (EXPERTS // GROUPS) + member, EXPERTS)
     x = tl.load(logits + token * EXPERTS + expert, free, -INFINITY)
-    if SIGMOID:
+    if SQRT_SOFTPLUS:
+        scores = tl.sqrt(softplus(x))
+    elif SIGMOID:
         scores = 1 / (1 + tl.exp(-x))
     else:
         scores = tl.exp(x - tl.max(x))
@@ -61,9 +68,14 @@ def route_kernel(
 
     place, chosen = tl.arange(0, TILE_ACTIVE), tl.zeros((TILE_ACTIVE,), tl.float32)
     listed = tl.zeros((TILE_ACTIVE,), tl.int32)
+    if table is not None:
+        table += tl.minimum(tl.maximum(tl.load(ids + token), 0), VOCAB - 1) * ACTIVE
     for i in range(ACTIVE):
-        best = tl.max(tl.where(free, ranked, -INFINITY))
-        choice = tl.min(tl.where(free & (ranked == best), expert, EXPERTS))
+        if table is None:
+            best = tl.max(tl.where(free, ranked, -INFINITY))
+            choice = tl.min(tl.where(free & (ranked == best), expert, EXPERTS))
+        else:
+            choice = tl.load(table + i)
         listed = tl.where(place == i, choice, listed)
         chosen = tl.where(place == i, tl.sum(tl.where(expert == choice, scores, 0.0)), chosen)
         free &= expert != choice
@@ -77,18 +89,25 @@ def route_kernel(
 
 
 def route(
-    launch: Launcher, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing
+    launch: Launcher,
+    choices: Tensor,
+    weights: Tensor,
+    logits: Tensor,
+    rule: Routing,
+    ids: Tensor | None,
 ) -> None:
     (tokens, experts), active = logits.shape, choices.shape[1]
     launch(
         route_kernel,
         (tokens,),
-        *(choices, weights, logits, rule.bias, rule.gains, float(rule.scale)),
+        *(choices, weights, logits, rule.bias, rule.gains, rule.table, ids, float(rule.scale)),
+        VOCAB=None if rule.table is None else len(rule.table),
         EXPERTS=experts,
         ACTIVE=active,
         GROUPS=rule.groups,
         KEPT=rule.kept_groups,
         SIGMOID=rule.sigmoid,
+        SQRT_SOFTPLUS=rule.sqrt_softplus,
         NORMALIZED=rule.normalized,
         TILE_GROUPS=triton.next_power_of_2(rule.groups),
         TILE_MEMBERS=padded(experts // rule.groups),

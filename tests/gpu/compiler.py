@@ -6,6 +6,7 @@ and options. Each is answered by a line of JSON with the job's variants, or its 
 - `int8`, `int4`, `fp8`, `deterministic` and `drafts` turn on those settings.
 - `bits4` or `bits3` makes the model a package, run with `--package-activations split`.
 - `kv_int8` or `kv_fp8` sets `--kv-cache-dtype`.
+- `published` stores matrices as DeepSeek-V4 does, in FP8 and MXFP4.
 - Names of kernels limit the compilation to those. The others are still checked for variants that
   first appear after the warm-up.
 
@@ -49,13 +50,17 @@ from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.speculation.factory import speculator
 from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import BLOCK_SIZE, ExpertShape
+from tailrace.kernels.quantized import FP4, FP8, Factor, Quantized
 from tests.support.devices import InterpretedDevice
 from tests.support.drafts import always_draft
 from tests.support.quantized import LAYOUTS, quantized
 
 SCORES = ("logprobs", "prompt_logprobs")
+IN_FP8 = "wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "shared_experts", "e_proj", "h_proj"
 rounding._SLICE["meta"] = 1 << 40
+Packed.fill = lambda *_: None  # There are no codes to pack, and pretending to is slow.
 
 
 class CompilingDevice(InterpretedDevice):
@@ -101,9 +106,22 @@ class Shapes(Tensors):
         return name.startswith("lm_head.weight")
 
     def read(self, name, *shape, part=()):
-        if shape == (1,):  # The loader takes its value.
-            return torch.ones(1, dtype=self.dtype)
+        if shape in ((1,), (3,)):  # The loader takes its values.
+            return torch.ones(shape, dtype=self.dtype)
         return torch.empty(shape, dtype=self.dtype, device="meta")[part]
+
+    def indices(self, name, *shape, below):
+        return torch.empty(shape, dtype=torch.int32, device="meta")
+
+
+class PublishedShapes(Shapes):
+    def matrix(self, name, cut):
+        plain = super().matrix(name, cut)
+        if ".experts." not in name and not any(part in name for part in IN_FP8):
+            return plain
+        book, group = (FP4, 32) if ".experts." in name else (FP8, 128)
+        codes = torch.empty_like(plain, dtype=torch.uint8)
+        return Quantized(codes, book, (Factor(codes[:, ::group], group, "e8m0"),))
 
 
 def coded_shapes(bits, source):
@@ -176,7 +194,8 @@ def compile_variants(capability, folder, *options):
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
     coded = (partial(coded_shapes, bits), ActivationPaths("split")) if bits else ()
     weights = next((name for name in ("int8", "int4", "fp8") if name in options), "auto")
-    loader = WeightLoader(Shapes(checkpoint.dtype), checkpoint.spec, kernels, weights, 1024, *coded)
+    tensors = (PublishedShapes if "published" in options else Shapes)(checkpoint.dtype)
+    loader = WeightLoader(tensors, checkpoint.spec, kernels, weights, 1024, *coded)
     model, vocab = loader.load(), checkpoint.spec.vocab
     stored = next((name[3:] for name in options if name.startswith("kv_")), "auto")
     model = replace(model, spec=replace(model.spec, cache_dtype=stored))

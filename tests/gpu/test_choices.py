@@ -65,7 +65,7 @@ def test_groups_may_swap_only_if_they_nearly_tie(gap):
 )
 def test_positions_may_swap_only_if_they_nearly_tie(last, gap, right):
     sequences = Sequences(REFERENCE, 1, 4)
-    batch, keys = sequences.step({1: [0] * 4}), torch.zeros(999, 1)
+    batch, keys = sequences.step({1: [0] * 4}), torch.zeros(1024, 1)
     keys[batch.slots, 0] = torch.tensor([2 + gap, 2, 1, 3])
     out, ones = torch.tensor([[0, -7], [0, 1], [0, 1], last]), torch.ones(4, 1)
     assert indexing_is_valid(out, ones, ones, keys, batch) == right

@@ -18,6 +18,7 @@ RULES = [
     (256, 8, Routing(True, scale=2.5, bias=randn(256) * 0.1, groups=8, kept_groups=4)),
     (15, 3, Routing(True, bias=(randn(15) / 2).round() - 3, groups=3, kept_groups=2)),
     (9, 2, Routing(gains=randn(9, seed=2))),
+    (20, 6, Routing(scale=1.5, bias=randn(20) * 0.1, sqrt_softplus=True)),
 ]
 
 
@@ -43,6 +44,21 @@ def test_logits_that_are_not_finite_still_choose_distinct_experts(device, count,
     logits[0], logits[1], logits[2, ::2], logits[3, 1] = torch.nan, -torch.inf, torch.nan, torch.inf
     choices, _ = route(GpuKernels(device, torch.float16, False), logits, active, rule)
     assert all(len(set(own) & set(range(count))) == active for own in choices.tolist())
+
+
+def test_a_table_chooses_the_experts_and_softplus_is_accurate_at_both_ends(device):
+    logits = randn(4, 5) + torch.tensor([[0], [-60], [200], [-15]])
+    table, ids = torch.tensor([[4, 0, 2], [1, 1, 3], [3, 2, 3]]), torch.tensor([-1, 1, 2, 3])
+
+    def run(k):
+        rule = Routing(normalized=False, sqrt_softplus=True, table=put(k, table, torch.int32))
+        choices = put(k, torch.zeros(4, 3), torch.int32)
+        weights = choices.float()
+        k.route(choices, weights, put(k, logits, torch.float32), rule, put(k, ids, torch.int32))
+        return get(k, choices), get(k, weights)
+
+    ours = run(GpuKernels(device, torch.float16, False))
+    torch.testing.assert_close(ours, run(REFERENCE), rtol=1e-5, atol=0)
 
 
 def weights_of(shape, dtype):
@@ -129,3 +145,22 @@ def test_experts_that_were_packed_after_reserving_are_refused(device):
     x, *routed = inputs_of(shape, 1, torch.float16)
     with pytest.raises(CaptureError, match="no scratch was reserved for 1 tokens"):
         kernels.mix(x, x, experts, *routed, add=False)
+
+
+def test_a_token_may_choose_an_expert_twice(kernels, dtype):
+    shape = ExpertShape(2, 3, 24, 20, "silu")
+    inputs = randn(2, 24).to(dtype), torch.tensor([[1, 1, 1], [0, 1, 0]]), randn(2, 3).abs()
+    ours, theirs = (
+        mix(k, k.pack_experts(shape, weights_of(shape, dtype), int8=False), *inputs)
+        for k in (kernels, REFERENCE)
+    )
+    assert_close(ours, theirs, dtype, roundings=3)
+
+
+def test_the_clamp_of_a_shared_expert(kernels, dtype):
+    def run(k):
+        out, x = put(k, torch.zeros(2, 1100)), put(k, (randn(2, 2200) * 2).to(dtype))
+        k.activate(out, x, "silu", Clamp(1.5, alpha=1.7, shift=0.5))
+        return get(k, out)
+
+    assert_close(run(kernels), run(REFERENCE), dtype)

@@ -253,3 +253,22 @@ def test_a_wrong_product_is_named_with_its_layer(start, monkeypatch):
     monkeypatch.setattr(products, "linear", from_the_wrong_column)
     with pytest.raises(StartupError, match="in layer 0's attention, the linear kernel"):
         start("qwen3", "int4")
+
+
+@in_bfloat16
+@pytest.mark.parametrize(
+    ("layout", "rows", "inputs", "shuffled"),
+    [("fp8", 2, 1024, False), ("mxfp4", 17, 160, False), ("int5", 2, 160, True)],
+    ids=["split", "plain", "reordered"],
+)
+def test_a_product_for_each_head(kernels, dtype, layout, rows, inputs, shuffled):
+    weights = [quantized(layout, 70, inputs, seed, shuffled) for seed in range(2)]
+
+    def run(k):
+        matrices, x = k.pack_heads(weights, int8=False), put(k, randn(rows, 2 * inputs).to(dtype))
+        k.reserve(rows, 1, 1)
+        ops = CheckedKernels(k, {}, 1, captured=False) if k is kernels else k
+        ops.linear_heads(out := put(k, torch.zeros(rows, 2 * 70)), x, matrices)
+        return get(k, out)
+
+    assert_close(run(kernels), run(REFERENCE), dtype, roundings=2)
