@@ -122,6 +122,8 @@ def attend(
     splits = 1 if scratch is None else count_splits(launch, programs)
     if cache is None or chosen is not None:
         splits = min(splits, tiles(heads.window, tile_k) + tiles(most, tile_k))
+    # Two tiles of entries are in flight if each load in the chain to them has two stages.
+    stages = 5 if chosen is None else 7
     launch(
         attend_compressed_kernel,
         (programs, 1, splits),
@@ -139,6 +141,6 @@ def attend(
         TILE_K=tile_k,
         TILE_D=padded(dim),
         num_warps=8,
-        num_stages=2 if is_16_bit else 1,
+        num_stages=stages if is_16_bit else 1,
     )
     merge(launch, out, scratch, splits, dim)

@@ -19,7 +19,7 @@ from tailrace.kernels.streams import Connection
 MAX_STREAMS = 8
 _MOST_SEGMENTS, _SHORTEST_SEGMENT = 32, 512
 _MOST_SUMS = 1 << 21  # Enough for 2,048 tokens of four streams.
-_TILE_TOKENS, _TILE_WEIGHTS, _TILE_COLUMNS = 32, 2048, 512
+_TILE_TOKENS, _TILE_INPUTS, _TILE_COLUMNS = 32, 32, 512
 
 
 @triton.jit(do_not_specialize=["first_token", "tokens"])
@@ -98,15 +98,20 @@ def read_streams_kernel(
     token, segment = first_token + tl.program_id(0).to(tl.int64), tl.arange(0, TILE_S)
     own = sums + (tl.program_id(0) * SEGMENTS + segment) * (OUTPUTS + 1)
     squares = tl.sum(tl.load(own + OUTPUTS, segment < SEGMENTS, 0.0))
-    sources = own, segment < SEGMENTS, tl.rsqrt(squares / (N * HIDDEN) + norm_eps), scales, biases
-    i, j = tl.arange(0, TILE_N)[:, None], tl.arange(0, TILE_N)[None, :]
+    inverse_rms = tl.rsqrt(squares / (N * HIDDEN) + norm_eps)
     if tl.program_id(1) * TILE < HIDDEN:
-        column = tl.program_id(1) * TILE + tl.arange(0, TILE)
-        inside = (i < N) & (column[None, :] < HIDDEN)
-        x = tl.load(streams + (token * N + i) * HIDDEN + column[None, :], inside, 0.0)
-        pre = sigmoid(_logits(sources, i, i < N)) + eps
-        tl.store(out + token * HIDDEN + column, tl.sum(pre * x, 0), column < HIDDEN)
+        column, total = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.zeros((TILE,), tl.float32)
+        # With a tensor of all of `pre`, the compiler loads the sums again for every column.
+        for n in tl.static_range(N):
+            z = tl.sum(tl.load(own + n, segment < SEGMENTS, 0.0)) * inverse_rms
+            pre = sigmoid(z * tl.load(scales + n) + tl.load(biases + n)) + eps
+            total += pre * tl.load(
+                streams + (token * N + n) * HIDDEN + column, column < HIDDEN, 0.0
+            )
+        tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
     elif gates is not None:
+        sources = own, segment < SEGMENTS, inverse_rms, scales, biases
+        i, j = tl.arange(0, TILE_N)[:, None], tl.arange(0, TILE_N)[None, :]
         target, square = gates + token * (N + N * N), (i < N) & (j < N)
         tl.store(target + j, 2 * sigmoid(_logits(sources, N + j, j < N)), j < N)
         comb = _sinkhorn(_logits(sources, 2 * N + i * N + j, square), square, eps, ITERATIONS)
@@ -141,8 +146,8 @@ def read(
             SEGMENT=segment,
             TILE_T=_TILE_TOKENS,
             TILE_N=padded(outputs),
-            TILE_K=_TILE_WEIGHTS // max(32, padded(outputs)),
-            num_stages=4,
+            TILE_K=_TILE_INPUTS,
+            num_stages=5,
         )
         launch(
             read_streams_kernel,

@@ -103,7 +103,7 @@ class Shapes(Tensors):
         self.dtype = dtype
 
     def __contains__(self, name):
-        return name.startswith("lm_head.weight")
+        return name.startswith(("lm_head.weight", "head.weight"))
 
     def read(self, name, *shape, part=()):
         if shape in ((1,), (3,)):  # The loader takes its values.
