@@ -155,4 +155,6 @@ def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, determinist
         TILE_K=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # Without a stated limit, the assembler may spill to fit more programs than memory allows.
+        maxnreg=255 if tile.rows == _SHORT.rows else None,
     )

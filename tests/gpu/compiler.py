@@ -8,7 +8,8 @@ and options. Each is answered by a line of JSON with the job's variants, or its 
 - `kv_int8` or `kv_fp8` sets `--kv-cache-dtype`.
 - `published` stores matrices as DeepSeek-V4 does, in FP8 and MXFP4.
 - Names of kernels limit the compilation to those. The others are still checked for variants that
-  first appear after the warm-up.
+  first appear after the warm-up. `linear_kernel OUTPUTS=512` names only the variants with that
+  constant.
 
 A job may name a layout of tests/support/quantized.py in place of a folder. Its options are then the
 operations to compile for a bf16 matrix: `embed`, or `linear` or `mix` and a number of rows, as in
@@ -82,9 +83,11 @@ class CompilingDevice(InterpretedDevice):
     def launch(self, kernel, grid, arguments, constants):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
-        if self._only and kernel.fn.__name__ not in self._only:
+        name = kernel.fn.__name__
+        names = {name, *(f"{name} {key}={x}" for key, x in constants.items() if type(x) is int)}
+        if self._only and not names & self._only:
             bind = kernel.device_caches[self._capability][-1]
-            return kernel.fn.__name__, str(bind(*arguments, **constants)[1:])
+            return name, str(bind(*arguments, **constants)[1:])
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants
         return compiled.hash
@@ -188,7 +191,7 @@ def resources(compiled):
 
 
 def compile_variants(capability, folder, *options):
-    only = {name for name in options if name.endswith("_kernel")}
+    only = {name for name in options if "_kernel" in name}
     checkpoint, device = Checkpoint(folder), CompilingDevice(capability, only)
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)

@@ -13,6 +13,7 @@ import pytest
 import tailrace.kernels.gpu
 from tests.conftest import ON_GPU
 from tests.gpu.shapes import SHAPES, save_shape
+from tests.support.deepseek_v4 import FLASH
 
 pytestmark = [pytest.mark.skipif(ON_GPU, reason="needs no GPU"), pytest.mark.timeout(900)]
 
@@ -51,6 +52,8 @@ DEEPSEEK_V3 = ONE_LAYER | {
 }
 INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 DEEPSEEK_V32 = DEEPSEEK_V3 | INDEXER | {"model_type": "deepseek_v32"}
+DEEPSEEK_V4 = FLASH | {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1}
+DEEPSEEK_V4 |= {"tie_word_embeddings": True}
 TWO_LAYERS = {"num_hidden_layers": 2, "tie_word_embeddings": True, "dtype": "bfloat16"}
 QWEN_35 = TWO_LAYERS | {
     "model_type": "qwen3_5_text",
@@ -111,6 +114,8 @@ INDEX, DRAFTS = kernels("score shortlist"), kernels("accept")
 RECURRENT, GATES = kernels("convolve keep_inputs recur"), kernels("add cap")
 CODED = kernels("coded_input coded_expand coded_reduce coded_output")
 PACKED = kernels("packed_linear packed_embed gather")
+COMPRESSED = kernels("rotate_tail store_recent load_recent compress attend_compressed")
+STREAMS = kernels("project_streams read_streams write_streams")
 
 
 class Compiler:
@@ -171,10 +176,11 @@ def check_variants(variants, capability):
         assert variant["target"] == f"sm_{capability}"
         assert variant["shared"] <= SHARED_MEMORY, variant
         if variant["kernel"] in kernels(
-            "attend linear expert attend_latent score coded_expand coded_reduce packed_linear"
+            "attend linear expert attend_latent score coded_expand coded_reduce packed_linear "
+            "attend_compressed project_streams"
         ):
             assert variant["tensor_cores"], variant
-        if variant["kernel"] in kernels("cutoff route score recur"):
+        if variant["kernel"] in kernels("cutoff route score recur compress read_streams"):
             # A sum fused with a product could round differently in each thread.
             assert not variant["fused_reduction"], variant
 
@@ -193,9 +199,8 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capab
         *compile_all(capability, SMALL, "int8"),
         *compile_all(capability, LARGE, "deterministic"),
     ]
-    assert {
-        variant["kernel"] for variant in variants
-    } == every_kernel() - EXPERTS - LATENT - INDEX - DRAFTS - CODED - RECURRENT - GATES - PACKED
+    others = EXPERTS | LATENT | INDEX | DRAFTS | CODED | RECURRENT | GATES | PACKED
+    assert {v["kernel"] for v in variants} == every_kernel() - others - COMPRESSED - STREAMS
     for variant in variants:
         assert not variant["spilled"], variant
         assert variant["pipelined"] or not variant["tensor_cores"], variant
@@ -255,6 +260,32 @@ def test_recurrent_layers_wide_heads_and_sinks_compile_without_spilling(
     for variant in variants:
         assert not variant["spilled"], variant
         assert variant["pipelined"] or not variant["tensor_cores"], variant
+
+
+def test_deepseek_v4_compiles_in_its_published_formats_without_spilling(compile_all):
+    """The sampled products are the grouped output, and the indexer's queries and keys."""
+    names = COMPRESSED | STREAMS | INDEX | kernels("route expert activate")
+    products = "packed_linear_kernel STRIDE=8192", "linear_kernel OUTPUTS=512"
+    variants = compile_all(90, DEEPSEEK_V4, "published", "drafts", *names, *products)
+    assert {variant["kernel"] for variant in variants} == names | kernels("packed_linear linear")
+    assert any(variant["constants"].get("PARTS") == FLASH["o_groups"] for variant in variants)
+    for variant in variants:
+        assert not variant["spilled"], variant
+        window_only = variant["constants"].get("STRIDE", 0) is None
+        assert variant["pipelined"] or window_only or not variant["tensor_cores"], variant
+        if variant["kernel"] in kernels("packed_linear expert"):
+            assert variant["loop"] == {"waits_for_loads": False, "changes_layout": False}, variant
+
+
+@pytest.mark.parametrize(("ranks", "options"), [(4, ["deterministic"]), (8, [])])
+def test_a_ranks_share_of_deepseek_v4s_heads_compiles_without_spilling(compile_all, ranks, options):
+    share = {name: FLASH[name] // ranks for name in ("num_attention_heads", "o_groups")}
+    config = DEEPSEEK_V4 | share
+    variants = compile_all(90, config, "published", *options, "attend_compressed_kernel")
+    assert sorted(variant["constants"]["STRIDE"] for variant in variants) == [4, 128]
+    for variant in variants:
+        assert variant["pipelined"], variant
+        assert not variant["spilled"], variant
 
 
 @pytest.mark.parametrize(

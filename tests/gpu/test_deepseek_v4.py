@@ -12,7 +12,7 @@ from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.conftest import ON_GPU
 from tests.gpu.conftest import open_device
 from tests.gpu.test_layer_state import logits_of
-from tests.support.checkpoints import KINDS
+from tests.support.checkpoints import KINDS, save_tiny
 from tests.support.deepseek_v4 import save_predicting
 from tests.support.drafts import Drafting
 from tests.support.engines import Driver, request
@@ -32,10 +32,14 @@ def traffic():
     return [request(1, 150 if ON_GPU else 9, 40 if ON_GPU else 7, temperature=3.0)]
 
 
+def smaller():
+    family, fields = KINDS["deepseek-v4"]
+    return mock.patch.dict(KINDS, {"deepseek-v4": (family, fields | SMALLER)})
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    family, fields = KINDS["deepseek-v4"]
-    with mock.patch.dict(KINDS, {"deepseek-v4": (family, fields | SMALLER)}):
+    with smaller():
         return save_predicting(tmp_path_factory.mktemp("v4"))
 
 
@@ -87,3 +91,15 @@ def test_a_wrong_kernel_is_named(started, monkeypatch, op):
     with pytest.raises(StartupError, match=f"self-check failed: in .*, the {op} kernel"):
         check()
     driver.runner.reset()
+
+
+def test_bf16_with_fp8_weights_and_split_keys_passes_the_self_check(tmp_path, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(selfcheck, "_REQUESTS", [(4, 2, selfcheck._REQUESTS[1][2])])
+    with smaller():
+        folder = save_tiny(tmp_path, "deepseek-v4", torch.bfloat16)
+    driver = Driver(folder, gpu=(device := open_device()), weights="fp8", **SIZES)
+    assert len(driver.run(request(1, 2, 2))["r1"][0]) == 2
+    if not ON_GPU:
+        launched = {name for graph in device.graphs for name in graph.nodes}
+        assert launched >= {"merge_kernel", "packed_linear_kernel", "compress_kernel"}
