@@ -24,6 +24,8 @@ class LayerCache:
 class Attention(NativeDevice):
     """The part of `CpuKernels` that allocates caches and runs attention and the indexer."""
 
+    cache_type = torch.float16
+
     def __init__(self, kernel_set: str, threads: int) -> None:
         super().__init__(kernel_set, threads)
         self._indexed = 0
@@ -111,19 +113,27 @@ class Attention(NativeDevice):
             self._at(cache, torch.float16), self._at(x), self._at(slots, INDEX), *x.shape
         )
 
-    def index(
-        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
-    ) -> None:
-        tokens, most, heads, dim = len(batch.tokens), out.shape[1], gains.shape[1], keys.shape[1]
+    def _search(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Any, dim: int, batch: Batch
+    ) -> tuple[Any, ...]:
+        """The indexer's arguments, for native `Entries` of width `dim`."""
+        tokens, most, heads = len(batch.tokens), out.shape[1], gains.shape[1]
         at_most("the indexer's head size", dim, self._native.MAX_INDEX_DIM)
         expect(out, tokens, most)
         expect(queries, tokens, heads * dim)
         expect(gains, tokens, heads)
-        self._device.index(
+        return (
             *(self._at(out, INDEX), most, self._at(queries), self._at(gains), tokens, heads),
-            *(self._at(keys, torch.float16), dim, *self._paging(batch), self._indexed),
+            *(keys, *self._paging(batch), self._indexed),
             self._scratch(self._index_scratch, self._index_floats(max(1, self._indexed))),
         )
+
+    def index(
+        self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
+    ) -> None:
+        dim = keys.shape[1]
+        entries = self._native.Entries(self._at(keys, torch.float16), BLOCK_SIZE * dim, dim, 1)
+        self._device.index(*self._search(out, queries, gains, entries, dim, batch))
 
     def attend_latent(
         self,

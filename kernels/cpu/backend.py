@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cpu.attention import Attention
 from tailrace.kernels.cpu.coded import CodedProducts
+from tailrace.kernels.cpu.compressed import CompressedAttention
 from tailrace.kernels.cpu.device import INDEX, expect, extension
-from tailrace.kernels.cpu.recurrent import Recurrences
-from tailrace.kernels.interface import Activation, Batch, Gate, Norm, Size
+from tailrace.kernels.cpu.streams import HyperConnections
+from tailrace.kernels.interface import Activation, Batch, Clamp, Gate, Norm, Size
 
 
 def runnable_sets() -> list[str]:
@@ -15,7 +15,7 @@ def runnable_sets() -> list[str]:
     return list(extension("portable").runnable_sets())
 
 
-class CpuKernels(CodedProducts, Attention, Recurrences):
+class CpuKernels(CodedProducts, CompressedAttention, HyperConnections):
     """The CPU back end. This class adds the per-token kernels and the sampler to its bases."""
 
     def __init__(self, kernel_set: str, threads: int) -> None:
@@ -30,6 +30,8 @@ class CpuKernels(CodedProducts, Attention, Recurrences):
             "experts": self._native.MAX_EXPERTS,
             "convolution taps": self._native.MAX_TAPS,
             "recurrent key or state size": self._native.MAX_STATE_DEPTH,
+            "head_dim of compressed attention": self._native.MAX_HEAD_DIM,
+            "hc_mult": self._native.MAX_STREAMS,
         }
         self._sampler_scratch = torch.empty(0)
 
@@ -70,13 +72,15 @@ class CpuKernels(CodedProducts, Attention, Recurrences):
             norm.normalizes,
         )
 
-    def activate(self, out: Tensor, x: Tensor, kind: Activation) -> None:
+    def activate(
+        self, out: Tensor, x: Tensor, kind: Activation, clamp: Clamp | None = None
+    ) -> None:
         rows, width = out.shape
-        gated = x.shape[1] != width
+        gated = clamp is not None or x.shape[1] != width
         self._device.activate(
             self._strided(out, rows, width),
             self._strided(x, rows, 2 * width if gated else width),
-            *(rows, width, gated, self._activation(kind)),
+            *(rows, width, gated, self._activation(kind, clamp)),
         )
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate) -> None:

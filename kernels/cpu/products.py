@@ -1,6 +1,6 @@
 """Packed matrices, and the kernels that read them: products, embeddings and experts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -132,7 +132,7 @@ class Products(NativeDevice):
         self._scratch_needs.append(partial(self._native.linear_scratch_bytes, matrix.native))
         return matrix
 
-    def pack_heads(self, weight: Tensor, *, int8: bool) -> PackedMatrix:
+    def pack_heads(self, weight: Tensor | Sequence[Quantized], *, int8: bool) -> PackedMatrix:
         stack = self._allocate(weight[0], len(weight), int8)
         for head, matrix in enumerate(weight):
             self._fill(stack, head, matrix)
@@ -189,7 +189,14 @@ class Products(NativeDevice):
     def linear_heads(self, out: Tensor, x: Tensor, matrices: PackedMatrix) -> None:
         self.linear(out, x, matrices)
 
-    def route(self, choices: Tensor, weights: Tensor, logits: Tensor, rule: Routing) -> None:
+    def route(
+        self,
+        choices: Tensor,
+        weights: Tensor,
+        logits: Tensor,
+        rule: Routing,
+        ids: Tensor | None = None,
+    ) -> None:
         (tokens, experts), active = logits.shape, choices.shape[1]
         at_most("the number of experts", experts, self._native.MAX_EXPERTS)
         at_most("the number of active experts", active, experts)
@@ -199,10 +206,18 @@ class Products(NativeDevice):
         for by_expert in (rule.bias, rule.gains):
             if by_expert is not None:
                 expect(by_expert, experts)
+        if rule.table is not None:
+            if ids is None:
+                raise ValueError("routing by a table needs the tokens' ids")
+            expect(rule.table, max(1, len(rule.table)), active)
+            expect(ids, tokens)
         self._device.route(
             *(self._at(choices, INDEX), self._at(weights), self._at(logits)),
-            *(tokens, experts, active, rule.sigmoid, rule.normalized, rule.scale),
+            *(tokens, experts, active, rule.sigmoid, rule.sqrt_softplus),
+            *(rule.normalized, rule.scale),
             *(self._at(rule.bias), rule.groups, rule.kept_groups, self._at(rule.gains)),
+            *(self._at(rule.table, INDEX), 0 if rule.table is None else len(rule.table)),
+            self._at(ids, INDEX),
         )
 
     def mix(

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tailrace.kernels.interface import Clamp
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import randn, same_bits
 
@@ -17,6 +18,17 @@ def test_activations_match_the_reference_out_to_extreme_inputs(kernels, kind, ga
     ours, theirs = torch.zeros(2, 9, 37)
     kernels.activate(ours, x, kind)
     ReferenceKernels().activate(theirs, x, kind)
+    torch.testing.assert_close(ours, theirs)
+
+
+@shapes
+@pytest.mark.parametrize("clamp", [Clamp(10), Clamp(0.9, 1.702, 1)], ids=["plain", "shifted"])
+def test_a_clamped_activation_matches_the_reference(kernels, rows, width, clamp):
+    x = randn(rows, 2 * width) * 8
+    x[0, :6] = x[1, -6:] = EXTREMES
+    ours, theirs = torch.zeros(2, rows, width)
+    kernels.activate(ours, x, "silu", clamp)
+    ReferenceKernels().activate(theirs, x, "silu", clamp)
     torch.testing.assert_close(ours, theirs)
 
 

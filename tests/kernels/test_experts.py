@@ -22,14 +22,15 @@ RULES = {
     "biased": (21, 4, Routing(True, bias=randn(21) * 0.3)),
     "gains": (9, 2, Routing(scale=2, gains=randn(9))),
     "groups": (256, 8, Routing(True, True, 2.5, randn(256).round() / 4 - 1, 8, 4)),
+    "sqrt softplus": (37, 6, Routing(scale=1.5, bias=randn(37) * 0.3, sqrt_softplus=True)),
     "small groups": (6, 3, Routing(True, groups=3, kept_groups=1)),
 }
 rules = pytest.mark.parametrize(("experts", "active", "rule"), RULES.values(), ids=RULES)
 
 
-def route(kernels, logits, active, rule):
+def route(kernels, logits, active, rule, ids=None):
     choices, weights = torch.full((len(logits), active), -1).int(), torch.zeros(len(logits), active)
-    kernels.route(choices, weights, logits, rule)
+    kernels.route(choices, weights, logits, rule, ids)
     return choices, weights
 
 
@@ -78,6 +79,26 @@ def test_choices_are_distinct_experts_whatever_the_logits(kernels, experts, acti
     for bias in (rule.bias, torch.full((experts,), torch.nan), logits[2] * logits[5].sign()):
         for choices in route(kernels, logits, active, replace(rule, bias=bias))[0].tolist():
             assert len(set(choices) & set(range(experts))) == active
+
+
+def test_sqrt_softplus_is_precise_at_every_size(kernels):
+    logits = torch.cat([torch.linspace(-120, 30, 601), torch.logspace(2, 30, 9)])[:, None]
+    scores = route(kernels, logits, 1, Routing(normalized=False, sqrt_softplus=True))[1]
+    expected = torch.nn.functional.softplus(logits.double()).sqrt().float()
+    torch.testing.assert_close(scores, expected, rtol=5e-6, atol=0)
+
+
+def test_a_table_routes_by_token_and_may_repeat_an_expert(kernels):
+    shape, table = SHAPES[0], torch.tensor([[4, 0, 2], [1, 1, 1], [3, 0, 3]]).int()
+    rule, ids = Routing(scale=1.5, sqrt_softplus=True, table=table), torch.arange(70).int() % 6 - 1
+    x, logits, reference = randn(70, shape.hidden), randn(70, shape.count), ReferenceKernels()
+    routed = route(kernels, logits, 3, rule, ids)
+    torch.testing.assert_close(routed, route(reference, logits, 3, rule, ids))
+    for int8 in (False, True):
+        ours, theirs = (mix(k, pack(k, shape, int8=int8), x, *routed) for k in (kernels, reference))
+        assert relative_error(ours, theirs) < (1e-3 if int8 else 2e-6)
+    with pytest.raises(ValueError, match="needs the tokens' ids"):
+        route(kernels, logits, 3, rule)
 
 
 @formats

@@ -167,3 +167,16 @@ def test_factors_that_miss_some_columns_are_refused():
         replace(weight, codes=weight.codes.repeat(1, 2))
     with pytest.raises(ValueError, match="groups of"):
         replace(weight, scales=(Factor(torch.ones(4, 8), 8),))
+
+
+@pytest.mark.parametrize("layout", ["fp8", "int4"])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_each_head_gets_the_bits_of_its_own_product(kernels, layout, shuffled):
+    weights = [quantized(layout, 45, 300, seed, shuffled) for seed in range(3)]
+    matrices = kernels.pack_heads(weights, int8=True)
+    singles = [multiplier(kernels, weight) for weight in weights]
+    for rows in (1, 7, 140):
+        x, out = randn(rows, 3, 300, seed=rows), torch.zeros(rows, 3 * 45)
+        kernels.linear_heads(out, x.flatten(1), matrices)
+        expected = [multiply(x[:, head].contiguous()) for head, multiply in enumerate(singles)]
+        assert same_bits(out, torch.cat(expected, 1))

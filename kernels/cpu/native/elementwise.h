@@ -83,10 +83,10 @@ void fill(Pool& pool, Strided out, int rows, int width, const Value& value) {
 
 inline void activate(Pool& pool, Strided out, Strided x, int rows, int width, bool gated,
                      Activation activation) {
-  activation.with_curve([&](auto curve) {
+  activation.with_unit(gated, [&](auto unit) {
     fill(pool, out, rows, width, [=](int row, int i, int left) {
-      const f32v y = curve(load_some(x[row] + i, left));
-      return gated ? y * load_some(x[row] + width + i, left) : y;
+      const f32v up = gated ? load_some(x[row] + width + i, left) : f32v{};
+      return unit(load_some(x[row] + i, left), up);
     });
   });
 }

@@ -20,7 +20,7 @@ inline void linear(Pool& pool, Strided out, const float* x, Matrix stack, int ro
   if (stack.staged())
     pool.run_rows(stack.count * rows, kInt8Rows, [&](int i) {
       const int member = i / rows, row = i % rows;
-      staged(member).write(row, x + member * k + row * stride, stack);
+      staged(member).write(row, x + member * k + row * stride, stack.member(member));
     });
 
   const int tile_rows = stack.staged() ? kInt8Rows : kFloatRows;

@@ -16,6 +16,8 @@
 
 #include "attention.h"
 #include "coded.h"
+#include "compressed_attention.h"
+#include "compressor.h"
 #include "convolution.h"
 #include "experts.h"
 #include "indexer.h"
@@ -23,6 +25,7 @@
 #include "logprobs.h"
 #include "recurrent.h"
 #include "routing.h"
+#include "streams.h"
 #include "viterbi.h"
 
 namespace nb = nanobind;
@@ -126,6 +129,7 @@ void define(nb::module_& module) {
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_TAPS") = kMaxTaps;
   module.attr("MAX_STATE_DEPTH") = kMaxStateDepth;
+  module.attr("MAX_STREAMS") = kMaxStreams;
   module.def("runnable_sets", runnable_sets);
   module.def("linear_scratch_bytes", linear_scratch_bytes);
   module.def("mix_scratch_bytes", mix_scratch_bytes);
@@ -203,6 +207,17 @@ void define(nb::module_& module) {
   define_cache<Float16Cache>(module, "Float16Cache");
   define_cache<Int8Cache>(module, "Int8Cache");
 
+  nb::class_<Entries>(module, "Entries")
+      .def("__init__",
+           [](Entries* self, uintptr_t memory, int64_t block_stride, int width, int stride) {
+             new (self) Entries{from_argument<f16*>(memory), block_stride, width, stride};
+           });
+
+  nb::class_<Ring>(module, "Ring")
+      .def("__init__", [](Ring* self, uintptr_t memory, int64_t row_stride, int size, int width) {
+        new (self) Ring{from_argument<f16*>(memory), row_stride, size, width};
+      });
+
   nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("__len__", [](const Tape& self) {
     return self.launches.size();
   });
@@ -238,6 +253,13 @@ void define(nb::module_& module) {
       .def("mix_coded", launcher("mix_coded", mix_coded))
       .def("encode", launcher("encode", encode))
       .def("index", launcher("index", index_keys))
+      .def("index_entries", launcher("index_entries", index_keys))
+      .def("compress", launcher("compress", compress))
+      .def("attend_compressed", launcher("attend_compressed", attend_compressed))
+      .def("store_recent", launcher("store_recent", store_recent))
+      .def("load_recent", launcher("load_recent", load_recent))
+      .def("read_streams", launcher("read_streams", read_streams))
+      .def("write_streams", launcher("write_streams", write_streams))
       .def("attend_latent", launcher("attend_latent", attend_latent))
       .def("store_kv", launcher("store_kv", store_kv<Float16Cache>))
       .def("store_kv", launcher("store_kv", store_kv<Int8Cache>))
@@ -253,6 +275,7 @@ void define(nb::module_& module) {
       .def("copy_blocks", launcher("copy_blocks", copy_blocks))
       .def("select", launcher("select", select))
       .def("rotate", launcher("rotate", rotate))
+      .def("rotate_tail", launcher("rotate_tail", rotate_tail))
       .def("scatter", launcher("scatter", scatter))
       .def("gather", launcher("gather", gather))
       .def("accept", launcher("accept", accept))

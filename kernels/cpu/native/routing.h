@@ -17,7 +17,16 @@ inline int take_best(float* values, int count) {
   return best;
 }
 
-inline void score_experts(float* scores, Logits logits, bool by_sigmoid) {
+// Far below zero softplus(x) is e^x, which would underflow long before its root does.
+ALWAYS_INLINE f32v sqrt_softplus(f32v x) {
+  return x < -20.f ? exp2(x * (kLog2E / 2)) : sqrt(softplus(x));
+}
+
+inline void score_experts(float* scores, Logits logits, bool by_sigmoid, bool by_softplus) {
+  if (by_softplus) {
+    for (int i = 0; i < logits.size; i += kLanes) store(scores + i, sqrt_softplus(logits.at(i)));
+    return;
+  }
   if (by_sigmoid) {
     for (int i = 0; i < logits.size; i += kLanes) store(scores + i, sigmoid(logits.at(i)));
     return;
@@ -46,21 +55,28 @@ inline void drop_groups(float* ranked, int size, int groups, int kept) {
     if (!std::isnan(worth[group])) std::fill_n(ranked + group * size, size, -kInfinity);
 }
 
+// With a `table` of [vocab][active], token t goes to the experts in its row ids[t].
 inline void route(Pool& pool, int32_t* all_choices, float* all_weights, const float* logits,
-                  int tokens, int experts, int active, bool sigmoid, bool normalized, float scale,
-                  const float* bias, int groups, int kept_groups, const float* gains) {
+                  int tokens, int experts, int active, bool sigmoid, bool softplus, bool normalized,
+                  float scale, const float* bias, int groups, int kept_groups, const float* gains,
+                  const int32_t* table, int vocab, const int32_t* ids) {
   pool.run_rows(tokens, 4 * kRowsPerTile, [&](int t) {
     alignas(64) float scores[kMaxExperts], ranked[kMaxExperts];
-    score_experts(scores, {logits + int64_t{t} * experts, experts}, sigmoid);
-    for (int i = 0; i < experts; i += kLanes) {
-      const f32v shift = bias ? load_some(bias + i, experts - i) : f32v{};
-      store(ranked + i, max(load(scores + i) + shift, splat(-kInfinity)));  // Replaces any NaN.
-    }
-    if (kept_groups < groups) drop_groups(ranked, experts / groups, groups, kept_groups);
-
+    score_experts(scores, {logits + int64_t{t} * experts, experts}, sigmoid, softplus);
     int32_t* choices = all_choices + int64_t{t} * active;
+    if (table) {
+      std::copy_n(table + int64_t{std::clamp(ids[t], 0, vocab - 1)} * active, active, choices);
+    } else {
+      for (int i = 0; i < experts; i += kLanes) {
+        const f32v shift = bias ? load_some(bias + i, experts - i) : f32v{};
+        store(ranked + i, max(load(scores + i) + shift, splat(-kInfinity)));  // Replaces any NaN.
+      }
+      if (kept_groups < groups) drop_groups(ranked, experts / groups, groups, kept_groups);
+      for (int i = 0; i < active; ++i) choices[i] = take_best(ranked, experts);
+    }
+
     float *weights = all_weights + int64_t{t} * active, total = 1e-20f;
-    for (int i = 0; i < active; ++i) total += scores[choices[i] = take_best(ranked, experts)];
+    for (int i = 0; i < active; ++i) total += scores[choices[i]];
     for (int i = 0; i < active; ++i)
       weights[i] =
           scores[choices[i]] / (normalized ? total : 1) * scale * (gains ? gains[choices[i]] : 1);

@@ -9,6 +9,8 @@ namespace TAILRACE_SET {
 constexpr int kBlockSize = 32;
 constexpr int kPaddingRow = 0;
 constexpr int kRowsPerTile = 4;
+// Copying fewer floats than this takes less time than handing them to another thread.
+constexpr int kTaskFloats = 16384;
 
 // Rows of floats that need not be adjacent, such as some columns of a wider buffer.
 struct Strided {
@@ -102,6 +104,43 @@ inline void rotate(Pool& pool, float* x, int rows, int heads, int head_dim, cons
     const float* angles = rope + int64_t{positions[row]} * head_dim;
     for (int h = 0; h < heads; ++h)
       rotate_head(x + (int64_t{row} * heads + h) * head_dim, angles, head_dim);
+  });
+}
+
+// Rotates neighbouring pairs in the last `rotated` dimensions of each head. `angles` holds
+// rotated / 2 cosines, then as many sines.
+inline void rotate_pairs(float* x, int heads, int dim, const float* angles, int rotated,
+                         bool inverse) {
+  const f32v signs = (lane_indices() & 1) == int{inverse} ? splat(-1.f) : splat(1.f);
+  const auto each_twice = [](const float* from, int count) {
+    f32v v = {};
+    UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
+      v[lane] = from[std::min(lane, count - 1) / 2];
+    return v;
+  };
+  // All heads share the factors, which are laid out for kShared dimensions at a time.
+  constexpr int kShared = 64;
+  for (int begin = 0; begin < rotated; begin += kShared) {
+    const int count = std::min(kShared, rotated - begin);
+    f32v cos[kShared / kLanes], sin[kShared / kLanes];
+    for (int i = 0; i < count; i += kLanes) {
+      cos[i / kLanes] = each_twice(angles + (begin + i) / 2, count - i);
+      sin[i / kLanes] = each_twice(angles + (rotated + begin + i) / 2, count - i) * signs;
+    }
+    for (int h = 1; h <= heads; ++h)
+      for (int i = 0; i < count; i += kLanes) {
+        float* at = x + h * dim - rotated + begin + i;
+        const f32v v = load_some(at, count - i);
+        store_some(at, v * cos[i / kLanes] + swap_lanes<1>(v) * sin[i / kLanes], count - i);
+      }
+  }
+}
+
+inline void rotate_tail(Pool& pool, float* x, int rows, int heads, int dim, const float* rope,
+                        int rotated, const int32_t* positions, bool inverse) {
+  pool.run_rows(rows, ceil_div(kTaskFloats, std::max(1, heads * rotated)), [&](int row) {
+    rotate_pairs(x + int64_t{row} * heads * dim, heads, dim,
+                 rope + int64_t{positions[row]} * rotated, rotated, inverse);
   });
 }
 

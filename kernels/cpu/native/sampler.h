@@ -37,26 +37,28 @@ struct Noise {
   }
 };
 
+// Maps floats to integers in the same order, and back.
+constexpr int32_t flip_negative(int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+constexpr int32_t rank_of(float value) { return flip_negative(std::bit_cast<int32_t>(value)); }
+constexpr float float_at(int64_t rank) {
+  return std::bit_cast<float>(flip_negative(static_cast<int32_t>(rank)));
+}
+
 // The largest cutoff in [low, high] for which the values at or above it weigh at least `target`.
 // Without `weights` each value weighs 1. Both arrays are padded to whole vectors.
 inline float cutoff(const float* values, const float* weights, int count, float low, float high,
                     float target) {
-  // Maps floats to integers in the same order, and back.
-  const auto flip = [](int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
-  const auto value_at = [&](int64_t rank) {
-    return std::bit_cast<float>(flip(static_cast<int32_t>(rank)));
-  };
-  int64_t enough = flip(std::bit_cast<int32_t>(low)), most = flip(std::bit_cast<int32_t>(high));
+  int64_t enough = rank_of(low), most = rank_of(high);
   while (enough < most) {
     const int64_t middle = enough + (most - enough + 1) / 2;
-    const float trial = value_at(middle);
+    const float trial = float_at(middle);
     f32v sum = {};
     for (int i = 0; i < count; i += kLanes)
       sum += load(values + i) >= trial ? (weights ? load(weights + i) : splat(1.f)) : f32v{};
     if (sum_lanes(sum) >= target) enough = middle;
     else most = middle - 1;
   }
-  return value_at(enough);
+  return float_at(enough);
 }
 
 // One row of logits.

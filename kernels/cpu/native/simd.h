@@ -218,6 +218,21 @@ ALWAYS_INLINE float sum_lanes(f32v v) {
   else return sum_lanes<Distance / 2>(v + swap_lanes<Distance>(v));
 }
 
+// Lane i of the result has the bits of sum_lanes(v[i]), at a fraction of the cost. Overwrites `v`.
+template <int Distance = kLanes / 2>
+ALWAYS_INLINE f32v sum_each(f32v (&v)[kLanes]) {
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    const i32v upper = (lane_indices() & Distance) != 0;
+    UNROLLED_FOR (int i = 0; i < Distance; ++i) {
+      const f32v a = v[i], b = v[i + Distance];
+      v[i] = (upper ? b : a) + swap_lanes<Distance>(upper ? a : b);
+    }
+    return sum_each<Distance / 2>(v);
+  }
+}
+
 template <int Distance = kLanes / 2>
 ALWAYS_INLINE float max_lanes(f32v v) {
   if constexpr (Distance == 0) return v[0];
