@@ -25,7 +25,7 @@ MAX_HEAD_DIM = 512
 @triton.jit
 def _attend_to(
     sums: tl.tuple, q: tl.tensor, keys: tl.tensor, seen: tl.tensor, scale: tl.tensor
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     keys = keys.to(q.dtype)
     scores = product(q, tl.trans(keys), tl.zeros((q.shape[0], keys.shape[0]), tl.float32))
     return absorb(sums, tl.where(seen[None, :], scores * scale, float("-inf")), keys)

@@ -28,6 +28,13 @@ if ON_GPU:
     SMALLER, SIZES = {}, {"max_num_seqs": 16, "max_num_batched_tokens": 64}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_self_check():
+    short = selfcheck._REQUESTS if ON_GPU else [(4, 2, selfcheck._REQUESTS[1][2])]
+    with mock.patch.object(selfcheck, "_REQUESTS", short):
+        yield
+
+
 def traffic():
     return [request(1, 150 if ON_GPU else 9, 40 if ON_GPU else 7, temperature=3.0)]
 
@@ -46,12 +53,10 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def started(folder):
     """An engine that has passed its self-check, and a function that runs the check again."""
-    short = selfcheck._REQUESTS if ON_GPU else [(4, 1, selfcheck._REQUESTS[1][2])]
-    with mock.patch.object(selfcheck, "_REQUESTS", short):
-        with mock.patch.object(selfcheck, "self_check", wraps=selfcheck.self_check) as check:
-            settings = SIZES | {"deterministic": True, "speculate": "mtp", "prefix_cache": False}
-            driver = Drafting(folder, gpu=open_device(), depth=2, **settings)
-        yield driver, lambda: selfcheck.self_check(*check.call_args.args, **check.call_args.kwargs)
+    settings = SIZES | {"deterministic": True, "speculate": "mtp", "prefix_cache": False}
+    with mock.patch.object(selfcheck, "self_check", wraps=selfcheck.self_check) as check:
+        driver = Drafting(folder, gpu=open_device(), depth=2, **settings)
+    return driver, lambda: selfcheck.self_check(*check.call_args.args, **check.call_args.kwargs)
 
 
 def test_replayed_drafts_give_the_bits_of_eager_decoding_which_matches_the_reference(
@@ -93,9 +98,7 @@ def test_a_wrong_kernel_is_named(started, monkeypatch, op):
     driver.runner.reset()
 
 
-def test_bf16_with_fp8_weights_and_split_keys_passes_the_self_check(tmp_path, monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr(selfcheck, "_REQUESTS", [(4, 2, selfcheck._REQUESTS[1][2])])
+def test_bf16_with_fp8_weights_and_split_keys_passes_the_self_check(tmp_path):
     with smaller():
         folder = save_tiny(tmp_path, "deepseek-v4", torch.bfloat16)
     driver = Driver(folder, gpu=(device := open_device()), weights="fp8", **SIZES)

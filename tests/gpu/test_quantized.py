@@ -116,7 +116,7 @@ def test_a_split_product_can_be_replayed(kernels, device, monkeypatch):
         first *= 2
         graph.replay()
         assert same_bits(get(kernels, out), first.cpu())
-    assert grids[0] == (1, 2)
+    assert grids[0] == (1, 2, 1)
 
 
 @in_bfloat16
