@@ -33,6 +33,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
 .PHONY: test test-all test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
+.PHONY: bench-long-context
 .PHONY: test-llama-cpp
 
 serve: .venv/dependencies .venv/built
@@ -138,6 +139,9 @@ chart: .venv/installed
 
 bench-growth: .venv/installed
 	$(BIN)/python -m loadtest.growth --model "$(MODEL)" $(ARGS)
+
+bench-long-context: .venv/installed
+	$(BIN)/python -m loadtest.long_context $(ARGS)
 
 bench-packages: .venv/installed
 	$(BIN)/python -m loadtest.packages $(ARGS)

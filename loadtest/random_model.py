@@ -1,6 +1,6 @@
-"""Saves a published model's shape with random weights, so that it can be timed without a download.
+"""Saves a model's shape with random weights, so that it can be timed without a download.
 
-Usage: python -m loadtest.random_model SHAPE FOLDER. The folder also converts to GGUF.
+Usage: python -m loadtest.random_model SHAPE FOLDER. Qwen3.5's folder also converts to GGUF.
 """
 
 import argparse
@@ -37,6 +37,22 @@ SHAPES: dict[str, dict[str, Any]] = {
             "mrope_interleaved": True,
         },
     },
+    # V4-Flash's cache and window, with a quarter of its width and heads.
+    "DeepSeek-V4-300M": {
+        "model_type": "deepseek_v4",
+        "vocab_size": 32_768,
+        "hidden_size": 1024,
+        "num_hidden_layers": 8,
+        "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128],
+        "num_attention_heads": 16,
+        "q_lora_rank": 256,
+        "o_groups": 2,
+        "o_lora_rank": 256,
+        "index_n_heads": 16,
+        "n_routed_experts": 28,
+        "moe_intermediate_size": 256,
+        "num_nextn_predict_layers": 0,
+    },
 }
 _END = "<|endoftext|>"
 
@@ -51,16 +67,26 @@ def _tokenizer(size: int) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END)
 
 
+def save(shape: str, folder: Path) -> int:
+    """Returns the number of parameters."""
+    config = transformers.AutoConfig.for_model(**SHAPES[shape], eos_token_id=0)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # It starts with every token routed to expert 0.
+            scores = torch.rand(len(table), config.n_routed_experts)
+            table.copy_(scores.topk(table.shape[1]).indices)
+    model.save_pretrained(folder)
+    _tokenizer(config.vocab_size).save_pretrained(folder)
+    return int(model.num_parameters())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     given = parser.parse_args()
-    config = transformers.AutoConfig.for_model(**SHAPES[given.shape], eos_token_id=0)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(given.folder)
-    _tokenizer(config.vocab_size).save_pretrained(given.folder)
+    save(given.shape, given.folder)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,9 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
         scheduler.add(replace(request, end_tokens=frozenset({0}), min_tokens=reply, logprobs=top))
 
     places = {id(block.norm): block.name for block in model.blocks}
-    places[id(model.final_norm)] = "the output head"
+    places |= {id(block.connection): block.name for block in model.blocks if block.connection}
+    for last in filter(None, (model.final_norm, model.final_connection)):
+        places[id(last)] = "the output head"
     checked = CheckedKernels(cast(GpuKernels, model.kernels), places, _ROWS, bool(runner.graphs))
     try:
         for plan in _plans(scheduler, limits):

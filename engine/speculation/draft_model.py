@@ -5,7 +5,6 @@ wanted. So it takes no time otherwise, and a prefix hit reuses whatever it has a
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.limits import Limits
@@ -88,8 +87,16 @@ class WindowDrafter(ModelDrafter):
     catching up takes at most a window of tokens, however long the context.
     """
 
-    def __init__(self, window: int, *given: Any) -> None:
-        super().__init__(*given)
+    def __init__(
+        self,
+        run: Callable[[DraftPlan], Drafts],
+        blocks: BlockPool,
+        limits: Limits,
+        context: int,
+        cost_ratio: float,
+        window: int,
+    ) -> None:
+        super().__init__(run, blocks, limits, context, cost_ratio, lead=1)
         self._window = window
 
     def fill(self, sequence: Sequence) -> None:

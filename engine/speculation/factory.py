@@ -24,8 +24,8 @@ def speculator(
     if draft and runner.drafts:
         cost_ratio, lead = _pass_size(draft.spec) / _pass_size(model.spec), int(bool(draft.merge))
         run = leader.draft if leader and draft.parallel else runner.drafts.run
-        given, handed = (run, pool, limits, draft.spec.context, cost_ratio, lead), draft.spec.handed
-        drafter = WindowDrafter(handed.window, *given) if handed else ModelDrafter(*given)
+        given, handed = (run, pool, limits, draft.spec.context, cost_ratio), draft.spec.handed
+        drafter = WindowDrafter(*given, handed.window) if handed else ModelDrafter(*given, lead)
     return Speculator(drafter, pool, limits.picks)
 
 

@@ -198,9 +198,10 @@ class Doctor:
         else:
             memory = sizing.memory(checkpoint.dtype)
         limits, _ = sizing.fit(memory)
+        each = f", on each of {ranks} ranks" if (ranks := self._settings.ranks) > 1 else ""
         return (
             f"weights of {size_text(memory.weights)} and a KV cache of "
-            f"{memory.capacity_text(limits.blocks)} fit in {size_text(memory.available)}"
+            f"{memory.capacity_text(limits.blocks)} fit in {size_text(memory.available)}{each}"
         )
 
     def _transfer(self) -> str:

@@ -72,6 +72,11 @@ def test_deepseek_with_mtp(trained):
     assert runtime["tokens"]["accepted"] + runtime["tokens"]["rejected"] > 0
 
 
+def test_deepseek_v4_with_mtp(predicting_v4):
+    runtime = assert_same(predicting_v4, "--speculate", "mtp", most_computed=12 * 32)
+    assert runtime["family"] == "deepseek_v4"
+
+
 def test_a_recurrent_model(tiny):
     """Each of its 12 choices goes on from its prompt's last block boundary."""
     assert assert_same(tiny("qwen3.5"), most_computed=12 * 32)["kv_cache"]["row_state_bytes"]
@@ -93,7 +98,7 @@ def test_ranks_whose_caches_differ(trained, drafters, drafter, ranks):
         assert transferred(asked, prefill, decode)[0] == prefill.run(asked)[asked.id]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3.5", "nemotron-h", "gemma4"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3.5", "nemotron-h", "gemma4", "deepseek-v4"])
 def test_heads_and_state_that_ranks_divide(tiny, kind):
     with ranked(tiny(kind), 2) as prefill, ranked(tiny(kind), 2) as decode:
         asked = request(1, 150, 10, temperature=0.8)

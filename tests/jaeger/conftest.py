@@ -78,6 +78,10 @@ class Jaeger:
 
         return wait_for(arrived)[0]
 
+    def spans(self, trace_id):
+        """All of a trace's spans that have arrived."""
+        return self._spans(f"/api/traces/{trace_id}")
+
     def search(self, service, name, tags=None):
         """The spans of that name, in the traces that the UI's search form would list."""
         query = {"service": service, "operation": name, "tags": json.dumps(tags or {})}

@@ -1,6 +1,7 @@
 """A real server exports by OTLP, and its traces are read back from Jaeger's query API."""
 
 import contextlib
+import json
 import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ CAUSES = [
 ]
 PHASES = ["tokenize", "queue", "prefill", "decode"]
 CHAT, COMPLETION = "chat tiny", "text_completion tiny"
+V4_KERNELS = ["read_streams", "write_streams", "rotate_tail", "compress", "index_entries"]
+V4_KERNELS += ["attend_compressed", "store_recent", "load_recent"]
 
 
 @contextlib.contextmanager
@@ -171,3 +174,39 @@ def test_by_default_the_step_of_the_first_token_is_kept_and_no_link_dangles(jaeg
         assert trace["prefill"].links
         for step in steps_of(jaeger, trace):
             assert (step.name, step.links) == ("engine.step", {trace[COMPLETION].address})
+
+
+def test_a_deepseek_v4_request_on_two_ranks_with_mtp(jaeger, predicting_v4):
+    flags = "--tensor-parallel", "2", "--expert-parallel", "2", "--speculate", "mtp"
+    flags += "--trace-detail", "kernel", "--max-num-seqs", "2"
+    body = {"prompt": "the tide went out " * 8, "max_tokens": 40, "ignore_eos": True}
+    with exporting(jaeger, predicting_v4, "http/protobuf", "tailrace-v4", *flags) as server:
+
+        def drafted():
+            """Whether a step drafts depends on the measured costs, so it may take several tries."""
+            reply = server.http.post("/v1/completions", json=body | {"temperature": 2.0})
+            counts = reply.json()["usage"]["completion_tokens_details"]
+            return counts["accepted_prediction_tokens"] and (reply, counts)
+
+        reply, counts = wait_for(drafted)
+        trace = trace_of(jaeger, reply)
+        accepted = counts["accepted_prediction_tokens"]
+        assert trace[COMPLETION].tags["tailrace.accepted_tokens"] == accepted
+        steps = steps_of(jaeger, trace)
+        by_step = {
+            step.address.trace: sum(json.loads(step.tags["tailrace.accepted_counts"]))
+            for step in steps
+        }
+        assert sum(by_step.values()) == accepted
+
+        def on_both_ranks():
+            spans = jaeger.spans(max(by_step, key=by_step.get))
+            ranks = {span.tags["tailrace.rank"] for span in spans if span.name == "worker.execute"}
+            return ranks == {0, 1} and {span.name.split()[0]: span for span in spans}
+
+        spans = wait_for(on_both_ranks)
+        assert spans["draft"].tags["tailrace.draft.drafter"] == "mtp"
+        assert spans["verify"].tags["tailrace.verify.accepted_tokens"] == max(by_step.values())
+        assert spans.keys() >= {"expert.dispatch", "expert.combine", *V4_KERNELS}
+        (startup,) = wait_for(lambda: jaeger.search("tailrace-v4", "startup"))[:1]
+        jaeger.trace(startup.address.trace, "ranks.join", "weights.load", "graph.capture")

@@ -1,5 +1,6 @@
 """`tailrace doctor` finds each fault, and says how to mend it."""
 
+import json
 import os
 import shutil
 import socket
@@ -8,9 +9,13 @@ import subprocess
 import pytest
 
 from tailrace import StartupError
+from tailrace.engine import host
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tailrace.service.cli import libraries
+from tests.engine.loading.test_hub import NAME, hub  # noqa: F401 (a fixture)
 from tests.support.checkpoints import copy_of
+from tests.support.deepseek_v4 import FLASH
+from tests.support.hubs import files_of
 from tests.support.packages import RELEASED, digest_of, run
 from tests.support.servers import TAILRACE
 
@@ -136,3 +141,16 @@ def test_a_collector_that_takes_nothing(protocol):
     assert message.startswith("collector: FAIL")
     assert mend in message
     assert "(?)" not in message
+
+
+@pytest.mark.parametrize(("ranks", "weights"), [(4, "38.2 GiB"), (8, "19.9 GiB")])
+def test_it_sizes_deepseek_v4_flash_from_the_config_alone(tiny, hub, monkeypatch, ranks, weights):  # noqa: F811
+    """The hub has no weights, and the host 80 GiB for each rank."""
+    files = {name: data for name, data in files_of(tiny()).items() if name.startswith("tokenizer")}
+    monkeypatch.setattr(host, "available_memory", lambda: ranks * 80 << 30)
+    flags = "--tensor-parallel", ranks, "--expert-parallel", ranks, "--speculate", "mtp"
+    with hub(files | {"config.json": json.dumps(FLASH).encode()}):
+        found = doctor(NAME, *flags, "--device", "cpu", "--max-model-len", 1 << 20)
+    assert found["model"].startswith("ok deepseek_v4 as mxfp4+fp8")
+    assert found["memory"].startswith(f"ok weights of {weights} and a KV cache of 1,0")
+    assert found["memory"].endswith(f"fit in 80.0 GiB, on each of {ranks} ranks")

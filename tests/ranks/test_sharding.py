@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from functools import partial
 
 import numpy
 import pytest
@@ -55,6 +56,9 @@ def assert_near(ours, theirs, most=0.004):
         ("deepseek-v3", 4, 4),
         ("deepseek-v3-lite", 2, 1),
         ("deepseek-v32", 1, 5),
+        ("deepseek-v4", 2, 1),
+        ("deepseek-v4", 3, 3),  # Two ranks share a group of the output projection.
+        ("deepseek-v4", 1, 6),  # A routing table sends one token to one rank three times.
         ("glm5", 3, 1),
         ("qwen3.5", 3, 1),  # Two ranks share a key head of the delta net.
         ("qwen3-next", 2, 1),
@@ -152,6 +156,19 @@ def test_speculation_changes_no_bit(trained, drafters, drafter, tensor, expert):
         assert driver.run(*asked) == expected
         assert min(driver.accepted, driver.rejected) > 0
         assert drafter == "ngram" or driver.accepted > 20
+
+
+@pytest.mark.parametrize(("tensor", "expert"), [(2, 1), (2, 2)])
+def test_deepseek_v4s_mtp_changes_no_bit_and_drafts_as_on_one_rank(predicting_v4, tensor, expert):
+    asked, drafting = request(1, 110, 40, temperature=3.0), partial(Drafting, depth=2)
+    with ranked(predicting_v4, tensor, expert, max_num_seqs=2) as driver:
+        expected = driver.run(asked)
+    alone = drafting(predicting_v4, max_num_seqs=2, speculate="mtp")
+    assert_near(expected, alone.run(asked))
+    with ranked(predicting_v4, tensor, expert, drafting, max_num_seqs=2, speculate="mtp") as driver:
+        assert driver.run(asked) == expected
+        assert driver.drafts == alone.drafts
+        assert min(driver.accepted, driver.rejected) > 0
 
 
 def test_the_group_is_greedy_only_if_every_request_is(tiny):

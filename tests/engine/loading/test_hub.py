@@ -23,8 +23,11 @@ def hub(tiny, tmp_path, monkeypatch):
     older = files_of(copy_of(tiny(), tmp_path / "v1", max_position_embeddings=99))
 
     @contextlib.contextmanager
-    def start(**options):
-        with hub_of(NAME, files_of(tiny()), {"v1": older}, **options) as (address, fetched):
+    def start(files=None, **options):
+        with hub_of(NAME, files or files_of(tiny()), {"v1": older}, **options) as (
+            address,
+            fetched,
+        ):
             template = address + "/{repo_id}/resolve/{revision}/{filename}"
             monkeypatch.setattr(constants, "ENDPOINT", address)
             monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

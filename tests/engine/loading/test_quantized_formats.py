@@ -104,10 +104,10 @@ def test_the_config_gives_a_lower_bound_of_the_size_that_the_files_give(
     checkpoint = Checkpoint(str(folder))
     weights = sum(t.numel() for t in load_file(plain / WEIGHTS).values() if t.ndim > 1)
     stored = sum(t.nbytes for t in load_file(folder / WEIGHTS).values())
-    found = checkpoint.tensors().quantized
+    found, routed = checkpoint.tensors().quantized, checkpoint.spec.layer_parameters.routed
     assert found.name == checkpoint.quantized.name
-    assert checkpoint.quantized.bytes_per_weight < found.bytes_per_weight
-    assert found.bytes_per_weight == pytest.approx(stored / weights, rel=0.1)
+    assert checkpoint.quantized.bytes_of(weights, routed) < found.bytes_of(weights, routed)
+    assert found.bytes_of(weights, routed) == pytest.approx(stored, rel=0.1)
 
 
 @pytest.mark.parametrize(
