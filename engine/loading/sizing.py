@@ -63,19 +63,24 @@ class Sizing:
     ) -> Memory:
         """`opened` has what the weight files hold. Until they are open, the config is trusted."""
         kernels, settings, drafting = self._device.kernels(dtype), self._settings, self._drafting
-        weights, int8 = 0.0, kernels.int8_bytes
+        weights, int8, kept = 0.0, kernels.int8_bytes, settings.weights == "auto"
         for source, spec, predicts in self._models:
             parameters, quantized = spec.parameters(predicts), source.quantized
             count = parameters.total
             quantized = (opened or {}).get(source, quantized)
             if source.package:
                 weights += source.package.resident_bytes(int8, predicts, spec)
-            elif quantized and settings.load_format != "random":
+            elif not quantized or settings.load_format == "random":
+                whole = dtype.itemsize * count
+                weights += whole if kept else self._rounded_bytes(count, spec, int8)
+            elif kept:
                 weights += quantized.bytes_of(count, parameters.routed)
-            elif each := ROUNDED_BYTES.get(settings.weights):
-                weights += each * (count - spec.table_parameters) + int8 * spec.table_parameters
             else:
-                weights += (int8 if settings.weights == "int8" else dtype.itemsize) * count
+                rest = quantized.averaged(count, parameters.routed)
+                weights += (
+                    quantized.bytes_of(count, parameters.routed) - quantized.plain_bytes * rest
+                )
+                weights += self._rounded_bytes(quantized.plain_share * rest, spec, int8)
         handed = drafting.spec.handed if drafting else None
         layout = StateLayout(self.spec, kernels, drafted=drafting is not None, handed=handed)
         block, row = drafting.added_bytes(kernels, settings.kv_cache_dtype) if drafting else (0, 0)
@@ -93,6 +98,11 @@ class Sizing:
     def fit(self, memory: Memory) -> tuple[Limits, dict[str, Resolved]]:
         spec, draft = self.spec, self._drafting.spec if self._drafting else None
         return fit_limits(self._settings, spec, memory, self._device.threads, self.vocab, draft)
+
+    def _rounded_bytes(self, count: float, spec: ModelSpec, int8: float) -> float:
+        """The size of `count` plain weights under `--weights`. The tables among them are int8."""
+        tables = min(count, spec.table_parameters)
+        return ROUNDED_BYTES.get(self._settings.weights, int8) * (count - tables) + int8 * tables
 
     def _check_package_settings(self, rank: int) -> None:
         settings, location = self._settings, self._checkpoint.location

@@ -116,7 +116,7 @@ def _fp8(fields: _Fields) -> Scheme:
     formats = [_Format("mxfp8" if micro else "fp8", 8)]
     if fields.get("expert_dtype") == "fp4":
         name = _at_best([*formats, _Format("mxfp4", 4)]).name
-        return Scheme(QuantizedAs(name, 1, _MXFP4_BYTES), blocks)
+        return Scheme(QuantizedAs(name, 1, bytes_per_routed_weight=_MXFP4_BYTES), blocks)
     return Scheme(_at_best(formats), blocks)
 
 

@@ -104,11 +104,12 @@ class QuantizedMatrices:
         if not (self._scheme and self._codes):
             return None
         weights, size, at_best = 0.0, 0.0, self._scheme.at_best
-        apart = at_best.bytes_per_routed_weight is not None
+        apart = bool(at_best.bytes_per_routed_weight)
         routed_weights = routed_size = 0.0
         for name, stored in self._tensors.items():
             if name not in self.parts and len(stored.shape) > 1 and not _TOWER.search(name):
                 weights, size = weights + stored.count, size + stored.size
+        plain, plain_size = weights, size
         for name, stored in self._codes.items():
             if not _TOWER.search(name):
                 count = self._count(name, self._scheme)
@@ -117,8 +118,10 @@ class QuantizedMatrices:
                     routed_weights, routed_size = routed_weights + count, routed_size + own
                 else:
                     weights, size = weights + count, size + own
-        routed = routed_size / routed_weights if routed_weights else None
-        return QuantizedAs(at_best.name, size / weights, routed) if weights else at_best
+        if not weights:
+            return at_best
+        shares = size / weights, plain / weights, plain_size / weights
+        return QuantizedAs(at_best.name, *shares, routed_size / (routed_weights or 1))
 
     def _beside(self, name: str) -> list[str]:
         """All the tensors of a matrix's module, or those that start with fused experts' name."""
