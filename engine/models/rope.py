@@ -2,8 +2,8 @@
 
 import copy
 import functools
-import threading
 import math
+import threading
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -61,7 +61,7 @@ def test_from_a_warm_cache_and_in_a_second_turn(driver, alone):
 def test_after_preemption(driver, prefix_cache):
     cramped = driver(kv_cache_tokens=256, prefix_cache=prefix_cache)
     # Each takes five blocks, and the room for large snapshots holds many of those.
-    count = 8 if cramped.loaded.limits.blocks < 40 else 16
+    count = 8 if cramped.loaded.limits.blocks < 30 else 16
 
     def requests():
         return [request(seed, 30, 120, temperature=1.0) for seed in range(count)]

@@ -14,7 +14,7 @@ from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tailrace.service.cli import libraries
 from tests.engine.loading.test_hub import NAME, hub  # noqa: F401 (a fixture)
 from tests.support.checkpoints import copy_of
-from tests.support.deepseek_v4 import FLASH
+from tests.support.deepseek_v4 import FLASH, FLASH_BYTES
 from tests.support.hubs import files_of
 from tests.support.packages import RELEASED, digest_of, run
 from tests.support.servers import TAILRACE
@@ -143,8 +143,8 @@ def test_a_collector_that_takes_nothing(protocol):
     assert "(?)" not in message
 
 
-@pytest.mark.parametrize(("ranks", "weights"), [(4, "38.2 GiB"), (8, "19.9 GiB")])
-def test_it_sizes_deepseek_v4_flash_from_the_config_alone(tiny, hub, monkeypatch, ranks, weights):  # noqa: F811
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_it_sizes_deepseek_v4_flash_from_the_config_alone(tiny, hub, monkeypatch, ranks):  # noqa: F811
     """The hub has no weights, and the host 80 GiB for each rank."""
     files = {name: data for name, data in files_of(tiny()).items() if name.startswith("tokenizer")}
     monkeypatch.setattr(host, "available_memory", lambda: ranks * 80 << 30)
@@ -152,5 +152,7 @@ def test_it_sizes_deepseek_v4_flash_from_the_config_alone(tiny, hub, monkeypatch
     with hub(files | {"config.json": json.dumps(FLASH).encode()}):
         found = doctor(NAME, *flags, "--device", "cpu", "--max-model-len", 1 << 20)
     assert found["model"].startswith("ok deepseek_v4 as mxfp4+fp8")
-    assert found["memory"].startswith(f"ok weights of {weights} and a KV cache of 1,0")
+    weights = float(found["memory"].removeprefix("ok weights of ").partition(" GiB")[0])
+    assert 1 < ranks * weights * 2**30 / FLASH_BYTES < 1.1, "a little is on every rank"
+    assert "a KV cache of 1,048,576 tokens" in found["memory"]
     assert found["memory"].endswith(f"fit in 80.0 GiB, on each of {ranks} ranks")

@@ -153,36 +153,29 @@ def _in_blocks(weight, rows, columns, largest):
 
 
 def _stored(name, tensor):
-    """Its tensors in the published formats, and the float32 tensor that they stand for."""
+    """The tensors that hold it in the published formats."""
     if ".experts." in name:
         scaled, scales = _in_blocks(tensor, 1, 32, 6)
         sizes = (scaled.abs()[..., None] - _E2M1).abs().argmin(-1)
         nibbles = (sizes + 8 * (scaled < 0)).byte().view(len(tensor), -1)
         codes = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int8)
-        values = _E2M1[sizes] * scaled.sign()
     elif tensor.ndim == 2 and any(part in name for part in _FP8):
         scaled, scales = _in_blocks(tensor, 128, 128, 448)
         codes = scaled.to(torch.float8_e4m3fn).view(tensor.shape)
-        values = codes.float().view(scaled.shape)
     else:
-        tensor = tensor.bfloat16() if name.endswith(".weight") else tensor
-        return {name: tensor}, tensor.float() if tensor.is_floating_point() else tensor
+        return {name: tensor.bfloat16() if name.endswith(".weight") else tensor}
     exponents = scales[:, 0, :, 0].to(torch.float8_e8m0fnu)
-    stored = {name: codes, name.replace(".weight", ".scale"): exponents}
-    return stored, (values * scales).view(tensor.shape)
+    return {name: codes, name.replace(".weight", ".scale"): exponents}
 
 
 def save_published(folder):
-    """`NARROW` in two folders: in the published formats, and as the floats that they stand for."""
-    stored, plain = {}, {}
+    """`NARROW`, with random weights under the published names and in the published formats."""
+    stored = {}
     for name, tensor in _random(published_shapes(NARROW), NARROW["n_routed_experts"]).items():
-        own, plain[name] = _stored(name, tensor)
-        stored |= own
-    floats = {k: v for k, v in NARROW.items() if k not in ("quantization_config", "expert_dtype")}
-    for name, tensors, fields in (("stored", stored, NARROW), ("plain", plain, floats)):
-        byte_tokenizer().save_pretrained(folder / name)
-        save_file(tensors, folder / name / "model.safetensors", metadata={"format": "pt"})
-        (folder / name / "config.json").write_text(json.dumps(fields))
+        stored |= _stored(name, tensor)
+    byte_tokenizer().save_pretrained(folder)
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(NARROW))
     return folder
 
 

@@ -30,15 +30,14 @@ TABLE = "model.layers.0.ffn.gate.tid2eid"
 
 @pytest.fixture(scope="module")
 def published(shared_folders):
-    folder = shared_folders.get("published-v4", save_published)
-    return folder / "stored", folder / "plain"
+    """transformers reads these very files, and decodes them itself."""
+    return shared_folders.get("published-v4", save_published)
 
 
 def test_narrow_flash_in_its_published_formats_matches_transformers(published):
-    stored, plain = published
     choices = Choices(kernels := best_kernels())
-    ours = scorer(stored, kernels, context=len(TOKENS))(TOKENS)
-    oracle = load_oracle(plain)
+    ours = scorer(published, kernels, context=len(TOKENS))(TOKENS)
+    oracle = load_oracle(published)
     with choices.favoured(near=0.1):  # The CPU rounds the activations of MXFP4 products to 8 bits.
         exact = oracle(torch.tensor([TOKENS]), use_cache=False).logits[0]
     found = divergences(exact, ours)
@@ -46,10 +45,9 @@ def test_narrow_flash_in_its_published_formats_matches_transformers(published):
 
 
 def test_with_float32_arithmetic_every_logit_of_it_matches(published):
-    stored, plain = published
     with torch.no_grad():
-        exact = load_oracle(plain)(torch.tensor([TOKENS[:300]])).logits[0]
-    ours = scorer(stored, FullPrecisionKernels())(TOKENS[:300])
+        exact = load_oracle(published)(torch.tensor([TOKENS[:300]])).logits[0]
+    ours = scorer(published, FullPrecisionKernels())(TOKENS[:300])
     torch.testing.assert_close(ours, exact, atol=2e-4, rtol=0)
 
 
@@ -67,11 +65,11 @@ def test_its_experts_and_grouped_projections_keep_their_bits_and_it_drafts(publi
         return pack_heads(weights, **options)
 
     kernels.pack_experts, kernels.pack_heads = experts, heads
-    engine = Drafting(published[0], kernels, speculate="mtp")
+    engine = Drafting(published, kernels, speculate="mtp")
     assert books == {("experts", FP4), ("groups", FP8)}
     assert engine.loaded.resolved["weights"].value == "mxfp4+fp8"
     asked = request(1, 140, 30, temperature=3.0)
-    assert engine.run(asked) == Driver(published[0]).run(asked)
+    assert engine.run(asked) == Driver(published).run(asked)
     assert min(engine.accepted, engine.rejected) > 0
 
 
