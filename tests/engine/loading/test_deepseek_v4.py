@@ -80,6 +80,17 @@ def test_transformers_own_names_give_the_same_bits(tiny, tmp_path):
     assert same_bits(logits(folder), logits(tiny("deepseek-v4")))
 
 
+@pytest.mark.parametrize(("weights", "most"), [("fp8", 0.02), ("int4", 0.2)])
+def test_it_can_be_quantized_as_it_loads(tiny, weights, most):
+    def first_logits(**settings):
+        served = Driver(tiny("deepseek-v4"), **settings).run(*(request(i, 9, 1) for i in range(16)))
+        return torch.stack(
+            [torch.frombuffer(bytearray(own[1][0]), dtype=torch.float32) for own in served.values()]
+        )
+
+    assert 0 < divergences(first_logits(), first_logits(weights=weights)).median() < most
+
+
 def flash_sizing(folder, **settings):
     """On a device with room for anything."""
     (folder / "config.json").write_text(json.dumps(FLASH))
