@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tailrace import StartupError
 from tailrace.engine.devices import ComputeDevice
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.sizing import Sizing
+from tailrace.engine.models.rounding import rounded
 from tailrace.engine.settings import EngineSettings
 from tailrace.kernels.quantized import FP4, FP8
 from tests.engine.loading.test_checkpoints import edit_tensors, logits, refusal
@@ -80,15 +82,21 @@ def test_transformers_own_names_give_the_same_bits(tiny, tmp_path):
     assert same_bits(logits(folder), logits(tiny("deepseek-v4")))
 
 
-@pytest.mark.parametrize(("weights", "most"), [("fp8", 0.02), ("int4", 0.2)])
-def test_it_can_be_quantized_as_it_loads(tiny, weights, most):
-    def first_logits(**settings):
-        served = Driver(tiny("deepseek-v4"), **settings).run(*(request(i, 9, 1) for i in range(16)))
-        return torch.stack(
-            [torch.frombuffer(bytearray(own[1][0]), dtype=torch.float32) for own in served.values()]
-        )
+@pytest.mark.parametrize("weights", ["fp8", "int4"])
+def test_quantized_as_it_loads_it_matches_transformers_on_the_rounded_matrices(tiny, weights):
+    class PlainTables(FullPrecisionKernels):
+        def pack(self, weight, bias, **_):
+            return super().pack(weight, bias, int8=False)
 
-    assert 0 < divergences(first_logits(), first_logits(weights=weights)).median() < most
+    oracle, asked = load_oracle(tiny("deepseek-v4")), request(1, prompt=150, max_tokens=1)
+    for name, matrix in oracle.model.layers.requires_grad_(False).named_parameters():
+        if "proj" in name and not re.search(r"indexer\.(kv|gate|scorer)", name):
+            rows = matrix.flatten(0, -2)
+            rows.copy_(rounded(rows, weights, rows.device).decode())
+    engine = Driver(tiny("deepseek-v4"), PlainTables(), graphs="off", weights=weights)
+    engine.run(asked)
+    expected = oracle(torch.tensor([asked.prompt])).logits[0, -1]
+    torch.testing.assert_close(engine.runner.logits[0], expected, atol=2e-4, rtol=0)
 
 
 def flash_sizing(folder, **settings):
