@@ -20,6 +20,7 @@ from tailrace.engine.packages.seal import SealedFolder
 from tailrace.kernels.cpu.backend import CpuKernels
 from tests.engine.loading.test_checkpoints import edit_tensors
 from tests.support.checkpoints import copy_of
+from tests.support.deepseek_v4 import save_published
 from tests.support.drafts import Drafting
 from tests.support.engines import Driver, crowd, featured, request
 from tests.support.ranks import groups, on_ranks, ranked
@@ -169,6 +170,16 @@ def test_deepseek_v4s_mtp_changes_no_bit_and_drafts_as_on_one_rank(predicting_v4
         assert driver.run(asked) == expected
         assert driver.drafts == alone.drafts
         assert min(driver.accepted, driver.rejected) > 0
+
+
+@pytest.mark.parametrize(("tensor", "expert"), [(2, 1), (2, 2)])
+def test_deepseek_v4_is_divided_in_its_published_formats(shared_folders, tensor, expert):
+    folder, asked = shared_folders.get("published-v4", save_published), request(1, 140, 4)
+    settings = SIZES | {"max_model_len": 256, "speculate": "mtp"}
+    with ranked(folder, tensor, expert, Drafting, **settings) as driver:
+        # The CPU rounds the activations of MXFP4 products to 8 bits, which has boundaries too.
+        assert_near(driver.run(asked), Drafting(folder, **settings).run(asked), most=0.05)
+        assert driver.drafts
 
 
 def test_the_group_is_greedy_only_if_every_request_is(tiny):

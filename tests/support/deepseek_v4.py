@@ -3,7 +3,10 @@
 The layer follows DeepSeek's inference code, and shares nothing with the engine or its kernels.
 """
 
+import functools
 import json
+import re
+from collections import Counter
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -61,6 +64,14 @@ FLASH = {
 }
 FLASH_BYTES = 159_609_485_896
 """The `total_size` in its index of tensors."""
+FLASH_TYPES = {"bfloat16": 433, "float32": 417, "int64": 3, "int8": 33_792}
+FLASH_TYPES |= {"float8_e4m3fn": 375, "float8_e8m0fnu": 34_167}
+"""How many of its tensors have each type."""
+PRO = FLASH | {"hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128}
+PRO |= {"o_groups": 16, "q_lora_rank": 1536, "index_topk": 1024, "routed_scaling_factor": 2.5}
+PRO |= {"n_routed_experts": 384, "moe_intermediate_size": 3072}
+PRO |= {"compress_ratios": [128, 128, *[4, 128] * 29, 4, 0]}
+PRO_BYTES = 864_704_792_696
 NARROW = FLASH | {"vocab_size": VOCAB, "hidden_size": 256, "num_hidden_layers": 4}
 NARROW |= {"num_attention_heads": 2, "o_groups": 2, "o_lora_rank": 128, "q_lora_rank": 128}
 NARROW |= {"n_routed_experts": 12, "moe_intermediate_size": 128, "index_n_heads": 16}
@@ -156,7 +167,7 @@ def _stored(name, tensor):
     """The tensors that hold it in the published formats."""
     if ".experts." in name:
         scaled, scales = _in_blocks(tensor, 1, 32, 6)
-        sizes = (scaled.abs()[..., None] - _E2M1).abs().argmin(-1)
+        sizes = (scaled.abs()[..., None] - _E2M1.to(scaled)).abs().argmin(-1)
         nibbles = (sizes + 8 * (scaled < 0)).byte().view(len(tensor), -1)
         codes = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int8)
     elif tensor.ndim == 2 and any(part in name for part in _FP8):
@@ -166,6 +177,20 @@ def _stored(name, tensor):
         return {name: tensor.bfloat16() if name.endswith(".weight") else tensor}
     exponents = scales[:, 0, :, 0].to(torch.float8_e8m0fnu)
     return {name: codes, name.replace(".weight", ".scale"): exponents}
+
+
+def inventory(fields):
+    """The bytes, and the tensors of each type, that these fields would be saved as."""
+
+    @functools.cache
+    def stored(name, shape):
+        dtype = torch.int64 if name.endswith("tid2eid") else torch.float32
+        return _stored(name, torch.empty(shape, dtype=dtype, device="meta")).values()
+
+    shapes = published_shapes(fields).items()
+    tensors = [t for name, shape in shapes for t in stored(re.sub(r"\.\d+", ".0", name), shape)]
+    types = Counter(str(tensor.dtype).removeprefix("torch.") for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors), types
 
 
 def save_published(folder):

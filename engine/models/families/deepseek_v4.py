@@ -17,6 +17,7 @@ from tailrace.kernels.interface import Clamp, Routing
 
 _SLIDING, _SPARSE = "sliding_attention", "compressed_sparse_attention"
 _RATIOS = 0, 4, 128
+_TABLE = "ffn.gate.tid2eid"
 # Any other field that starts like one of these is an option of a later revision.
 _PREFIXES = "candidate_", "compress_", "engram_", "hc_", "index_", "kv_source_", "o_", "swiglu_"
 _KNOWN = (
@@ -58,7 +59,11 @@ def check_fields(fields: Mapping[str, Any]) -> None:
     options = (name for name in fields if name.startswith(_PREFIXES) and name not in _KNOWN)
     if lacking := sorted(name for name in options if fields[name] not in (None, [])):
         raise ValueError(f"deepseek_v4 is served without {', '.join(lacking)}")
-    for ratio in fields.get("compress_ratios") or ():
+    if (ratios := fields.get("compress_ratios")) is not None:
+        layers = fields.get("num_hidden_layers")
+        if not isinstance(ratios, list) or (isinstance(layers, int) and len(ratios) < layers):
+            raise ValueError(f"compress_ratios must list a ratio for each of its {layers} layers")
+    for ratio in ratios or ():
         if ratio not in _RATIOS:
             raise ValueError(
                 f"deepseek_v4 is served with compress_ratios of {_RATIOS}, not {ratio}"
@@ -93,9 +98,9 @@ def _attentions(config: Any) -> dict[str, CompressedAttention]:
 
 def _experts(config: Any, by_token_id: bool) -> Mixture:
     rule = Routing(sqrt_softplus=True, scale=config.routed_scaling_factor)
-    router = Router(rule, ("ffn.gate",), choice_bias=("ffn.gate.bias",))
+    router = Router(rule, ("ffn.gate",), choice_bias=("ffn.gate.bias",), absent=(_TABLE,))
     if by_token_id:
-        router = Router(rule, ("ffn.gate",), table="ffn.gate.tid2eid", vocab=config.vocab_size)
+        router = Router(rule, ("ffn.gate",), table=_TABLE, vocab=config.vocab_size)
     clamp, width = Clamp(parts.divisor(config, "swiglu_limit")), config.moe_intermediate_size
     names = ExpertNames(("ffn.experts.{}.w1", "ffn.experts.{}.w3"), "ffn.experts.{}.w2")
     shared = parts.shared_expert(config, width, "ffn.shared_experts", clamp=clamp)

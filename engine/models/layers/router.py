@@ -27,6 +27,7 @@ class Router:
     norm: str | None = None
     table: str | None = None  # It lists the experts of each of `vocab` token ids.
     vocab: int = 0
+    absent: tuple[str, ...] = ()  # Tensors that belong to another rule.
 
     def faults(self, shape: ExpertShape) -> Iterator[str]:
         yield from small_sizes(self.rule)
@@ -43,7 +44,8 @@ class Router:
 
     def load(self, at: Packer, shape: ExpertShape, hidden: int) -> "LoadedRouter":
         name, count = at.among(self.names, ".weight"), shape.count
-        if f"{name}.bias" in self.choice_bias:  # Despite its name, it is not the matrix's.
+        # In DeepSeek-V4, `bias` only shifts the choice of experts, so beside a table it is unused.
+        if self.table or f"{name}.bias" in self.choice_bias:
             matrix = Linear(at.matrix(f"{name}.weight", Cut(count, hidden)))
         else:
             matrix = at.linear(name, count, hidden, self.biased)
@@ -52,6 +54,8 @@ class Router:
         )
         bias = at.vector(at.among(self.choice_bias), count) if self.choice_bias else None
         gains = at.vector(self.gains, count) if self.gains else None
+        for other in self.absent:
+            at.require_absent(other)
         norm = None
         if self.norm:
             norm = Norm(at.vector(self.norm, hidden) * hidden**-0.5, at.norms.eps)

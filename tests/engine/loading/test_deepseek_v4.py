@@ -1,5 +1,6 @@
 """DeepSeek-V4's published config, names and formats, and the memory that it takes."""
 
+import itertools
 import json
 import math
 import random
@@ -18,8 +19,17 @@ from tailrace.engine.settings import EngineSettings
 from tailrace.kernels.quantized import FP4, FP8
 from tests.engine.loading.test_checkpoints import edit_tensors, logits, refusal
 from tests.support.batches import same_bits
-from tests.support.checkpoints import VOCAB, copy_of, tiny_model
-from tests.support.deepseek_v4 import FLASH, FLASH_BYTES, published_shapes, save_published
+from tests.support.checkpoints import VOCAB, copy_of, edit_json, tiny_model
+from tests.support.deepseek_v4 import (
+    FLASH,
+    FLASH_BYTES,
+    FLASH_TYPES,
+    PRO,
+    PRO_BYTES,
+    inventory,
+    published_shapes,
+    save_published,
+)
 from tests.support.drafts import Drafting
 from tests.support.engines import Driver, request, scorer
 from tests.support.kernel_sets import best_kernels
@@ -34,6 +44,26 @@ TABLE = "model.layers.0.ffn.gate.tid2eid"
 def published(shared_folders):
     """transformers reads these very files, and decodes them itself."""
     return shared_folders.get("published-v4", save_published)
+
+
+def test_at_full_size_our_made_up_checkpoint_has_the_published_tensors_to_the_byte():
+    assert inventory(FLASH) == (FLASH_BYTES, FLASH_TYPES)
+    assert inventory(PRO)[0] == PRO_BYTES
+
+
+def test_flashs_ropes_are_those_of_deepseeks_code(tmp_path):
+    """Comparing logits can't show this, since we take YaRN's frequencies from transformers."""
+    layers = flash_sizing(tmp_path).spec.layers
+    window, *compressed = (layers[index].blocks[0].kind.rope for index in (0, 2, 3))
+    pairs = torch.arange(32)
+    torch.testing.assert_close(window.frequencies, 10_000 ** -(pairs / 32), atol=0, rtol=1e-5)
+    # The pairs that turn 32 times and once in 65,536 tokens, rounded outwards.
+    fast, slow = (32 * math.log(65_536 / (2 * math.pi * turns), 160_000) for turns in (32, 1))
+    slowed = ((pairs - math.floor(fast)) / (math.ceil(slow) - math.floor(fast))).clamp(0, 1)
+    expected = 160_000 ** -(pairs / 32) * (1 - slowed + slowed / 16)
+    for rope in compressed:
+        torch.testing.assert_close(rope.frequencies, expected, atol=0, rtol=1e-5)
+    assert {rope.amplitude for rope in (window, *compressed)} == {1}
 
 
 def test_narrow_flash_in_its_published_formats_matches_transformers(published):
@@ -75,6 +105,22 @@ def test_its_experts_and_grouped_projections_keep_their_bits_and_it_drafts(publi
     assert min(engine.accepted, engine.rejected) > 0
 
 
+def test_the_vision_release_serves_its_text_model(published, tmp_path):
+    """Each of its routers has both biases, even where a table chooses the experts."""
+
+    def add_vision(tensors):
+        for layer, name in itertools.product(range(4), ("bias", "bias_vl")):
+            tensors.setdefault(f"layers.{layer}.ffn.gate.{name}", torch.arange(12.0))
+        for name in ("vision.patch_embed.proj.weight", "aligner.w1.weight"):
+            tensors[name] = torch.ones(8, 8, dtype=torch.bfloat16)
+
+    later = {"vision_n_layers": 32, "dspark_block_size": 5, "num_nextn_predict_layers": 3}
+    edit_tensors(copy_of(published, tmp_path, **later) / "model.safetensors", add_vision)
+    assert same_bits(logits(tmp_path), logits(published))
+    edit_json(tmp_path / "config.json", num_hash_layers=2)
+    assert "has layers.2.ffn.gate.tid2eid, but its config has none" in refusal(tmp_path)
+
+
 def test_transformers_own_names_give_the_same_bits(tiny, tmp_path):
     folder, own = copy_of(tiny("deepseek-v4"), tmp_path), tiny_model("deepseek-v4").state_dict()
     assert len(own.keys() - load_file(folder / "model.safetensors").keys()) > 50
@@ -99,9 +145,9 @@ def test_quantized_as_it_loads_it_matches_transformers_on_the_rounded_matrices(t
     torch.testing.assert_close(engine.runner.logits[0], expected, atol=2e-4, rtol=0)
 
 
-def flash_sizing(folder, **settings):
+def flash_sizing(folder, fields=FLASH, **settings):
     """On a device with room for anything."""
-    (folder / "config.json").write_text(json.dumps(FLASH))
+    (folder / "config.json").write_text(json.dumps(fields))
     kernels = best_kernels(1)
     device = ComputeDevice("large", lambda _: kernels, lambda: 1 << 40, {}, threads=1)
     return Sizing(
@@ -109,11 +155,12 @@ def flash_sizing(folder, **settings):
     )
 
 
-def test_flashs_weights_are_counted_from_its_config(tmp_path):
-    sizing = flash_sizing(tmp_path, speculate="mtp")
-    shapes = (shape for name, shape in published_shapes(FLASH).items() if "tid2eid" not in name)
+@pytest.mark.parametrize(("fields", "size"), [(FLASH, FLASH_BYTES), (PRO, PRO_BYTES)])
+def test_the_weights_are_counted_from_the_config(tmp_path, fields, size):
+    sizing = flash_sizing(tmp_path, fields, speculate="mtp")
+    shapes = (shape for name, shape in published_shapes(fields).items() if "tid2eid" not in name)
     assert sizing.parameters == sum(math.prod(shape) for shape in shapes if len(shape) > 1)
-    assert 0.98 * FLASH_BYTES < sizing.memory(torch.bfloat16).weights < FLASH_BYTES
+    assert 0.98 * size < sizing.memory(torch.bfloat16).weights < size
 
 
 @pytest.mark.parametrize("speculate", ["off", "mtp"])
@@ -141,6 +188,8 @@ def test_the_sizing_is_what_is_allocated(predicting_v4):
         ({"engram_layer_ids": [1], "kv_source_layer_ids": [2]}, "without engram_layer_ids, kv_sou"),
         ({"index_source_layer_ids": [1]}, "without index_source_layer_ids"),
         ({"compress_ratios": [0, 2, 1]}, "compress_ratios of (0, 4, 128), not 2"),
+        ({"compress_ratios": [0, 4]}, "compress_ratios must list a ratio for each of its 3 layers"),
+        ({"compress_ratios": 4}, "compress_ratios must list"),
         ({"model_type": "deepseek_v41"}, "architecture 'deepseek_v41'"),
         ({"expert_dtype": "int4"}, "expert_dtype 'fp4' or 'fp8', not 'int4'"),
         ({"scoring_func": "softmax"}, "scoring_func 'sqrtsoftplus', not 'softmax'"),
