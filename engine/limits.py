@@ -152,11 +152,14 @@ def fit_limits(
             narrower = (
                 f"fewer --max-num-seqs, whose recurrent state is {state} of that, or {narrower}"
             )
+        ranks = ""
+        if memory.weights > memory.available:
+            ranks = "; --tensor-parallel divides the weights among more devices or hosts"
         raise StartupError(
             f"not enough {kind}: {size_text(memory.available)} is available, but the weights need "
             f"{size_text(memory.weights)}, a KV cache of {shortest} tokens "
             f"{size_text(least * memory.block)} and buffers {size_text(buffers + _HEADROOM)}; "
-            f"try {narrower}a smaller --kv-cache-tokens or --max-model-len"
+            f"try {narrower}a smaller --kv-cache-tokens or --max-model-len{ranks}"
         )
 
     blocks = min(room, rows * paging.holding(context, BLOCK_SIZE))

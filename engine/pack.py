@@ -132,9 +132,9 @@ def pack(
     if checkpoint.package:
         raise StartupError(f"{checkpoint.location} is already a package; pack the original model")
     if what := checkpoint.spec.uncodable:
+        how = "as it is" if checkpoint.quantized else "with --weights int8"
         raise StartupError(
-            f"a {checkpoint.family} model has {what}, which a package can't hold; serve it with "
-            "--weights int8"
+            f"a {checkpoint.family} model has {what}, which a package can't hold; serve it {how}"
         )
     if (extra := checkpoint.folder / "additional_chat_templates").is_dir():
         raise StartupError(

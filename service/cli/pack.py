@@ -32,7 +32,7 @@ def write_package(
         end_tokens(checkpoint, tokenizer)
         sizes = min(CHUNK_TOKENS, checkpoint.spec.context), checkpoint.spec.vocab
         chunks = token_chunks(text, calibration, tokenizer, *sizes) if calibration else []
-        if checkpoint.quantized and not checkpoint.package:
+        if checkpoint.quantized and not (checkpoint.package or checkpoint.spec.uncodable):
             click.echo(
                 f"Warning: {settings.model} is already quantized, so packing it rounds its weights "
                 "twice; pack the original if you can",

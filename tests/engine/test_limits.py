@@ -54,6 +54,8 @@ def test_max_logprobs_is_20_unless_given_or_the_vocabulary_is_smaller(fit):
         (900, {}, "not enough memory: 900 MiB is available, but the weights need 1000 MiB"),
         (1400, {"max_model_len": 16384}, "a KV cache of 16384 tokens 512 MiB"),
         (9000, {"kv_cache_tokens": 10**6}, "not enough memory.*try --weights int8 or int4, or"),
+        (900, {}, "; --tensor-parallel divides the weights"),
+        (9000, {"kv_cache_tokens": 10**6}, "--max-model-len$"),
         (900, {"weights": "int8"}, "try --weights int4, or a smaller"),
         (900, {"weights": "int4"}, "try a smaller"),
         (9000, {"max_model_len": 16385}, "--max-model-len 16385 is above the model's 16384"),

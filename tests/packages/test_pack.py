@@ -13,6 +13,7 @@ from tailrace import Engine, StartupError
 from tailrace.engine import pack as packing
 from tailrace.engine.packages.writer import PackageWriter
 from tests.support.checkpoints import copy_of
+from tests.support.deepseek_v4 import save_published
 from tests.support.packages import MARKER, digest_of, files_of, pack_into, refusal, run
 
 KILLED_IN_LAYER_2 = """
@@ -180,3 +181,9 @@ async def test_weights_of_zero_are_packed(tiny, tmp_path):
     save_file(tensors, model / "model.safetensors")
     with Engine(pack_into(model, tmp_path / "out")) as engine:
         assert len([c async for c in engine.generate("a", max_tokens=3, ignore_eos=True)]) == 3
+
+
+def test_deepseek_v4_is_refused_with_advice_that_fits_its_format(tiny, shared_folders, tmp_path):
+    published = shared_folders.get("published-v4", save_published)
+    for model, advice in ((tiny("deepseek-v4"), "with --weights int8"), (published, "as it is")):
+        assert f"can't hold; serve it {advice}" in refusal("pack", model, tmp_path / "out")
