@@ -17,6 +17,16 @@ class QuantizedAs:
     # The share of its weights that it left unquantized, and their part of `bytes_per_weight`.
     plain_share: float = 0
     plain_bytes: float = 0
+    # Of routed experts, if they have a format of their own. The fields above are then of the rest.
+    bytes_per_routed_weight: float = 0
+
+    def averaged(self, weights: int, routed: int) -> int:
+        """Counts those of the weights, `routed` of them in experts, that its averages are over."""
+        return weights - routed if self.bytes_per_routed_weight else weights
+
+    def bytes_of(self, weights: int, routed: int) -> float:
+        rest = self.bytes_per_weight * self.averaged(weights, routed)
+        return rest + self.bytes_per_routed_weight * routed
 
 
 class WeightFiles(Tensors, Protocol):

@@ -47,7 +47,9 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
         scheduler.add(replace(request, end_tokens=frozenset({0}), min_tokens=reply, logprobs=top))
 
     places = {id(block.norm): block.name for block in model.blocks}
-    places[id(model.final_norm)] = "the output head"
+    places |= {id(block.connection): block.name for block in model.blocks if block.connection}
+    for last in filter(None, (model.final_norm, model.final_connection)):
+        places[id(last)] = "the output head"
     checked = CheckedKernels(cast(GpuKernels, model.kernels), places, _ROWS, bool(runner.graphs))
     try:
         for plan in _plans(scheduler, limits):
@@ -64,9 +66,8 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
 
 
 def _recurrent_state(runner: Runner) -> list[torch.Tensor]:
-    """The check's rows of each per-row state. No other kind of state is float32."""
-    tensors = (state for state in runner.caches if isinstance(state, torch.Tensor))
-    return [state[:_ROWS] for state in tensors if state.dtype == torch.float32]
+    """The check's rows of each per-row state."""
+    return [state[:_ROWS].flatten(1) for state in runner.caches.per_row]
 
 
 def _check_snapshots(runner: Runner, checked: CheckedKernels) -> None:

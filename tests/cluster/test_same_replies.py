@@ -73,6 +73,11 @@ def test_deepseek_with_mtp(trained):
     assert runtime["tokens"]["accepted"] + runtime["tokens"]["rejected"] > 0
 
 
+def test_deepseek_v4_with_mtp(predicting_v4):
+    runtime = assert_same(predicting_v4, "--speculate", "mtp", most_computed=12 * 32)
+    assert runtime["family"] == "deepseek_v4"
+
+
 def test_a_gguf_file_with_a_draft_model_and_an_int8_cache(tmp_path):
     for kind in ("Q8_0", "Q4_0"):
         save_llama(tmp_path / f"tiny-{kind}.gguf", kind)
@@ -105,7 +110,7 @@ def test_ranks_whose_caches_differ(trained, drafters, drafter, ranks):
         assert transferred(asked, prefill, decode)[0] == prefill.run(asked)[asked.id]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3.5", "nemotron-h", "gemma4"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3.5", "nemotron-h", "gemma4", "deepseek-v4"])
 def test_heads_and_state_that_ranks_divide(tiny, kind):
     with ranked(tiny(kind), 2) as prefill, ranked(tiny(kind), 2) as decode:
         asked = request(1, 150, 10, temperature=0.8)

@@ -13,6 +13,7 @@ from tests.support.engines import Driver, LateRunner, crowd, request, run_overla
 from tests.support.transfers import transferred
 
 RECURRENT = [("qwen3.5", "int8"), ("nemotron-h", "auto"), ("lfm2-moe", "int8")]
+RECURRENT += [("deepseek-v4", "auto")]
 WINDOWED = [("gemma4", "int8"), ("mistral", "auto")]
 
 
@@ -58,11 +59,14 @@ def test_from_a_warm_cache_and_in_a_second_turn(driver, alone):
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_after_preemption(driver, prefix_cache):
+    cramped = driver(kv_cache_tokens=256, prefix_cache=prefix_cache)
+    # Each takes five blocks, and the room for large snapshots holds many of those.
+    count = 8 if cramped.loaded.limits.blocks < 30 else 16
+
     def requests():
-        return [request(seed, 30, 120, temperature=1.0) for seed in range(8)]
+        return [request(seed, 30, 120, temperature=1.0) for seed in range(count)]
 
     pressed = requests()
-    cramped = driver(kv_cache_tokens=256, prefix_cache=prefix_cache)
     assert cramped.run(*pressed) == driver().run(*requests())
     assert sum(r.timeline.preemptions > 0 for r in pressed) >= 3
 

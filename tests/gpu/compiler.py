@@ -6,8 +6,10 @@ and options. Each is answered by a line of JSON with the job's variants, or its 
 - `int8`, `int4`, `fp8`, `deterministic` and `drafts` turn on those settings.
 - `bits4` or `bits3` makes the model a package, run with `--package-activations split`.
 - `kv_int8` or `kv_fp8` sets `--kv-cache-dtype`.
+- `published` stores matrices as DeepSeek-V4 does, in FP8 and MXFP4.
 - Names of kernels limit the compilation to those. The others are still checked for variants that
-  first appear after the warm-up.
+  first appear after the warm-up. `linear_kernel OUTPUTS=512` names only the variants with that
+  constant.
 
 A job may name a layout of tests/support/quantized.py in place of a folder. Its options are then the
 operations to compile for a bf16 matrix: `embed`, or `linear` or `mix` and a number of rows, as in
@@ -49,13 +51,17 @@ from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.speculation.factory import speculator
 from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import BLOCK_SIZE, ExpertShape
+from tailrace.kernels.quantized import FP4, FP8, Factor, Quantized
 from tests.support.devices import InterpretedDevice
 from tests.support.drafts import always_draft
 from tests.support.quantized import LAYOUTS, quantized
 
 SCORES = ("logprobs", "prompt_logprobs")
+IN_FP8 = "wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "shared_experts", "e_proj", "h_proj"
 rounding._SLICE["meta"] = 1 << 40
+Packed.fill = lambda *_: None  # There are no codes to pack, and pretending to is slow.
 
 
 class CompilingDevice(InterpretedDevice):
@@ -77,9 +83,11 @@ class CompilingDevice(InterpretedDevice):
     def launch(self, kernel, grid, arguments, constants):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
-        if self._only and kernel.fn.__name__ not in self._only:
+        name = kernel.fn.__name__
+        names = {name, *(f"{name} {key}={x}" for key, x in constants.items() if type(x) is int)}
+        if self._only and not names & self._only:
             bind = kernel.device_caches[self._capability][-1]
-            return kernel.fn.__name__, str(bind(*arguments, **constants)[1:])
+            return name, str(bind(*arguments, **constants)[1:])
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants
         return compiled.hash
@@ -98,12 +106,25 @@ class Shapes(Tensors):
         self.dtype = dtype
 
     def __contains__(self, name):
-        return name.startswith("lm_head.weight")
+        return name.startswith(("lm_head.weight", "head.weight"))
 
     def read(self, name, *shape, part=()):
-        if shape == (1,):  # The loader takes its value.
-            return torch.ones(1, dtype=self.dtype)
+        if shape in ((1,), (3,)):  # The loader takes its values.
+            return torch.ones(shape, dtype=self.dtype)
         return torch.empty(shape, dtype=self.dtype, device="meta")[part]
+
+    def indices(self, name, *shape, below):
+        return torch.empty(shape, dtype=torch.int32, device="meta")
+
+
+class PublishedShapes(Shapes):
+    def matrix(self, name, cut):
+        plain = super().matrix(name, cut)
+        if ".experts." not in name and not any(part in name for part in IN_FP8):
+            return plain
+        book, group = (FP4, 32) if ".experts." in name else (FP8, 128)
+        codes = torch.empty_like(plain, dtype=torch.uint8)
+        return Quantized(codes, book, (Factor(codes[:, ::group], group, "e8m0"),))
 
 
 def coded_shapes(bits, source):
@@ -170,13 +191,14 @@ def resources(compiled):
 
 
 def compile_variants(capability, folder, *options):
-    only = {name for name in options if name.endswith("_kernel")}
+    only = {name for name in options if "_kernel" in name}
     checkpoint, device = Checkpoint(folder), CompilingDevice(capability, only)
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
     coded = (partial(coded_shapes, bits), ActivationPaths("split")) if bits else ()
     weights = next((name for name in ("int8", "int4", "fp8") if name in options), "auto")
-    loader = WeightLoader(Shapes(checkpoint.dtype), checkpoint.spec, kernels, weights, 1024, *coded)
+    tensors = (PublishedShapes if "published" in options else Shapes)(checkpoint.dtype)
+    loader = WeightLoader(tensors, checkpoint.spec, kernels, weights, 1024, *coded)
     model, vocab = loader.load(), checkpoint.spec.vocab
     stored = next((name[3:] for name in options if name.startswith("kv_")), "auto")
     model = replace(model, spec=replace(model.spec, cache_dtype=stored))
