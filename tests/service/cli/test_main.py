@@ -78,7 +78,9 @@ def test_a_bad_config_names_the_file_and_the_cause(serve, tmp_path, content, wor
 
 
 def test_bad_values_name_where_they_came_from(serve, tmp_path):
-    assert "--weights is 'int4', but must be auto or int8" in serve("m", "--weights", "int4")
+    assert "--weights is 'int2', but must be auto, int8, int4 or fp8" in serve(
+        "m", "--weights", "int2"
+    )
     assert "TAILRACE_PORT is 'http'" in serve("m", TAILRACE_PORT="http")
     assert "No such file" in serve("m", "--config", tmp_path / "absent")
     assert "no model was given" in serve()
