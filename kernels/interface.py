@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.kernels.compressed import Compressor, Entries
+from tailrace.kernels.qsrt import QsrtWeights
 from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.streams import Connection
@@ -160,8 +161,8 @@ class ExpertShape:
 class CodedCall:
     """The arguments of `mix_coded`: each token's experts, and the precision of activations."""
 
-    a8: bool  # Whether activations are quantized to int8, in groups of 32.
-    choices: Tensor | None = None  # As for `mix`. Without them, there is just one expert.
+    a8: bool  # Whether activations are quantized to int8, in groups of 32, or 128 for QSRT.
+    choices: Tensor | None = None  # As for `mix`. Without them, there is one expert, in our code.
     weights: Tensor | None = None
     add: bool = False
     # As in `Batch`. If it is given, only some tokens' outputs are written: those of prompt tokens
@@ -307,7 +308,7 @@ class Kernels(Protocol[Matrix, Cache]):
         many rows. `biases` has the two matrices' biases, each as [experts, outputs].
         """
 
-    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> Any:
+    def pack_coded(self, shape: ExpertShape, weights: CodedWeights | QsrtWeights) -> Any:
         """Packs trellis-coded experts for `mix_coded`, without decoding them."""
 
     def cache_bytes(self, shape: CacheShape) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tailrace.engine.errors import StartupError
 from tailrace.kernels.interface import ExpertShape
+from tailrace.kernels.qsrt import QsrtWeights
 from tailrace.kernels.trellis import CodedWeights
 from tailrace.kernels.weights import Weight
 
@@ -96,4 +97,4 @@ class MlpSource:
         return replace(self.shape, count=count, active=active, intermediate=width)
 
 
-Coder = Callable[[MlpSource], CodedWeights]
+Coder = Callable[[MlpSource], CodedWeights | QsrtWeights]

@@ -27,11 +27,13 @@ from tailrace.kernels.interface import (
     Routing,
     Size,
 )
+from tailrace.kernels.qsrt import QsrtWeights
 from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.reference import (
     coded,
     compressed,
     latent,
+    qsrt,
     recurrent,
     routing,
     sampler,
@@ -137,7 +139,11 @@ class ReferenceKernels(SynchronousKernels):
         pairs = [(pack(up, 0, i), pack(down, 1, i)) for i, (up, down) in enumerate(weights)]
         return DenseExperts(shape, pairs)
 
-    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> coded.CodedExperts:
+    def pack_coded(
+        self, shape: ExpertShape, weights: CodedWeights | QsrtWeights
+    ) -> coded.CodedExperts | qsrt.QsrtExperts:
+        if isinstance(weights, QsrtWeights):
+            return qsrt.QsrtExperts(shape, weights)
         return coded.CodedExperts(shape, weights)
 
     def cache_bytes(self, shape: CacheShape) -> int:
@@ -236,9 +242,16 @@ class ReferenceKernels(SynchronousKernels):
         out[:] = (outputs * weights[..., None]).sum(1) + (out if add else 0)
 
     def mix_coded(
-        self, out: Tensor, x: Tensor, experts: coded.CodedExperts, call: CodedCall
+        self,
+        out: Tensor,
+        x: Tensor,
+        experts: coded.CodedExperts | qsrt.QsrtExperts,
+        call: CodedCall,
     ) -> None:
-        coded.mix(out, x, experts, call, self.activate)
+        if isinstance(experts, qsrt.QsrtExperts):
+            qsrt.mix(out, x, experts, call, self.activate)
+        else:
+            coded.mix(out, x, experts, call, self.activate)
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
         _rotate(x.view(len(x), -1, rope.shape[1]), rope[positions])
