@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace.kernels.cpu import qsrt
 from tailrace.kernels.cpu.device import INDEX, expect
 from tailrace.kernels.cpu.products import Products
 from tailrace.kernels.interface import CodedCall, ExpertShape
+from tailrace.kernels.qsrt import QsrtWeights
 from tailrace.kernels.trellis import ATOM, STREAMS, Code, CodedWeights, rotation_size
 
 
@@ -43,7 +45,16 @@ class CodedProducts(Products):
         )
         return codes
 
-    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> PackedCode:
+    def pack_coded(self, shape: ExpertShape, weights: CodedWeights | QsrtWeights) -> PackedCode:
+        if isinstance(weights, QsrtWeights):
+            native, memory = qsrt.pack(self._native, self._device, self._arena, shape, weights)
+        else:
+            native, memory = self._pack_own(shape, weights)
+        needs = partial(self._native.coded_scratch_bytes, native, self._threads, shape.active)
+        self._scratch_needs.append(needs)
+        return PackedCode(shape, native, memory)
+
+    def _pack_own(self, shape: ExpertShape, weights: CodedWeights) -> tuple[Any, list[Tensor]]:
         code, codes, matrices = weights.code, weights.codes, weights.codes.shape[2]
         atoms, blocks = -(-shape.intermediate // ATOM), -(-shape.hidden // ATOM)
         expect(codes, shape.count, atoms, matrices, blocks, code.bits, STREAMS)
@@ -70,12 +81,14 @@ class CodedProducts(Products):
             place(weights.output_scales, blocks * ATOM),
             place(weights.output_bias, blocks * ATOM),
         )
-        needs = partial(self._native.coded_scratch_bytes, native, self._threads, shape.active)
-        self._scratch_needs.append(needs)
-        return PackedCode(shape, native, memory)
+        return native, memory
 
     def mix_coded(self, out: Tensor, x: Tensor, experts: PackedCode, call: CodedCall) -> None:
         shape, tokens = experts.shape, len(x)
+        if isinstance(experts.native, self._native.Qsrt) and (
+            call.choices is None or call.weights is None
+        ):
+            raise ValueError("QSRT's experts need the tokens' choices and weights")
         for buffer in (out, x):
             expect(buffer, tokens, shape.hidden)
         for routed in (call.choices, call.weights):

@@ -23,6 +23,7 @@
 #include "indexer.h"
 #include "linear.h"
 #include "logprobs.h"
+#include "qsrt.h"
 #include "recurrent.h"
 #include "routing.h"
 #include "streams.h"
@@ -134,6 +135,7 @@ void define(nb::module_& module) {
   module.def("linear_scratch_bytes", linear_scratch_bytes);
   module.def("mix_scratch_bytes", mix_scratch_bytes);
   module.def("coded_scratch_bytes", coded_scratch_bytes);
+  module.def("coded_scratch_bytes", qsrt_scratch_bytes);
   module.def("index_scratch_floats", index_scratch_floats);
   module.def("sampler_scratch_floats", sampler_scratch_floats);
 
@@ -204,6 +206,20 @@ void define(nb::module_& module) {
             self.output_scales, self.output_bias);
       });
 
+  nb::class_<Qsrt>(module, "Qsrt")
+      .def("__init__",
+           [](Qsrt* self, int count, int hidden, int channels, uintptr_t book, uintptr_t strips,
+              uintptr_t bits, uintptr_t channel_scales, uintptr_t hidden_scales) {
+             new (self) Qsrt{count,
+                             hidden,
+                             channels,
+                             from_argument<const Codebook*>(book),
+                             from_argument<uint16_t*>(strips),
+                             from_argument<const uint8_t*>(bits),
+                             from_argument<const f16*>(channel_scales),
+                             from_argument<const f16*>(hidden_scales)};
+           });
+
   define_cache<Float16Cache>(module, "Float16Cache");
   define_cache<Int8Cache>(module, "Int8Cache");
 
@@ -251,6 +267,8 @@ void define(nb::module_& module) {
       .def("route", launcher("route", route))
       .def("mix", launcher("mix", mix_experts))
       .def("mix_coded", launcher("mix_coded", mix_coded))
+      .def("mix_coded", launcher("mix_qsrt", mix_qsrt))
+      .def("pack_qsrt", launcher("pack_qsrt", pack_qsrt))
       .def("encode", launcher("encode", encode))
       .def("index", launcher("index", index_keys))
       .def("index_entries", launcher("index_entries", index_keys))
