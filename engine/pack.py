@@ -18,6 +18,8 @@ from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.checkpoint import METADATA_FILES, Checkpoint
 from tailrace.engine.loading.dry_run import dry_run_loader
 from tailrace.engine.loading.formats import WeightFiles
+from tailrace.engine.loading.qsrt import seal as qsrt
+from tailrace.engine.loading.qsrt.package import QsrtPackage
 from tailrace.engine.models.sources import MlpSource, Part, Tensors
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.packages import layout
@@ -210,8 +212,10 @@ def verify_folder(folder: Path, pinned: str | None) -> str:
     """Verifies the package in `folder`, and returns its digest."""
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder")
-    if not looks_sealed(folder):
-        raise StartupError(f"{folder} is not a package: it has no {MANIFEST} and no {MARKER}")
+    if not (looks_sealed(folder) or qsrt.looks_like_qsrt(folder)):
+        raise StartupError(
+            f"{folder} is not a package: it has no {MANIFEST} and no {MARKER}, nor {qsrt.MARKER}"
+        )
     with Checkpoint(str(folder), digest=pinned) as checkpoint:
         if checkpoint.package is None:
             raise StartupError(f"{folder} changed while it was being read")
@@ -219,13 +223,14 @@ def verify_folder(folder: Path, pinned: str | None) -> str:
         return checkpoint.package.digest
 
 
-def verify(package: Package, spec: ModelSpec) -> None:
+def verify(package: Package | QsrtPackage, spec: ModelSpec) -> None:
     """Checks every file, tensor and atom, and that they make up the model of the config."""
-    package.sealed.check_files()
+    package.open()
     parts = dry_run_loader(package, spec, package.coded).parts()
     for read in parts.values():
         read()
-    package.check_all_used(predictors=1 << 20)
-    for name in package.sealed.manifest.contents.mlps:
-        # Loading checks each atom's hash, but not the whole tensor's.
-        package.tensor(f"{name}.atoms")
+    if isinstance(package, Package):
+        package.check_all_used(predictors=1 << 20)
+        for name in package.sealed.manifest.contents.mlps:
+            # Loading checks each atom's hash, but not the whole tensor's.
+            package.tensor(f"{name}.atoms")

@@ -108,6 +108,22 @@ def packed(shared_folders):
 
 
 @pytest.fixture(scope="session")
+def qsrt_package(shared_folders):
+    """A tiny QSRT package with an MTP layer. Copy it before changing it."""
+    from tests.support.qsrt_packages import write_package
+
+    return shared_folders.get("qsrt", write_package)
+
+
+@pytest.fixture(scope="session")
+def qsrt_decoded(qsrt_package, shared_folders):
+    """The model of `qsrt_package`, as an ordinary checkpoint."""
+    from tests.support.qsrt_packages import save_decoded
+
+    return shared_folders.get("qsrt-decoded", lambda folder: save_decoded(qsrt_package, folder))
+
+
+@pytest.fixture(scope="session")
 def predicting_v4(shared_folders):
     """The tiny DeepSeek-V4, with an MTP layer."""
     from tests.support.deepseek_v4 import save_predicting

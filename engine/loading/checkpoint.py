@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,7 +14,11 @@ from tailrace.engine.loading.config import QUANTIZATION_FILES, ModelConfig, read
 from tailrace.engine.loading.formats import WeightFiles
 from tailrace.engine.loading.gguf import locate
 from tailrace.engine.loading.hub import Repository
+from tailrace.engine.loading.qsrt import seal as qsrt
+from tailrace.engine.loading.qsrt.model import with_only_routed_coded
+from tailrace.engine.loading.qsrt.package import QsrtPackage
 from tailrace.engine.loading.tensors import TensorFiles
+from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
 from tailrace.engine.packages.metadata import MetadataFiles
 from tailrace.engine.packages.package import Package
@@ -74,7 +79,7 @@ class Checkpoint:
         `revision` is a branch, tag or commit on the hub.
         """
         self.phases = phases or Phases()
-        self.package: Package | None = None
+        self.package: Package | QsrtPackage | None = None
         self.gguf: GgufCheckpoint | None = None
         name, tag = locate.split_tag(model)
         local = Path(os.path.expanduser(name))
@@ -91,12 +96,14 @@ class Checkpoint:
         if digest is None and (path := self._find_gguf(local, name, tag)):
             self._open_gguf(path, model)
             return
-        small = [*METADATA_FILES, *QUANTIZATION_FILES, _INDEX, MANIFEST, MARKER]
+        small = [*METADATA_FILES, *QUANTIZATION_FILES, _INDEX, MANIFEST, MARKER, qsrt.MARKER]
         self.location: Path = hub.snapshot(small, _has_weights) if hub else local
         self.commit = self.location.name if hub else None
         self._folder = self.location
         if looks_sealed(self.location):
             self._open_package(model, digest)
+        elif qsrt.looks_like_qsrt(self.location):
+            self._open_qsrt(model, digest)
         elif digest is not None:
             raise StartupError(f"--package-digest pins a package, but {model} has no {MANIFEST}")
         else:
@@ -125,14 +132,33 @@ class Checkpoint:
             self.location = hub.download_without_links([MANIFEST, MARKER], snapshot)
             hub.download_without_links(listed_files(self.location, digest), snapshot)
         sealed = SealedFolder(self.location, digest)
-        self._metadata = MetadataFiles(sealed, METADATA_FILES)
-        self._folder = self._metadata.folder
-        with contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(self)
+        with self._copying(sealed.documents(METADATA_FILES)):
             self._read_config(model)
             if what := self.spec.uncodable:
                 raise StartupError(f"{model} is a package, but its config.json has {what}")
             self.package = Package(sealed, self.family, self.spec)
+
+    def _open_qsrt(self, model: str, digest: str | None) -> None:
+        if hub := self._repository:
+            hub.download([qsrt.CHECKSUMS, qsrt.MANIFEST], self.location.name)
+            hub.download_weights(qsrt.listed_files(self.location, digest), self.location)
+        seal = qsrt.QsrtSeal(self.location, digest)
+        with self._copying(seal.documents(METADATA_FILES)):
+            raw = read_json(self.folder / "config.json")
+            # Its quantization_config claims NVFP4, but all that is not atoms is unquantized.
+            plain = raw | {"quantization_config": None}
+            self._describe(raw, read_config(plain, self.location / "config.json", model))
+            self.spec = with_only_routed_coded(self.spec)
+            self.package = QsrtPackage(seal, self.family, self.spec, self.dtype)
+
+    @contextlib.contextmanager
+    def _copying(self, verified: dict[str, bytes]) -> Iterator[None]:
+        """Makes `folder` hold these files of a package. A failure in the block removes it."""
+        self._metadata = MetadataFiles(verified)
+        self._folder = self._metadata.folder
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self)
+            yield
             on_failure.pop_all()
 
     @property
@@ -185,13 +211,12 @@ class Checkpoint:
         """One of the JSON `METADATA_FILES`, which is empty if the model has no such file."""
         return read_json(path) if (path := self.folder / name).exists() else {}
 
-    def tensors(self, whole: bool = True) -> WeightFiles | Package:
-        """Opens the weights. A package's files are hashed up front only if read `whole`."""
+    def tensors(self, ranks: Parallelism | None = None) -> WeightFiles | Package | QsrtPackage:
+        """Opens the weights. If several `ranks` share the model, each must make this call."""
         if not self.package:
             return self.files()
         with self.phases("package.verify", digest=self.package.digest):
-            sealed = self.package.sealed
-            sealed.check_files() if whole else sealed.locate_tensors()
+            self.package.open(ranks)
         return self.package
 
     def files(self) -> WeightFiles:
@@ -227,5 +252,7 @@ def _read_index(folder: Path) -> dict[str, str] | None:
 def _has_weights(folder: Path) -> bool:
     if looks_sealed(folder):  # A package's weights are kept elsewhere.
         return True
+    if qsrt.looks_like_qsrt(folder):
+        return qsrt.has_listed_files(folder)
     index = _read_index(folder)
     return all((folder / file).exists() for file in (set(index.values()) if index else [_WEIGHTS]))

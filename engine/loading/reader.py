@@ -8,6 +8,7 @@ from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.draft import NO_PREDICTOR, in_draft_model
 from tailrace.engine.loading.formats import QuantizedAs, WeightFiles
+from tailrace.engine.loading.qsrt.package import QsrtPackage
 from tailrace.engine.loading.tensors import RandomTensors
 from tailrace.engine.loading.weights import WeightLoader
 from tailrace.engine.models.coded import ActivationPaths
@@ -38,20 +39,18 @@ class ModelReader:
         self._parallel, self._random = parallel, settings.load_format == "random"
         self._shard = shard
         self.resolved: dict[str, Resolved] = {}
-        packed = bool(checkpoint.package or (draft_checkpoint and draft_checkpoint.package))
+        package = checkpoint.package or (draft_checkpoint.package if draft_checkpoint else None)
         # Only rank 0 opens a draft model, but every rank must classify steps as it does.
         named = settings.package_activations != "auto"
-        self._paths = self._choose_paths() if packed or named else ActivationPaths()
+        self._paths = self._choose_paths(package) if package or named else ActivationPaths()
         self._read_bytes = self._stored_bytes = 0
         self._counting = threading.Lock()
         self._files: dict[Checkpoint, WeightFiles] = {}
         with in_draft_model():
             self._draft_checkpoint = (
-                (draft_checkpoint, self._open(draft_checkpoint, whole=True))
-                if draft_checkpoint
-                else None
+                (draft_checkpoint, self._open(draft_checkpoint, None)) if draft_checkpoint else None
             )
-        self._tensors = self._open(checkpoint, whole=parallel is None)
+        self._tensors = self._open(checkpoint, parallel)
         self.dtype = self._tensors.dtype
         self.precision = self._name_precision()
         self._kernels = device.kernels(self.dtype)
@@ -77,10 +76,10 @@ class ModelReader:
                 draft, _ = self._read(*self._draft_checkpoint, context, None, False)
         return model, draft
 
-    def _open(self, source: Checkpoint, whole: bool) -> Tensors:
+    def _open(self, source: Checkpoint, ranks: Parallelism | None) -> Tensors:
         if not self._random:
-            files = source.tensors(whole=whole)
-            if not isinstance(files, Package):
+            files = source.tensors(ranks)
+            if not isinstance(files, Package | QsrtPackage):
                 self._files[source] = files
             files.on_read = self._count
             self._stored_bytes += files.stored_bytes
@@ -102,7 +101,8 @@ class ModelReader:
         predicts: bool,
     ) -> tuple[Decoder, Decoder | None]:
         package = source.package
-        weights, coder = ("int8", package.coded) if package else (self._settings.weights, None)
+        weights = "int8" if isinstance(package, Package) else self._settings.weights
+        coder = package.coded if package else None
         spec = source.spec.sharded(self._shard) if parallel else source.spec
         spec = replace(spec, cache_dtype=self._settings.kv_cache_dtype)
         # By the setting, not by `context`, which may follow from the free memory.
@@ -116,16 +116,18 @@ class ModelReader:
         threads = min(self._device.threads or 1, _MOST_LOADERS) if self.quantized.get(source) else 1
         model = loader.load(threads)
         predictor = loader.load_predictor(model) if predicts else None
-        if package:
+        if isinstance(package, Package):
             package.check_all_used(int(predicts))
         return model, predictor
 
     def _name_precision(self) -> str:
-        if package := self._checkpoint.package:
+        package, quantized = self._checkpoint.package, self.quantized.get(self._checkpoint)
+        if isinstance(package, Package):
             name = f"trellis{package.code.bits}"
             reason = "the package's code, and int8 outside its MLPs"
-        elif quantized := self.quantized.get(self._checkpoint):
-            name, reason = quantized.name, "the checkpoint's format"
+        elif package or quantized:
+            name = quantized.name if quantized else f"qsrt{QsrtPackage.bits}"
+            reason = "the checkpoint's format" if quantized else "the code of the package's experts"
             if (rest := self._settings.weights) != "auto":
                 name += f"+{rest}"  # Workers compare this name before they pair.
                 reason += f", and {rest} for any matrices that it left unquantized"
@@ -136,7 +138,7 @@ class ModelReader:
         self.resolved["weights"] = Resolved(name, reason)
         return name
 
-    def _choose_paths(self) -> ActivationPaths:
+    def _choose_paths(self, package: Package | QsrtPackage | None) -> ActivationPaths:
         """`auto` takes one path for every token, so that a request's tokens stay the same."""
         asked, gpu = self._settings.package_activations, self._device.gpu
         if asked == "split":
@@ -145,6 +147,9 @@ class ModelReader:
             return ActivationPaths(asked)
         paths = ActivationPaths("a16" if gpu else "a8")
         why = "a GPU's tensor cores take floats" if gpu else "the faster one on a CPU"
+        if isinstance(package, QsrtPackage) and package.preferred_path:
+            paths = ActivationPaths(package.preferred_path)
+            why = f"the package's runtime is {package.runtime}"
         reason = f"one path for all tokens; {why}"
         self.resolved["package_activations"] = Resolved(paths.mode, reason)
         return paths

@@ -11,11 +11,13 @@ from tailrace.engine.limits import Limits, Memory, fit_limits
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.loading.draft import DraftModel, in_draft_model
 from tailrace.engine.loading.formats import QuantizedAs
+from tailrace.engine.loading.qsrt.package import QsrtPackage
 from tailrace.engine.models.caches import StateLayout
 from tailrace.engine.models.rounding import ROUNDED_BYTES
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.models.state import KeysAndValues, Recent, Vectors
+from tailrace.engine.packages.package import Package
 from tailrace.engine.settings import EngineSettings, Resolved
 
 
@@ -36,7 +38,7 @@ class Sizing:
         self._settings, self._device = settings, device
         self.vocab = min(vocab, checkpoint.spec.vocab)
         parallel = settings.tensor_parallel, settings.expert_parallel
-        shard = Shard(rank, *parallel, coded=checkpoint.package is not None)
+        shard = Shard(rank, *parallel, coded=isinstance(checkpoint.package, Package))
         self.spec = replace(checkpoint.spec.sharded(shard), cache_dtype=settings.kv_cache_dtype)
         self._drafting = DraftModel.choose(
             settings.speculate, checkpoint, shard, draft_checkpoint, self.vocab
@@ -68,7 +70,10 @@ class Sizing:
             parameters, quantized = spec.parameters(predicts), source.quantized
             count = parameters.total
             quantized = (opened or {}).get(source, quantized)
-            if source.package:
+            if isinstance(source.package, QsrtPackage):  # Its other weights are plain ones.
+                weights += source.package.expert_bytes(predicts, spec)
+                count -= parameters.routed
+            if isinstance(source.package, Package):
                 weights += source.package.resident_bytes(int8, predicts, spec)
             elif not quantized or settings.load_format == "random":
                 whole = dtype.itemsize * count
@@ -106,14 +111,12 @@ class Sizing:
 
     def _check_package_settings(self, rank: int) -> None:
         settings, location = self._settings, self._checkpoint.location
-        packed = [
-            bool(source.package) for source in (self._checkpoint, self._draft_checkpoint) if source
-        ]
+        packed = [source.package for source in (self._checkpoint, self._draft_checkpoint) if source]
         if rank and settings.draft_model:
             return  # Only rank 0 opens the draft model, so it makes these checks.
         if settings.package_activations != "auto" and not any(packed):
             raise StartupError(f"--package-activations needs a package, and {location} is not one")
-        if settings.weights != "auto" and all(packed):
+        if settings.weights != "auto" and all(isinstance(one, Package) for one in packed):
             raise StartupError(f"{location} is a package, whose weights are fixed; drop --weights")
         if settings.load_format == "random" and any(packed):
             raise StartupError("a package is served only with its own weights; drop --load-format")

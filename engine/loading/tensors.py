@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.errors import StartupError
-from tailrace.engine.loading.checked_file import fingerprint
+from tailrace.engine.loading.checked_file import CheckedFile, fingerprint
 from tailrace.engine.loading.formats import WeightFiles
 from tailrace.engine.loading.schemes.matrices import QuantizedMatrices
 from tailrace.engine.loading.schemes.scheme import Scheme
@@ -75,6 +75,7 @@ class TensorFiles(WeightFiles):
         index: dict[str, Path] | None,
         scheme: Scheme | None,
         renames: Sequence[tuple[str, str]] = (),
+        open_file: Callable[[Path], CheckedFile] = CheckedFile,
     ) -> None:
         """If there is an index, it alone says which tensors exist and where.
 
@@ -83,7 +84,7 @@ class TensorFiles(WeightFiles):
         self.paths = paths
         self.on_read: Callable[[int], None] = lambda _: None  # Called with each read's bytes.
         self._folder = paths[0].parent
-        self._files = [WeightFile(path) for path in paths]
+        self._files = [WeightFile(open_file(path)) for path in paths]
         self._stored: dict[str, Stored] = {}
         for file in self._files:
             for name, stored in file.tensors.items():

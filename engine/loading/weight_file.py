@@ -7,7 +7,7 @@ slice of it, which is too slow for stacked experts.
 import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,28 +70,28 @@ class Stored:
         return self.file.read(self.start, self.size).count(0) == self.size
 
 
-class WeightFile(CheckedFile):
-    """A safetensors file and its `tensors`."""
+class WeightFile:
+    """A safetensors file's header: its `tensors`, and any `metadata`."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, file: CheckedFile) -> None:
+        self.path, self.size = file.path, file.size
         try:
-            self.tensors = self._read_header()
+            self.tensors, self.metadata = self._read_header(file)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = one_line(error)
-            raise StartupError(f"{path} is not a whole safetensors file: {cause}") from None
+            raise StartupError(f"{self.path} is not a whole safetensors file: {cause}") from None
 
-    def _read_header(self) -> dict[str, Stored]:
-        length = int.from_bytes(self.read(0, min(8, self.size)), "little")
+    def _read_header(self, file: CheckedFile) -> tuple[dict[str, Stored], Any]:
+        length = int.from_bytes(file.read(0, min(8, self.size)), "little")
         if length > min(self.size - 8, _MAX_HEADER):
             raise ValueError(f"its {self.size:,} bytes don't begin with a header")
-        header, end = json.loads(self.read(8, length)), 0
-        header.pop("__metadata__", None)
+        header, end = json.loads(file.read(8, length)), 0
+        metadata = header.pop("__metadata__", None)
         tensors = {}
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
             stored = Stored(
-                self, name, str(entry["dtype"]), shape, 8 + length + start, stop - start
+                file, name, str(entry["dtype"]), shape, 8 + length + start, stop - start
             )
             whole = all(type(number) is int and number >= 0 for number in (*shape, stored.size))
             if not whole or start != end:
@@ -101,4 +101,4 @@ class WeightFile(CheckedFile):
             tensors[name], end = stored, stop
         if (expected := 8 + length + end) != self.size:
             raise ValueError(f"it has {self.size:,} bytes, but its header describes {expected:,}")
-        return tensors
+        return tensors, metadata

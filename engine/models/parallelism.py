@@ -13,6 +13,15 @@ from tailrace.kernels.interface import Kernels
 class Parallelism(Protocol):
     """Adds the collectives of tensor and expert parallelism to one rank's shard of a model."""
 
+    @property
+    def rank(self) -> int: ...
+
+    def from_first_rank(self, what: str, own: Any) -> Any:
+        """While loading, gives every rank the JSON value that rank 0 passed.
+
+        `what` names the work that made it, for a timeout's message.
+        """
+
     def summed(self, own: Sublayer, layer: int) -> Sublayer:
         """Wraps this rank's heads or channels, so that the ranks' outputs are summed."""
 

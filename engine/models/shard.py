@@ -27,7 +27,7 @@ class Shard:
     rank: int = 0
     tensor: int = 1  # This and `expert` are each 1 or the number of ranks.
     expert: int = 1
-    coded: bool = False  # The model is a package.
+    coded: bool = False  # The model is one of our own packages.
 
     @property
     def by_tensor(self) -> bool:
@@ -70,9 +70,22 @@ class Shard:
         own = self.part(units)
         return range(own.start * unit, min(own.stop * unit, width))
 
-    def expert_channels(self, width: int) -> range:
-        """Expert parallelism keeps each expert whole, and a shared expert too."""
-        return range(width) if self.by_expert else self.channels(width, codable=True)
+    def expert_channels(self, width: int, indivisible: int | None = None) -> range:
+        """Expert parallelism keeps each expert whole, and a shared expert too.
+
+        Tensor parallelism keeps each run of `indivisible` channels on one rank.
+        """
+        if self.by_expert:
+            return range(width)
+        if not indivisible:
+            return self.channels(width, codable=True)
+        if (runs := width // indivisible) < self.tensor:
+            self._refuse(
+                f"experts of {width} channels, which are coded {indivisible} at a time and so fill "
+                f"at most {runs} of the ranks; add --expert-parallel {self.tensor}"
+            )
+        own = self.part(runs)
+        return range(own.start * indivisible, own.stop * indivisible)
 
     def experts(self, count: int) -> range:
         if self.expert > max(count, 1):

@@ -91,24 +91,23 @@ class Manifest:
 
     @classmethod
     def parse(cls, content: bytes, path: object) -> Self:
+        raw = parse_json(content, path)
         try:
-            raw = json.loads(content.decode(), object_pairs_hook=_without_repeats)
             if (schema := raw.get("schema") if isinstance(raw, dict) else None) != SCHEMA:
                 raise ValueError(
                     f"its schema {schema!r} is unknown; this release reads {SCHEMA!r}, "
                     "and a later one may read it"
                 )
             manifest: Self = build(cls, raw, "")
-            manifest._check()
-        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-            raise PackageError(path, f"it is not JSON: {error}") from None
+            manifest._check(path)
         except ValueError as error:
             raise PackageError(path, str(error)) from None
         return manifest
 
-    def _check(self) -> None:
+    def _check(self, path: object) -> None:
         code, contents = self.code, self.contents
         for name in contents.files:
+            check_inside(name, path)
             _check_name(name)
         if "config.json" not in contents.files:
             raise ValueError("it lists no config.json")
@@ -127,13 +126,31 @@ class Manifest:
                 raise ValueError(f"{name} can't be {tensor.dtype} {list(tensor.shape)}")
 
 
-def _check_name(name: str) -> None:
+def check_pinned(path: object, digest: str, pinned: str | None) -> None:
+    if pinned is not None and digest != pinned:
+        raise PackageError(path, f"the package's digest is {digest}, not the pinned {pinned}")
+
+
+def check_inside(name: str, path: object) -> None:
+    """Refuses a name, listed in the file at `path`, that leads out of the package's folder."""
     if name.startswith(("/", "\\")) or name[1:2] == ":":
-        raise ValueError(f"it lists {name!r}, an absolute path")
+        raise PackageError(path, f"it lists {name!r}, an absolute path")
     if ".." in re.split(r"[/\\]", name):
-        raise ValueError(f"it lists {name!r}, whose `..` leaves the folder")
+        raise PackageError(path, f"it lists {name!r}, whose `..` leaves the folder")
+
+
+def _check_name(name: str) -> None:
     if name in (MANIFEST, MARKER) or not re.fullmatch(r"\w[\w.-]{0,199}", name, re.ASCII):
         raise ValueError(f"it lists {name!r}, which is not a name that a package's file may have")
+
+
+def parse_json(content: bytes, path: object) -> Any:
+    try:
+        return json.loads(content.decode(), object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise PackageError(path, f"it is not JSON: {error}") from None
+    except ValueError as error:
+        raise PackageError(path, str(error)) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

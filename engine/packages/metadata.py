@@ -4,11 +4,10 @@ import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 
 from tailrace.engine.errors import StartupError, one_line
-from tailrace.engine.packages.seal import SealedFolder
 
 _TOKENIZER_ARGUMENTS = ("tokenizer_config.json", "special_tokens_map.json")
 
@@ -19,12 +18,12 @@ class MetadataFiles:
     The folder is private, so that no one else can change them, and is deleted with this object.
     """
 
-    def __init__(self, sealed: SealedFolder, names: Collection[str]) -> None:
+    def __init__(self, verified: Mapping[str, bytes]) -> None:
+        """`verified` has the content of each file, by name."""
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
             self.close = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-            for name in sorted(sealed.manifest.contents.files.keys() & names):
-                content = sealed.document(name)
+            for name, content in verified.items():
                 content = _without_paths(content) if name in _TOKENIZER_ARGUMENTS else content
                 (self.folder / name).write_bytes(content)
         except OSError as error:

@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tailrace.engine.errors import PackageError
+from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.sources import MlpSource, Part, Tensors
 from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.packages import layout
@@ -41,6 +43,11 @@ class Package(Tensors):
                 raise self._disagrees("the tensors", cause)
 
     @property
+    def facts(self) -> dict[str, Any]:
+        """What /v1/runtime says of it, beside the digest."""
+        return {"bits": self.code.bits}
+
+    @property
     def stored_bytes(self) -> int:
         """The total size of the files that hold the weights."""
         files = self.sealed.manifest.contents.files
@@ -55,6 +62,10 @@ class Package(Tensors):
         return int(
             sum(t.size * factors.get(t.dtype, 1) for t in map(self._tensors.__getitem__, names))
         )
+
+    def open(self, ranks: Parallelism | None = None) -> None:
+        """Hashes every file, unless it is one of several `ranks`, which hash what they read."""
+        self.sealed.locate_tensors() if ranks else self.sealed.check_files()
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

@@ -30,6 +30,13 @@ class RankParallelism:
         self.dispatcher = Dispatcher(group, experts) if spec.shard.by_expert and experts else None
         self._dispatched: list[Dispatched] = []
 
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    def from_first_rank(self, what: str, own: Any) -> Any:
+        return self.group.rendezvous.all_gather(what, own)[0]
+
     def summed(self, own: Sublayer, layer: int) -> Sublayer:
         return Summed(own, self, layer) if self.shard.by_tensor else own
 

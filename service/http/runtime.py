@@ -36,7 +36,7 @@ def _settings(model: ServedModel) -> dict[str, Resolved]:
 def _package(source: Checkpoint | None, pinned: bool = False) -> dict[str, Any] | None:
     if not (source and source.package):
         return None
-    return {"digest": source.package.digest, "pinned": pinned, "bits": source.package.code.bits}
+    return {"digest": source.package.digest, "pinned": pinned, **source.package.facts}
 
 
 def _activation_paths(runner: Runner) -> list[dict[str, Any]]:

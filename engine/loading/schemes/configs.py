@@ -101,6 +101,9 @@ def _stated(config: _Fields, beside: Mapping[str, _Fields]) -> _Fields:
 
 def _by_method(fields: _Fields) -> Scheme | None:
     method = _field(fields, "quant_method", str, "").lower()
+    for name in ("qsrt", "hybrid_bit_map"):  # Such a config claims ModelOpt's NVFP4.
+        if name in fields:
+            raise _UnsupportedError(f"with `{name}`, which only a sealed QSRT package may have")
     if method not in _METHODS:
         raise _UnsupportedError(f"as {_shown(method)}" if method else "with no quant_method")
     _refuse_transforms(fields)

@@ -42,6 +42,7 @@ class Mixture(Kind):
     # The routed experts' input may pass through one of these two.
     norm: str | None = None
     latent: LatentSpace | None = None
+    indivisible: int | None = None  # So many of a routed expert's channels are coded together.
 
     @property
     def routed(self) -> ExpertShape:
@@ -77,7 +78,7 @@ class Mixture(Kind):
 
     def parameters(self, shard: Shard) -> Parameters:
         shape = self.shape
-        channels = len(shard.experts(shape.count)) * len(shard.expert_channels(shape.intermediate))
+        channels = len(shard.experts(shape.count)) * len(self._channels(shard))
         outputs = shape.count + bool(self.shared_gate) + 2 * shape.hidden * bool(self.latent)
         routed = (2 + shape.gated) * shape.hidden * channels
         own = Parameters(routed, outputs * self.hidden, routed)
@@ -86,7 +87,7 @@ class Mixture(Kind):
     def load(self, at: Packer) -> Sublayer:
         shape, hidden = self.shape, self.hidden
         router = self.router.load(at, shape, hidden)
-        own = at.shard.experts(shape.count), at.shard.expert_channels(shape.intermediate)
+        own = at.shard.experts(shape.count), self._channels(at.shard)
         reader = ExpertReader(at, self.names, shape, *own)
         source = MlpSource(f"{at.at}mlp.experts", shape, shape.gated, False, reader.matrices, *own)
         experts: object
@@ -108,6 +109,9 @@ class Mixture(Kind):
             latent=self._load_latent(at, self.latent, reader.channels) if self.latent else None,
         )
         return at.dispatched(loaded)
+
+    def _channels(self, shard: Shard) -> range:
+        return shard.expert_channels(self.shape.intermediate, self.indivisible)
 
     def _load_latent(self, at: Packer, space: LatentSpace, own: range) -> tuple[object, object]:
         """Ranks that divide the channels each widen a partial sum, so only one adds the bias."""

@@ -1,0 +1,1 @@
+"""Reads the packages of QSRT, a trellis codec for experts: `qsrt_atoms_v1`, Fruit schema."""
