@@ -19,6 +19,7 @@ from tailrace.engine.loading.qsrt.model import with_only_routed_coded
 from tailrace.engine.loading.qsrt.package import QsrtPackage
 from tailrace.engine.loading.tensors import TensorFiles
 from tailrace.engine.models.parallelism import Parallelism
+from tailrace.engine.models.spec import ModelSpec
 from tailrace.engine.packages.manifest import MANIFEST, MARKER, sha256
 from tailrace.engine.packages.metadata import MetadataFiles
 from tailrace.engine.packages.package import Package
@@ -148,7 +149,7 @@ class Checkpoint:
             # Its quantization_config claims NVFP4, but all that is not atoms is unquantized.
             plain = raw | {"quantization_config": None}
             self._describe(raw, read_config(plain, self.location / "config.json", model))
-            self.spec = with_only_routed_coded(self.spec)
+            self.spec: ModelSpec = with_only_routed_coded(self.spec)
             self.package = QsrtPackage(seal, self.family, self.spec, self.dtype)
 
     @contextlib.contextmanager

@@ -113,7 +113,7 @@ class Repository:
         return folder
 
     def download_without_links(self, files: list[str], snapshot: Path) -> Path:
-        """Returns a folder of plain files. A cached `snapshot` has links, which a seal refuses."""
+        """Returns a folder of only these files. A cached `snapshot` may have unlisted ones."""
         try:
             into = huggingface_hub.cached_assets_path("tailrace", self._name, snapshot.name)
             for file in files if self._offline else ():

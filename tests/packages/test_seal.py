@@ -1,6 +1,5 @@
 """Loading fails closed, and names the file and the cause."""
 
-import json
 import os
 import pickle
 import shutil
@@ -22,6 +21,8 @@ from tests.support.packages import (
     RELEASED,
     digest_of,
     files_of,
+    flip,
+    offset_of,
     refusal,
     resealed,
     run,
@@ -46,19 +47,6 @@ def assert_refused(package, file, cause):
     for message in (str(raised.value), refusal("verify", package)):
         assert f"{package / file}: " in message
         assert cause in message
-
-
-def flip(path, index):
-    with path.open("r+b") as file:
-        byte = file.read()[index]
-        file.seek(index, os.SEEK_END if index < 0 else os.SEEK_SET)
-        file.write(bytes([byte ^ 1]))
-
-
-def offset_of(package, tensor):
-    content = (package / LAYER).read_bytes()
-    start = 8 + int.from_bytes(content[:8], "little")
-    return start + json.loads(content[8:start])[tensor]["data_offsets"][0]
 
 
 def test_a_missing_marker(package):
@@ -310,7 +298,7 @@ def test_a_change_after_the_check_of_its_file_is_refused(package, monkeypatch, t
 
     def check_then_change(sealed):
         check(sealed)
-        flip(package / LAYER, offset_of(package, tensor))
+        flip(package / LAYER, offset_of(package / LAYER, tensor))
 
     monkeypatch.setattr(SealedFolder, "check_files", check_then_change)
     with pytest.raises(StartupError, match=f"{LAYER}: {cause} has changed"):
@@ -358,7 +346,7 @@ def test_a_folder_that_is_swapped_after_it_was_opened_is_not_followed(package, m
 def test_a_reader_of_some_atoms_reads_and_verifies_exactly_those(package):
     (opened := Checkpoint(str(package))).tensors()
     stored = load_file(SOURCE / LAYER)[f"{MLP}.atoms"]
-    flip(package / LAYER, offset_of(package, f"{MLP}.atoms") + 2 * stored[0].numel())
+    flip(package / LAYER, offset_of(package / LAYER, f"{MLP}.atoms") + 2 * stored[0].numel())
     assert opened.package.atoms(MLP, range(1, 4), range(1, 2)).equal(stored[1:, 1:])
     with pytest.raises(StartupError, match="atom 0 of expert 2"):
         opened.package.atoms(MLP, range(2, 3), range(2))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from tailrace.engine.loading.checkpoint import Checkpoint
@@ -22,6 +23,19 @@ def digest_of(folder):
 
 def files_of(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def offset_of(path, tensor):
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    return start + json.loads(content[8:start])[tensor]["data_offsets"][0]
+
+
+def flip(path, index):
+    with path.open("r+b") as file:
+        byte = file.read()[index]
+        file.seek(index, os.SEEK_END if index < 0 else os.SEEK_SET)
+        file.write(bytes([byte ^ 1]))
 
 
 def pack_into(model, folder, bits=4, progress=lambda _: None, threads=2):
