@@ -126,7 +126,4 @@ def test_two_processes_give_the_logprobs_of_qsrts_own_decoding(kind):
     with hosting(SHARED / "package", **settings) as (_, server):
         reply = server.http.post("/v1/completions", json=body | {"logprobs": 0}).json()
     ours = reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
-    print(
-        "MEASURED", max(abs(a - b) for a, b in zip(ours, expected["logprobs"].flatten().tolist()))
-    )
     assert ours == pytest.approx(expected["logprobs"].flatten().tolist(), abs=1e-3)
