@@ -20,7 +20,7 @@ from tailrace.engine.models.coded import Path
 from tailrace.engine.models.parallelism import Parallelism
 from tailrace.engine.models.sources import MlpSource, Part, Tensors
 from tailrace.engine.models.spec import ModelSpec
-from tailrace.kernels.qsrt import PAIR_BITS, QsrtWeights
+from tailrace.kernels.qsrt import PAIR, PAIR_BITS, QsrtWeights
 
 _PATHS: dict[str, Path] = {"w4a8": "a8", "w4a16": "a16"}  # By the descriptor's `runtime`.
 _MOST_HASHERS = 8
@@ -57,7 +57,7 @@ class QsrtPackage(Tensors):
         shape, shard = self._shape, own.shard
         layers = sum(kind.routed is not None for kind in own.kinds) + predicts
         experts = len(shard.experts(shape.count))
-        channels = own.parameters(predicts).routed // (layers * experts * 3 * shape.hidden)
+        channels = len(shard.expert_channels(shape.intermediate, PAIR))
         return layers * atoms.resident_bytes(shape, experts, channels)
 
     def open(self, ranks: Parallelism | None = None) -> None:
