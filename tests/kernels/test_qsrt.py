@@ -56,7 +56,7 @@ def test_int8_activations_differ_from_floats_by_their_rounding(kernels):
 
 @functools.cache
 def every_window():
-    """So many small experts that each width's every window is among their codes, twenty times."""
+    """So many small experts that each width's windows are each among the codes about 24 times."""
     shape = replace(SMALL, count=64, active=1)
     choices = torch.arange(128, dtype=torch.int32)[:, None] // 2
     case = False, randn(128, shape.hidden), choices, torch.ones(128, 1)

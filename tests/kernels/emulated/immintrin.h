@@ -15,6 +15,7 @@ typedef int8_t emulated_i8 __attribute__((vector_size(64)));
 typedef uint8_t emulated_u8 __attribute__((vector_size(64)));
 typedef int8_t emulated_half_i8 __attribute__((vector_size(32)));
 typedef int16_t emulated_i16 __attribute__((vector_size(64)));
+typedef uint16_t emulated_words __attribute__((vector_size(64)));
 typedef uint16_t emulated_u16 __attribute__((vector_size(32)));
 typedef _Float16 emulated_f16 __attribute__((vector_size(32)));
 
@@ -76,4 +77,22 @@ __attribute__((noinline)) inline __m512i _mm512_shuffle_epi8(__m512i table, __m5
   for (int i = 0; i < 64; ++i)
     out[i] = out[i] & 0x80 ? 0 : ((emulated_u8)table)[i / 16 * 16 + out[i] % 16];
   return (__m512i)out;
+}
+
+__attribute__((noinline)) inline __m512i _mm512_mulhi_epu16(__m512i a, __m512i b) {
+  emulated_words out = {};
+  for (int i = 0; i < 32; ++i)
+    out[i] = uint32_t{((emulated_words)a)[i]} * ((emulated_words)b)[i] >> 16;
+  return (__m512i)out;
+}
+
+__attribute__((noinline)) inline __m512i _mm512_permutex2var_epi16(__m512i low, __m512i indices,
+                                                                   __m512i high) {
+  emulated_words out = (emulated_words)indices;
+  for (int i = 0; i < 32; ++i) out[i] = ((emulated_words)(out[i] & 32 ? high : low))[out[i] % 32];
+  return (__m512i)out;
+}
+
+inline __m512i _mm512_permutexvar_epi16(__m512i indices, __m512i table) {
+  return _mm512_permutex2var_epi16(table, indices, table);
 }
