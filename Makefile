@@ -33,7 +33,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation gpu-check
 .PHONY: test test-all test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
-.PHONY: bench-long-context
+.PHONY: bench-long-context bench-qsrt
 .PHONY: test-llama-cpp
 
 serve: .venv/dependencies .venv/built
@@ -145,6 +145,11 @@ bench-long-context: .venv/installed
 
 bench-packages: .venv/installed
 	$(BIN)/python -m loadtest.packages $(ARGS)
+
+# Writes 13 GB of random weights to a temporary folder.
+bench-qsrt: .venv/installed
+	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && set -- "$$folder/qsrt" "$$folder/bf16" && \
+		$(BIN)/python -m tests.support.fruit "$$@" && $(BIN)/python -m loadtest.qsrt "$$@" $(ARGS)
 
 bench-ranks: .venv/installed
 	$(BIN)/python -m loadtest.ranks --model "$(MODEL)" $(ARGS)

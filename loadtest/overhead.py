@@ -4,13 +4,12 @@ Two servers can't be compared: identical ones differ by a few percent for as lon
 """
 
 import argparse
-import http.server
 import random
 import statistics
 import sys
-import threading
 
 from loadtest.client import get, verdict
+from loadtest.collector import collecting
 from loadtest.servers import running, tailrace
 from loadtest.workloads import WORKLOADS, Workload, over_http
 
@@ -18,13 +17,6 @@ _MOST_COST = 0.02
 _TURNS = {"single": 100, "batch": 44}
 # An unsampled request takes the same path as any request does when nothing is exported.
 _UNSAMPLED = {"traceparent": f"00-{'1' * 32}-{'1' * 16}-00"}
-
-
-class _Sink(http.server.BaseHTTPRequestHandler):
-    def do_POST(self) -> None:
-        self.rfile.read(int(self.headers["content-length"]))
-        self.send_response_only(200)
-        self.end_headers()
 
 
 def _costs(port: int, workload: Workload, turns: int) -> list[float]:
@@ -50,17 +42,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make overhead", description=__doc__)
     parser.add_argument("--model", required=True)
     command = tailrace(parser.parse_args().model, "--weights", "int8", "--kv-cache-tokens", "8192")
-    with http.server.HTTPServer(("127.0.0.1", 0), _Sink) as sink:
-        threading.Thread(target=sink.serve_forever, daemon=True).start()
-        variables = {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{sink.server_port}",
-            "OTEL_BSP_SCHEDULE_DELAY": "500",  # So that exporting falls mostly in its own turn.
-        }
-        with running(command, variables=variables) as server:
-            workloads = (workload for workload in WORKLOADS if workload.name in _TURNS)
-            checks = [_report(w.name, _costs(server.port, w, _TURNS[w.name])) for w in workloads]
-            spans = get(server.port, "/v1/runtime")["spans"]
-        sink.shutdown()
+    with collecting() as collector, running(command, variables=collector.variables) as server:
+        workloads = (workload for workload in WORKLOADS if workload.name in _TURNS)
+        checks = [_report(w.name, _costs(server.port, w, _TURNS[w.name])) for w in workloads]
+        spans = get(server.port, "/v1/runtime")["spans"]
     whole = verdict(f"spans: {spans}", spans["exported"] > 0 == spans["dropped"])
     return 0 if whole and all(checks) else 1
 

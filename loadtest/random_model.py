@@ -57,7 +57,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 _END = "<|endoftext|>"
 
 
-def _tokenizer(size: int) -> Any:
+def made_up_tokenizer(size: int) -> Any:
     """Single bytes, then made-up words, so that every id of the model can be sampled."""
     pieces = [_END, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     pieces += [f"word{number}" for number in range(size - len(pieces))]
@@ -77,7 +77,7 @@ def save(shape: str, folder: Path) -> int:
             scores = torch.rand(len(table), config.n_routed_experts)
             table.copy_(scores.topk(table.shape[1]).indices)
     model.save_pretrained(folder)
-    _tokenizer(config.vocab_size).save_pretrained(folder)
+    made_up_tokenizer(config.vocab_size).save_pretrained(folder)
     return int(model.num_parameters())
 
 
