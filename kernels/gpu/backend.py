@@ -11,7 +11,6 @@ from torch import Tensor
 from tailrace.kernels.compressed import Compressor, Entries
 from tailrace.kernels.gpu import (
     attention,
-    coded,
     compressed,
     compressor,
     connections,
@@ -30,6 +29,7 @@ from tailrace.kernels.gpu import (
     sampler,
 )
 from tailrace.kernels.gpu.cache import copy_blocks, rotate, scatter, store_kv
+from tailrace.kernels.gpu.coded_mixer import AnyExperts, AnyWeights, CodedMixer
 from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.gpu.experts import Experts, ExpertScratch, mix
 from tailrace.kernels.gpu.launcher import Launcher, tiles
@@ -59,7 +59,6 @@ from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
 from tailrace.kernels.scaled_cache import ScaledCache
 from tailrace.kernels.streams import Connection
-from tailrace.kernels.trellis import CodedWeights
 from tailrace.kernels.weights import Mixed, Weight
 
 _CACHE_LINE = 128
@@ -93,8 +92,7 @@ class GpuKernels:
         self._sampler_scratch: Scratch | None = None
         self._expert_shapes: set[ExpertShape] = set()
         self._expert_scratch: ExpertScratch | None = None
-        self._coded_shapes: set[ExpertShape] = set()
-        self._coded_scratch: coded.CodedScratch | None = None
+        self._coded = CodedMixer(self._launch, self._like, deterministic)
         self._gathered: set[int] = set()  # Each quantized matrix's scratch for one token.
         self._packed_scratch: quantized.PackedScratch | None = None
         self._index_scores: Tensor | None = None
@@ -154,9 +152,8 @@ class GpuKernels:
                 self._gathered.add(shape.active * projection.gathered)
         return experts
 
-    def pack_coded(self, shape: ExpertShape, weights: CodedWeights) -> coded.CodedExperts:
-        self._coded_shapes.add(shape)
-        return coded.CodedExperts.pack(shape, weights, self.device)
+    def pack_coded(self, shape: ExpertShape, weights: AnyWeights) -> AnyExperts:
+        return self._coded.pack(shape, weights)
 
     def cache_bytes(self, shape: CacheShape) -> int:
         if shape.dtype != "auto":
@@ -186,15 +183,13 @@ class GpuKernels:
     def reserve(self, tokens: int, picks: int, vocab: int, indexed: int = 0) -> None:
         # The old scratch is freed first, since there may be no room for both.
         self._sampler_scratch = self._expert_scratch = self._index_scores = self._partials = None
-        self._coded_scratch = self._packed_scratch = self._stream_sums = None
+        self._packed_scratch = self._stream_sums = None
+        self._coded.release()
         self._stream_sums = connections.allocate_sums(tokens, self.device)
         self._sampler_scratch = Scratch.allocate(picks, vocab, self.device)
         if self._expert_shapes:
             self._expert_scratch = ExpertScratch.allocate(tokens, self._expert_shapes, self._like)
-        if self._coded_shapes:
-            self._coded_scratch = coded.CodedScratch.allocate(
-                tokens, self._coded_shapes, self._like
-            )
+        self._coded.reserve(tokens)
         if self._gathered:
             self._packed_scratch = quantized.PackedScratch.allocate(
                 max(tokens, picks) * max(self._gathered), self._queue.multiprocessors, self._like
@@ -257,7 +252,7 @@ class GpuKernels:
             raise CaptureError("the kernels must be warmed up and frozen before a capture")
         graph = self._queue.capture(region)
         scratch = self._sampler_scratch, self._expert_scratch, self._index_scores, self._partials
-        self._held[graph] = *scratch, self._coded_scratch, self._packed_scratch, self._stream_sums
+        self._held[graph] = *scratch, self._coded.scratch, self._packed_scratch, self._stream_sums
         return graph
 
     def prepare(self, batch: Batch) -> None:
@@ -305,13 +300,8 @@ class GpuKernels:
         both = scratch, self._packed_scratch
         mix(self._launch, out, x, experts, choices, weights, add, *both, self._deterministic)
 
-    def mix_coded(
-        self, out: Tensor, x: Tensor, experts: coded.CodedExperts, call: CodedCall
-    ) -> None:
-        scratch = self._coded_scratch
-        if scratch is None or not scratch.holds(len(x), experts.shape):
-            raise CaptureError(f"no scratch was reserved for {len(x)} tokens of {experts.shape}")
-        coded.mix(self._launch, out, x, experts, call, scratch, self._deterministic)
+    def mix_coded(self, out: Tensor, x: Tensor, experts: AnyExperts, call: CodedCall) -> None:
+        self._coded.mix(out, x, experts, call)
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
         rotate(self._launch, x, rope, positions)

@@ -16,7 +16,7 @@ from torch import Tensor
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.checked_compressed import CompressedChecks
 from tailrace.kernels.gpu.choices import routing_is_valid, weights_for
-from tailrace.kernels.gpu.coded import CodedExperts
+from tailrace.kernels.gpu.coded_mixer import AnyExperts
 from tailrace.kernels.gpu.comparison import MismatchError, first_blocks, host_copy, row_error
 from tailrace.kernels.gpu.experts import Experts
 from tailrace.kernels.gpu.matrix import AnyMatrix, Matrix, pieces
@@ -34,7 +34,6 @@ from tailrace.kernels.interface import (
     Routing,
 )
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
-from tailrace.kernels.reference import coded
 from tailrace.kernels.reference.backend import DenseExperts, ReferenceKernels
 from tailrace.kernels.scaled_cache import ScaledCache
 
@@ -129,10 +128,10 @@ class CheckedKernels(CompressedChecks):
         self._kernels.mix(out, x, experts, choices, weights, add)
         self._compare("mix", out, expected)
 
-    def mix_coded(self, out: Tensor, x: Tensor, experts: CodedExperts, call: CodedCall) -> None:
+    def mix_coded(self, out: Tensor, x: Tensor, experts: AnyExperts, call: CodedCall) -> None:
         self._kernels.synchronize()
         expected = out.to(torch.float32, copy=True)
-        plain = coded.CodedExperts(experts.shape, experts.weights)
+        plain = self._reference.pack_coded(experts.shape, experts.weights)
         self._reference.mix_coded(expected, x.float(), plain, call)
         self._kernels.mix_coded(out, x, experts, call)
         self._compare("mix_coded", out, expected)

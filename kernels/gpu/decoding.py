@@ -91,14 +91,19 @@ def _table_pairs(words: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _floats(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Reads each word as two floats, which gives [outputs, runs, 16]."""
+def halves(pairs: tl.tensor) -> tl.tensor:
+    """Each word's low and high 16 bits, along a new axis."""
     # With a shift and a cast instead, the compiler swaps the halves and then swaps them back.
     first = tl.inline_asm_elementwise("mov.b32 {$0, _}, $1;", "=h,r", [pairs], tl.uint16, True, 1)
     second = tl.inline_asm_elementwise("mov.b32 {_, $0}, $1;", "=h,r", [pairs], tl.uint16, True, 1)
-    halves = tl.join(first, second)
-    halves = tl.permute(tl.reshape(halves, (pairs.shape[0], _PLACES, _RUNS, 2)), (0, 2, 1, 3))
-    return tl.reshape(halves, (pairs.shape[0], _RUNS, 2 * _PLACES)).to(HALF, bitcast=True)
+    return tl.join(first, second)
+
+
+@triton.jit
+def _floats(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Reads each word as two floats, which gives [outputs, runs, 16]."""
+    bits = tl.permute(tl.reshape(halves(pairs), (pairs.shape[0], _PLACES, _RUNS, 2)), (0, 2, 1, 3))
+    return tl.reshape(bits, (pairs.shape[0], _RUNS, 2 * _PLACES)).to(HALF, bitcast=True)
 
 
 @triton.jit

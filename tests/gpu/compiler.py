@@ -4,7 +4,7 @@ Each line of standard input is a job, as a JSON list: the compute capability, th
 and options. Each is answered by a line of JSON with the job's variants, or its traceback. Options:
 
 - `int8`, `int4`, `fp8`, `deterministic` and `drafts` turn on those settings.
-- `bits4` or `bits3` makes the model a package, run with `--package-activations split`.
+- `bits4`, `bits3` or `qsrt` makes the model a package, run with `--package-activations split`.
 - `kv_int8` or `kv_fp8` sets `--kv-cache-dtype`.
 - `published` stores matrices as DeepSeek-V4 does, in FP8 and MXFP4.
 - Names of kernels limit the compilation to those. The others are still checked for variants that
@@ -53,6 +53,7 @@ from tailrace.engine.speculation.factory import speculator
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import BLOCK_SIZE, ExpertShape
+from tailrace.kernels.qsrt import PAIR, PAIR_ATOMS, PAIR_BITS, QsrtWeights
 from tailrace.kernels.quantized import FP4, FP8, Factor, Quantized
 from tests.support.devices import InterpretedDevice
 from tests.support.drafts import always_draft
@@ -136,6 +137,17 @@ def coded_shapes(bits, source):
     return restore_mlp(stored, mlp, CODES[bits])
 
 
+def qsrt_shapes(source):
+    shape, empty = source.own_shape, partial(torch.empty, device="meta")
+    count, pairs = shape.count, shape.intermediate // PAIR
+    return QsrtWeights(
+        empty(count, pairs, 2, dtype=torch.bool),
+        empty(count, pairs, PAIR_ATOMS, 3, 2 * PAIR_BITS * shape.hidden, dtype=torch.uint8),
+        empty(count, 3, shape.intermediate, dtype=torch.float16),
+        empty(count, 3, shape.hidden, dtype=torch.float16),
+    )
+
+
 def serve_random_traffic(runner, limits, model, draft):
     rng = random.Random(0)
     pool = BlockPool(limits.blocks, BLOCK_SIZE, bool(runner.paging.snapshot), runner.paging)
@@ -195,7 +207,8 @@ def compile_variants(capability, folder, *options):
     checkpoint, device = Checkpoint(folder), CompilingDevice(capability, only)
     kernels = GpuKernels(device, checkpoint.dtype, "deterministic" in options)
     bits = next((int(name[4:]) for name in options if name.startswith("bits")), None)
-    coded = (partial(coded_shapes, bits), ActivationPaths("split")) if bits else ()
+    coder = partial(coded_shapes, bits) if bits else qsrt_shapes if "qsrt" in options else None
+    coded = (coder, ActivationPaths("split")) if coder else ()
     weights = next((name for name in ("int8", "int4", "fp8") if name in options), "auto")
     tensors = (PublishedShapes if "published" in options else Shapes)(checkpoint.dtype)
     loader = WeightLoader(tensors, checkpoint.spec, kernels, weights, 1024, *coded)

@@ -15,6 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 from tests.gpu import op_cache
 
 _BITWISE = (numpy.bitwise_and, numpy.bitwise_or, numpy.bitwise_xor)
+_REVERSED = numpy.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], numpy.uint8)
 
 
 def install():
@@ -80,12 +81,38 @@ def _permute_bytes(low, high, selectors):
     return sum(chosen).astype(numpy.uint32)
 
 
+def _look_up_bits(table, a, b, c):
+    rows = enumerate(itertools.product((~a, a), (~b, b), (~c, c)))
+    return sum(x & y & z for row, (x, y, z) in rows if table >> row & 1)
+
+
+def _reverse_bits(words):
+    reversed_bytes = _REVERSED[numpy.ascontiguousarray(words).view(numpy.uint8)]
+    return reversed_bytes.view(numpy.uint32).byteswap()
+
+
+def _truncated_pair(low, high):
+    def truncated(x):
+        nearest = x.astype(numpy.float16)
+        return nearest.view(numpy.uint16).astype(numpy.uint32) - (abs(nearest) > abs(x))
+
+    return truncated(high) << 16 | truncated(low)
+
+
 def _add_assembly():
     """The instructions that the kernels inline, as the PTX manual defines them."""
     instructions = {
         "prmt.b32 $0, $1, $2, $3;": _permute_bytes,
         "mov.b32 {$0, _}, $1;": lambda word: word.astype(numpy.uint16),
         "mov.b32 {_, $0}, $1;": lambda word: (word >> 16).astype(numpy.uint16),
+        "lop3.b32 $0, $1, $2, $3, 0x78;": functools.partial(_look_up_bits, 0x78),
+        "lop3.b32 $0, $1, $2, $3, 0xD8;": functools.partial(_look_up_bits, 0xD8),
+        "brev.b32 $0, $1;": _reverse_bits,
+        "dp2a.lo.u32.u32 $0, $1, 0x0101, 0x43800000;": lambda x: (
+            (x & 0xFFFF) + (x >> 16) + 0x43800000
+        ),
+        "lg2.approx.ftz.f32 $0, $1;": numpy.log2,
+        "cvt.rz.f16x2.f32 $0, $2, $1;": _truncated_pair,
     }
 
     def create_inline_asm(self, text, constraints, values, types, pure, pack):

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.kernels.interface import ExpertShape
 from tests.conftest import ON_GPU
-from tests.gpu import benchmark
+from tests.gpu import benchmark, benchmark_qsrt
 from tests.gpu.shapes import SHAPES, save_shape
 
 GRANITE = "Granite-3.1-1B-A400M"
@@ -28,6 +29,14 @@ def test_it_prints_each_figure_and_fails_for_a_missed_target(capsys, monkeypatch
     assert re.findall(r"--weights (\w+)", printed) == ["int4", "fp8"] * 2
     assert len(re.findall(r"target .*: (met|MISSED)", printed)) == 6
     assert status == ("MISSED" in printed)
+
+
+@pytest.mark.skipif(ON_GPU, reason="`make gpu-check` runs the real benchmark next")
+def test_it_times_one_layer_of_qsrt_experts_in_each_form(capsys, device):
+    """The interpreted device takes a millisecond for each launch."""
+    benchmark_qsrt.report(device, ExpertShape(2, 1, 128, 256, "silu"), [1], routings=2, turns=1)
+    figures = "bf16 4,000.0 us, 1.00x; a16 6,000.0 us, 0.67x; a8 6,000.0 us, 0.67x"
+    assert f"1 at a time: {figures}" in capsys.readouterr().out
 
 
 def test_a_token_reads_only_its_own_experts(tmp_path):

@@ -29,6 +29,7 @@ QWEN = SMALL | {
     "use_sliding_window": True,
     "max_window_layers": 0,
 }
+FRUIT_EXPERTS = GRANITE | {"num_local_experts": 256}
 GPT2 = {"model_type": "gpt2", "n_layer": 1}
 MIXTRAL = LARGE | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
 DEEPSEEK_V3 = ONE_LAYER | {
@@ -113,6 +114,7 @@ EXPERTS, LATENT = kernels("route group expert combine"), kernels("rotate scatter
 INDEX, DRAFTS = kernels("score shortlist"), kernels("accept")
 RECURRENT, GATES = kernels("convolve keep_inputs recur"), kernels("add cap")
 CODED = kernels("coded_input coded_expand coded_reduce coded_output")
+QSRT = kernels("qsrt_input qsrt_product qsrt_activate qsrt_output")
 PACKED = kernels("packed_linear packed_embed gather")
 COMPRESSED = kernels("rotate_tail store_recent load_recent compress attend_compressed")
 STREAMS = kernels("project_streams read_streams write_streams")
@@ -177,7 +179,7 @@ def check_variants(variants, capability):
         assert variant["shared"] <= SHARED_MEMORY, variant
         if variant["kernel"] in kernels(
             "attend linear expert attend_latent score coded_expand coded_reduce packed_linear "
-            "attend_compressed project_streams"
+            "attend_compressed project_streams qsrt_product"
         ):
             assert variant["tensor_cores"], variant
         if variant["kernel"] in kernels("cutoff route score recur compress read_streams"):
@@ -199,7 +201,7 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capab
         *compile_all(capability, SMALL, "int8"),
         *compile_all(capability, LARGE, "deterministic"),
     ]
-    others = EXPERTS | LATENT | INDEX | DRAFTS | CODED | RECURRENT | GATES | PACKED
+    others = EXPERTS | LATENT | INDEX | DRAFTS | CODED | QSRT | RECURRENT | GATES | PACKED
     assert {v["kernel"] for v in variants} == every_kernel() - others - COMPRESSED - STREAMS
     for variant in variants:
         assert not variant["spilled"], variant
@@ -317,6 +319,21 @@ def test_both_paths_of_a_package_compile_without_spilling(compile_all, capabilit
     assert {variant["kernel"] for variant in variants} == CODED
     for variant in variants:
         assert not variant["spilled"], variant
+
+
+@pytest.mark.parametrize(
+    ("capability", "sample", "names"),
+    [(90, QSRT, QSRT), (80, ["qsrt_product_kernel TILE_M=16"], kernels("qsrt_product"))],
+    ids=["sm_90", "sm_80"],
+)
+def test_qsrt_is_decoded_in_registers_without_spilling(compile_all, capability, sample, names):
+    variants = compile_all(capability, FRUIT_EXPERTS, "qsrt", *sorted(sample))
+    assert {variant["kernel"] for variant in variants} == names
+    for variant in variants:
+        assert not variant["spilled"], variant
+        if variant["tensor_cores"]:
+            assert variant["pipelined"], variant
+            assert variant["loop"] == {"waits_for_loads": False, "changes_layout": False}, variant
 
 
 @pytest.mark.parametrize(
