@@ -110,15 +110,16 @@ def decode(
 
     `tiles` points to the first tile's words. The steps are the words from a tile to the next.
     """
-    DOWN: tl.constexpr = OUTPUTS // _TILE
-    row, column = tl.arange(0, DOWN * _RUNS)[:, None], tl.arange(0, _RECORD // _TILE)[None, :]
+    TILES: tl.constexpr = OUTPUTS // _TILE
+    row, column = tl.arange(0, TILES * _RUNS)[:, None], tl.arange(0, _RECORD // _TILE)[None, :]
     tile, run = row // _RUNS * OUTPUT_STEP + column * INPUT_STEP, row % _RUNS * BITS
-    words = (tl.load(tiles + (tile + (run + _RUNS * BITS - 1) % (_RUNS * BITS))),)
+    before = (run + _RUNS * BITS - 1) % (_RUNS * BITS)  # The first run follows the tile's last.
+    words: tl.tuple = (tl.load(tiles + (tile + before)),)
     for word in tl.static_range(BITS):
         words += (tl.load(tiles + (tile + run + word)),)
     values = _values(tl.join(_quads(words, 0, BITS), _quads(words, 1, BITS)), BITS)
     # The axes are digits: output / 16, output, input / 16, input / 2, output / 8, input / 8, input.
-    values = tl.reshape(values, (DOWN, _RUNS, _RECORD // _TILE, 4, 2, 2, 2))
+    values = tl.reshape(values, (TILES, _RUNS, _RECORD // _TILE, 4, 2, 2, 2))
     return tl.reshape(tl.permute(values, (0, 4, 1, 5, 3, 2, 6)), (OUTPUTS, _RECORD))
 
 
