@@ -38,7 +38,7 @@ def _tables() -> Tensor:
     places = torch.arange(len(levels) // 2).view(-1, _SEGMENT)
     lined = [segment for segment in range(len(places)) if segment not in (_TAIL, *_INNER)]
     keys = 2 * levels[places[lined]] + (places[lined] >= _SPLIT)
-    distinct, numbers = keys.unique(return_inverse=True)
+    distinct, numbers = torch.unique(keys, return_inverse=True)
     slopes, bases, slots, inner = torch.zeros(4, 64, dtype=torch.long)
     for segment, own in zip(lined, numbers, strict=True):
         slopes[segment], bases[segment] = _line(places[segment], own)
