@@ -13,11 +13,14 @@ from tailrace.kernels import qsrt
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.qsrt_decoding import CUBIC, EDGE, GAIN, columns, decode
 from tailrace.kernels.interface import CaptureError, CodedCall, ExpertShape
+from tests.gpu.conftest import open_device
 from tests.gpu.test_coded import logit_errors, mix, paths, start, traffic
+from tests.gpu.test_engine import shorten_the_self_check
 from tests.gpu.test_experts import inputs_of
 from tests.gpu.test_parity import REFERENCE, get, put
 from tests.support.batches import same_bits
-from tests.support.engines import Driver
+from tests.support.drafts import Drafting
+from tests.support.engines import Driver, request
 from tests.support.products import relative_error
 from tests.support.qsrt_packages import Geometry, write_package
 from tests.support.qsrt_weights import random_weights
@@ -177,3 +180,20 @@ def test_a_wrong_product_is_named_with_its_layer(package, monkeypatch):
     monkeypatch.setattr(GpuKernels, "mix_coded", from_the_wrong_column)
     with pytest.raises(StartupError, match=r"in layer 0's .*, the mix_coded kernel"):
         start(package, "a8", graphs="off")
+
+
+def test_the_mtp_layers_experts_draft_inside_graphs_as_on_the_cpu(tmp_path, monkeypatch):
+    shorten_the_self_check(monkeypatch)
+    geometry = Geometry(intermediate=256, experts=2, layers=1, dense_layers=0)
+    package = write_package(tmp_path, geometry, runtime="w4a16")
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 3, "max_model_len": 64}
+    replayed, on_cpu = (
+        Drafting(package, depth=1, speculate="mtp", **sizes, **where)
+        for where in ({"gpu": open_device()}, {"kernels": REFERENCE, "graphs": "off"})
+    )
+    for driver in (replayed, on_cpu):
+        driver.run(request(1, 3, 6))
+    assert len({tuple(tokens) for tokens in on_cpu.drafts.values()}) > 2
+    assert replayed.drafts == on_cpu.drafts
+    used = {key.phase: c.paths for key, c in replayed.runner.graphs.items() if c.replays}
+    assert used["draft_first"] == ["a16"]
