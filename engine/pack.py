@@ -229,8 +229,8 @@ def verify(package: Package | QsrtPackage, spec: ModelSpec) -> None:
     parts = dry_run_loader(package, spec, package.coded).parts()
     for read in parts.values():
         read()
+    package.check_unread(predictors=1 << 20)
     if isinstance(package, Package):
-        package.check_all_used(predictors=1 << 20)
         for name in package.sealed.manifest.contents.mlps:
             # Loading checks each atom's hash, but not the whole tensor's.
             package.tensor(f"{name}.atoms")

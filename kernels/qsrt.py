@@ -41,6 +41,20 @@ class QsrtWeights:
     channel_scales: Tensor  # [experts, 3, pairs * PAIR] float16: of outputs, outputs and inputs
     hidden_scales: Tensor  # [experts, 3, hidden] float16: of inputs, inputs and outputs
 
+    def check(self, experts: int, hidden: int, channels: int) -> None:
+        """Raises a ValueError unless the tensors have these sizes."""
+        if hidden % RECORD or channels % PAIR:
+            raise ValueError(f"QSRT experts can't be {hidden} by {channels}")
+        pairs = channels // PAIR
+        for part, expected in (
+            (self.uneven, (experts, pairs, 2)),
+            (self.codes, (experts, pairs, PAIR_ATOMS, 3, 2 * PAIR_BITS * hidden)),
+            (self.channel_scales, (experts, 3, channels)),
+            (self.hidden_scales, (experts, 3, hidden)),
+        ):
+            if part.shape != expected:
+                raise ValueError(f"a QSRT tensor has shape {tuple(part.shape)}, not {expected}")
+
 
 @functools.cache
 def codebook() -> Tensor:

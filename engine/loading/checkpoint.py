@@ -91,7 +91,7 @@ class Checkpoint:
                 f"{kind}; drop the flag"
             )
         if digest is not None and (kind == "file" or tag is not None):
-            raise StartupError(f"--package-digest pins a package, but {model} has no {MANIFEST}")
+            raise StartupError(f"--package-digest pins a package, but {model} is not one")
         hub = self._repository = None if kind else Repository(name, self.phases, revision or None)
         self.commit: str | None = None
         if digest is None and (path := self._find_gguf(local, name, tag)):
@@ -106,7 +106,8 @@ class Checkpoint:
         elif qsrt.looks_like_qsrt(self.location):
             self._open_qsrt(model, digest)
         elif digest is not None:
-            raise StartupError(f"--package-digest pins a package, but {model} has no {MANIFEST}")
+            lacks = f"{MANIFEST} or {qsrt.MARKER}"
+            raise StartupError(f"--package-digest pins a package, but {model} has no {lacks}")
         else:
             self._read_config(model)
 
@@ -142,7 +143,8 @@ class Checkpoint:
     def _open_qsrt(self, model: str, digest: str | None) -> None:
         if hub := self._repository:
             hub.download([qsrt.CHECKSUMS, qsrt.MANIFEST], self.location.name)
-            hub.download_weights(qsrt.listed_files(self.location, digest), self.location)
+            files = qsrt.listed_files(self.location, digest, hub.listing() or ())
+            hub.download_weights(files, self.location)
         seal = qsrt.QsrtSeal(self.location, digest)
         with self._copying(seal.documents(METADATA_FILES)):
             raw = read_json(self.folder / "config.json")

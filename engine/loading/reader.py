@@ -116,8 +116,8 @@ class ModelReader:
         threads = min(self._device.threads or 1, _MOST_LOADERS) if self.quantized.get(source) else 1
         model = loader.load(threads)
         predictor = loader.load_predictor(model) if predicts else None
-        if isinstance(package, Package):
-            package.check_all_used(int(predicts))
+        if package:
+            package.check_unread(int(predicts))
         return model, predictor
 
     def _name_precision(self) -> str:

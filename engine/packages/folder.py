@@ -13,6 +13,7 @@ from tailrace.engine.errors import PackageError
 # The most bytes in the manifest, in a tensor file's header, or in a file without tensors.
 LARGEST_DOCUMENT = 256 << 20
 _PIECE = 8 << 20
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class PackageFolder:
@@ -48,7 +49,7 @@ class PackageFolder:
     def check_size(self, name: str, expected: int) -> None:
         if (size := self.size(name)) != expected:
             cause = "is truncated" if size < expected else "has changed"
-            raise PackageError(self.path / name, f"it {cause}: {size:,} bytes of {expected:,}")
+            raise self._damaged(name, f"it {cause}: {size:,} bytes of {expected:,}")
 
     def check_nothing_else(self, known: Collection[str]) -> None:
         """Refuses any file or folder that is not one of `known`, or on the way to one."""
@@ -107,6 +108,14 @@ class PackageFolder:
 
     def changed(self, name: str, part: str = "it") -> PackageError:
         cause = f"{part} has changed: its SHA-256 differs from {self._listing}'s"
+        return self._damaged(name, cause)
+
+    def _damaged(self, name: str, cause: str) -> PackageError:
+        """Adds the way out, where copying the package or deleting the file would not help."""
+        if self.read(name, min(self.size(name), len(_LFS_POINTER))) == _LFS_POINTER:
+            cause = "it is a Git LFS pointer; run `git lfs pull`, or download the file itself"
+        elif blob := self._blobs.get(name):
+            cause += f"; delete {blob}, and serve the package by its name to fetch that again"
         return PackageError(self.path / name, cause)
 
     def _status(self, place: str | Path, name: str, missing: str) -> os.stat_result:

@@ -121,7 +121,7 @@ class Package(Tensors):
         self.on_read(tensor.nbytes)
         return tensor
 
-    def check_all_used(self, predictors: int) -> None:
+    def check_unread(self, predictors: int) -> None:
         """Checks that loading read every tensor. Skipping one would serve a different model."""
         for name in self._within(predictors):
             if name not in self._used:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cpu.device import expect
 from tailrace.kernels.cpu.memory import Arena
 from tailrace.kernels.interface import ExpertShape
-from tailrace.kernels.qsrt import PAIR, PAIR_ATOMS, PAIR_BITS, RECORD, UNIT, QsrtWeights, codebook
+from tailrace.kernels.qsrt import PAIR_BITS, UNIT, QsrtWeights, codebook
 
 _SEGMENT = 32
 _SLOT = 1 << 10  # A line's value for each slot.
@@ -55,13 +54,8 @@ def pack(
 
     `module` is the kernel set's extension, and `device` is its thread pool.
     """
-    count, hidden, pairs = shape.count, shape.hidden, shape.intermediate // PAIR
-    if hidden % RECORD or shape.intermediate % PAIR:
-        raise ValueError(f"QSRT experts can't be {hidden} by {shape.intermediate}")
-    expect(weights.uneven, count, pairs, 2)
-    expect(weights.codes, count, pairs, PAIR_ATOMS, 3, 2 * PAIR_BITS * hidden)
-    expect(weights.channel_scales, count, 3, shape.intermediate)
-    expect(weights.hidden_scales, count, 3, hidden)
+    sizes = shape.count, shape.hidden, shape.intermediate
+    weights.check(*sizes)
 
     def place(source: Tensor, dtype: torch.dtype) -> Tensor:
         size = source.numel() * dtype.itemsize
@@ -76,6 +70,6 @@ def pack(
         place(weights.channel_scales, torch.float16),
         place(weights.hidden_scales, torch.float16),
     ]
-    native = module.Qsrt(count, hidden, shape.intermediate, *(part.data_ptr() for part in memory))
+    native = module.Qsrt(*sizes, *(part.data_ptr() for part in memory))
     device.pack_qsrt(native, codes.data_ptr())
     return native, memory

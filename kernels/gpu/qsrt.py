@@ -46,16 +46,7 @@ class QsrtExperts:
     @classmethod
     def pack(cls, shape: ExpertShape, weights: QsrtWeights, device: torch.device) -> Self:
         count, hidden, pairs = shape.count, shape.hidden, shape.intermediate // PAIR
-        if hidden % RECORD or shape.intermediate % PAIR:
-            raise ValueError(f"QSRT experts can't be {hidden} by {shape.intermediate}")
-        for part, expected in (
-            (weights.uneven, (count, pairs, 2)),
-            (weights.codes, (count, pairs, PAIR_ATOMS, 3, 2 * PAIR_BITS * hidden)),
-            (weights.channel_scales, (count, 3, shape.intermediate)),
-            (weights.hidden_scales, (count, 3, hidden)),
-        ):
-            if part.shape != expected:
-                raise ValueError(f"a QSRT tensor has shape {tuple(part.shape)}, not {expected}")
+        weights.check(count, hidden, shape.intermediate)
         uneven = weights.uneven.bool()
         order = uneven[..., 1].argsort(dim=1, descending=True, stable=True)
         at = torch.arange(count, device=order.device)[:, None], order

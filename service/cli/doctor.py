@@ -63,7 +63,8 @@ def _dry_run_weights(source: "Checkpoint", settings: Settings) -> None:
 
 def _advice(error: Exception) -> str:
     if isinstance(error, PackageError) and ";" not in error.cause:
-        return f"{error}; copy the package again, or if it came from a hub, delete that file"
+        way_out = "copy the package again, or if it came from a hub, delete that file"
+        return f"{error}; unless it was published so, {way_out}"
     if isinstance(error, StartupError):
         return str(error)
     return f"{one_line(error)}; try reinstalling tailrace"

@@ -191,7 +191,9 @@ def verify(folder: str, package_digest: str | None) -> None:
     help="Activations for CANDIDATE, if it is a package.",
 )
 @click.option(
-    "--weights", metavar="auto|int8|int4|fp8", help="Weights for CANDIDATE, unless it is a package."
+    "--weights",
+    metavar="auto|int8|int4|fp8",
+    help="Weights for CANDIDATE, unless `tailrace pack` made it.",
 )
 @click.option("--kv-cache-dtype", metavar="auto|int8|fp8", help="The KV cache for CANDIDATE.")
 @click.option("--device", metavar="auto|cpu|cuda", help="Where the models run.")

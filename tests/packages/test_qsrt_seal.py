@@ -74,6 +74,7 @@ def change(package, file, key, value):
         (MANIFEST, "schema", "kquant_qsrt_model_manifest_v2"),
         (MANIFEST, "storage_schema", "kquant_kimi_k3_qsrt_atoms_v2"),
         (MANIFEST, "codebook", "mul1"),
+        (MANIFEST, "codec", "EXL3"),
         (MANIFEST, "profile_id", True),
         (MARKER, "schema", "kquant_qsrt_candidate_v1"),
     ],
@@ -107,6 +108,7 @@ def test_kimi_k3s_schema_is_named_though_it_has_no_such_seal(package, nested):
         (MANIFEST, "layers.2.bytes", "9", MANIFEST, "has the wrong type"),
         (MANIFEST, "layers.2.qsrt_atoms", "../x", MANIFEST, f"which {CHECKSUMS} does not list"),
         (MANIFEST, "layers.2.expert_count", 5, MANIFEST, f"disagrees with 6 in {CONFIG}"),
+        (MANIFEST, "geometry.layers", [7], MANIFEST, f"disagrees with [1, 2, 3] in {CONFIG}"),
         (MANIFEST, "layers.x", {}, MANIFEST, "has 'x', which is no number"),
         (MANIFEST, "layers.3", None, CONFIG, f"layer 3, for which {MANIFEST} has no atoms"),
         (MARKER, "producer_fingerprint", "0", MANIFEST, f'disagrees with "0" in {MARKER}'),
@@ -195,6 +197,20 @@ def test_sealed_bytes_that_cannot_be_served(package, tensor, place, byte, cause)
         tensors[tensor][place] = byte
     seal(package)
     assert_refused(package, LAYER, cause)
+
+
+def test_a_scale_that_is_not_finite_in_an_mtp_layer_that_is_not_loaded(package):
+    with edited(package / MTP_LAYER) as (tensors, _):
+        tensors[ATOMS][0, BUNDLE - 1] = 0x7C
+    seal(package)
+    assert_refused(package, MTP_LAYER, f"down projection of expert 0 in {ATOMS} is not finite")
+
+
+@pytest.mark.parametrize("file", [LAYER, BASE, "tokenizer.json"])
+def test_a_clone_without_git_lfs(package, file):
+    pointer = f"oid sha256:{digest_of(package / file)}\nsize {(package / file).stat().st_size}\n"
+    (package / file).write_text(f"version https://git-lfs.github.com/spec/v1\n{pointer}")
+    assert_refused(package, file, "it is a Git LFS pointer; run `git lfs pull`")
 
 
 def test_a_rate_for_more_pairs_than_there_are(tmp_path):

@@ -1,6 +1,8 @@
 """A QSRT package behind the routes and the commands, from a folder and from a hub."""
 
 import json
+import os
+import re
 import shutil
 
 import pytest
@@ -32,6 +34,7 @@ from tests.support.servers import serving
     [
         ("w4a8", "auto", ["a8"], "a8"),
         ("w4a16", "auto", ["a16"], "a16"),
+        (None, "auto", ["a8"], "a8"),
         ("w4a8", "a16", ["a16"], "a16"),
         ("w4a16", "split", ["a16", "a8"], "a8"),
     ],
@@ -49,7 +52,8 @@ def test_auto_takes_the_packages_runtime_and_each_phase_shows_its_path(
     settings = report["settings"]
     assert settings["weights"]["value"] == "qsrt3"
     assert settings["deterministic"]["value"] == (mode != "split")
-    assert (runtime in settings["package_activations"]["reason"]) == (mode == "auto")
+    reason = settings["package_activations"]["reason"]
+    assert (f"runtime is {runtime}" in reason) == (mode == "auto" and runtime is not None)
 
 
 def test_the_mtp_layers_experts_are_replayed_in_graphs(qsrt_package):
@@ -66,7 +70,7 @@ def test_the_command_serves_it_by_its_name_on_a_hub(qsrt_package, tmp_path):
     files, digest = files_of(qsrt_package), digest_of(qsrt_package)
     with hosting(qsrt_package) as (_, server):
         expected = server.http.post("/v1/completions", json=ASKED).json()["choices"]
-    with hub_of(NAME, files | {".gitattributes": b"*", "notes.txt": b"Hi"}) as (address, fetched):
+    with hub_of(NAME, files | {".gitattributes": b"*"}) as (address, fetched):
         env = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
         env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         with serving(NAME, "--package-digest", digest, env=env) as server:
@@ -82,6 +86,38 @@ def test_once_fetched_it_starts_without_the_hub(hub, qsrt_package):  # noqa: F81
     with hub(files_of(qsrt_package)):
         served()
     assert served().package.digest == digest_of(qsrt_package)
+
+
+def test_a_commit_without_its_weights_gives_way_to_the_one_served(hub, qsrt_package):  # noqa: F811
+    with hub(files_of(qsrt_package)):
+        snapshot = served().location
+    weights = shutil.ignore_patterns("*.safetensors")
+    newer = shutil.copytree(snapshot, snapshot.with_name("b" * 40), symlinks=True, ignore=weights)
+    (snapshot.parents[1] / "refs/main").write_text(newer.name)
+    assert served().commit == REVISION
+
+
+def test_deleting_what_the_error_names_mends_a_damaged_download(hub, qsrt_package):  # noqa: F811
+    with hub(files_of(qsrt_package)):
+        flip(served().location / layer_file(2), -1)
+        with pytest.raises(StartupError, match="it has changed") as raised:
+            served()
+        os.unlink(re.search(r"delete (\S+),", str(raised.value))[1])
+        assert served().package.digest == digest_of(qsrt_package)
+
+
+@pytest.mark.parametrize("extra", ["notes.txt", "special_tokens_map.json"])
+def test_an_unlisted_file_on_the_hub_is_refused_before_weights_are_fetched(
+    hub,  # noqa: F811
+    qsrt_package,
+    extra,
+):
+    with (
+        hub(files_of(qsrt_package) | {extra: b"{ }"}) as fetched,
+        pytest.raises(StartupError, match=f"{extra}: it is on the hub, but not listed"),
+    ):
+        served()
+    assert not any(name.endswith(".safetensors") for name in fetched)
 
 
 def test_another_digest_or_format_is_refused_before_weights_are_fetched(hub, tmp_path):  # noqa: F811

@@ -40,7 +40,9 @@ def check_model(seal: QsrtSeal, family: str, spec: ModelSpec) -> ExpertShape:
             f"it has atoms for the layers {sorted(seal.layers)}, which disagrees with {CONFIG} and "
             f"{INDEX}: they have experts in {layers}",
         )
-    sizes = {f"layers.{layer}.expert_count": shape.count for layer in layers} | {
+    sizes: dict[str, object] = {f"layers.{layer}.expert_count": shape.count for layer in layers}
+    sizes |= {
+        "geometry.layers": layers,
         "geometry.experts_per_layer": shape.count,
         "geometry.hidden_size": shape.hidden,
         "geometry.intermediate_size": shape.intermediate,

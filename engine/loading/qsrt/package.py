@@ -41,6 +41,7 @@ class QsrtPackage(Tensors):
             seal.descriptor.only("runtime", *_PATHS)
         self.preferred_path = _PATHS.get(self.runtime or "")
         self._weight_files = sorted({*seal.index.values(), *seal.layers.values()})
+        self._loaded: dict[int, tuple[range, range]] = {}  # Experts and channels, by layer.
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -93,8 +94,14 @@ class QsrtPackage(Tensors):
     def coded(self, source: MlpSource) -> QsrtWeights:
         layer = int(source.name.removesuffix(".mlp.experts").rpartition(".")[2])
         weights = self._layers[layer].read(source.experts, source.channels)
+        self._loaded[layer] = source.experts, source.channels
         self.on_read(atoms.resident_bytes(self._shape, len(source.experts), len(source.channels)))
         return weights
+
+    def check_unread(self, predictors: int) -> None:
+        """Checks the scales in this rank's atoms of any MTP layer that loading left out."""
+        for layer in sorted(self._layers.keys() - self._loaded.keys()):
+            self._layers[layer].read(*self._loaded[min(self._loaded)])
 
     def _hash_files(self) -> dict[str, Pieces]:
         names = list(self.seal.checksums)

@@ -44,12 +44,20 @@ def looks_like_qsrt(folder: Path) -> bool:
     )
 
 
-def listed_files(folder: Path, pinned: str | None) -> list[str]:
+def listed_files(folder: Path, pinned: str | None, on_hub: Collection[str] = ()) -> list[str]:
     """Lists a package's files, for a download that so far has only the small ones.
 
-    It refuses another format first, so that its weights are never fetched.
+    It first refuses another format, or an unlisted file `on_hub`, so that no weights are fetched.
     """
-    return list(_Documents(folder, pinned).checksums)
+    checksums = _Documents(folder, pinned).checksums
+    for name in sorted({*on_hub} - {*checksums, CHECKSUMS, MARKER}):
+        if name.partition("/")[0] not in _IGNORED:
+            raise PackageError(
+                name,
+                f"it is on the hub, but not listed in {CHECKSUMS}; choose another --revision, or "
+                "serve a folder from `hf download --local-dir` without it",
+            )
+    return list(checksums)
 
 
 def has_listed_files(folder: Path) -> bool:
@@ -76,6 +84,8 @@ class _Documents:
             manifest.only(key, value)
         if manifest.find("complete") is not True:
             raise manifest.fault("complete", ", so the package is unfinished; get a finished one")
+        if manifest.find("codec") is not None:
+            manifest.only("codec", "QSRT")
         descriptor.only("artifact_manifest", MANIFEST)
         for in_marker, in_manifest, in_descriptor in _IDENTITIES:
             manifest.agree(in_manifest, identity := marker.get(in_marker, str), MARKER)
