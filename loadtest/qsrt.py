@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import random
+import re
 import statistics
 import sys
 from collections import defaultdict
@@ -56,7 +57,7 @@ def _profile(command: list[str]) -> str:
             WORKLOADS[0].run(over_http(server.port), random.Random(turn))
     kinds: defaultdict[str, float] = defaultdict(float)
     for name, seconds in collector.decode_step().items():
-        kinds[name.rstrip("0123456789x ") if name[-1].isdigit() else name] += seconds
+        kinds[re.sub(r" \d.*", "", name)] += seconds  # Without its sizes.
     ranked = sorted(kinds.items(), key=lambda item: -item[1])
     return ", ".join(f"{name} {seconds * 1e3:.2f}" for name, seconds in ranked)
 

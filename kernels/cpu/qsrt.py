@@ -43,8 +43,7 @@ def _tables() -> Tensor:
         slopes[segment], bases[segment] = _line(places[segment], own)
     slots[: len(distinct)] = distinct // 2
     inner[places[list(_INNER)] % 64] = levels[places[list(_INNER)]]
-    tail, padding = levels[places[_TAIL]], torch.zeros(32, dtype=torch.long)
-    return torch.cat([slopes, bases, slots, inner, tail, levels, padding]).to(torch.int16)
+    return torch.cat([slopes, bases, slots, inner, levels[places[_TAIL]], levels]).to(torch.int16)
 
 
 def pack(

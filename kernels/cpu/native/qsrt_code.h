@@ -21,7 +21,7 @@ constexpr float kLevelUnit = 0x1p-9f;
 // The codebook's values as integer levels. `_tables` in kernels/cpu/qsrt.py fills and explains it.
 struct Codebook {
   int16_t slopes[64], bases[64], slots[64], inner[64], tail[32];
-  int16_t levels[4096], padding[32];
+  int16_t levels[4096];
 };
 
 // Each set defines the following. `mirrored` reverses a lane's low four bits into its top four.
@@ -52,7 +52,11 @@ ALWAYS_INLINE i32v levels_of(u16v ranks, const Codebook& book) {
   return (i32v)((level ^ positive) - positive);
 }
 
-#else
+#elif defined(TAILRACE_AVX2)
+
+ALWAYS_INLINE u16v high_product(u16v a, uint16_t b) {
+  return (u16v)_mm256_mulhi_epu16((__m256i)a, (__m256i)(b - u16v{}));
+}
 
 ALWAYS_INLINE u16v mirrored(u16v v) {
   u8v table = {};
@@ -61,43 +65,28 @@ ALWAYS_INLINE u16v mirrored(u16v v) {
   return (u16v)look_up(table, (u8v)(v << 8 & 0xf00));
 }
 
-#if defined(TAILRACE_AVX2)
-
-ALWAYS_INLINE u16v high_product(u16v a, uint16_t b) {
-  return (u16v)_mm256_mulhi_epu16((__m256i)a, (__m256i)(b - u16v{}));
-}
-
-ALWAYS_INLINE i32v levels_of(u16v ranks, const Codebook& book) {
-  const auto gather = [](const int16_t* table, u32v places) {
-    return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), (__m256i)places, 2);
-  };
-  const int16_t* table = reinterpret_cast<const int16_t*>(&book) + offsetof(Codebook, levels) / 2;
-  return (i32v)_mm256_blend_epi16(gather(table, (u32v)ranks >> 4 & 0xfff),
-                                  gather(table - 1, (u32v)ranks >> 20), 0xaa);
-}
-
 #else
 
+// By long multiplication of bytes, which needs only 16-bit lanes.
 ALWAYS_INLINE u16v high_product(u16v a, uint16_t b) {
-  return (u16v)((((u32v)a & 0xffff) * b) >> 16 | ((((u32v)a >> 16) * b) & 0xffff0000));
+  const u16v high = a >> 8, low = a & 0xff;
+  const uint16_t b_high = b >> 8, b_low = b & 0xff;
+  const u16v middle = high * b_low + (low * b_low >> 8), other = low * b_high + (middle & 0xff);
+  return high * b_high + (middle >> 8) + (other >> 8);
 }
 
-ALWAYS_INLINE i32v levels_of(u16v ranks, const Codebook& book) {
-  const u16v places = ranks >> 4;
-  i16v levels = {};
-  UNROLLED_FOR (int i = 0; i < 2 * kLanes; ++i) levels[i] = book.levels[places[i]];
-  return (i32v)levels;
+ALWAYS_INLINE u16v mirrored(u16v v) {
+  return ((v & 5) * 0x8800 & 0xa000) | ((v & 10) * 0x2200 & 0x5000);
 }
 
 #endif
-#endif
 
-// Decodes the 2 * kLanes lanes of a strip from `lane` on.
+// The ranks in the 2 * kLanes lanes of a strip from `lane` on.
 template <int Bits>
-class StripDecoder {
+class StripRanks {
  public:
   // Reads up to a tile's width of words past the strip.
-  ALWAYS_INLINE StripDecoder(const Codebook& book, const uint16_t* strip, int lane) : book_(book) {
+  ALWAYS_INLINE StripRanks(const uint16_t* strip, int lane) {
     UNROLLED_FOR (int i = 0; i < Bits; ++i) words_[i + 1] = load<u16v>(strip + i * kStrip + lane);
     // A run's first windows reach into the run before it. The first run follows the tile's last.
     const uint16_t* last = strip + (Bits - 1) * kStrip + lane;
@@ -107,8 +96,8 @@ class StripDecoder {
     words_[0] = first ? load<u16v>(last + kTile - 1) : load<u16v>(last - 1);
   }
 
-  // The levels of symbol `n` of every run. `n` must be a constant.
-  ALWAYS_INLINE i32v levels(int n) const {
+  // Of symbol `n` of every run. `n` must be a constant.
+  ALWAYS_INLINE u16v at(int n) const {
     constexpr uint16_t kMask = 0xffff >> Bits;
     const u16v now = window(n), history = (window(n - 1) & kMask) ^ now >> (Bits + 11);
     const u16v mixed = history ^ (history << 11 & kMask);
@@ -117,7 +106,7 @@ class StripDecoder {
     const u16v low = mixed * 0xD929 + 0xFD8E;
     const u16v high = mixed * 0x3FA7 + high_product(mixed, 0xD929) + 0xC929;
     const u16v top = high ^ mirrored(now);
-    return levels_of(top ^ ((top ^ low) & kMask), book_);
+    return top ^ ((top ^ low) & kMask);
   }
 
  private:
@@ -126,9 +115,56 @@ class StripDecoder {
     return taken ? words_[word] << taken | words_[word + 1] >> (16 - taken) : words_[word];
   }
 
-  const Codebook& book_;
   u16v words_[Bits + 1];
 };
+
+// `levels(n)` gives the levels of symbol `n` of every run.
+#if defined(TAILRACE_AVX512) || defined(TAILRACE_AVX512BW)
+
+template <int Bits>
+struct StripDecoder {
+  const Codebook& book;
+  StripRanks<Bits> ranks;
+
+  ALWAYS_INLINE i32v levels(int n) const { return levels_of(ranks.at(n), book); }
+};
+
+#else
+
+constexpr int kDecoded = kTile * 2 * kLanes;
+
+// Replaces places in the codebook with their levels. On Zen 5, these plain loads make a product
+// 1.5 times as fast as AVX2's gathers do.
+__attribute__((noinline)) inline void look_up_levels(uint16_t* __restrict places,
+                                                     const Codebook& book) {
+  const char* before = reinterpret_cast<const char*>(&book) + offsetof(Codebook, levels) - 2;
+  UNROLLED_FOR (int i = 0; i < kDecoded; i += 2) {
+    // One load puts the second level in the high half, and another replaces the low half.
+    uint32_t both = load<uint32_t>(before + 2 * size_t{places[i + 1]});
+#if defined(__x86_64__)
+    asm("movw %1, %w0" : "+r"(both) : "m"(book.levels[places[i]]));  // Compilers shift and mask.
+#else
+    both = (both & 0xffff0000) | static_cast<uint16_t>(book.levels[places[i]]);
+#endif
+    store(places + i, both);
+  }
+}
+
+template <int Bits>
+class StripDecoder {
+ public:
+  ALWAYS_INLINE StripDecoder(const Codebook& book, StripRanks<Bits> ranks) {
+    UNROLLED_FOR (int n = 0; n < kTile; ++n) store(levels_ + n * 2 * kLanes, ranks.at(n) >> 4);
+    look_up_levels(levels_, book);
+  }
+
+  ALWAYS_INLINE i32v levels(int n) const { return load<i32v>(levels_ + n * 2 * kLanes); }
+
+ private:
+  alignas(i32v) uint16_t levels_[kDecoded];
+};
+
+#endif
 
 // Rearranges a tile, as a package stores it, into one side of a strip.
 inline void pack_tile(uint16_t* side, const uint8_t* tile, int bits) {

@@ -1,6 +1,6 @@
 // Multiplies rows of activations by one panel (32 outputs) of a QSRT matrix.
 //
-// For one row, the weights are decoded in registers during the product. For more, the panel is
+// For one row, the weights are decoded a strip at a time during the product. For more, the panel is
 // decoded once into a buffer. Both paths sum the same levels in the same order, so a row's result
 // doesn't depend on the other rows.
 #pragma once
@@ -67,7 +67,7 @@ struct CodedBlock {
   ALWAYS_INLINE StripDecoder<Bits> open(int index) const {
     const uint16_t* strip = strips + index * Bits * kStrip;
     Lookahead{reinterpret_cast<const char*>(strip) + kStreamAhead, 0}.step<Bits>();
-    return {book, strip, lane};
+    return {book, {strip, lane}};
   }
 };
 
