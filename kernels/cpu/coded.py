@@ -64,9 +64,8 @@ class CodedProducts(Products):
             if source is None:
                 return 0
             expect(source, *(size or source.shape))
-            nbytes = source.numel() * dtype.itemsize
-            memory.append(self._arena.take(nbytes)[:nbytes].view(dtype).view(source.shape))
-            return memory[-1].copy_(source).data_ptr()
+            memory.append(self._arena.place(source, dtype))
+            return memory[-1].data_ptr()
 
         native = self._native.Coded(
             code.bits, shape.count, atoms, matrices, shape.hidden, rotation_size(blocks * ATOM)

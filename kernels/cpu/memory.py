@@ -32,3 +32,8 @@ class Arena:
                 self._rest = map_bytes(max(size, _CHUNK))
             taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
+
+    def place(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        """A contiguous copy of `source`, converted to `dtype`."""
+        size = source.numel() * dtype.itemsize
+        return self.take(size)[:size].view(dtype).view(source.shape).copy_(source)

@@ -55,19 +55,14 @@ def pack(
     """
     sizes = shape.count, shape.hidden, shape.intermediate
     weights.check(*sizes)
-
-    def place(source: Tensor, dtype: torch.dtype) -> Tensor:
-        size = source.numel() * dtype.itemsize
-        return arena.take(size)[:size].view(dtype).view(source.shape).copy_(source)
-
     codes = weights.codes.to(torch.uint8).contiguous()
     bits = PAIR_BITS // 2 + weights.uneven.bool().mT[..., None] * torch.tensor([-1, 1])
     memory = [
         _tables(),
         arena.take(codes.numel() + _OVERREAD),
-        place(bits, torch.uint8),
-        place(weights.channel_scales, torch.float16),
-        place(weights.hidden_scales, torch.float16),
+        arena.place(bits, torch.uint8),
+        arena.place(weights.channel_scales, torch.float16),
+        arena.place(weights.hidden_scales, torch.float16),
     ]
     native = module.Qsrt(*sizes, *(part.data_ptr() for part in memory))
     device.pack_qsrt(native, codes.data_ptr())

@@ -93,18 +93,6 @@ struct Int8Cache {
   }
 
  private:
-  // The rotation's stages that lie within a vector, for runs of `run` values.
-  template <int Distance = 1>
-  static ALWAYS_INLINE f32v mix_lanes(f32v v, int run) {
-    if constexpr (Distance < kLanes) {
-      if (Distance < run) {
-        const f32v signed_v = (lane_indices() & Distance) != 0 ? -v : v;
-        return mix_lanes<2 * Distance>(swap_lanes<Distance>(v) + signed_v, run);
-      }
-    }
-    return v;
-  }
-
   // Writes whole vectors of codes, and returns their scale.
   static float encode(int8_t* codes, const float* from, int dim) {
     const auto finite = [&](int i) {

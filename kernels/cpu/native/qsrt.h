@@ -91,18 +91,20 @@ struct Record {
   }
 
   // The unnormalized Hadamard transform.
-  template <int Distance = 1>
   ALWAYS_INLINE Record& rotate() {
-    constexpr int kApart = Distance / kLanes;
-    UNROLLED_FOR (int i = 0; i < kVectors; ++i) {
-      const f32v a = values[i], b = values[i ^ kApart];
-      if constexpr (!kApart)
-        values[i] =
-            fma(a, lane_indices() & Distance ? splat(-1.f) : splat(1.f), swap_lanes<Distance>(a));
-      else if (!(i & kApart)) values[i] = a + b, values[i ^ kApart] = a - b;
-    }
-    if constexpr (2 * Distance < kRecord) rotate<2 * Distance>();
+    UNROLLED_FOR (int i = 0; i < kVectors; ++i) values[i] = mix_lanes(values[i], kRecord);
+    mix_vectors();
     return *this;
+  }
+
+  // The transform's stages that pair whole vectors.
+  template <int Apart = 1>
+  ALWAYS_INLINE void mix_vectors() {
+    UNROLLED_FOR (int i = 0; i < kVectors; ++i) {
+      const f32v a = values[i], b = values[i ^ Apart];
+      if (!(i & Apart)) values[i] = a + b, values[i ^ Apart] = a - b;
+    }
+    if constexpr (2 * Apart < kVectors) mix_vectors<2 * Apart>();
   }
 
   // Writes a product's inputs.

@@ -276,4 +276,16 @@ ALWAYS_INLINE void with_rows(int n, F&& f) {
   f.template operator()<Most>();
 }
 
+// A Hadamard rotation's stages that lie within a vector, for runs of `run` values.
+template <int Distance = 1>
+ALWAYS_INLINE f32v mix_lanes(f32v v, int run) {
+  if constexpr (Distance < kLanes) {
+    if (Distance < run) {
+      const f32v signed_v = (lane_indices() & Distance) != 0 ? -v : v;
+      return mix_lanes<2 * Distance>(swap_lanes<Distance>(v) + signed_v, run);
+    }
+  }
+  return v;
+}
+
 }  // namespace TAILRACE_SET
