@@ -104,18 +104,21 @@ class QsrtPackage(Tensors):
             self._layers[layer].read(*self._loaded[min(self._loaded)])
 
     def _hash_files(self) -> dict[str, Pieces]:
-        names = list(self.seal.checksums)
+        """Checks every file. Only those that hold weights are read in pieces later."""
+        seal, names = self.seal, self._weight_files
+        for name in sorted(seal.checksums.keys() - names):
+            seal.folder.check_file(name, seal.sizes[name], seal.checksums[name])
         with ThreadPoolExecutor(min(host.usable_cores(), _MOST_HASHERS), "tailrace-hash") as pool:
             return dict(zip(names, pool.map(self._hash, names), strict=True))
 
     def _hash(self, name: str) -> Pieces:
         """Cuts between tensors and atoms, so that reading one takes nothing of its neighbours."""
-        file, cuts = UnverifiedFile(self.seal.folder, name, self.seal.sizes[name]), []
+        file = UnverifiedFile(self.seal.folder, name, self.seal.sizes[name])
         try:
-            header = WeightFile(file) if name in self._weight_files else None
+            header = WeightFile(file)
         except StartupError:  # Either the hash or the verified header will name the fault.
-            header = None
-        if header:
+            cuts = []
+        else:
             cuts = [tensor.start for tensor in header.tensors.values()]
             cuts += atoms.bundle_bounds(header, self._shape)
         return file.hash(self.seal.checksums[name], cuts)
