@@ -7,7 +7,7 @@ import torch
 
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.interface import CodedCall, ExpertShape
-from tests.support.qsrt_weights import random_weights
+from tests.support.qsrt_weights import weights_for
 
 FRUIT = ExpertShape(256, 8, 1024, 512, "silu")
 
@@ -15,7 +15,7 @@ FRUIT = ExpertShape(256, 8, 1024, 512, "silu")
 def measure(device, shape, tokens, routings, turns):
     """Seconds for one layer, by its form. A graph has many routings, so few weights are cached."""
     kernels, width = GpuKernels(device, torch.bfloat16, False), shape.intermediate
-    coded = kernels.pack_coded(shape, random_weights(shape.count, shape.hidden, width))
+    coded = kernels.pack_coded(shape, weights_for(shape))
     expert = torch.randn(2 * width, shape.hidden) / 32, torch.randn(shape.hidden, width) / 32
     dense = kernels.pack_experts(shape, [expert] * shape.count, int8=False)
     kernels.reserve(tokens, 1, 1)

@@ -146,7 +146,7 @@ def test_a_package_passes_the_self_check_and_replays_the_bits_of_eager_steps(
     assert (used, replayed.runner.eager_steps) == ({"mixed": mixed, "decode": decode}, 0)
 
 
-def test_a_wrong_product_is_named_with_its_layer(monkeypatch):
+def spoil_mix_coded(monkeypatch):
     right = GpuKernels.mix_coded
 
     def from_the_wrong_column(kernels, out, *arguments):
@@ -154,5 +154,9 @@ def test_a_wrong_product_is_named_with_its_layer(monkeypatch):
         kernels._queue.copy(out[:, :8], out[:, 8:16])
 
     monkeypatch.setattr(GpuKernels, "mix_coded", from_the_wrong_column)
+
+
+def test_a_wrong_product_is_named_with_its_layer(monkeypatch):
+    spoil_mix_coded(monkeypatch)
     with pytest.raises(StartupError, match=r"in layer 0's MLP, the mix_coded kernel"):
         start("v1-dense", "a8", graphs="off")

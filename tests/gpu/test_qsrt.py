@@ -14,7 +14,7 @@ from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.qsrt_decoding import CUBIC, EDGE, GAIN, columns, decode
 from tailrace.kernels.interface import CaptureError, CodedCall, ExpertShape
 from tests.gpu.conftest import open_device
-from tests.gpu.test_coded import logit_errors, mix, paths, start, traffic
+from tests.gpu.test_coded import logit_errors, mix, paths, spoil_mix_coded, start, traffic
 from tests.gpu.test_engine import shorten_the_self_check
 from tests.gpu.test_experts import inputs_of
 from tests.gpu.test_parity import REFERENCE, get, put
@@ -23,15 +23,11 @@ from tests.support.drafts import Drafting
 from tests.support.engines import Driver, request
 from tests.support.products import relative_error
 from tests.support.qsrt_packages import Geometry, write_package
-from tests.support.qsrt_weights import random_weights
+from tests.support.qsrt_weights import weights_for
 
 pytestmark = pytest.mark.timeout(900)
 
 SMALL = ExpertShape(3, 2, 128, 256, "silu")
-
-
-def weights_for(shape):
-    return random_weights(shape.count, shape.hidden, shape.intermediate)
 
 
 @triton.jit
@@ -171,13 +167,7 @@ def test_a_package_passes_the_self_check_and_replays_what_the_cpu_computes(packa
 
 
 def test_a_wrong_product_is_named_with_its_layer(package, monkeypatch):
-    right = GpuKernels.mix_coded
-
-    def from_the_wrong_column(kernels, out, *arguments):
-        right(kernels, out, *arguments)
-        kernels._queue.copy(out[:, :8], out[:, 8:16])
-
-    monkeypatch.setattr(GpuKernels, "mix_coded", from_the_wrong_column)
+    spoil_mix_coded(monkeypatch)
     with pytest.raises(StartupError, match=r"in layer 0's .*, the mix_coded kernel"):
         start(package, "a8", graphs="off")
 

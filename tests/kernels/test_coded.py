@@ -14,6 +14,7 @@ from tests.kernels.test_experts import inputs
 from tests.support.batches import randn, same_bits
 from tests.support.codes import dense, levels_of, random_code
 from tests.support.products import relative_error
+from tests.support.qsrt_weights import weights_for
 
 # (shape, gated, biased). The wide one has nine rotations, and more blocks than a vector has lanes.
 CASES = {
@@ -86,10 +87,19 @@ def test_a_tokens_bits_ignore_the_batch_and_the_threads(kernels, kernel_set, bit
         assert same_bits(mix(a8, *(b[-tokens:] for b in case)), alone[-tokens:])
 
 
+@pytest.fixture(params=["ours", "qsrt"])
+def coded(request):
+    """A shape and its weights, in each code that `mix_coded` takes."""
+    if request.param == "ours":
+        return NARROW, random_code(NARROW, 4)
+    return (shape := ExpertShape(5, 3, 128, 256, "silu")), weights_for(shape)
+
+
 @paths
-def test_a_replay_writes_only_the_tokens_that_are_marked_for_its_path(kernels, a8):
-    weights, (x, *routed) = random_code(NARROW, 4), inputs(NARROW, 9)
-    experts, whole = kernels.pack_coded(NARROW, weights), mixer(kernels, NARROW, weights)
+def test_a_replay_writes_only_the_tokens_that_are_marked_for_its_path(kernels, coded, a8):
+    shape, weights = coded
+    x, *routed = inputs(shape, 9)
+    experts, whole = kernels.pack_coded(shape, weights), mixer(kernels, shape, weights)
     out, in_prompt = torch.zeros_like(x), torch.zeros(9, dtype=torch.int32)
     call = CodedCall(a8, *routed, in_prompt=in_prompt)
     tape = kernels.capture(functools.partial(kernels.mix_coded, out, x, experts, call))
@@ -101,18 +111,21 @@ def test_a_replay_writes_only_the_tokens_that_are_marked_for_its_path(kernels, a
 
 
 @paths
-def test_a_token_that_is_not_finite_stays_so_and_harms_no_other(kernels, a8):
-    mix, (x, *routed) = mixer(kernels, NARROW, random_code(NARROW, 4)), inputs(NARROW, 5)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_stays_so_and_harms_no_other(kernels, coded, a8, value):
+    shape, weights = coded
+    mix, (x, *routed) = mixer(kernels, shape, weights), inputs(shape, 5)
     clean = mix(a8, x, *routed)
-    x[0, 3] = torch.nan
+    x[0, 3] = value
     out = mix(a8, x, *routed)
     assert out[0].isnan().all()
     assert same_bits(out[1:], clean[1:])
 
 
-def test_more_tokens_than_were_reserved_are_refused(kernels):
+def test_more_tokens_than_were_reserved_are_refused(kernels, coded):
+    shape, weights = coded
     with pytest.raises(CaptureError, match="reserved"):
-        mixer(kernels, NARROW, random_code(NARROW, 4))(True, *inputs(NARROW, 300))
+        mixer(kernels, shape, weights)(True, *inputs(shape, 300))
 
 
 # The best scalar quantizers of a Gaussian reach 20.2 and 14.6 dB. No code passes 24.1 and 18.1.

@@ -9,13 +9,13 @@ import torch
 
 from tailrace.kernels import qsrt
 from tailrace.kernels.cpu.backend import CpuKernels
-from tailrace.kernels.interface import CaptureError, CodedCall, ExpertShape
+from tailrace.kernels.interface import ExpertShape
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.kernels.test_coded import mixer, paths
 from tests.kernels.test_experts import inputs
 from tests.support.batches import randn, same_bits
 from tests.support.products import relative_error
-from tests.support.qsrt_weights import random_weights
+from tests.support.qsrt_weights import weights_for
 
 SMALL = ExpertShape(5, 3, 128, 256, "silu")
 # The format's description publishes these.
@@ -25,10 +25,6 @@ DIGESTS = {
     3: "afe7b3633e7d243b00b379b18ec4dca573722b3727cafef47fcb6470d7e7e6c9",
     4: "5a9620f0c4d8f0a60d0b6fbea921dcecbd193e6febf31043aaa6403c20389c2f",
 }
-
-
-def weights_for(shape):
-    return random_weights(shape.count, shape.hidden, shape.intermediate)
 
 
 @pytest.mark.parametrize(("bits", "digest"), DIGESTS.items(), ids=map(str, DIGESTS))
@@ -84,36 +80,6 @@ def test_a_tokens_bits_ignore_the_batch_and_the_threads(kernels, kernel_set, a8)
     mix = mixer(kernels, shape, weights)
     for tokens in (*range(2, 14), 150):
         assert same_bits(mix(a8, *(b[-tokens:] for b in case))[-13:], alone[-tokens:])
-
-
-@paths
-def test_a_replay_writes_only_the_tokens_that_are_marked_for_its_path(kernels, a8):
-    weights, (x, *routed) = weights_for(SMALL), inputs(SMALL, 9)
-    experts, whole = kernels.pack_coded(SMALL, weights), mixer(kernels, SMALL, weights)
-    out, in_prompt = torch.zeros_like(x), torch.zeros(9, dtype=torch.int32)
-    call = CodedCall(a8, *routed, in_prompt=in_prompt)
-    tape = kernels.capture(functools.partial(kernels.mix_coded, out, x, experts, call))
-    for prompts in (0, 4, 9):
-        out[:], x[:], in_prompt[:prompts] = 7, randn(*x.shape, seed=prompts), 1
-        tape.replay()
-        taken = (in_prompt != a8)[:, None]
-        assert same_bits(out, torch.where(taken, whole(a8, x, *routed), 7.0))
-
-
-@paths
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_token_that_is_not_finite_stays_so_and_harms_no_other(kernels, a8, value):
-    mix, (x, *routed) = mixer(kernels, SMALL, weights_for(SMALL)), inputs(SMALL, 5)
-    clean = mix(a8, x, *routed)
-    x[0, 3] = value
-    out = mix(a8, x, *routed)
-    assert out[0].isnan().all()
-    assert same_bits(out[1:], clean[1:])
-
-
-def test_more_tokens_than_were_reserved_are_refused(kernels):
-    with pytest.raises(CaptureError, match="reserved"):
-        mixer(kernels, SMALL, weights_for(SMALL))(True, *inputs(SMALL, 300))
 
 
 def test_packed_experts_take_their_stored_size(kernels):

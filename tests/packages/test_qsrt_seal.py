@@ -13,7 +13,7 @@ from tailrace.engine.loading.config import read_config
 from tailrace.engine.loading.qsrt.package import QsrtPackage
 from tailrace.engine.packages.folder import PackageFolder
 from tests.support.engines import Driver, request
-from tests.support.packages import files_of, flip, offset_of, refusal, run
+from tests.support.packages import assert_refused, files_of, flip, offset_of, refusal, run
 from tests.support.qsrt_packages import (
     ATOMS,
     CHECKSUMS,
@@ -40,15 +40,6 @@ BUNDLE = Geometry().bundle
 @pytest.fixture
 def package(qsrt_package, tmp_path):
     return shutil.copytree(qsrt_package, tmp_path / "package")
-
-
-def assert_refused(package, file, cause):
-    """By the server's loader and by `verify`, alike."""
-    with pytest.raises(StartupError) as raised:
-        Driver(package)
-    for message in (str(raised.value), refusal("verify", package)):
-        assert f"{package / file}: " in message
-        assert cause in message
 
 
 def change(package, file, key, value):
@@ -203,7 +194,8 @@ def test_a_scale_that_is_not_finite_in_an_mtp_layer_that_is_not_loaded(package):
     with edited(package / MTP_LAYER) as (tensors, _):
         tensors[ATOMS][0, BUNDLE - 1] = 0x7C
     seal(package)
-    assert_refused(package, MTP_LAYER, f"down projection of expert 0 in {ATOMS} is not finite")
+    cause = f"{MTP_LAYER}: a scale of the down projection of expert 0 in {ATOMS} is not finite"
+    assert_refused(package, MTP_LAYER, cause)
 
 
 @pytest.mark.parametrize("file", [LAYER, BASE, "tokenizer.json"])
@@ -234,13 +226,6 @@ def test_a_layer_with_other_tensors(package, edit, cause):
         edit(tensors)
     seal(package)
     assert_refused(package, LAYER, cause)
-
-
-def test_verify_also_reads_the_atoms_of_the_mtp_layer(package):
-    with edited(package / MTP_LAYER) as (tensors, _):
-        tensors[ATOMS][0, BUNDLE - 1] = 0x7C
-    seal(package)
-    assert f"{MTP_LAYER}: a scale of the down projection" in refusal("verify", package)
 
 
 def test_it_is_never_taken_for_nvfp4(package):

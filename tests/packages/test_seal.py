@@ -19,6 +19,7 @@ from tests.support.packages import (
     MANIFEST,
     MARKER,
     RELEASED,
+    assert_refused,
     digest_of,
     files_of,
     flip,
@@ -38,15 +39,6 @@ NORM = "model.layers.1.input_layernorm.weight"
 @pytest.fixture
 def package(tmp_path):
     return shutil.copytree(SOURCE, tmp_path / "package")
-
-
-def assert_refused(package, file, cause):
-    """By the server's loader and by `verify`, alike."""
-    with pytest.raises(StartupError) as raised:
-        Engine(package)
-    for message in (str(raised.value), refusal("verify", package)):
-        assert f"{package / file}: " in message
-        assert cause in message
 
 
 def test_a_missing_marker(package):

@@ -6,6 +6,9 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
+from tailrace import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.pack import pack
 
@@ -56,6 +59,17 @@ def refusal(*arguments, **env):
     result = run(*arguments, **env)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.output
     return result.stderr
+
+
+def assert_refused(package, file, cause):
+    """By the server's loader and by `verify`, alike."""
+    from tailrace import Engine
+
+    with pytest.raises(StartupError) as raised:
+        Engine(package)
+    for message in (str(raised.value), refusal("verify", package)):
+        assert f"{package / file}: " in message
+        assert cause in message
 
 
 def seal(folder, content):

@@ -5,9 +5,10 @@ import torch
 from tailrace.kernels.qsrt import PAIR, PAIR_ATOMS, PAIR_BITS, QsrtWeights
 
 
-def random_weights(experts, hidden, intermediate, seed=0):
+def weights_for(shape):
     """The first four experts have each mix of rates. Products are about as large as inputs."""
-    random, pairs = torch.Generator().manual_seed(seed), intermediate // PAIR
+    experts, hidden, intermediate = shape.count, shape.hidden, shape.intermediate
+    random, pairs = torch.Generator().manual_seed(0), intermediate // PAIR
 
     def scales(width, size):
         signs = torch.randint(2, (experts, 3, width), generator=random) * 2 - 1
@@ -15,6 +16,6 @@ def random_weights(experts, hidden, intermediate, seed=0):
 
     numbers = torch.arange(experts)[:, None] + torch.arange(pairs)
     uneven = torch.stack([numbers % 2 == 1, numbers % 4 > 1], -1)
-    shape = experts, pairs, PAIR_ATOMS, 3, 2 * PAIR_BITS * hidden
-    codes = torch.randint(256, shape, generator=random, dtype=torch.uint8)
+    sizes = experts, pairs, PAIR_ATOMS, 3, 2 * PAIR_BITS * hidden
+    codes = torch.randint(256, sizes, generator=random, dtype=torch.uint8)
     return QsrtWeights(uneven, codes, scales(intermediate, 0.6), scales(hidden, hidden**-0.5))
