@@ -28,6 +28,7 @@
 #include "qsrt.h"
 #include "recurrent.h"
 #include "routing.h"
+#include "sets.h"
 #include "streams.h"
 #include "viterbi.h"
 
@@ -101,17 +102,8 @@ auto launcher(const char* name, void (*op)(Pool&, Args...)) {
 // The kernel sets that this processor and its operating system can run, best first.
 nb::list runnable_sets() {
   nb::list sets;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512vnni")) sets.append("avx512");
-      sets.append("avx512bw");
-    }
-    sets.append("avx2");
-  }
-#endif
-  sets.append("portable");
+  for (const KernelSet& set : kernel_sets())
+    if (set.runs) sets.append(set.name);
   return sets;
 }
 
