@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from tailrace.engine.kv.transfers import Lease, RemotePrefill
 from tailrace.engine.plan import Score
@@ -91,8 +91,7 @@ class Request:
         return "length" if count == self.max_tokens else None
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     """One generated token of a request."""
 
     request_id: str
@@ -101,9 +100,8 @@ class Output:
     score: Score | None = None
     # Sent with the first output. The prompt's first token has no score.
     prompt_scores: list[Score] | None = None
-    # These two depend on timing, so they are left out of comparisons.
-    drafted: bool = field(default=False, compare=False)  # The token is an accepted draft.
-    rejected: int = field(default=0, compare=False)  # Drafts rejected at this token.
+    drafted: bool = False  # The token is an accepted draft.
+    rejected: int = 0  # Drafts rejected at this token.
 
     @property
     def last(self) -> bool:

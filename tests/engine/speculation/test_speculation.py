@@ -24,6 +24,13 @@ from tests.support.engines import (
 from tests.support.kernel_sets import matrix
 
 
+def without_draft_counts(served):
+    def plain(o):
+        return o if isinstance(o, Failure) else o._replace(drafted=False, rejected=0)
+
+    return {name: [*map(plain, outputs)] for name, outputs in served.items()}
+
+
 @pytest.mark.parametrize(("set_name", "drafter"), matrix(DRAFTERS, ["mtp"]))
 def test_graphs_on_equals_graphs_off_equals_no_speculation(trained, drafters, set_name, drafter):
     kernels = CpuKernels(set_name, 3)
@@ -47,7 +54,7 @@ def test_penalties_grammars_and_logprobs_are_those_of_plain_decoding(trained, dr
         expected = Driver(trained).serve(*featured(reply=90, temperature=temperature))
         requests = featured(reply=90, temperature=temperature)
         served = driver.serve(*requests)
-        assert served == expected
+        assert without_draft_counts(served) == expected
         for asked in requests[-2:]:
             assert [*asked.grammar.seen, END] == [output.token for output in served[asked.id]]
         for outputs in served.values():
@@ -75,7 +82,8 @@ def test_preemption_and_late_steps_change_nothing(trained, drafters, set_name, d
     kernels.asynchronous = True
     sizes = {"kv_cache_tokens": 256, "max_num_batched_tokens": 40}
     driver = Drafting(trained, kernels, **sizes, **drafters[drafter])
-    assert serve_overlapped(driver, requests(), LateRunner(driver.runner)) == expected
+    served = serve_overlapped(driver, requests(), LateRunner(driver.runner))
+    assert without_draft_counts(served) == expected
     assert driver.scheduler.preemptions
     assert min(driver.accepted, driver.rejected) > 10
 
@@ -109,7 +117,7 @@ def test_a_grammar_that_fails_does_so_at_the_same_token(tiny):
         return replace(request(1, 5, 30), grammar=Staircase(fails_at=10))
 
     served = Drafting(tiny(), depth=7, speculate="draft", draft_model=tiny()).serve(asked())
-    assert served == Driver(tiny()).serve(asked())
+    assert without_draft_counts(served) == Driver(tiny()).serve(asked())
     assert isinstance(served["r1"][-1], Failure)
 
 
