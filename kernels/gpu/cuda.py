@@ -1,10 +1,11 @@
 """Implements `Device` on a real GPU, with torch's streams, events and CUDA graphs."""
 
+import contextlib
 import gc
+import threading
 import time
 import warnings
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,25 @@ from tailrace.kernels.gpu.device import Grid
 
 _WAIT_SECONDS = 120
 _POLL_SECONDS = 1e-4  # The next step is already queued, so the device doesn't wait for a poll.
+# torch's settings for cuBLAS belong to the process, which may hold several engines.
+_BLAS_SETTINGS = threading.RLock()
+
+
+@contextlib.contextmanager
+def _without_split_sums(dtype: torch.dtype) -> Iterator[None]:
+    """Only cuBLASLt can be told not to split a sum. A program that embeds us keeps its settings."""
+    cuda = torch.backends.cuda
+    name = f"allow_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
+    with _BLAS_SETTINGS:
+        library = cuda.preferred_blas_library()
+        allowed = getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k")
+        cuda.preferred_blas_library("cublaslt")
+        setattr(cuda.matmul, name, (False, False))
+        try:
+            yield
+        finally:
+            setattr(cuda.matmul, name, allowed)
+            cuda.preferred_blas_library(library)
 
 
 class CudaGraph:
@@ -38,13 +58,18 @@ class CudaDevice:
         """Raises UnusableGpuError, before allocating anything, if the GPU can't be used."""
         found = driver.inspect_gpu(torch.version.cuda)
         self.name, self.multiprocessors = found.name, found.multiprocessors
-        self._graphs: weakref.WeakSet[CudaGraph] = weakref.WeakSet()
+        major, minor = torch.cuda.get_device_capability(self.place)
+        self.capability = 10 * major + minor
+        # A graph has the address of cuBLAS's workspace, which torch may free while the graph lives:
+        # after each product, or when any other graph is destroyed. So the workspace must come from
+        # the graphs' pool, where only another graph can reuse it. The first graph keeps that pool
+        # alive, and no product runs on the capture stream outside a capture.
+        self._first_graph: torch.cuda.CUDAGraph | None = None
         self._capture_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
-        # cuBLAS sets itself up for each stream on first use, which must not be during a capture.
-        with torch.cuda.stream(self._capture_stream):
-            out, x = torch.zeros(2, 16, 16, dtype=torch.float16, device=self.place)
-            for bias in (None, x[0]):
-                self.multiply(out, x, x, bias)
+        # cuBLAS sets itself up on first use, which must not be during a capture.
+        out, x = torch.zeros(2, 16, 16, dtype=torch.float16, device=self.place)
+        for bias in (None, x[0]):
+            self.multiply(out, x, x, bias)
         torch.cuda.synchronize(self.place)
 
     def launch(
@@ -54,12 +79,17 @@ class CudaDevice:
         return str(compiled.hash)
 
     def multiply(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        if bias is not None:
-            torch.addmm(bias, x, weight.T, out=out)
-        elif out.dtype == x.dtype:
-            torch.mm(x, weight.T, out=out)
-        else:
-            torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+        with _BLAS_SETTINGS:
+            if bias is not None:
+                torch.addmm(bias, x, weight.T, out=out)
+            elif out.dtype == x.dtype:
+                torch.mm(x, weight.T, out=out)
+            else:
+                torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+
+    def multiply_unsplit(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        with _without_split_sums(x.dtype):
+            self.multiply(out, x, weight, bias)
 
     def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -80,25 +110,21 @@ class CudaDevice:
             time.sleep(_POLL_SECONDS)
 
     def capture(self, region: Callable[[], None]) -> CudaGraph:
-        # All graphs share one memory pool, which lives as long as any of them does.
-        sibling = next(iter(self._graphs), None)
+        pool = self._first_graph.pool() if self._first_graph else None
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         # torch.cuda.graph would empty the allocator's cache for each of hundreds of piecewise
         # graphs.
         with torch.cuda.stream(self._capture_stream), warnings.catch_warnings():
             # A graph may be empty, as the piece between an indexer and its attention is.
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            graph.capture_begin(
-                pool=sibling.graph.pool() if sibling else None, capture_error_mode="thread_local"
-            )
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 region()
             finally:
                 graph.capture_end()
         graph.instantiate()
-        captured = CudaGraph(graph)
-        self._graphs.add(captured)
-        return captured
+        self._first_graph = self._first_graph or graph
+        return CudaGraph(graph)
 
     def free_memory(self) -> int:
         torch.cuda.synchronize(self.place)

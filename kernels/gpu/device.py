@@ -27,6 +27,7 @@ class Device(Protocol):
     name: str
     place: torch.device
     multiprocessors: int
+    capability: int  # 89 for compute capability 8.9.
 
     def launch(
         self, kernel: Any, grid: Grid, arguments: Sequence[object], constants: Mapping[str, object]
@@ -37,6 +38,12 @@ class Device(Protocol):
         """out = x @ weight.T + bias, by the vendor's library.
 
         All have one type, except that without a bias `out` may be float32.
+        """
+
+    def multiply_unsplit(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """Like `multiply`, for 16-bit inputs, but no output's sum is divided among programs.
+
+        Raises RuntimeError if the library has no such kernel for these shapes.
         """
 
     def pinned(self, size: int) -> Tensor:

@@ -81,7 +81,7 @@ class CompilingDevice(InterpretedDevice):
 
     def __init__(self, capability, only):
         super().__init__()
-        self.compiled, self._only, self._capability = {}, only, capability
+        self.compiled, self._only, self.capability = {}, only, capability
         driver = SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
             get_current_device=lambda: capability,  # Triton keeps variants by device.
@@ -95,7 +95,7 @@ class CompilingDevice(InterpretedDevice):
         name = kernel.fn.__name__
         names = {name, *(f"{name} {key}={x}" for key, x in constants.items() if type(x) is int)}
         if self._only and not names & self._only:
-            bind = kernel.device_caches[self._capability][-1]
+            bind = kernel.device_caches[self.capability][-1]
             return name, str(bind(*arguments, **constants)[1:])
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants

@@ -46,6 +46,7 @@ class InterpretedDevice:
     name = "an interpreted GPU"
     place = torch.device("cpu")
     multiprocessors = 8
+    capability = 80
 
     def __init__(self, memory=1 << 30):
         self.queue, self.clock, self.waits, self.pinned_count = deque(), 0, 0, 0
@@ -67,6 +68,9 @@ class InterpretedDevice:
             out[:] = x.float() @ weight.float().T + (0 if bias is None else bias)
 
         self._sink.append(("multiply", run))
+
+    def multiply_unsplit(self, out, x, weight, bias):
+        self.multiply(out, x, weight, bias)
 
     def pinned(self, size):
         self.pinned_count += 1
