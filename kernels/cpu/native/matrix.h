@@ -83,33 +83,105 @@ struct Matrix {
   }
 };
 
-inline void pack_int8_column(const Matrix& matrix, int column, const float* weights) {
-  const int groups = group_count(matrix.k);
-  std::vector<Groups> rotated(ceil_div(groups, kLanes));
-  f32v largest = {};
-  for (int first = 0; first < groups; first += kLanes) {
-    Groups& chunk = rotated[first / kLanes];
-    chunk.gather(weights, matrix.k, first);
-    chunk.rotate();
-    largest = max(largest, lane_indices() < groups - first ? chunk.scale<false>() : f32v{});
-  }
-  const float unit = max_lanes(largest) / (kLargestScale - 1);
-  matrix.units()[column] = unit / kGroup;  // Both factors of a product are rotated.
+ALWAYS_INLINE f32v widen_plain(const float* from) { return load(from); }
+ALWAYS_INLINE f32v widen_plain(const f16* from) { return widen(from); }
+ALWAYS_INLINE f32v widen_plain(const bf16* from) {
+  return (f32v)((u32v)extend(reinterpret_cast<const uint16_t*>(from)) << 16);
+}
 
-  Int8Block* blocks = matrix.panel<Int8Block>(column / kInt8Panel);
-  const int lane = column % kInt8Panel;
-  for (int first = 0; first < groups; first += kLanes) {
-    const Groups& chunk = rotated[first / kLanes];
-    const int count = std::min(kLanes, groups - first);
-    const i32v scale = round_to_int(chunk.scale<false>() / unit + 0.501f);  // Never rounded down.
-    for (int g = 0; g < count; ++g)
-      blocks[first + g].scales[lane] = static_cast<uint16_t>(scale[g]);
+// Quantizes one column at a time, with buffers that it keeps between columns.
+class Int8Packer {
+ public:
+  explicit Int8Packer(const Matrix& matrix)
+      : matrix_(matrix),
+        groups_(group_count(matrix.k)),
+        wide_(groups_ * kGroup + kLanes),
+        chunks_(ceil_div(groups_, kLanes)) {}
+
+  template <class W>
+  void pack(int column, const W* weights) {
+    widen_row(weights);
+    f32v largest = {};
+    for (int first = 0; first < groups_; first += kLanes) {
+      Chunk& chunk = chunks_[first / kLanes];
+      UNROLLED_FOR (int i = 0; i < kGroup; ++i)
+        chunk.rotated.values[i] = load(wide_.data() + i * groups_ + first);
+      chunk.rotated.rotate();
+      chunk.scale = chunk.rotated.scale<false>();
+      largest = max(largest, lane_indices() < groups_ - first ? chunk.scale : f32v{});
+    }
+    const float unit = max_lanes(largest) / (kLargestScale - 1);
+    matrix_.units()[column] = unit / kGroup;  // Both factors of a product are rotated.
+    for (int first = 0; first < groups_; first += kLanes) write(column, first, unit);
+  }
+
+ private:
+  struct Chunk {
+    Groups rotated;
+    f32v scale;
+  };
+
+  template <class W>
+  void widen_row(const W* weights) {
+    const float* damping = matrix_.damping;
+    float* to = wide_.data();
+    int k = 0;
+    for (const int whole = matrix_.k - kLanes; k <= whole; k += kLanes) {
+      const f32v v = widen_plain(weights + k);
+      store(to + k, damping ? v / load(damping + k) : v);
+    }
+    for (; k < matrix_.k; ++k) to[k] = as_float(weights[k]) / (damping ? damping[k] : 1);
+  }
+
+  void write(int column, int first, float unit) const {
+    const Chunk& chunk = chunks_[first / kLanes];
+    const i32v scale = round_to_int(chunk.scale / unit + 0.501f);  // Never rounded down.
+    const f32v inverse = 1.f / (to_float(scale) * unit);
+    uint32_t quads[kQuads][kLanes];
     i32v sums[2] = {};
-    for (int q = 0; q < kQuads; ++q) {
-      const u32v quad = chunk.quad(q, 1.f / (to_float(scale) * unit), sums) ^ 0x80808080;
-      for (int g = 0; g < count; ++g) blocks[first + g].quads[q][lane] = quad[g];
+    UNROLLED_FOR (int q = 0; q < kQuads; ++q)
+      store(quads[q], chunk.rotated.quad(q, inverse, sums) ^ 0x80808080);
+    Int8Block* blocks = matrix_.panel<Int8Block>(column / kInt8Panel) + first;
+    const int lane = column % kInt8Panel;
+    for (int g = 0, count = std::min(kLanes, groups_ - first); g < count; ++g) {
+      blocks[g].scales[lane] = static_cast<uint16_t>(scale[g]);
+      UNROLLED_FOR (int q = 0; q < kQuads; ++q) blocks[g].quads[q][lane] = quads[q][g];
     }
   }
+
+  const Matrix& matrix_;
+  const int groups_;
+  std::vector<float> wide_;  // A column's weights, then zeros.
+  std::vector<Chunk> chunks_;
+};
+
+// Transposes the first inputs of a whole panel, a vector from each column at a time. Returns how
+// many inputs it wrote.
+template <class W>
+int transpose_panel(W* to, const W* weights, int depth) {
+  constexpr int kInLane = 4 / sizeof(W), kStep = kLanes * kInLane;
+  const W* at_slot[kPanel];
+  for (int column = 0; column < kPanel; ++column)
+    at_slot[panel_slot<W>(column)] = weights + int64_t{column} * depth;
+  int k = 0;
+  for (; k + kStep <= depth; k += kStep) {
+    for (int first = 0; first < kPanel; first += kStep) {
+      UNROLLED_FOR (int half = 0; half < kInLane; ++half) {
+        f32v lanes[kLanes];
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
+          const W* const* from = at_slot + first + i * kInLane;
+          const u32v a = load<u32v>(from[0] + k), b = load<u32v>(from[kInLane - 1] + k);
+          // A lane of 16-bit values takes the same input of two neighbouring slots.
+          if constexpr (kInLane == 1) lanes[i] = (f32v)a;
+          else lanes[i] = (f32v)(half ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16);
+        }
+        transpose(lanes);
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+          store(to + (k + i * kInLane + half) * kPanel + first, lanes[i]);
+      }
+    }
+  }
+  return k;
 }
 
 // Fills `matrix` from row-major weights. They must have the matrix's format, unless that is int8.
@@ -117,17 +189,18 @@ inline void pack(Pool& pool, Matrix matrix, const void* source, Format source_fo
                  const float* bias) {
   if (bias) std::copy_n(bias, matrix.n, matrix.bias());
   with_element(source_format, [&]<class W>() {
-    pool.run_rows(matrix.n, kPanel, [&](int column) {
-      const W* weights = static_cast<const W*>(source) + int64_t{column} * matrix.k;
+    pool.run(ceil_div(matrix.n, kPanel), [&](int tile, int) {
+      const int first = tile * kPanel, count = std::min(kPanel, matrix.n - first);
+      const int64_t depth = matrix.k;
+      const W* weights = static_cast<const W*>(source) + first * depth;
       if (matrix.format == Format::int8) {
-        std::vector<float> wide(matrix.k);
-        for (int k = 0; k < matrix.k; ++k)
-          wide[k] = as_float(weights[k]) / (matrix.damping ? matrix.damping[k] : 1);
-        pack_int8_column(matrix, column, wide.data());
-      } else {
-        W* to = matrix.panel<W>(column / kPanel) + panel_slot<W>(column % kPanel);
-        for (int k = 0; k < matrix.k; ++k) to[k * kPanel] = weights[k];
+        Int8Packer packer(matrix);
+        for (int i = 0; i < count; ++i) packer.pack(first + i, weights + i * depth);
+        return;
       }
+      W* to = matrix.panel<W>(tile);
+      for (int k = count == kPanel ? transpose_panel(to, weights, matrix.k) : 0; k < depth; ++k)
+        for (int i = 0; i < count; ++i) to[k * kPanel + panel_slot<W>(i)] = weights[i * depth + k];
     });
   });
 }
