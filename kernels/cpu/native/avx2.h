@@ -25,6 +25,14 @@ ALWAYS_INLINE halves narrow(f32v v) {
   return (halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 }
 
+ALWAYS_INLINE f32v load_first(const float* from, int count, f32v rest) {
+  const i32v mask = lane_indices() < count;
+  return _mm256_blendv_ps(rest, _mm256_maskload_ps(from, (__m256i)mask), (__m256)mask);
+}
+ALWAYS_INLINE void store_first(float* to, f32v v, int count) {
+  _mm256_maskstore_ps(to, (__m256i)(lane_indices() < count), v);
+}
+
 ALWAYS_INLINE i32v extend(const uint8_t* from) {
   return (i32v)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }

@@ -28,6 +28,14 @@ ALWAYS_INLINE halves narrow(f32v v) {
   return (halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
 }
 
+ALWAYS_INLINE uint16_t first_lanes(int count) { return (1 << std::max(count, 0)) - 1; }
+ALWAYS_INLINE f32v load_first(const float* from, int count, f32v rest) {
+  return _mm512_mask_loadu_ps(rest, first_lanes(count), from);
+}
+ALWAYS_INLINE void store_first(float* to, f32v v, int count) {
+  _mm512_mask_storeu_ps(to, first_lanes(count), v);
+}
+
 ALWAYS_INLINE i32v extend(const uint8_t* from) {
   return (i32v)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
 }

@@ -25,6 +25,19 @@
 
 namespace TAILRACE_SET {
 
+// Reads up to `count` floats and fills the other lanes, so a row's tail needs no scalar loop.
+ALWAYS_INLINE f32v load_some(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  return load_first(from, count, splat(fill));
+}
+
+ALWAYS_INLINE void store_some(float* to, f32v v, int count) {
+  if (count >= kLanes) [[likely]]
+    return store(to, v);
+  store_first(to, v, count);
+}
+
 // Lane i of the result is lane i ^ Distance of `v`.
 template <int Distance>
 ALWAYS_INLINE f32v swap_lanes(f32v v) {

@@ -55,21 +55,18 @@ ALWAYS_INLINE i32v lane_indices() {
   return v;
 }
 
-// Reads up to `count` floats and fills the other lanes, so a row's tail needs no scalar loop.
-ALWAYS_INLINE f32v load_some(const float* from, int count, float fill = 0) {
-  if (count >= kLanes) [[likely]]
-    return load(from);
-  float lanes[kLanes];
-  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
-  return load(lanes);
+// These move the first `count` lanes, which are fewer than all. A set with masks overloads them.
+template <class V>
+ALWAYS_INLINE V load_first(const float* from, int count, V rest) {
+  UNROLLED_FOR (int i = 0; i < kLanes - 1; ++i)
+    if (i < count) rest[i] = from[i];
+  return rest;
 }
 
-ALWAYS_INLINE void store_some(float* to, f32v v, int count) {
-  if (count >= kLanes) [[likely]]
-    return store(to, v);
-  float lanes[kLanes];
-  store(lanes, v);
-  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+template <class V>
+ALWAYS_INLINE void store_first(float* to, V v, int count) {
+  UNROLLED_FOR (int i = 0; i < kLanes - 1; ++i)
+    if (i < count) to[i] = v[i];
 }
 
 // Adding this to a float below 2^22 leaves the nearest integer in the low bits.

@@ -49,6 +49,18 @@ __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m5
   return c;
 }
 
+__attribute__((noinline)) inline __m512 _mm512_mask_loadu_ps(__m512 rest, uint16_t mask,
+                                                             const float* from) {
+  for (int i = 0; i < 16; ++i)
+    if (mask >> i & 1) rest[i] = from[i];
+  return rest;
+}
+
+__attribute__((noinline)) inline void _mm512_mask_storeu_ps(float* to, uint16_t mask, __m512 a) {
+  for (int i = 0; i < 16; ++i)
+    if (mask >> i & 1) to[i] = a[i];
+}
+
 inline uint16_t _mm512_cmp_ps_mask(__m512 a, __m512 b, int predicate) {
   if (predicate != _CMP_GE_OQ) __builtin_trap();
   uint16_t mask = 0;
