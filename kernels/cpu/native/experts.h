@@ -99,6 +99,14 @@ struct Mixture {
         body(runs[i / panels], i % panels, thread);
     });
   }
+
+  // Runs body(run, gang) for every gang of every run's expert. The mean run decides their size.
+  template <class Body>
+  void for_each_gang(Pool& pool, const Matrix& stack, const Body& body) const {
+    if (!run_count) return;
+    const Gangs gangs(stack, pairs / run_count, ceil_div(2 * pool.threads(), run_count));
+    for_each_panel(pool, gangs.count, [&](Run run, int i, int) { body(run, gangs[i]); });
+  }
 };
 
 inline int64_t mix_scratch_bytes(const Matrix& expand, const Matrix& reduce, int pairs) {
@@ -122,19 +130,23 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
     if (!ordered) work.spread(inputs, expand, rows, active);
   });
 
-  work.for_each_panel(pool, expand.panels(), [&](Run run, int panel, int) {
-    const Matrix matrix = expand.member(run.expert);
-    alignas(64) float products[kBlockRows][kPanel];
-    multiply_rows({products[0], kPanel, width}, work.wide, work.wide_stride, work.staged, run.first,
-                  run.rows, matrix, panel);
-    float* to = work.narrow + run.first * work.narrow_stride + panel * made;
-    const int columns = std::min(made, reduce.k - panel * made);
-    activation.with_unit(gated, [=, &products, &work](auto unit) __attribute__((flatten)) {
+  work.for_each_gang(pool, expand, [&](Run run, Gang gang) {
+    alignas(64) float products[kGangSize * kBlockRows][kPanel];
+    GangOutputs each;
+    for (int member = 0; member < gang.size; ++member)
+      each[member] = {products[member * run.rows], kPanel, width};
+    multiply_gang(each, work.wide, work.wide_stride, work.staged, run.first, run.rows,
+                  expand.member(run.expert), gang);
+    activation.with_unit(gated, [=, &each, &work](auto unit) __attribute__((flatten)) {
       const int up = gated ? made : 0;
-      for (int row = 0; row < run.rows; ++row)
-        for (int i = 0; i < columns; i += kLanes)
-          store(to + row * work.narrow_stride + i,
-                unit(load(products[row] + i), load(products[row] + up + i)));
+      for (int member = 0; member < gang.size; ++member) {
+        const int column = gang.panel(member) * made, columns = std::min(made, reduce.k - column);
+        const float* from = each[member].data;
+        float* to = work.narrow + run.first * work.narrow_stride + column;
+        for (int row = 0; row < run.rows; ++row, from += kPanel, to += work.narrow_stride)
+          for (int i = 0; i < columns; i += kLanes)
+            store(to + i, unit(load(from + i), load(from + up + i)));
+      }
     });
   });
 
@@ -143,12 +155,11 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
       work.staged.write(row, work.narrow + row * work.narrow_stride, reduce.member(expert));
     });
 
-  work.for_each_panel(pool, reduce.panels(), [&](Run run, int panel, int) {
-    const Matrix matrix = reduce.member(run.expert);
-    const int column = panel * matrix.panel_width();
-    const Outputs outputs{work.wide + column, work.wide_stride, hidden - column};
-    multiply_rows(outputs.from(run.first), work.narrow, work.narrow_stride, work.staged, run.first,
-                  run.rows, matrix, panel);
+  work.for_each_gang(pool, reduce, [&](Run run, Gang gang) {
+    const Outputs outputs{work.wide, work.wide_stride, hidden};
+    multiply_gang(gang.within(outputs.from(run.first), reduce.panel_width()), work.narrow,
+                  work.narrow_stride, work.staged, run.first, run.rows, reduce.member(run.expert),
+                  gang);
   });
 
   pool.run_rows(tokens, kRowsPerTile, [&](int t) {

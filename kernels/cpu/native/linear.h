@@ -26,19 +26,19 @@ inline void linear(Pool& pool, Strided out, const float* x, Matrix stack, int ro
   const int tile_rows = stack.staged() ? kInt8Rows : kFloatRows;
   const int blocks = ceil_div(rows, kBlockRows);
   const int block_rows = round_up(ceil_div(rows, blocks), tile_rows);
+  const Gangs gangs(stack, rows, ceil_div(2 * pool.threads(), stack.count));
+  const int64_t gang_bytes = gangs[0].size * stack.panel_bytes();
   const int per_tile =
-      rows > tile_rows ? 1
-                       : static_cast<int>(std::max<int64_t>(1, kTileBytes / stack.panel_bytes()));
-  const int tiles = ceil_div(stack.panels(), per_tile);
+      rows > tile_rows ? 1 : static_cast<int>(std::max<int64_t>(1, kTileBytes / gang_bytes));
+  const int tiles = ceil_div(gangs.count, per_tile);
   pool.run(stack.count * blocks * tiles, [&](int tile, int) {
     const int member = tile / tiles / blocks, first = tile / tiles % blocks * block_rows;
-    const int begin = tile % tiles * per_tile, end = std::min(stack.panels(), begin + per_tile);
+    const int begin = tile % tiles * per_tile, end = std::min(gangs.count, begin + per_tile);
     const Matrix matrix = stack.member(member);
-    for (int panel = begin; panel < end; ++panel) {
-      const Outputs to{out.data + member * n + panel * width, out.stride, n - panel * width};
-      multiply_rows(to.from(first), x + member * k, stride, staged(member), first,
-                    std::min(block_rows, rows - first), matrix, panel);
-    }
+    const Outputs to{out[first] + member * n, out.stride, n};
+    for (int i = begin; i < end; ++i)
+      multiply_gang(gangs[i].within(to, width), x + member * k, stride, staged(member), first,
+                    std::min(block_rows, rows - first), matrix, gangs[i]);
   });
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "quantized_matrix.h"
-#include "quantized_panel.h"
+#include "streamed.h"
 
 namespace TAILRACE_SET {
 
@@ -51,6 +51,35 @@ inline void multiply_rows(Outputs out, const float* x, int64_t stride, Staging s
   const auto multiply = matrix.quantization.fp8 ? multiply_chunks<kPanelVectors, FloatChunk>
                                                 : multiply_chunks<2, RoundedChunk>;
   multiply(out, staged.data, staged.capacity, first, rows, matrix, panel);
+}
+
+// As `multiply_rows`, for each panel of a gang.
+inline void multiply_gang(const GangOutputs& out, const float* x, int64_t stride, Staging staged,
+                          int first, int rows, const Matrix& matrix, Gang gang) {
+  // These lie apart from the panels, and are read last.
+  for (int member = 0, width = matrix.panel_width(); member < gang.size; ++member)
+    for (int column = 0; column < width; column += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(matrix.bias() + gang.panel(member) * width + column);
+      if (matrix.format == Format::int8)
+        __builtin_prefetch(matrix.units() + gang.panel(member) * width + column);
+    }
+  if (!Gangs::streams(matrix, rows)) {
+    for (int member = 0; member < gang.size; ++member)
+      multiply_rows(out[member], x, stride, staged, first, rows, matrix, gang.panel(member));
+  } else if (matrix.format == Format::quantized) {
+    const Chunks<RoundedChunk> at{matrix.quantization, matrix.panel<char>(gang.first),
+                                  reinterpret_cast<RoundedChunk*>(staged.data) + first,
+                                  staged.capacity};
+    stream_quantized(out, at, rows, matrix, gang);
+  } else {
+    with_rows<kGangRows>(rows, [&]<int R>() {
+      if (matrix.format == Format::int8)
+        return stream_int8<R>(out, chunks_of_row(staged.data, first, matrix.k), matrix, gang);
+      with_element(matrix.format, [&]<class W>() {
+        stream_floats<R, W>(out, x + first * stride, stride, matrix, gang);
+      });
+    });
+  }
 }
 
 // Reads embeddings from the packed form, so that a tied output head is stored once.

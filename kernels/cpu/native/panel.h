@@ -98,6 +98,17 @@ struct Outputs {
   }
 };
 
+// Stores the sums of a panel's columns from `offset` on.
+template <int R, int V>
+ALWAYS_INLINE void put_floats(Outputs out, const f32v (&sums)[R][V], int offset,
+                              const Matrix& matrix, int panel) {
+  UNROLLED_FOR (int v = 0; v < V; ++v) {
+    const int column = offset + v * kLanes;
+    const f32v bias = load(matrix.bias() + panel * kPanel + column);
+    UNROLLED_FOR (int r = 0; r < R; ++r) out.put(r, column, sums[r][v] + bias);
+  }
+}
+
 template <int R, class W, class Ahead>
 __attribute__((noinline)) void float_tile(Outputs out, const float* x, int64_t x_stride,
                                           const Matrix& matrix, int panel, Ahead ahead) {
@@ -105,11 +116,38 @@ __attribute__((noinline)) void float_tile(Outputs out, const float* x, int64_t x
   for (int offset = 0; offset < kPanel; offset += V * kLanes) {
     f32v sums[R][V] = {};
     accumulate(sums, x, x_stride, matrix.panel<W>(panel) + offset, matrix.k, ahead);
-    UNROLLED_FOR (int v = 0; v < V; ++v) {
-      const int column = offset + v * kLanes;
-      const f32v bias = load(matrix.bias() + panel * kPanel + column);
-      UNROLLED_FOR (int r = 0; r < R; ++r) out.put(r, column, sums[r][v] + bias);
+    put_floats(out, sums, offset, matrix, panel);
+  }
+}
+
+// Adds the products of group `g` of a chunk.
+template <int R>
+ALWAYS_INLINE void add_int8_block(f32v (&totals)[R][2], const Int8Chunk* x, int g,
+                                  const Int8Block& block) {
+  i32v sums[R][2];
+  UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[g]);
+  UNROLLED_FOR (int q = 0; q < kQuads; ++q) {
+    const i32v w[2] = {load<i32v>(block.quads[q]), load<i32v>(block.quads[q] + kLanes)};
+    UNROLLED_FOR (int r = 0; r < R; ++r) {
+      const i32v quad = splat(x[r].quads[q][g]);
+      UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
     }
+  }
+  const QuadScale scales[2] = {quad_scale(block.scales), quad_scale(block.scales + kLanes)};
+  UNROLLED_FOR (int r = 0; r < R; ++r) {
+    const f32v scale = splat(x[r].scales[g]);
+    UNROLLED_FOR (int v = 0; v < 2; ++v)
+      totals[r][v] = fma(quad_total(sums[r][v], scales[v]), scale, totals[r][v]);
+  }
+}
+
+template <int R>
+ALWAYS_INLINE void put_int8(Outputs out, const f32v (&totals)[R][2], const Matrix& matrix,
+                            int panel) {
+  UNROLLED_FOR (int v = 0; v < 2; ++v) {
+    const int column = panel * kInt8Panel + v * kLanes;
+    const f32v unit = load(matrix.units() + column), bias = load(matrix.bias() + column);
+    UNROLLED_FOR (int r = 0; r < R; ++r) out.put(r, v * kLanes, fma(totals[r][v], unit, bias));
   }
 }
 
@@ -120,28 +158,10 @@ void int8_tile(Outputs out, const Int8Chunk* x, const Matrix& matrix, int panel,
   for (int left = group_count(matrix.k); left > 0; left -= kLanes, x += kInt8Rows) {
     for (int g = 0, count = std::min(left, kLanes); g < count; ++g, ++block) {
       ahead.step<Lines>();
-      i32v sums[R][2];
-      UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[g]);
-      UNROLLED_FOR (int q = 0; q < kQuads; ++q) {
-        const i32v w[2] = {load<i32v>(block->quads[q]), load<i32v>(block->quads[q] + kLanes)};
-        UNROLLED_FOR (int r = 0; r < R; ++r) {
-          const i32v quad = splat(x[r].quads[q][g]);
-          UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
-        }
-      }
-      const QuadScale scales[2] = {quad_scale(block->scales), quad_scale(block->scales + kLanes)};
-      UNROLLED_FOR (int r = 0; r < R; ++r) {
-        const f32v scale = splat(x[r].scales[g]);
-        UNROLLED_FOR (int v = 0; v < 2; ++v)
-          totals[r][v] = fma(quad_total(sums[r][v], scales[v]), scale, totals[r][v]);
-      }
+      add_int8_block(totals, x, g, *block);
     }
   }
-  UNROLLED_FOR (int v = 0; v < 2; ++v) {
-    const int column = panel * kInt8Panel + v * kLanes;
-    const f32v unit = load(matrix.units() + column), bias = load(matrix.bias() + column);
-    UNROLLED_FOR (int r = 0; r < R; ++r) out.put(r, v * kLanes, fma(totals[r][v], unit, bias));
-  }
+  put_int8(out, totals, matrix, panel);
 }
 
 // Runs tile<R>(row, ahead) over `rows`. Each tile must step its Lookahead `steps` times.

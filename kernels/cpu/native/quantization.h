@@ -11,6 +11,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include "quad.h"
 #include "quantize.h"
@@ -97,6 +98,7 @@ ALWAYS_INLINE void with_code_bits(int bits, F&& f) {
 template <int Bits, bool Tabled = false>
 struct IntegerCodes {
   static constexpr int kBits = Bits, kWordBytes = 2 * sizeof(u32v);
+  static constexpr bool kTabled = Tabled;
   const char* block;
   u8v table = {};
 
@@ -191,12 +193,14 @@ struct Multipliers {
         });
       with_number(first.type, [&]<class T>(T, auto to_floats) __attribute__((always_inline)) {
         const T* from = reinterpret_cast<const T*>(chunk + first.at) + group * inner * Width;
-        for (int g = 0; g < inner; ++g, from += Width, to += Width) {
-          UNROLLED_FOR (int v = 0; v < V; ++v) {
-            const f32v fine = to_floats(from + v * kLanes);
-            store(to + v * kLanes, second.divides ? fine / coarse[v] : fine * coarse[v]);
+        const auto each = [&](auto apply) __attribute__((always_inline)) {
+          for (int g = 0; g < inner; ++g, from += Width, to += Width) {
+            UNROLLED_FOR (int v = 0; v < V; ++v)
+              store(to + v * kLanes, apply(to_floats(from + v * kLanes), coarse[v]));
           }
-        }
+        };
+        if (second.divides) each(std::divides());
+        else each(std::multiplies());
       });
     }
   }

@@ -1,8 +1,8 @@
 // Multiplies rows of activations by one panel of a checkpoint's quantized matrix, chunk by chunk.
 //
-// For one or two rows, codes are unpacked in registers during the product. For more rows, a chunk
-// is unpacked once into a buffer. Both paths do the same arithmetic in the same order, so a row's
-// result doesn't depend on the other rows.
+// A chunk is unpacked once into a buffer. For one or two rows, codes are instead unpacked in
+// registers during the product: FP8 codes here, and integer codes in streamed.h. Both paths do the
+// same arithmetic in the same order, so a row's result doesn't depend on the other rows.
 #pragma once
 
 #include "panel.h"
@@ -61,65 +61,73 @@ struct ChunkAhead {
     for (int at = 0; at < stride; at += kCacheLine) __builtin_prefetch(next + at, 0, 2);
     next += stride;
   }
-
-  // The same step, spread over a block's quads. A product that waits on memory gains 5% by it.
-  template <class Codes>
-  ALWAYS_INLINE void step_at(int quad) {
-    constexpr int kLines = ceil_div((Codes::kBits + 1) * Codes::kWordBytes, kCacheLine);
-    UNROLLED_FOR (int line = quad * kLines / kQuads; line < (quad + 1) * kLines / kQuads; ++line)
-      __builtin_prefetch(next + line * kCacheLine, 0, 2);
-    if (quad == kQuads - 1) next += stride;
-  }
 };
 
+// A chunk's scales and offsets.
 struct ChunkFactors {
   Multipliers<kInt8Panel> scales, offsets;
-  int blocks, offset_groups = 0;
+  int blocks, offset_groups;
 
-  ALWAYS_INLINE explicit ChunkFactors(const Chunks<RoundedChunk>& at) : blocks(at.blocks()) {
-    scales.read(at.weights, &at.format.factors[0]);
-    if (!at.format.has_offsets()) return;
-    offsets.read(at.weights, &at.format.factors[2]);
+  ALWAYS_INLINE void read(const char* chunk, const Quantization& format, int count) {
+    blocks = count, offset_groups = 0;
+    scales.read(chunk, &format.factors[0]);
+    if (!format.has_offsets()) return;
+    offsets.read(chunk, &format.factors[2]);
     offset_groups = ((2 * blocks - 1) >> offsets.shift) + 1;
+  }
+
+  ALWAYS_INLINE f32v scale(int subgroup, int v) const {
+    return load(scales.of_subgroup(subgroup) + v * kLanes);
+  }
+
+  template <int R>
+  ALWAYS_INLINE void subtract_offsets(f32v (&totals)[R][2], const RoundedChunk* x) const {
+    for (int g = 0; g < offset_groups; ++g) {
+      UNROLLED_FOR (int r = 0; r < R; ++r) {
+        UNROLLED_FOR (int v = 0; v < 2; ++v)
+          totals[r][v] =
+              fma(-load(offsets.values[g] + v * kLanes), splat(x[r].sums[g]), totals[r][v]);
+      }
+    }
   }
 };
 
-// Adds a chunk's products to `out`. Groups of `Size` inputs are summed as integers.
-template <int R, int Size, class Codes>
-__attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* x, Codes codes,
-                                            const ChunkFactors& chunk, ChunkAhead& later) {
+// Adds the products of a chunk's block `block`. Groups of `Size` inputs are summed as integers.
+template <int Size, int R, class Codes, class Factors>
+ALWAYS_INLINE void add_code_block(f32v (&totals)[R][2], const RoundedChunk* x, int block,
+                                  const Codes& codes, const Factors& chunk) {
+  UNROLLED_FOR (int first = 0; first < kQuads; first += Size / 4) {
+    const int subgroup = 2 * block + first / 4;
+    i32v sums[R][2];
+    UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[subgroup]);
+    UNROLLED_FOR (int q = first; q < first + Size / 4; ++q) {
+      const i32v w[2] = {codes.quad(q, 0), codes.quad(q, 1)};
+      UNROLLED_FOR (int r = 0; r < R; ++r) {
+        const i32v quad = splat(x[r].quads[kQuads * block + q]);
+        UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
+      }
+    }
+    UNROLLED_FOR (int r = 0; r < R; ++r) {
+      const f32v scale = splat(x[r].scales[subgroup]);
+      UNROLLED_FOR (int v = 0; v < 2; ++v)
+        totals[r][v] = fma(quad_sum(sums[r][v]) * scale, chunk.scale(subgroup, v), totals[r][v]);
+    }
+  }
+}
+
+// Adds a chunk's products to `out`.
+template <int R, int Size>
+__attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* x,
+                                            IntegerCodes<8> codes, const ChunkFactors& chunk,
+                                            ChunkAhead& later) {
   ChunkAhead ahead = later;
   f32v totals[R][2];
   UNROLLED_FOR (int r = 0; r < R; ++r) totals[r][0] = out[r][0], totals[r][1] = out[r][1];
   for (int block = 0; block < chunk.blocks; ++block, codes.next_block()) {
-    if constexpr (R > kStreamedRows) ahead.step();
-    UNROLLED_FOR (int first = 0; first < kQuads; first += Size / 4) {
-      const int subgroup = 2 * block + first / 4;
-      i32v sums[R][2];
-      UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[subgroup]);
-      UNROLLED_FOR (int q = first; q < first + Size / 4; ++q) {
-        if constexpr (R <= kStreamedRows) ahead.step_at<Codes>(q);
-        const i32v w[2] = {codes.quad(q, 0), codes.quad(q, 1)};
-        UNROLLED_FOR (int r = 0; r < R; ++r) {
-          const i32v quad = splat(x[r].quads[kQuads * block + q]);
-          UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
-        }
-      }
-      const float* scales = chunk.scales.of_subgroup(subgroup);
-      UNROLLED_FOR (int r = 0; r < R; ++r) {
-        const f32v scale = splat(x[r].scales[subgroup]);
-        UNROLLED_FOR (int v = 0; v < 2; ++v)
-          totals[r][v] = fma(quad_sum(sums[r][v]) * scale, load(scales + v * kLanes), totals[r][v]);
-      }
-    }
+    ahead.step();
+    add_code_block<Size>(totals, x, block, codes, chunk);
   }
-  for (int g = 0; g < chunk.offset_groups; ++g) {
-    const float* offsets = chunk.offsets.values[g];
-    UNROLLED_FOR (int r = 0; r < R; ++r) {
-      UNROLLED_FOR (int v = 0; v < 2; ++v)
-        totals[r][v] = fma(-load(offsets + v * kLanes), splat(x[r].sums[g]), totals[r][v]);
-    }
-  }
+  chunk.subtract_offsets(totals, x);
   UNROLLED_FOR (int r = 0; r < R; ++r) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
   later.next = ahead.next;
 }
@@ -127,23 +135,16 @@ __attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* 
 template <int Size, class Codes>
 void integer_panel(Totals<2>& totals, Chunks<RoundedChunk> at, int rows, Codes codes) {
   const int passes = ceil_div(rows, kQuantizedRows);
-  const bool unpacks = Codes::kBits < 8 && rows > kStreamedRows;
-  const int distance = passes == 1 && !unpacks ? kStreamAhead : at.format.chunk_bytes();
+  const int distance = passes == 1 && Codes::kBits == 8 ? kStreamAhead : at.format.chunk_bytes();
   ChunkAhead ahead(at.format, distance, passes * kChunkBlocks);
   i32v unpacked[kChunkBlocks][kQuads][2];
   IntegerCodes<8> bytes(nullptr, at.format);
+  ChunkFactors factors;
   for (; at.left > 0; at.next()) {
-    const ChunkFactors factors(at);
+    factors.read(at.weights, at.format, at.blocks());
     ahead.begin(at.weights);
     bytes.block = codes.block = at.codes();
     if constexpr (Codes::kBits < 8) {
-      if (!unpacks) {
-        with_rows<kStreamedRows>(rows, [&]<int R>() {
-          integer_tile<R, Size>(totals.values, at.x, codes, factors, ahead);
-        });
-        if (at.last()) totals.write(0, rows);
-        continue;
-      }
       for (int block = 0; block < factors.blocks; ++block, codes.next_block()) {
         UNROLLED_FOR (int i = 0; i < 2 * kQuads; ++i)
           unpacked[block][i / 2][i % 2] = codes.quad(i / 2, i % 2);
@@ -159,13 +160,20 @@ void integer_panel(Totals<2>& totals, Chunks<RoundedChunk> at, int rows, Codes c
   }
 }
 
-inline void multiply_codes(Totals<2>& totals, Chunks<RoundedChunk> at, int rows) {
-  with_integer_codes(nullptr, at.format, [&]<class Codes>(Codes codes) {
+// Calls f.operator()<Size>(codes), with the number of inputs that the format sums as integers.
+template <class F>
+ALWAYS_INLINE void with_summed_codes(const Quantization& format, const F& f) {
+  with_integer_codes(nullptr, format, [&]<class Codes>(Codes codes) {
     if constexpr (may_sum_blocks(Codes::kBits)) {
-      if (at.format.sums_blocks()) return integer_panel<kGroup>(totals, at, rows, codes);
+      if (format.sums_blocks()) return f.template operator()<kGroup>(codes);
     }
-    integer_panel<kSubgroup>(totals, at, rows, codes);
+    f.template operator()<kSubgroup>(codes);
   });
+}
+
+inline void multiply_codes(Totals<2>& totals, Chunks<RoundedChunk> at, int rows) {
+  with_summed_codes(at.format,
+                    [&]<int Size>(auto codes) { integer_panel<Size>(totals, at, rows, codes); });
 }
 
 constexpr int kPanelVectors = kPanel / kLanes;
