@@ -424,7 +424,9 @@ class Kernels(Protocol[Matrix, Cache]):
     ) -> None:
         """The MoE MLP: out[t] = the sum of weights[t, i] * expert[choices[t, i]](x[t]).
 
-        Terms are summed in order of i. With `add`, the sum starts from what `out` holds.
+        Terms are summed in order of i. With `add`, the sum starts from what `out` holds. A choice
+        may be the number of experts, with a weight of zero. It stands for another rank's expert,
+        and costs nothing.
         """
 
     def mix_coded(self, out: Tensor, x: Tensor, experts: Any, call: CodedCall) -> None:

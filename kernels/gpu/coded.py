@@ -180,7 +180,7 @@ def coded_input_kernel(
             expert = 0 if choices is None else tl.load(choices + token * ACTIVE + place)
             if in_prompt is not None:
                 taken = tl.load(in_prompt + token) == (1 if units is None else 0)
-                expert = tl.where(taken, expert, EXPERTS)
+                expert = tl.where(taken, expert, EXPERTS + 1)  # EXPERTS is another rank's.
             tl.store(chosen + token * ACTIVE + place, expert)
 
 
@@ -283,14 +283,15 @@ def coded_output_kernel(
     ACTIVE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    if tl.load(chosen + token * ACTIVE) >= EXPERTS:
+    if tl.load(chosen + token * ACTIVE) > EXPERTS:
         return
     within = tl.arange(0, _ATOM)[:, None] * _ATOM + tl.arange(0, _ATOM)[None, :]
     i, in_run = tl.program_id(1) * ROTATION + within, within < ROTATION
     total = tl.zeros((_ATOM, _ATOM), tl.float32)
     for place in tl.static_range(ACTIVE):
         pair = token * ACTIVE + place
-        result = tl.load(reduced + pair * tl.cdiv(HIDDEN, _ATOM) * _ATOM + i, in_run, 0.0)
+        held = in_run & (tl.load(chosen + pair) < EXPERTS)
+        result = tl.load(reduced + pair * tl.cdiv(HIDDEN, _ATOM) * _ATOM + i, held, 0.0)
         total += result if weights is None else result * tl.load(weights + pair)
     total = _rotate(total, ROTATION) * tl.load(scales + i, in_run, 0.0)
     if bias is not None:

@@ -225,8 +225,9 @@ def combine_kernel(
         total = tl.load(out + token * WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
     for place in tl.static_range(ACTIVE):
         pair = token * ACTIVE + place
-        result = tl.load(reduced + pair * WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
-        total += tl.load(weights + pair) * result
+        weight = tl.load(weights + pair)  # Zero for a pair that was left out, and has no result.
+        result = tl.load(reduced + pair * WIDTH + i, (i < WIDTH) & (weight != 0), 0.0)
+        total += weight * result.to(tl.float32)
     tl.store(out + token * WIDTH + i, total, i < WIDTH)
 
 

@@ -148,7 +148,8 @@ def qsrt_input_kernel(
     taken = pair < pairs
     if in_prompt is not None:
         taken &= tl.load(in_prompt + pair // ACTIVE, taken, 0) == (0 if A8 else 1)
-    expert = tl.load(choices + pair, taken, EXPERTS)
+    expert = tl.load(choices + pair, taken, EXPERTS + 1)  # EXPERTS is another rank's.
+    taken &= expert < EXPERTS
     tl.store(chosen + pair, expert, (pair < pairs) & (within == 0))
     values = _load_groups(x, pair // ACTIVE * BLOCKS + within % BLOCKS, taken)
     values *= _load_groups(hidden_scales, expert * 3 * BLOCKS + within, taken)
@@ -276,11 +277,12 @@ def qsrt_output_kernel(
 ) -> None:
     """Finishes down, and sums a token's experts."""
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    if tl.load(chosen + token * ACTIVE) >= EXPERTS:
+    if tl.load(chosen + token * ACTIVE) > EXPERTS:
         return
     place = tl.arange(0, TILE_A)[:, None]
     pair, has_pair = token * ACTIVE + place, place < ACTIVE
     expert = tl.load(chosen + pair, has_pair, 0)
+    has_pair &= expert < EXPERTS
     values = _hadamard(_load_groups(products, pair * BLOCKS + block, has_pair))
     values *= _load_groups(hidden_scales, (expert * 3 + 2) * BLOCKS + block, has_pair)
     total = tl.sum(values * tl.load(weights + pair, has_pair, 0.0), 0)

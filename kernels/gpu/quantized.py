@@ -63,7 +63,7 @@ def gather_kernel(
 ) -> None:
     row, j = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if choices is not None:
-        order += tl.load(choices + row) * WIDTH
+        order += tl.minimum(tl.load(choices + row), PARTS - 1) * WIDTH  # Any, for another rank's.
     else:
         order += row % PARTS * WIDTH
     i = tl.load(order + j, j < WIDTH, -1)

@@ -246,7 +246,7 @@ class ReferenceKernels(SynchronousKernels):
     ) -> None:
         shape = experts.shape
         outputs = x.new_zeros(*choices.shape, shape.hidden)
-        for expert in set(choices.flatten().tolist()):
+        for expert in set(choices.flatten().tolist()) - {shape.count}:
             tokens, places = torch.where(choices == expert)
             widths = (1 + shape.gated) * shape.intermediate, shape.intermediate, shape.hidden
             expanded, activated, reduced = (x.new_empty(len(tokens), width) for width in widths)

@@ -39,7 +39,7 @@ def mix(
     x = functional.pad(x, (0, padded - shape.hidden)) * own.input_scales
     x = quantized(hadamard(x, rotation_size(padded)))
     outputs = x.new_zeros(*choices.shape, padded)
-    for expert in set(choices.flatten().tolist()):
+    for expert in set(choices.flatten().tolist()) - {shape.count}:
         tokens, places = torch.where(choices == expert)
         for first in range(0, own.codes.shape[1], _ATOMS_AT_A_TIME):
             atoms = expert, slice(first, first + _ATOMS_AT_A_TIME)

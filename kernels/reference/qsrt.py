@@ -45,7 +45,7 @@ def mix(
     assert call.weights is not None
     shape, own = experts.shape, experts.weights
     outputs = x.new_zeros(*call.choices.shape, shape.hidden)
-    for expert in set(call.choices.flatten().tolist()):
+    for expert in set(call.choices.flatten().tolist()) - {shape.count}:
         tokens, places = torch.where(call.choices == expert)
         both = [project(x[tokens], own, expert, matrix, call.a8) for matrix in (0, 1)]
         activate(activated := torch.empty_like(both[0]), torch.cat(both, 1), shape.activation)

@@ -124,15 +124,16 @@ inline void mix_coded(Pool& pool, float* out, const float* x, Coded coded, const
   work.sort(coded.count, [&](int pair) {
     return !taken(pair / active) ? Mixture::kNoExpert : choices ? choices[pair] : 0;
   });
-  if (!work.run_count) return;
 
   for_each_token([&](int t, float* row) {
+    const int32_t* rows = work.rows + t * active;
+    const int first = work.first_row(rows, active);
+    if (first == Mixture::kNoExpert) return;
     for (int i = 0; i < padded; i += kLanes)
       store(row + i, load_some(x + int64_t{t} * hidden + i, hidden - i) *
                          (load(coded.input_scales + i) * norm));
-    const int32_t* rows = work.rows + t * active;
     rotate_runs(row, padded, coded.rotation,
-                a8 ? chunks_of_row(work.staged.data, rows[0], padded) : nullptr);
+                a8 ? chunks_of_row(work.staged.data, first, padded) : nullptr);
     work.spread(row, coded.inputs(a8), rows, active);
   });
 
@@ -160,8 +161,9 @@ inline void mix_coded(Pool& pool, float* out, const float* x, Coded coded, const
     for (int i = 0; i < padded; i += kLanes) {
       f32v sum = {};
       for (int pair = t * active; pair < (t + 1) * active; ++pair)
-        sum = fma(splat(weights ? weights[pair] : 1.f),
-                  load(work.wide + work.rows[pair] * work.wide_stride + i), sum);
+        if (work.rows[pair] != Mixture::kNoExpert)
+          sum = fma(splat(weights ? weights[pair] : 1.f),
+                    load(work.wide + work.rows[pair] * work.wide_stride + i), sum);
       store(row + i, sum);
     }
     rotate_runs(row, padded, coded.rotation, nullptr);

@@ -52,12 +52,14 @@ struct Mixture {
   // An odd number of cache lines. Otherwise a tile's rows would all map to one cache set.
   static int stride(int width) { return (ceil_div(width, 16) | 1) * 16; }
 
-  // A pair whose `expert_of` is kNoExpert gets no row.
+  // A pair whose `expert_of` is kNoExpert, or `experts`, gets kNoExpert for a row.
   template <class Choice>
   void sort(int experts, const Choice& expert_of) {
     std::fill_n(next_rows, experts, 0);
-    for (int pair = 0; pair < pairs; ++pair)
-      if ((rows[pair] = expert_of(pair)) != kNoExpert) ++next_rows[rows[pair]];
+    for (int pair = 0; pair < pairs; ++pair) {
+      const int expert = expert_of(pair);
+      if ((rows[pair] = expert < experts ? expert : kNoExpert) != kNoExpert) ++next_rows[expert];
+    }
     for (int expert = 0, first = 0; expert < experts; ++expert) {
       const int count = std::exchange(next_rows[expert], first);
       if (!count) continue;
@@ -71,12 +73,18 @@ struct Mixture {
       if (rows[pair] != kNoExpert) rows[pair] = next_rows[rows[pair]]++;
   }
 
+  // The first of a token's rows, which `own` lists, or kNoExpert if it has none.
+  static int first_row(const int32_t* own, int active) {
+    return *std::find_if(own, own + active - 1, [](int row) { return row != kNoExpert; });
+  }
+
   // Copies a token's inputs to each of its rows, which `own` lists. Floats are copied from `x`.
   // Staged inputs are copied from the token's first row.
   void spread(const float* x, const Matrix& expand, const int32_t* own, int active) const {
-    for (int i = 0; i < active; ++i) {
+    for (int i = 0, first = first_row(own, active); i < active; ++i) {
+      if (own[i] == kNoExpert) continue;
       if (!expand.staged()) std::copy_n(x, expand.k, wide + own[i] * wide_stride);
-      else if (i) staged.copy(own[0], own[i], expand);
+      else if (own[i] != first) staged.copy(first, own[i], expand);
     }
   }
 
@@ -125,8 +133,9 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
     const float* inputs = x + int64_t{t} * hidden;
     const int32_t* rows = work.rows + t * active;
     const bool ordered = expand.quantization.ordered;  // Then each expert has its own order.
-    for (int i = 0; expand.staged() && i < (ordered ? active : 1); ++i)
-      work.staged.write(rows[i], inputs, expand.member(choices[t * active + i]));
+    for (int i = 0, first = work.first_row(rows, active); expand.staged() && i < active; ++i)
+      if (rows[i] != Mixture::kNoExpert && (ordered || rows[i] == first))
+        work.staged.write(rows[i], inputs, expand.member(choices[t * active + i]));
     if (!ordered) work.spread(inputs, expand, rows, active);
   });
 
@@ -167,8 +176,9 @@ inline void mix_experts(Pool& pool, float* out, const float* x, Matrix expand, M
     for (int i = 0; i < hidden; i += kLanes) {
       f32v sum = add ? load_some(to + i, hidden - i) : f32v{};
       for (int pair = t * active; pair < (t + 1) * active; ++pair)
-        sum = fma(splat(weights[pair]),
-                  load_some(work.wide + work.rows[pair] * work.wide_stride + i, hidden - i), sum);
+        if (work.rows[pair] != Mixture::kNoExpert)
+          sum = fma(splat(weights[pair]),
+                    load_some(work.wide + work.rows[pair] * work.wide_stride + i, hidden - i), sum);
       store_some(to + i, sum, hidden - i);
     }
   });

@@ -17,6 +17,7 @@
 #include "attention.h"
 #include "bidirectional.h"
 #include "coded.h"
+#include "collectives.h"
 #include "compressed_attention.h"
 #include "compressor.h"
 #include "convolution.h"
@@ -125,6 +126,7 @@ void define(nb::module_& module) {
   module.attr("MAX_TAPS") = kMaxTaps;
   module.attr("MAX_STATE_DEPTH") = kMaxStateDepth;
   module.attr("MAX_STREAMS") = kMaxStreams;
+  module.attr("OUTBOX_BYTES") = sizeof(Outboxes);
   module.def("runnable_sets", runnable_sets);
   module.def("linear_scratch_bytes", linear_scratch_bytes);
   module.def("mix_scratch_bytes", mix_scratch_bytes);
@@ -229,6 +231,12 @@ void define(nb::module_& module) {
         new (self) Ring{from_argument<f16*>(memory), row_stride, size, width};
       });
 
+  nb::class_<Peers>(module, "Peers")
+      .def("__init__", [](Peers* self, uintptr_t memory, uintptr_t status, int rank, int size) {
+        new (self)
+            Peers{from_argument<Outboxes*>(memory), from_argument<Status*>(status), rank, size};
+      });
+
   nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("__len__", [](const Tape& self) {
     return self.launches.size();
   });
@@ -295,6 +303,9 @@ void define(nb::module_& module) {
       .def("rotate_tail", launcher("rotate_tail", rotate_tail))
       .def("scatter", launcher("scatter", scatter))
       .def("gather", launcher("gather", gather))
+      .def("all_reduce", launcher("all_reduce", all_reduce))
+      .def("all_gather", launcher("all_gather", all_gather))
+      .def("localize", launcher("localize", localize))
       .def("accept", launcher("accept", accept))
       .def("sample", launcher("sample", sample))
       .def("rank", launcher("rank", rank));

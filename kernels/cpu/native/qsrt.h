@@ -138,10 +138,9 @@ inline void mix_qsrt(Pool& pool, float* out, const float* x, Qsrt layer, const i
 
   work.sort(layer.count,
             [&](int pair) { return taken(pair / active) ? choices[pair] : Mixture::kNoExpert; });
-  if (!work.run_count) return;
 
   pool.run_rows(pairs, kPairsPerTile, [&](int pair) {
-    if (!taken(pair / active)) return;
+    if (work.rows[pair] == Mixture::kNoExpert) return;
     const float* inputs = x + int64_t{pair / active} * hidden;
     for (int matrix = 0; matrix < 2; ++matrix)
       for (int i = 0; i < hidden; i += kRecord)
@@ -184,6 +183,7 @@ inline void mix_qsrt(Pool& pool, float* out, const float* x, Qsrt layer, const i
     float* to = out + int64_t{t} * hidden;
     if (!add) std::fill_n(to, hidden, 0.f);
     for (int pair = t * active; pair < (t + 1) * active; ++pair) {
+      if (work.rows[pair] == Mixture::kNoExpert) continue;
       for (int i = 0; i < hidden; i += kRecord) {
         Record own(wide(pair) + i);
         own.finish(of_hidden(pair, Qsrt::kDown) + i);
