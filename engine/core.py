@@ -9,11 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 from tailrace.engine.errors import EngineError, RankError, one_line
 from tailrace.engine.kv.transfers import PendingTransfer, TransferResult
-from tailrace.engine.plan import Entry, StepPlan, StepResult
+from tailrace.engine.plan import Entry, SamplerPlan, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.scheduler import Pending, Scheduler
 from tailrace.engine.turns import Turns
@@ -35,6 +35,13 @@ class StepRunner(Protocol):
     steps_in_flight: int
 
     def launch(self, plan: StepPlan) -> Pending: ...
+
+
+class OverlappingRunner(StepRunner, Protocol):
+    """A runner with two steps in flight. Only those get deferred plans."""
+
+    def launch_forward(self, plan: StepPlan) -> Callable[[SamplerPlan], Pending]:
+        """Launches a step up to its sampler. Nothing else may be launched before that."""
 
 
 class Listener(Protocol):
@@ -91,6 +98,7 @@ class EngineCore:
         self._turns = turns or Turns()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._in_flight: deque[Pending] = deque()
+        self._sampler: Callable[[SamplerPlan], Pending] | None = None  # Of a deferred step.
         self._step_began: float | None = None  # None while there is nothing to do.
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
 
@@ -172,15 +180,15 @@ class EngineCore:
             self._listener.on_exit(EngineError("the engine is closed"))
         self._in_flight.clear()
         # The listener and the core form a cycle, which would keep the weights and cache alive.
-        del self._runner, self._idle_task, self._exclusive
+        del self._runner, self._sampler, self._idle_task, self._exclusive
 
     def _loop(self) -> None:
         idle = True
         while self._read_inbox(wait=idle):
             self._step_began = self._step_began or time.monotonic()
             with self._turns.taking(self._scheduler.stats.clock):
-                plan = self._scheduler.plan()
-                idle = not (plan or self._in_flight)
+                plan = None if self._sampler else self._scheduler.plan()
+                idle = not (plan or self._in_flight or self._sampler)
                 try:
                     result = self._advance(plan)
                 except Exception as error:
@@ -200,7 +208,8 @@ class EngineCore:
         """Runs the job if its time has come. Returns whether the held requests have gone on."""
         scheduler = self._scheduler
         if not job.done.cancelled():
-            if self._in_flight or scheduler.running or scheduler.waiting or scheduler.paused:
+            stepping = self._in_flight or self._sampler
+            if stepping or scheduler.running or scheduler.waiting or scheduler.paused:
                 return False
             self._step_began = None
             with self._turns.taking(scheduler.stats.clock):
@@ -211,12 +220,23 @@ class EngineCore:
         return True
 
     def _advance(self, plan: StepPlan | None) -> StepResult | None:
-        """Launches the plan, and waits for the oldest step unless another can be planned first."""
-        if plan:
-            self._in_flight.append(self._scheduler.launch(self._runner.launch))
-        if self._in_flight and (not plan or len(self._in_flight) == self._runner.steps_in_flight):
-            return self._in_flight.popleft()()
-        return None
+        """Launches what it can, and waits for the oldest step unless more can be launched first.
+
+        A deferred step takes two rounds. Between them, the step before it is committed, so that
+        grammars see their tokens and compute their masks while the forward pass runs.
+        """
+        scheduler, runner, in_flight = self._scheduler, self._runner, self._in_flight
+        if sampler := self._sampler:
+            self._sampler = None
+            in_flight.append(scheduler.launch(lambda _: sampler(scheduler.plan_sampler())))
+            return None
+        if plan and plan.deferred:
+            self._sampler = cast(OverlappingRunner, runner).launch_forward(plan)
+        elif plan:
+            in_flight.append(scheduler.launch(runner.launch))
+            if len(in_flight) < runner.steps_in_flight:
+                return None
+        return in_flight.popleft()() if in_flight else None
 
     def _recover(self, error: Exception) -> None:
         """Fails the requests of the steps in flight. Raises if even an empty step fails."""
@@ -224,6 +244,7 @@ class EngineCore:
             raise error
         _log.error("a step failed", exc_info=error)
         self._in_flight.clear()
+        self._sampler = None
         self._listener.on_step(self._scheduler.abort(f"a step failed: {one_line(error)}"))
         self._runner.launch(_EMPTY_STEP)()
 

@@ -23,7 +23,7 @@ _LOOKAHEAD = 256  # How far into the queue a search goes.
 _SHORT_LINE = 8  # The queue is long if more requests than this have no running choice.
 
 
-class Turns:
+class FairQueue:
     """Keeps the waiting and the running choices in order, for the scheduler."""
 
     def __init__(self) -> None:
@@ -73,8 +73,8 @@ class Turns:
         While some request has yet to decode, surplus choices leave half of the budget for prompts.
         """
         ready = [sequence for sequence in self.running.values() if sequence.ready]
-        prompts = [sequence for sequence in ready if sequence.unplanned > 1]
-        decodes = [s for s in ready if s.unplanned <= 1] if prompts else ready
+        prompts = [s for s in ready if s.prefill - s.planned > 1]
+        decodes = [s for s in ready if s.prefill - s.planned <= 1] if prompts else ready
         if len(decodes) > budget // 2 and (self._unserved or prompts):
             oldest = {sequence.group: sequence for sequence in reversed(decodes)}
             if self._unserved or any(sequence.group not in oldest for sequence in prompts):

@@ -25,8 +25,7 @@ class Admission:
     adapter: int = 0  # As in `Request`.
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
+class Grant(NamedTuple):
     """New KV blocks for a row's block table, from index `first` on."""
 
     row: int
@@ -113,13 +112,13 @@ class Splice:
 class Entry:
     """One request's part of a step: a chunk of its prompt, or one decode token and any drafts."""
 
-    row: int
+    row: int  # 0 is padding, which computes nothing for any request.
     tokens: list[int] | None  # None is the row's latest sample, which stays on the device.
     samples: bool
+    position: int = 0  # Of its first token.
     top: int | None = None  # Asks for the sample's score, with this many alternatives.
     targets: Targets | None = None
     drafts: Sequence[int] = ()  # Drafts follow the entry's one token. The step samples after each.
-    position: int = 0  # Of its first token.
     lag: int = 0  # How far earlier images have left its rope positions behind its positions.
     splices: Sequence[Splice] = ()
 
@@ -141,18 +140,38 @@ class StepPlan:
     saves: list[Save] = field(default_factory=list)
     # These run before the entries. A step that has some may have no entries.
     encodings: list[Encoding] = field(default_factory=list)
+    deferred: bool = False  # Its sampler is launched later, with a `SamplerPlan`. It has no drafts.
 
     @property
     def tokens(self) -> int:
-        return sum(entry.length for entry in self.entries)
+        return len(self.entries) + sum(e.length - 1 for e in self.entries if e.tokens or e.drafts)
 
     @property
     def verifies(self) -> bool:
-        return any(entry.drafts for entry in self.entries)
+        return any(True for entry in self.entries if entry.drafts)
 
     @property
     def scored(self) -> bool:
-        return any(entry.targets or entry.top is not None for entry in self.entries)
+        return any(True for entry in self.entries if entry.targets or entry.top is not None)
+
+
+class Pick(NamedTuple):
+    """A token of a step, after which a row samples."""
+
+    token: int  # Its index in the step.
+    row: int
+    position: int
+
+
+@dataclass(slots=True)
+class SamplerPlan:
+    """What a deferred step's sampler needs. It is written while the forward pass runs."""
+
+    masks: list[Mask] = field(default_factory=list)
+    # These have no mask yet. Their hidden states are kept, and their rows do not sample.
+    held: list[Pick] = field(default_factory=list)
+    # These were held in an earlier step. Each takes the place of a padding token.
+    resumed: list[Pick] = field(default_factory=list)
 
 
 class Feed(NamedTuple):

@@ -4,9 +4,9 @@ A step is a budget of tokens. Each decoding sequence gets one, and prompts get t
 first. A much smaller request may overtake a prompt, but leaves it a part of every step. Planning
 never needs the result of a step in flight, so the caller may plan ahead of what it has committed.
 
-Rows and KV blocks are shared between client requests, in the order that `Turns` gives. When they
-run out, a sequence is preempted: it frees its row and blocks, and is recomputed later. The pool
-holds at least one whole context, so the oldest sequence always advances.
+Rows and KV blocks are shared between client requests, in the order that `FairQueue` gives. When
+they run out, a sequence is preempted: it frees its row and blocks, and is recomputed later. The
+pool holds at least one whole context, so the oldest sequence always advances.
 
 Each running request has a row, its index in the device's per-request state. A request whose prompt
 another worker computes gets its row and blocks like any other, and joins no step until the KV
@@ -19,11 +19,11 @@ from collections import deque
 from collections.abc import Callable
 
 from tailrace.engine.draft_strategy import DraftStrategy
-from tailrace.engine.fairness import Turns
+from tailrace.engine.fairness import FairQueue
 from tailrace.engine.image_scheduler import ImageScheduler
 from tailrace.engine.kv.blocks import BlockPool
 from tailrace.engine.kv.transfers import Lease, PendingTransfer, TransferResult
-from tailrace.engine.plan import StepPlan, StepResult
+from tailrace.engine.plan import SamplerPlan, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
 from tailrace.engine.sequence import Sequence, SequenceGroup
 from tailrace.engine.step import Step
@@ -60,7 +60,7 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._longest_chunk = step_tokens + (images.overhang if images else 0)
         self._free_rows = list(range(rows, 0, -1))  # Row 0 is reserved for padding.
-        self._turns = Turns()
+        self._queue = FairQueue()
         self._paused: dict[str, Sequence] = {}
         self._leases: dict[str, Lease] = {}
         self._in_flight: deque[Step] = deque()
@@ -68,11 +68,11 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._turns.waiting)
+        return len(self._queue.waiting)
 
     @property
     def running(self) -> int:
-        return len(self._turns.running)
+        return len(self._queue.running)
 
     @property
     def paused(self) -> int:
@@ -84,8 +84,8 @@ class Scheduler:
 
         False while requests may be waiting for a KV transfer, which has its own deadline.
         """
-        running = self._turns.running.values()
-        return bool(running or self._turns.waiting) and not (
+        running = self._queue.running.values()
+        return bool(running or self._queue.waiting) and not (
             self._leases or any(sequence.transfer for sequence in running)
         )
 
@@ -100,7 +100,7 @@ class Scheduler:
         for sequence in sequences:
             if not group.waiting:  # A chat's next turn is small if its history is cached.
                 sequence.likely_cached = self.blocks.cached(sequence.keys, sequence.reusable)
-            self._turns.enqueue(sequence)
+            self._queue.enqueue(sequence)
 
     def cancel(self, request_id: str) -> None:
         """Cancels a request.
@@ -109,33 +109,33 @@ class Scheduler:
         """
         if lease := self._leases.pop(request_id, None):
             self.blocks.release(lease.table)
-        self._turns.dequeue(request_id)
+        self._queue.dequeue(request_id)
         self._paused.pop(request_id, None)
-        if sequence := self._turns.running.get(request_id):
+        if sequence := self._queue.running.get(request_id):
             self._end(sequence)
 
     def pause(self, request_id: str) -> None:
         """Frees the request's row and blocks, and keeps it out of the queue until it is resumed."""
-        if sequence := self._turns.dequeue(request_id):
+        if sequence := self._queue.dequeue(request_id):
             self._move_to_paused(sequence)
-        elif sequence := self._turns.running.get(request_id):
+        elif sequence := self._queue.running.get(request_id):
             sequence.paused = True
             self._release_row_if_due(sequence)
 
     def resume(self, request_id: str) -> None:
         if sequence := self._paused.pop(request_id, None):
-            self._turns.enqueue(sequence, front=True)
-        if sequence := sequence or self._turns.running.get(request_id):
+            self._queue.enqueue(sequence, front=True)
+        if sequence := sequence or self._queue.running.get(request_id):
             sequence.paused = False
 
     def finish_transfer(self, transfer: PendingTransfer, result: TransferResult | None) -> None:
         """Ends a KV transfer. Without a `result` it failed, and nothing that it wrote is used."""
         if not transfer.closed:
-            self._turns.running[transfer.request_id].finish_transfer(result, self.blocks)
+            self._queue.running[transfer.request_id].finish_transfer(result, self.blocks)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a new request."""
-        in_flight, running = self._in_flight, self._turns.running.values()
+        in_flight, running = self._in_flight, self._queue.running.values()
         if in_flight and self.strategy.needs_commit(in_flight[-1], running):
             return None
         plan = StepPlan(self._steps, [], [], [], "greedy")
@@ -164,6 +164,11 @@ class Scheduler:
         self.strategy.launched(step)
         return pending
 
+    def plan_sampler(self) -> SamplerPlan:
+        """Completes a deferred step, once it is the only one in flight."""
+        (step,) = self._in_flight
+        return step.plan_sampler()
+
     def commit(self, result: StepResult) -> list[Output | Failure]:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
@@ -171,19 +176,18 @@ class Scheduler:
             raise RuntimeError(f"expected the result of step {number}, not {result.number}")
         self.strategy.learn(step, result, self.stats.step(step, result, self.waiting))
         samples, scores = iter(result.tokens), iter(result.scores)
-        counts = result.accepted or itertools.repeat(0)
-        outputs = []
+        counts, size = result.accepted or itertools.repeat(0), self.blocks.block_size
+        outputs: list[Output | Failure] = []
         for entry, sequence, length, accepted in zip(
             step.plan.entries, step.sequences, step.lengths, counts, strict=False
         ):
-            outputs += (own := sequence.take(entry, accepted, samples, scores))
-            if not sequence.ended:  # Rejected drafts' KV lies beyond `verified`.
-                verified = min(length + accepted, len(sequence.tokens))
-                sends = sequence.request.lease is not None
-                self.blocks.advance(sequence.table, sequence.keys, verified, sends)
-            if own and own[-1].last:
+            outputs += sequence.take(entry, accepted, samples, scores)
+            # A single decode token matters to the pool only if it ends a block or begins one.
+            if (entry.tokens or accepted or length % size < 2) and not sequence.ended:
+                self._cache(sequence, length + accepted)
+            if sequence.complete and not sequence.ended:
                 self._finish(sequence)
-            else:
+            elif sequence.ended or sequence.paused:
                 self._release_row_if_due(sequence)
         self.stats.tokens["generated"] += len(outputs)
         return outputs
@@ -208,10 +212,10 @@ class Scheduler:
         return failures
 
     def _allot_decodes(self, step: Step) -> None:
-        decodes, step.prompts = self._turns.ready(step.budget)
-        for sequence in decodes:
-            if self._make_room(step, sequence, 1):
-                step.allot_decode(sequence)
+        decodes, step.prompts = self._queue.ready(step.budget)
+        step.allot_decodes(decodes)
+        for sequence in [s for s in decodes if s.planned >= s.room and not s.held]:
+            self._make_room(step, sequence, 1)
 
     def _allot_prompt(self, step: Step, sequence: Sequence, reserve: int = 0) -> None:
         """Gives a prompt as much of the budget as it can use, apart from `reserve` tokens."""
@@ -228,7 +232,7 @@ class Scheduler:
         """Preempts until the sequence has blocks for more tokens. False if it had to go itself."""
         while sequence.row and not self.blocks.grow(sequence.table, sequence.planned + tokens):
             step.had_room = False
-            self._preempt(step, self._turns.victim())
+            self._preempt(step, self._queue.victim())
         return bool(sequence.row)
 
     def _allot_prompts(self, step: Step) -> None:
@@ -243,7 +247,7 @@ class Scheduler:
     def _overtake(self, step: Step, ahead: SequenceGroup) -> None:
         """Serves smaller requests before one that would take the rest of the step."""
         reserve = math.ceil(step.budget * _OVERTAKEN_SHARE)
-        for group in self._turns.overtakers(ahead, step.prompts):
+        for group in self._queue.overtakers(ahead, step.prompts):
             while step.budget > reserve and (sequence := self._next_prompt(step, group)):
                 self._allot_prompt(step, sequence, reserve)
             if step.budget <= reserve or not (group.running or step.had_room):
@@ -256,7 +260,7 @@ class Scheduler:
         in the prefix cache, where it may find the part that they share.
         """
         while not (sequence := next((s for s in step.prompts if only in (None, s.group)), None)):
-            waiting = self._turns.next_waiting(len(self._free_rows), only)
+            waiting = self._queue.next_waiting(len(self._free_rows), only)
             if not (waiting and self._admit(step, waiting)):
                 return None  # Admit no later request, or a long prompt could starve.
         return sequence
@@ -266,19 +270,19 @@ class Scheduler:
 
         A prompt that could only start from a checkpoint also waits while a shared part is computed.
         """
-        size, running = self.blocks.block_size, self._turns.running.values()
+        size, running = self.blocks.block_size, self._queue.running.values()
         may_share = self.blocks.prefix_cache and self.blocks.has_checkpoints
         if may_share and any(other.is_about_to_cache(sequence, size) for other in running):
             return False
         transfers = bool(sequence.request.lease or sequence.request.source)
         asked = sequence.keys, sequence.reusable, self._longest_chunk, transfers
         while not (self._free_rows and (table := self.blocks.open(*asked))):
-            if not (victim := self._turns.surplus_for(sequence.group)):
+            if not (victim := self._queue.surplus_for(sequence.group)):
                 step.had_room = False
                 return False
             self._preempt(step, victim)
-            self._turns.put_first(sequence.group)  # So that no other request takes the freed room.
-        self._turns.start(sequence)
+            self._queue.put_first(sequence.group)  # So that no other request takes the freed room.
+        self._queue.start(sequence)
         self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
         sequence.assign_row(self._free_rows.pop(), table, self.blocks)
         if not sequence.transfer:
@@ -289,12 +293,17 @@ class Scheduler:
         if self._in_flight:  # A commit may free room, and a victim's tokens must be on the host.
             raise _CommitFirstError
         step.drop(victim)
-        self._turns.stop(victim)
+        self._queue.stop(victim)
         self._release_row(victim)
-        self._turns.enqueue(victim, front=True)
+        self._queue.enqueue(victim, front=True)
         self.preemptions += 1
         victim.request.timeline.preemptions += 1
         victim.request.timeline.enter("preempted")
+
+    def _cache(self, sequence: Sequence, computed: int) -> None:
+        verified = min(computed, len(sequence.tokens))  # Rejected drafts' KV lies beyond it.
+        sends = sequence.request.lease is not None
+        self.blocks.advance(sequence.table, sequence.keys, verified, sends)
 
     def _finish(self, sequence: Sequence) -> None:
         if lease := sequence.request.lease:
@@ -304,7 +313,7 @@ class Scheduler:
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        self._turns.stop(sequence)
+        self._queue.stop(sequence)
         self.strategy.ended(sequence)
         self._release_row_if_due(sequence)
 
@@ -313,7 +322,7 @@ class Scheduler:
         if (sequence.ended or sequence.paused) and not sequence.steps_in_flight:
             self._release_row(sequence)
             if not sequence.ended:
-                self._turns.stop(sequence)
+                self._queue.stop(sequence)
                 self._move_to_paused(sequence)
 
     def _move_to_paused(self, sequence: Sequence) -> None:

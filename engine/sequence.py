@@ -5,12 +5,16 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from tailrace.engine.kv.blocks import BlockPool, BlockTable
 from tailrace.engine.kv.transfers import PendingTransfer, TransferResult
 from tailrace.engine.plan import Admission, Entry, Grant, Grid, Mask, Save, Score, Targets
 from tailrace.engine.request import Failure, Output, PromptImage, Request
+
+# Builds an `Output` from all its fields, in two fifths of the constructor's time.
+_output = partial(tuple.__new__, Output)
 
 
 class Run(NamedTuple):
@@ -75,6 +79,7 @@ class Sequence:
     group: SequenceGroup = field(default_factory=SequenceGroup)
     prompt_scores: list[Score] = field(default_factory=list)
     paused: bool = False
+    complete: bool = False  # It has given its last output.
     ended: bool = False
     admitted_before: bool = False
     likely_cached: int = 0  # While it waits, the tokens that were last seen in the prefix cache.
@@ -82,6 +87,8 @@ class Sequence:
     # What the prefix cache knows its tokens by. An image's placeholders are known by its digest,
     # and the first token by the request's adapter and salt too. It may be `tokens` itself.
     keys: list[int] = field(init=False)
+    longest: int = field(init=False)  # The most tokens to compute. The last sample never is.
+    masked: bool = field(init=False)  # It has a grammar or `min_tokens`.
     # The remaining fields are valid only while the sequence has a row.
     row: int = 0
     table: BlockTable = field(default_factory=BlockTable)
@@ -89,11 +96,16 @@ class Sequence:
     planned: int = 0  # Tokens that are in the cache, or in a step in flight.
     # For each table, the blocks that the device has been sent. Empty before the first step.
     granted: list[int] = field(default_factory=list)
+    room: int = 0  # The tokens that those blocks hold.
+    held: bool = False  # Its last token is computed, and the sample after it waits for a mask.
     shares_until: int = 0  # Its other choices wait until this many of its blocks are cached.
     steps_in_flight: int = 0
     transfer: PendingTransfer | None = None  # While another worker computes its tokens.
 
     def __post_init__(self) -> None:
+        request = self.request
+        self.longest = len(request.prompt) + request.max_tokens - 1
+        self.masked = bool(request.grammar or request.min_tokens)
         self.set_keys(self.tokens)
 
     def set_keys(self, keys: list[int]) -> None:
@@ -144,17 +156,24 @@ class Sequence:
 
     @property
     def ready(self) -> bool:
-        """Whether it has a token to compute. A grammar must see one sample before the next."""
-        request = self.request
-        if self.ended or self.paused or self.transfer or not self.row:
+        """Whether a running sequence can join the next step."""
+        if self.paused or self.transfer:
             return False
-        if request.grammar and self.planned >= len(self.tokens):
-            return False
-        return not self._awaits_mask and self.planned < len(request.prompt) + request.max_tokens - 1
+        if not self.request.grammar:
+            return self.planned < self.longest
+        if self.held or self.planned < len(self.tokens):
+            return not self.awaits_mask
+        # Its last token is in flight. The forward pass can use that before the grammar sees it.
+        return self.planned == len(self.tokens) and self.planned < self.longest
+
+    @property
+    def defers(self) -> bool:
+        """Whether the entry just planned gets its mask only after the forward pass is launched."""
+        return self.held or (self.request.grammar is not None and self.planned > len(self.tokens))
 
     @property
     def admissible(self) -> bool:
-        if self._awaits_mask or (self.request.source and self.request.source.busy):
+        if self.awaits_mask or (self.request.source and self.request.source.busy):
             return False
         first = self.group.computing.get(id(self.request.prompt))
         return not (
@@ -169,7 +188,7 @@ class Sequence:
         return self.keys[end - 1] == other.keys[end - 1] and self.keys[:end] == other.keys[:end]
 
     @property
-    def _awaits_mask(self) -> bool:
+    def awaits_mask(self) -> bool:
         return self.request.grammar is not None and not self.request.grammar.ready
 
     @property
@@ -182,7 +201,8 @@ class Sequence:
         If more than a block of its tokens is uncached, it asks any `source` for a remote prefill.
         """
         self.row, self.table, self.prefill = row, table, len(self.tokens)
-        self.planned, self.granted = table.known * pool.block_size, []
+        self.planned, self.held = table.known * pool.block_size, False
+        self.granted, self.room = [], 0
         request, timeline = self.request, self.request.timeline
         shared = (len(request.prompt) - 1) // pool.block_size
         if pool.prefix_cache and self.group.waiting and table.known < shared:
@@ -230,14 +250,13 @@ class Sequence:
         reply = tuple(self.tokens[len(prompt) :]) if sampling.penalized else ()
         return Admission(self.row, self.planned, sampling, prompt, reply, snapshot, request.adapter)
 
-    def grants(self) -> list[Grant]:
+    def grants(self, block_size: int) -> list[Grant]:
         """Returns the blocks that the sequence has gained since the last call, if any."""
-        tables = self.table.tables
-        if self.granted and self.granted[-1] == len(tables[-1]):  # The last table grows last.
-            return []
-        # A table's blocks up to its last 0 lie behind its window.
-        behind = (len(t) - t[::-1].index(0) if 0 in t else 0 for t in tables)
-        before, self.granted = self.granted or [*behind], [*map(len, tables)]
+        tables, before = self.table.tables, self.granted
+        if not before:  # A table's blocks up to its last 0 lie behind its window.
+            before = [len(t) - t[::-1].index(0) if 0 in t else 0 for t in tables]
+        self.granted = [*map(len, tables)]
+        self.room = min(self.granted) * block_size
         return [
             Grant(self.row, first, blocks[first:], table)
             for table, (first, blocks) in enumerate(zip(before, tables, strict=True))
@@ -250,11 +269,19 @@ class Sequence:
         return Save(self.row, tuple(blocks)) if blocks else None
 
     def next_entry(self, budget: int) -> Entry:
-        request, start = self.request, self.planned
-        tokens = self.tokens[start : start + budget] if start < self.prefill else None
-        self.planned += len(tokens) if tokens else 1
         self.steps_in_flight += 1
-        entry = Entry(self.row, tokens, self.planned >= self.prefill, position=start)
+        if (start := self.planned) < self.prefill:
+            return self._next_chunk(budget)
+        if self.held:
+            return Entry(0, None, True, start - 1, self.request.logprobs)
+        self.planned = start + 1
+        return Entry(self.row, None, True, start, self.request.logprobs)
+
+    def _next_chunk(self, budget: int) -> Entry:
+        request, start = self.request, self.planned
+        tokens = self.tokens[start : start + budget]
+        self.planned += len(tokens)
+        entry = Entry(self.row, tokens, self.planned >= self.prefill, start)
         if entry.samples:
             entry.top = request.logprobs
         if request.prompt_logprobs is not None and self._scoring:
@@ -266,7 +293,7 @@ class Sequence:
     def mask(self) -> Mask | None:
         """The mask for the entry just planned. A `min_tokens` mask is sent once and expires."""
         request = self.request
-        if self.planned < self.prefill or not (request.grammar or request.min_tokens):
+        if self.planned < self.prefill:
             return None
         banned = self._banned(0)
         if request.grammar:
@@ -299,6 +326,14 @@ class Sequence:
     ) -> list[Output | Failure]:
         """Consumes the entry's samples and scores from a step's result, and returns its outputs."""
         self.steps_in_flight -= 1
+        if entry.tokens or entry.drafts:
+            return self._take_several(entry, accepted, samples, scores)
+        token, score = next(samples), None if entry.top is None else next(scores)
+        return [] if self.ended or self.held else [self._append(token, score, False, 0)]
+
+    def _take_several(
+        self, entry: Entry, accepted: int, samples: Iterator[int], scores: Iterator[Score]
+    ) -> list[Output | Failure]:
         if entry.targets:
             self.prompt_scores += [next(scores) for _ in entry.targets.tokens]
         self.planned += accepted
@@ -306,28 +341,38 @@ class Sequence:
         for depth in range(entry.samples + accepted):
             token, score = next(samples), None if entry.top is None else next(scores)
             rejected = len(entry.drafts) - accepted if depth == accepted else 0
-            if not (self.ended or (outputs and isinstance(outputs[-1], Failure))):
+            if not (self.ended or self.complete):
                 outputs.append(self._append(token, score, depth < accepted, rejected))
         return outputs
 
     def _append(
         self, token: int, score: Score | None, drafted: bool, rejected: int
     ) -> Output | Failure:
-        request, prompt_scores = self.request, self.prompt_scores if self._scoring else None
-        broken = [i for i, s in enumerate(prompt_scores or (), 1) if not math.isfinite(s.logprob)]
-        if request.grammar and request.grammar.error:
-            return Failure(request.id, request.grammar.error, by_grammar=True)
-        if broken or token < 0:
-            position = broken[0] if broken else len(self.tokens)
-            return Failure(request.id, f"the model's logits at position {position} are not finite")
-        request.timeline.enter("decode")
-        if not self.generated:
-            self.prompt_scores = []
-        self.tokens.append(token)
-        if self.keys is not self.tokens:
+        request, tokens, prompt_scores = self.request, self.tokens, None
+        if token < 0 or request.grammar or len(tokens) == self.prefill:
+            if failure := self._failure(token):
+                self.complete = True
+                return failure
+            request.timeline.enter("decode")
+            if self._scoring:
+                prompt_scores, self.prompt_scores = self.prompt_scores, []
+        tokens.append(token)
+        if self.keys is not tokens:
             self.keys.append(token)
-        if reason := request.finish_reason(token, self.generated):
+        reason = None
+        if token in request.end_tokens or len(tokens) > self.longest:
+            reason, self.complete = request.finish_reason(token, self.generated), True
             request.timeline.enter("send")
         elif request.grammar:
             request.grammar.advance(token)
-        return Output(request.id, token, reason, score, prompt_scores, drafted, rejected)
+        return _output((request.id, token, reason, score, prompt_scores, drafted, rejected))
+
+    def _failure(self, token: int) -> Failure | None:
+        request, scores = self.request, self.prompt_scores if self._scoring else ()
+        if request.grammar and request.grammar.error:
+            return Failure(request.id, request.grammar.error, by_grammar=True)
+        broken = [at for at, score in enumerate(scores, 1) if not math.isfinite(score.logprob)]
+        if broken or token < 0:
+            position = broken[0] if broken else len(self.tokens)
+            return Failure(request.id, f"the model's logits at position {position} are not finite")
+        return None

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tailrace.engine.kv.blocks import BlockPool
-from tailrace.engine.plan import StepPlan
-from tailrace.engine.sampling.params import variant_of
+from tailrace.engine.plan import Pick, SamplerPlan, StepPlan
 from tailrace.engine.sequence import Sequence
 from tailrace.telemetry.records import Phase
 
@@ -43,6 +42,7 @@ class Step:
     sequences: list[Sequence] = field(default_factory=list)  # One for each entry.
     # Each sequence's cached length after the step, not counting drafts.
     lengths: list[int] = field(default_factory=list)
+    deferred: list[int] = field(default_factory=list)  # The entries whose masks come late.
     planned_at: int = field(default_factory=lambda: time.time_ns())
     overlapped: bool = False  # The step before it was still in flight when it was planned.
     # Rows and blocks were free, so only the token budget could keep a request waiting.
@@ -53,9 +53,10 @@ class Step:
     overhang: int = 0  # Tokens beyond its budget, which keep an image's tokens together.
     held_back: bool = False  # A prompt stopped short of an image, for lack of room.
 
-    def allot_decode(self, sequence: Sequence) -> None:
-        self.shares[sequence] = 1
-        self.budget -= 1
+    def allot_decodes(self, sequences: list[Sequence]) -> None:
+        """Comes first, so that the index of a decode's entry is also that of its token."""
+        self.shares = dict.fromkeys(sequences, 1)
+        self.budget -= len(sequences)
 
     def allot_prompt(self, sequence: Sequence, share: int, sated: bool) -> None:
         """Raises the share of one of `prompts`. If `sated`, it can take no more in this step."""
@@ -71,16 +72,34 @@ class Step:
             self.prompts.remove(sequence)
 
     def write_plan(self, pool: BlockPool) -> None:
-        plan = self.plan
-        for sequence, share in self.shares.items():
-            if not sequence.granted:
-                plan.admissions.append(sequence.admission())
-            plan.grants += sequence.grants()
-            plan.entries.append(sequence.next_entry(share))
-            if mask := sequence.mask():
-                plan.masks.append(mask)
-            if pool.paging.snapshot and (save := sequence.save(pool)):
-                plan.saves.append(save)
-            self.sequences.append(sequence)
-            self.lengths.append(sequence.planned)
-        plan.variant = variant_of(sequence.request.sampling for sequence in self.sequences)
+        """Most sequences need only an entry, so the rest is written only where a field asks."""
+        plan, batch, size = self.plan, list(self.shares), pool.block_size
+        plan.admissions = [s.admission() for s in batch if not s.granted]
+        plan.entries = [s.next_entry(share) for s, share in self.shares.items()]
+        plan.grants = [grant for s in batch if s.planned > s.room for grant in s.grants(size)]
+        if pool.paging.snapshot:
+            ends = (s for s in batch if not (s.planned % size or s.held))
+            plan.saves = [save for s in ends if (save := s.save(pool))]
+        if masked := [s for s in batch if s.masked]:
+            plan.masks = [mask for s in masked if not s.defers and (mask := s.mask())]
+            self.deferred = [index for index, s in enumerate(batch) if s.masked and s.defers]
+            plan.deferred = bool(self.deferred)
+        if any(True for s in batch if s.request.sampling.temperature):
+            plan.variant = "general"
+        self.sequences, self.lengths = batch, [s.planned for s in batch]
+
+    def plan_sampler(self) -> SamplerPlan:
+        """Collects the late masks. The step before this one must have been committed."""
+        sampler = SamplerPlan()
+        for index in self.deferred:
+            if (sequence := self.sequences[index]).ended:
+                continue
+            pick = Pick(index, sequence.row, sequence.planned - 1)
+            if sequence.held:
+                sampler.resumed.append(pick)
+            sequence.held = sequence.awaits_mask
+            if sequence.held:
+                sampler.held.append(pick)
+            elif mask := sequence.mask():
+                sampler.masks.append(mask)
+        return sampler

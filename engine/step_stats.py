@@ -1,5 +1,6 @@
 """Measures committed steps: token counts, the prompt clock, and records for step spans."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -51,7 +52,8 @@ class StepStats:
             self.tokens["accepted"] += (accepted := sum(result.accepted))
             self.tokens["rejected"] += plan.tokens - len(sequences) - accepted
 
-        if self._record and any(s.request.timeline.trace for s in (*sequences, *step.encoders)):
+        everyone = itertools.chain(sequences, step.encoders)
+        if self._record and any(True for s in everyone if s.request.timeline.trace):
             first = any(entry.samples for entry, _ in chunks)
             kept = self._sample.reason(start, end, len(sequences), first) if self._sample else "all"
             if kept:

@@ -132,9 +132,10 @@ class BlockPool:
         count = -(-length // self.block_size)
         if count <= len(table.tables[-1]):  # No table is shorter than the last.
             return True
-        if sum(max(0, count - len(blocks)) for blocks in table.tables) > self._available():
+        short = [blocks for blocks in table.tables if len(blocks) < count]
+        if count * len(short) - sum(map(len, short)) > self._available():
             return False
-        for blocks in table.tables:
+        for blocks in short:
             blocks += self._take(count - len(blocks))
         return True
 

@@ -128,6 +128,7 @@ class Buckets:
     """The step sizes that have a graph. A step is padded up to the next such size.
 
     Decode steps go up to `rows`, those with drafts up to `picks`, and others up to `mixed_tokens`.
+    Only a device that overlaps its steps has graphs for mixed steps, and for deferred ones.
     """
 
     def __init__(
@@ -136,6 +137,7 @@ class Buckets:
         """With `split`, prompts take their own activation path, so no decode step holds one."""
         self._decoded_prompt = 0 if split else 1  # The longest chunk in a decode step.
         self.sizes = _bucket_sizes(1, rows)
+        self.deferred_sizes = self.sizes if mixed_tokens else []
         self.draft_sizes = _bucket_sizes(1, picks)
         self.mixed_sizes = _bucket_sizes(_MIXED_UNIT, min(mixed_tokens, _LARGEST_MIXED))
 
@@ -144,20 +146,23 @@ class Buckets:
         if plan.verifies:
             return "verify"
         decodes = all(
-            entry.samples and len(entry.tokens or ()) <= self._decoded_prompt
+            entry.samples and len(entry.tokens) <= self._decoded_prompt
             for entry in plan.entries
+            if entry.tokens
         )
         return "decode" if decodes else "mixed"
 
-    def key(self, plan: StepPlan) -> GraphKey | None:
-        tokens, phase = plan.tokens, self.phase(plan)
-        if phase != "mixed":
-            sizes = self.sizes if phase == "decode" else self.draft_sizes
-            return GraphKey(phase, _fit(sizes, tokens), plan.variant)
-        index = bisect.bisect_left(self.mixed_sizes, tokens)
-        if index == len(self.mixed_sizes):
-            return None
-        return GraphKey("mixed", self.mixed_sizes[index], None)
+    def key(self, plan: StepPlan, phase: Phase) -> GraphKey | None:
+        tokens = plan.tokens
+        if phase == "mixed":
+            sizes, variant = self.mixed_sizes, None
+        elif plan.deferred:
+            sizes, variant = self.deferred_sizes, None
+        else:
+            sizes, variant = self.sizes if phase == "decode" else self.draft_sizes, plan.variant
+        return (
+            GraphKey(phase, _fit(sizes, tokens), variant) if sizes and tokens <= sizes[-1] else None
+        )
 
     def draft_key(self, phase: Phase, tokens: int, variant: Variant) -> GraphKey:
         """Chooses the graph for a draft pass.
@@ -187,3 +192,8 @@ class Buckets:
         for size in reversed(self.sizes):
             for plan in dummy_plans(size):
                 yield GraphKey("decode", size, plan.variant), plan
+
+    def dummy_deferred_steps(self) -> Iterator[tuple[GraphKey, StepPlan]]:
+        """As `dummy_steps`, for the graphs that stop before the head. They have no new kernels."""
+        for size in reversed(self.deferred_sizes):
+            yield GraphKey("decode", size, None), next(dummy_plans(size))

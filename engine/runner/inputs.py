@@ -1,14 +1,16 @@
 """The static buffers through which a step plan reaches the device."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.engine.plan import Admission, Feed, Mask, StepPlan
+from tailrace.engine.runner.block_tables import BlockTables
 from tailrace.kernels.interface import (
     BIASED,
     LAST_TOKEN,
@@ -32,6 +34,13 @@ class Shape:
     prompts_marked: bool = False  # The step's prompt tokens are flagged in `Batch.in_prompt`.
 
 
+@cache
+def _decode_fields(size: int) -> NDArray[numpy.int32]:
+    """The tokens, rows, starts and picks of a decode step in which every entry is padding."""
+    fields = [LAST_TOKEN] * size + [PADDING_ROW] * size + [*range(size + 1), *range(size)]
+    return numpy.array(fields, numpy.int32)
+
+
 class Inputs:
     """Holds the rows' state on the device, and stages each step into fixed buffers."""
 
@@ -51,11 +60,11 @@ class Inputs:
             return torch.zeros(shape, dtype=dtype, device=kernels.device)
 
         count = rows + 1  # With the padding row.
-        self._block_tables = zeros(tables, count, blocks)
+        self._block_tables = BlockTables(kernels, tables, count, blocks)
         self.state = Rows(
             lengths=zeros(count),
             last_tokens=zeros(count),
-            block_table=self._block_tables[0],
+            block_table=self._block_tables.tables[0],
             temperatures=zeros(count, dtype=torch.float32),
             top_ks=zeros(count),
             top_ps=zeros(count, dtype=torch.float32),
@@ -83,7 +92,7 @@ class Inputs:
     def clear(self) -> None:
         for name in Rows.__slots__:
             getattr(self.state, name).zero_()
-        self._block_tables.zero_()
+        self._block_tables.clear()
         self._staged.zero_()
         self._derived.zero_()
 
@@ -98,6 +107,8 @@ class Inputs:
                 Feed(e.row, 0, [*(e.tokens or (LAST_TOKEN,)), *e.drafts]) for e in plan.entries
             ]
             return self.stage_feeds(feeds, plan.tokens + padding, verify=True)
+        if sampled and not any(True for entry in plan.entries if entry.tokens):
+            return self._stage_decodes([entry.row for entry in plan.entries], padding)
         rows, starts, picks = [], [0], []
         tokens: list[int] = []
         for entry in plan.entries:
@@ -117,6 +128,13 @@ class Inputs:
             starts.append(len(tokens))
         self._kernels.upload(self._staged, 0, tokens + rows + starts + picks)
         return Shape(len(rows), len(tokens), len(picks))
+
+    def _stage_decodes(self, rows: list[int], padding: int) -> Shape:
+        size = len(rows) + padding
+        fields = _decode_fields(size).copy()
+        fields[size : size + len(rows)] = rows
+        self._kernels.upload(self._staged, 0, fields)
+        return Shape(size, size, size)
 
     def mark_prompts(self, plan: StepPlan, shape: Shape) -> Shape:
         marks = [int(bool(entry.tokens)) for entry in plan.entries for _ in range(entry.length)]
@@ -161,7 +179,7 @@ class Inputs:
             self.tables,
             depths if shape.tentative else None,
             in_prompt=self._in_prompt[: shape.tokens] if shape.prompts_marked else None,
-            block_tables=self._block_tables,
+            block_tables=self._block_tables.tables,
         )
 
     def entry_per_token(self, batch: Batch) -> Batch:
@@ -181,10 +199,13 @@ class Inputs:
             upload(state.streams, row, [sampling.stream])
             upload(state.masked_until, row, [0])
             self._upload_adjustments(admission)
-        for mask in plan.masks:
+        self.upload_masks(plan.masks)
+        if plan.grants:
+            self._block_tables.update(plan.grants)
+
+    def upload_masks(self, masks: list[Mask]) -> None:
+        for mask in masks:
             self._upload_mask(mask)
-        for grant in plan.grants:
-            upload(self._block_tables[grant.table, grant.row], grant.first, grant.blocks)
 
     def _upload_adjustments(self, admission: Admission) -> None:
         row, sampling, upload = admission.row, admission.sampling, self._kernels.upload

@@ -1,7 +1,9 @@
 """Runs step plans, by replaying a graph where there is one and eagerly otherwise."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,16 +14,31 @@ from tailrace.engine.models.caches import Caches, StateLayout
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.sublayer import Collective
 from tailrace.engine.models.vision.tower import Tower
-from tailrace.engine.plan import Cost, Entry, Score, Splice, StepPlan, StepResult
+from tailrace.engine.plan import Cost, Entry, SamplerPlan, Score, Splice, StepPlan, StepResult
 from tailrace.engine.runner.drafts import DraftRunner
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, launch_attentions, run
+from tailrace.engine.runner.held import HeldStates
 from tailrace.engine.runner.images import ImageRunner
 from tailrace.engine.runner.inputs import Inputs, Shape
 from tailrace.engine.runner.pages import Pages
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
+from tailrace.engine.scheduler import Pending
 from tailrace.kernels.interface import BLOCK_SIZE, PADDING_ROW, Batch
 from tailrace.telemetry.records import Phases
+
+
+@dataclass(slots=True)
+class _Step:
+    """A plan, how it runs, and the callables that wait for what has been launched of it."""
+
+    plan: StepPlan
+    key: GraphKey | None  # None if it runs eagerly.
+    phase: Phase
+    padding: int
+    shape: Shape
+    scores: Callable[[], list[Score]] = list
+    forward_seconds: Callable[[], float] = float  # If the forward pass was launched on its own.
 
 
 class Runner:
@@ -60,6 +77,7 @@ class Runner:
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
         self._activations = model.allocate_buffers(limits.most_tokens)
         self._scorer = Scorer(limits, vocab, self.logits, self._samples, self._activations)
+        self._held = HeldStates(kernels, self._activations.normed, limits.rows)
         # Synchronous kernels leave nothing to overlap. Their mixed steps run eagerly, because
         # padding would cost more than a graph saves.
         self.steps_in_flight = 2 if kernels.asynchronous else 1
@@ -112,15 +130,14 @@ class Runner:
     def warm_up(self) -> None:
         """Runs every size of step to compile its kernels. This leaves dummy keys in the cache."""
         for key, plan in self._buckets.dummy_steps():
-            run(self._compute(self._model, shape := self._stage(plan, key), plan.variant))
-            self._score(plan, shape, self._model)()
+            self._run_eagerly(self._stage(plan, key, key.phase), self._model)
+        self._held.warm_up()
         for _, region in self.drafts.dummy_passes() if self.drafts else ():
             run(region)
         if self.images:
             self.images.warm_up()
             entry = Entry(PADDING_ROW, [0], samples=False, splices=[Splice(0, 1, 0)])
-            shape = self._stage(StepPlan(-1, [], [], [entry], "greedy"), None)
-            run(self._compute(self._model, shape, "greedy"))
+            self.run_eagerly(StepPlan(-1, [], [], [entry], "greedy"), self._model)
         if self._model.parallel:
             self._model.parallel.warm_up(self._kernels, self._activations, self.paths.split)
 
@@ -137,15 +154,16 @@ class Runner:
         self.reset()
 
     def _dummies(self) -> Iterator[tuple[GraphKey, Callable[[], Captured]]]:
-        for key, plan in self._buckets.dummy_steps():
+        buckets = self._buckets
+        for key, plan in itertools.chain(buckets.dummy_steps(), buckets.dummy_deferred_steps()):
             yield key, partial(self._capture, key, plan)
         for key, region in self.drafts.dummy_passes() if self.drafts else ():
             yield key, partial(Captured.of, self._kernels, region)
 
     def _capture(self, key: GraphKey, plan: StepPlan) -> Captured:
-        shape = self._stage(plan, key)
+        shape = self._stage(plan, key, key.phase).shape
         if key.phase != "mixed":
-            return Captured.of(self._kernels, self._compute(self._model, shape, plan.variant))
+            return Captured.of(self._kernels, self._compute(self._model, shape, key.sampling))
         trunk = self._model.trunk(self._batch(shape), self.caches, self._activations)
         return Captured.of(self._kernels, trunk)
 
@@ -159,46 +177,113 @@ class Runner:
             captured.replays = 0
 
     def key(self, plan: StepPlan) -> GraphKey | None:
-        """None for an eager step. A graph can't hold the copies of images' tokens."""
-        if self.images and (not plan.entries or any(entry.splices for entry in plan.entries)):
-            return None
-        return self._buckets.key(plan) if self.graphs else None
+        """The graph that runs a plan, or None for an eager step."""
+        return self._key(plan, self._buckets.phase(plan))
 
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def launch(self, plan: StepPlan) -> Pending:
         """Launches a step without waiting. The returned callable waits for its result."""
         if not plan.entries:
             return self._launch_encodings(plan)
-        key = self.key(plan)
-        phase, padding = self._fit(plan, key)
-        shape = self._stage(plan, key)
-        scores: Callable[[], list[Score]] = list
+        step = self._stage_live(plan)
+        return self._pending(step, self._kernels.timed(partial(self._run, step, plan.variant)))
 
-        def work() -> None:
-            nonlocal scores
-            self._encode(plan)
+    def launch_forward(self, plan: StepPlan) -> Callable[[SamplerPlan], Pending]:
+        """Launches a deferred step's forward pass. The returned callable launches the rest."""
+        step, timed = self._stage_live(plan), self._kernels.timed
+        step.forward_seconds = timed(partial(self._run, step, None))
+        return lambda sampler: self._pending(step, timed(partial(self._run_sampler, step, sampler)))
+
+    def run_eagerly(self, plan: StepPlan, model: Decoder) -> None:
+        """Runs a step as `launch` does, with the same padding, but eagerly on `model`'s kernels."""
+        self._run_eagerly(self._stage_live(plan), model)
+
+    def every_logit(self, plan: StepPlan, first: int) -> Iterator[Tensor]:
+        """Yields the last step's logits from token `first` on, in slices. Needs `keeps_states`."""
+        assert self.keeps_states
+        batch = self.inputs.batch(Shape(0, 0, 0))
+        return self._scorer.logits(range(first, plan.tokens), batch, self._model)
+
+    def _key(self, plan: StepPlan, phase: Phase) -> GraphKey | None:
+        """A graph can't hold the copies of images' tokens."""
+        if self.images and (not plan.entries or any(entry.splices for entry in plan.entries)):
+            return None
+        return self._buckets.key(plan, phase) if self.graphs else None
+
+    def _stage_live(self, plan: StepPlan) -> _Step:
+        phase = self._buckets.phase(plan)
+        return self._stage(plan, self._key(plan, phase), phase)
+
+    def _stage(self, plan: StepPlan, key: GraphKey | None, phase: Phase) -> _Step:
+        padding = key.size - plan.tokens if key else 0
+        shape = self.inputs.stage(plan, padding, phase == "decode")
+        if adapters := self._model.adapters:
             for admission in plan.admissions:
-                if admission.snapshot:
-                    self.caches.copy_state(admission.row, admission.snapshot, to_blocks=False)
-            self._run(key, shape, plan)
-            for save in plan.saves:
-                self.caches.copy_state(save.row, save.blocks, to_blocks=True)
-            self.paths.ran_eagerly(phase)
-            scores = self._score(plan, shape, self._model)
+                adapters.assign(admission.row, admission.adapter)
+        if self.images:
+            self.images.stage(plan, shape.tokens)
+        if phase == "mixed" and self.paths.split:
+            shape = self.inputs.mark_prompts(plan, shape)
+        return _Step(plan, key, phase, padding, shape)
 
-        seconds = self._kernels.timed(work)
+    def _run(self, step: _Step, variant: Variant | None) -> None:
+        """Launches a staged step. Without a sampling `variant`, it stops before the head."""
+        plan, key, shape = step.plan, step.key, step.shape
+        self._encode(plan)
+        for admission in plan.admissions:
+            if admission.snapshot:
+                self.caches.copy_state(admission.row, admission.snapshot, to_blocks=False)
+        if key is None:
+            states = bool(shape.picks or plan.scored or self.keeps_states)
+            run(self._compute(self._model, shape, variant, states))
+            self.eager_steps += 1
+        else:
+            self._replay(key, shape, variant)
+        for save in plan.saves:
+            self.caches.copy_state(save.row, save.blocks, to_blocks=True)
+        self.paths.ran_eagerly(step.phase)
+        if variant:
+            self._score(step, self._model)
+
+    def _replay(self, key: GraphKey, shape: Shape, variant: Variant | None) -> None:
+        captured = self.graphs[key]
+        if key.phase == "mixed":
+            self._kernels.prepare(batch := self.inputs.batch(shape))
+            captured.replay(batch)
+            run(self._after_trunk(self._model, batch, variant))
+        else:
+            captured.replay()
+        captured.replays += 1
+
+    def _run_sampler(self, step: _Step, sampler: SamplerPlan) -> None:
+        self.inputs.upload_masks(sampler.masks)
+        self._held.exchange(sampler, batch := self.inputs.batch(step.shape))
+        run(self._sample(self._model, batch, step.plan.variant))
+        self._score(step, self._model)
+
+    def _run_eagerly(self, step: _Step, model: Decoder) -> None:
+        run(self._compute(model, step.shape, step.plan.variant))
+        self._score(step, model)
+        step.scores()
+
+    def _score(self, step: _Step, model: Decoder) -> None:
+        if step.plan.scored:
+            step.scores = self._scorer.launch(step.plan, self.inputs.batch(step.shape), model)
+
+    def _pending(self, step: _Step, seconds: Callable[[], float]) -> Pending:
+        plan, key = step.plan, step.key
         samples, laps = self._kernels.download(self._samples), self._kernels.laps()
-        count = len(plan.entries) if phase == "decode" else shape.picks
+        count = len(plan.entries) if step.phase == "decode" else step.shape.picks
 
         def result() -> StepResult:
-            tokens = samples()[:count]
-            cost = Cost(seconds(), key.name if key else None, padding, laps())
-            self._busy_seconds += cost.seconds
-            sampled = StepResult(plan.number, tokens, scores(), cost)
-            return sampled.verified(plan) if shape.tentative else sampled
+            tokens, took = samples()[:count], step.forward_seconds() + seconds()
+            self._busy_seconds += took
+            cost = Cost(took, key.name if key else None, step.padding, laps())
+            sampled = StepResult(plan.number, tokens, step.scores(), cost)
+            return sampled.verified(plan) if step.shape.tentative else sampled
 
         return result
 
-    def _launch_encodings(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def _launch_encodings(self, plan: StepPlan) -> Pending:
         seconds, laps = self._kernels.timed(partial(self._encode, plan)), self._kernels.laps()
         self.eager_steps += 1
 
@@ -214,57 +299,12 @@ class Runner:
             assert self.images
             self.images.encode(encoding)
 
-    def run_eagerly(self, plan: StepPlan, model: Decoder) -> None:
-        """Runs a step as `launch` does, with the same padding, but eagerly on `model`'s kernels."""
-        run(self._compute(model, shape := self._stage(plan, self.key(plan)), plan.variant))
-        self._score(plan, shape, model)()
-
-    def every_logit(self, plan: StepPlan, first: int) -> Iterator[Tensor]:
-        """Yields the last step's logits from token `first` on, in slices. Needs `keeps_states`."""
-        assert self.keeps_states
-        batch = self.inputs.batch(Shape(0, 0, 0))
-        return self._scorer.logits(range(first, plan.tokens), batch, self._model)
-
-    def _score(self, plan: StepPlan, shape: Shape, model: Decoder) -> Callable[[], list[Score]]:
-        return self._scorer.launch(plan, self.inputs.batch(shape), model) if plan.scored else list
-
-    def _fit(self, plan: StepPlan, key: GraphKey | None) -> tuple[Phase, int]:
-        """Returns the step's phase, and the tokens of padding that its graph needs."""
-        return (key.phase, key.size - plan.tokens) if key else (self._buckets.phase(plan), 0)
-
-    def _stage(self, plan: StepPlan, key: GraphKey | None) -> Shape:
-        phase, padding = self._fit(plan, key)
-        shape = self.inputs.stage(plan, padding, phase == "decode")
-        if adapters := self._model.adapters:
-            for admission in plan.admissions:
-                adapters.assign(admission.row, admission.adapter)
-        if self.images:
-            self.images.stage(plan, shape.tokens)
-        if self.paths.split and phase == "mixed":
-            return self.inputs.mark_prompts(plan, shape)
-        return shape
-
     def _batch(self, shape: Shape) -> Batch:
         batch = self.inputs.batch(shape)
         return self.images.batch(batch) if self.images else batch
 
-    def _run(self, key: GraphKey | None, shape: Shape, plan: StepPlan) -> None:
-        if key is None:
-            states = bool(shape.picks or plan.scored or self.keeps_states)
-            run(self._compute(self._model, shape, plan.variant, states))
-            self.eager_steps += 1
-            return
-        captured = self.graphs[key]
-        if key.phase != "mixed":
-            captured.replay()
-        else:
-            self._kernels.prepare(batch := self.inputs.batch(shape))
-            captured.replay(batch)
-            run(self._sample(self._model, batch, plan.variant))
-        captured.replays += 1
-
     def _compute(
-        self, model: Decoder, shape: Shape, variant: Variant, states: bool = True
+        self, model: Decoder, shape: Shape, variant: Variant | None, states: bool = True
     ) -> Iterator[Collective]:
         """Runs from staged inputs to samples. It uses only kernels and views, for capture."""
         model.kernels.prepare(batch := self._batch(shape))
@@ -272,13 +312,19 @@ class Runner:
         images = self.images.rows() if self.images else None
         trunk = model.trunk(batch, self.caches, self._activations, states, images)
         after_accept = yield from launch_attentions(trunk, queries)
-        yield from self._sample(model, batch, variant)
+        yield from self._after_trunk(model, batch, variant)
         for launch in after_accept:
             launch.run()
 
-    def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> Iterator[Collective]:
+    def _after_trunk(
+        self, model: Decoder, batch: Batch, variant: Variant | None
+    ) -> Iterator[Collective]:
         if self.drafts and (handover := self.drafts.handover):
             handover.keep(model.kernels, self._activations.first(len(batch.tokens)), batch)
+        if variant:
+            yield from self._sample(model, batch, variant)
+
+    def _sample(self, model: Decoder, batch: Batch, variant: Variant) -> Iterator[Collective]:
         if picks := len(batch.picks):
             logits, samples = self.logits[:picks], self._samples[:picks]
             yield from model.score(logits, batch, self._activations)

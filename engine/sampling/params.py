@@ -1,7 +1,6 @@
 """How one request draws its tokens, and which graph variant a batch of requests needs."""
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,7 +31,3 @@ def noise_stream(seed: int, choice: int = 0) -> int:
     """A signed 64-bit key, so that nearby seeds and a request's choices get unrelated noise."""
     digest = hashlib.blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
-
-
-def variant_of(batch: Iterable[Sampling]) -> Variant:
-    return "general" if any(sampling.temperature for sampling in batch) else "greedy"

@@ -45,7 +45,7 @@ class Speculator(DraftStrategy):
     def _draft(self, plan: StepPlan, batch: list[Sequence], overlapped: bool) -> DraftRound:
         """An overlapped step gets no drafts, since its last tokens are still on the device."""
         offers = self._offers(batch)
-        if overlapped or not (depths := self._choose(offers, len(batch))):
+        if overlapped or plan.deferred or not (depths := self._choose(offers, len(batch))):
             return DraftRound(offers)
         start = time.time_ns()
         depths = {s: room for s, depth in depths.items() if (room := self._grant(plan, s, depth))}
@@ -121,5 +121,5 @@ class Speculator(DraftStrategy):
         """Allocates blocks for `depth` drafts without preempting. Returns how many drafts fit."""
         depth = self._blocks.drafts_before_snapshot(sequence.planned, depth)
         self._blocks.grow(sequence.table, sequence.planned + depth)
-        plan.grants.extend(sequence.grants())
-        return min(depth, min(sequence.granted) * self._blocks.block_size - sequence.planned)
+        plan.grants.extend(sequence.grants(self._blocks.block_size))
+        return min(depth, sequence.room - sequence.planned)

@@ -54,7 +54,7 @@ def start(folder):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        driver = start(save_tiny(Path(folder), "qwen3"))
+        driver = start(save_tiny(Path(folder), "llama"))
     gc.freeze()  # As the server does.
     for streams in STREAMS:
         ms = sorted(1e3 * seconds for seconds in step_seconds(driver, streams))

@@ -296,7 +296,7 @@ def play_at_random(rng):
                 scheduler.pause(name)
         while paused and rng.random() < 0.3:
             scheduler.resume(paused.pop())
-        running = list(scheduler._turns.running.values())
+        running = list(scheduler._queue.running.values())
         simulation.tick()
         if running and not (running[0].ended or running[0].paused):
             assert running[0].row, "the oldest was preempted"

@@ -23,6 +23,8 @@ from tests.support.checkpoints import save_tiny
 from tests.support.devices import GRAPH_BYTES, InterpretedDevice
 from tests.support.engines import (
     Driver,
+    SlowStaircase,
+    Staircase,
     crowd,
     featured,
     request,
@@ -40,6 +42,11 @@ if not ON_GPU:  # The interpreter is slow, so its steps are small.
 
 def start(folder, device=None, **settings):
     return Driver(folder, gpu=device or open_device(), **SIZES | settings)
+
+
+def reference(folder):
+    """The reference kernels, because a GPU host need not have the CPU extension."""
+    return Driver(folder, ReferenceKernels(), graphs="off")
 
 
 def shorten_the_self_check(monkeypatch):
@@ -92,9 +99,7 @@ def test_graphs_report_the_kernels_that_they_hold(engine):
 
 def test_replay_with_two_steps_in_flight_equals_the_reference_run_eagerly(engine, tiny):
     driver, _ = engine
-    # The reference kernels, because a GPU host need not have the CPU extension.
-    expected = Driver(tiny(), ReferenceKernels(), graphs="off")
-    ours, theirs = run_overlapped(driver, traffic()), tokens_of(expected.run(*traffic()))
+    ours, theirs = run_overlapped(driver, traffic()), tokens_of(reference(tiny()).run(*traffic()))
     # A real GPU sums in another order, so one near tie among a thousand draws may go the other way.
     assert sum(ours[name] != tokens for name, tokens in theirs.items()) <= (1 if ON_GPU else 0)
     replayed = {(k.phase, k.sampling) for k, c in driver.runner.graphs.items() if c.replays}
@@ -113,12 +118,31 @@ def test_penalties_masks_and_scores_equal_the_references(engine, tiny):
 
     driver, _ = engine
     ours = serve_overlapped(driver, requests())
-    theirs = Driver(tiny(), ReferenceKernels(), graphs="off").serve(*requests())
+    theirs = reference(tiny()).serve(*requests())
     for name, outputs in theirs.items():
         assert [o.token for o in ours[name]] == [o.token for o in outputs]
         assert scores(ours[name]) == pytest.approx(scores(outputs), abs=0.005)
     assert len(scores(ours["all"])) == 7 * 4 + 5 * 3
     assert driver.runner.eager_steps == 0
+
+
+def test_a_grammar_gets_every_step_and_its_masks_follow_the_forward_pass(engine, tiny):
+    (driver, device), queued = engine, []
+
+    class Watched(Staircase):
+        def advance(self, token):
+            queued.append(set() if ON_GPU else {name for name, _ in device.queue})
+            super().advance(token)
+
+    def requests(grammar):
+        return [replace(request(1, 3, 5, temperature=0.9), grammar=grammar), request(2, 2, 5)]
+
+    before = driver.runner.replayed_steps
+    ours = run_overlapped(driver, requests(Watched()))
+    assert driver.runner.replayed_steps - before == 5
+    assert ours == tokens_of(reference(tiny()).run(*requests(Staircase())))
+    assert ON_GPU or all("attend_kernel" in q and "choose_kernel" not in q for q in queued)
+    assert run_overlapped(driver, requests(SlowStaircase(lambda n: n % 3))) == ours
 
 
 @contextlib.contextmanager
@@ -264,11 +288,11 @@ def test_the_cache_takes_what_weights_and_graphs_leave_of_the_allowed_share(
     start_small, monkeypatch
 ):
     monkeypatch.setattr("tailrace.engine.limits._HEADROOM", 0)
-    device = InterpretedDevice(memory=28 * GRAPH_BYTES)
+    device = InterpretedDevice(memory=32 * GRAPH_BYTES)
     driver = start_small(device, max_model_len=None, gpu_memory_utilization=0.5)
-    used = 28 * GRAPH_BYTES - device.free_memory()
-    assert len(device.graphs) == 2 * 2 + 3
-    assert used == pytest.approx(14 * GRAPH_BYTES, rel=0.01)
+    used = 32 * GRAPH_BYTES - device.free_memory()
+    assert len(device.graphs) == 2 * 3 + 3
+    assert used == pytest.approx(16 * GRAPH_BYTES, rel=0.01)
     assert driver.loaded.limits.blocks * driver.loaded.memory.block > 4 * GRAPH_BYTES
 
 

@@ -87,20 +87,30 @@ class LateRunner:
     steps_in_flight = 2
 
     def __init__(self, runner):
-        self._runner, self._queued, self.depths = runner, deque(), []
+        self._runner, self._queued, self.depths, self.samplers = runner, deque(), [], []
 
     def launch(self, plan):
         self._queued.append(plan)
         self.depths.append(len(self._queued))
         return lambda: self._runner.launch(self._queued.popleft())()
 
+    def launch_forward(self, plan):
+        def launch_sampler(sampler):
+            self.samplers.append(sampler)
+            return lambda: self._runner.launch_forward(self._queued.popleft())(sampler)()
+
+        self.launch(plan)
+        return launch_sampler
+
 
 class Staircase:
     """A grammar: modulo 7, each token is one or two above the last. It may end after `least`."""
 
+    ready = True
+
     def __init__(self, least=1000, fails_at=None):
         self.seen, self._least, self._fails_at = [], least, fails_at
-        self.ready, self.error = True, None
+        self.error = None
 
     @property
     def choices(self):
@@ -125,6 +135,30 @@ class Staircase:
                 break
             masks.append(ahead.allowed)
         return masks
+
+
+class SlowStaircase(Staircase):
+    """After its `n`th token, its mask is ready only when it has been asked for `delay(n)` times."""
+
+    def __init__(self, delay, **options):
+        super().__init__(**options)
+        self._delay, self._left, self.wake = delay, 0, lambda: None
+
+    @property
+    def ready(self):
+        if late := self._left:
+            self._left -= 1
+            self.wake()
+        return not late
+
+    @property
+    def allowed(self):
+        assert not self._left, "the engine waited for a slow mask"
+        return super().allowed
+
+    def advance(self, token):
+        super().advance(token)
+        self._left = self._delay(len(self.seen))
 
 
 def request(seed, prompt=20, max_tokens=20, **sampling):
@@ -215,6 +249,8 @@ def serve_overlapped(driver, requests, runner=None):
     core = EngineCore(driver.scheduler, runner or driver.runner, listener)
     for asked in requests:
         core.submit(asked)
+        if isinstance(asked.grammar, SlowStaircase):
+            asked.grammar.wake = core.wake
     core.start()
     served, left = defaultdict(list), len(requests)
     try:
