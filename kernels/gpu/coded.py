@@ -1,12 +1,15 @@
 """Trellis-coded experts as two grouped matmuls, which decode each block as they multiply by it.
 
-(Token, expert) pairs are grouped as in experts.py. A program of the first matmul computes one whole
-atom, so it can also activate, rotate and quantize the inputs of the second.
+(Token, expert) pairs are grouped as in experts.py. A program of the first matmul computes whole
+atoms, so it can also activate, rotate and quantize the inputs of the second.
+
+With `a8`, activations are rounded to int8 values but stay floats. Scaling the int8 tensor cores'
+sums for each group of 32 inputs would take more instructions than making floats of the levels.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Self, cast
 
 import torch
 import triton
@@ -14,6 +17,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels import trellis
+from tailrace.kernels.gpu import coded_layout
+from tailrace.kernels.gpu.coded_decoding import Codebook, input_order, multiply_steps
+from tailrace.kernels.gpu.coded_layout import DeviceCodes
 from tailrace.kernels.gpu.elementwise import activation
 from tailrace.kernels.gpu.experts import MANY_TOKENS, find_tile, group, most_tiles
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
@@ -21,8 +27,11 @@ from tailrace.kernels.gpu.linear import product
 from tailrace.kernels.interface import CodedCall, ExpertShape
 from tailrace.kernels.trellis import CodedWeights
 
-_ATOM, _STREAMS = tl.constexpr(trellis.ATOM), tl.constexpr(trellis.STREAMS)
+_ATOM, _OUTPUTS = tl.constexpr(trellis.ATOM), tl.constexpr(coded_layout.OUTPUTS)
+_RUNS = tl.constexpr(coded_layout.RUNS)
 _SHORT, _TALL = 16, 64
+_PROGRAMS = 256  # About two for each multiprocessor of a large GPU.
+_MOST_SPLITS, _FEWEST_STEPS = 8, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,27 +39,43 @@ class CodedExperts:
     """One layer's trellis-coded experts on the GPU."""
 
     shape: ExpertShape
-    weights: CodedWeights  # In the package's own layout.
-    tables: Tensor  # [2, 16] int8: coarse, then fine
+    weights: CodedWeights  # `codes` stands in for the package's, so the reference can read it.
+    codes: DeviceCodes
+    codebook: Codebook
 
     @classmethod
     def pack(cls, shape: ExpertShape, weights: CodedWeights, device: torch.device) -> Self:
         parts = {field.name: getattr(weights, field.name) for field in fields(weights)}
+        codes = DeviceCodes.pack(parts.pop("codes"), device)
         moved = {
             name: part.contiguous().to(device, copy=True)
             for name, part in parts.items()
             if isinstance(part, Tensor)
         }
-        tables = torch.tensor([weights.code.coarse, weights.code.fine], dtype=torch.int8)
-        return cls(shape, replace(weights, **moved), tables.to(device))  # type: ignore[arg-type]
+        own = replace(weights, codes=cast(Tensor, codes), **moved)  # type: ignore[arg-type]
+        return cls(shape, own, codes, Codebook.of(weights.code))
+
+
+def _most_short(shape: ExpertShape) -> int:
+    """The most tokens that take the short tile.
+
+    Warm-up doesn't run the largest steps, so the tile shape must stop changing well below them.
+    """
+    return min(MANY_TOKENS - 1, _SHORT * shape.count // shape.active)
+
+
+def _splits(shape: ExpertShape) -> int:
+    """The programs that share the inputs of a short tile of the down projection."""
+    programs = shape.active * tiles(shape.hidden, coded_layout.OUTPUTS)
+    steps = tiles(shape.intermediate, coded_layout.RUNS * trellis.ATOM)
+    return max(1, min(_MOST_SPLITS, _PROGRAMS // programs, steps // _FEWEST_STEPS))
 
 
 def _sizes(tokens: int, shape: ExpertShape) -> tuple[int, ...]:
     pairs, atom = tokens * shape.active, trellis.ATOM
-    blocks, atoms = tiles(shape.hidden, atom), tiles(shape.intermediate, atom)
-    inputs, activated = tokens * blocks, pairs * atoms
-    listed = shape.count + 1, pairs, pairs
-    return *listed, inputs * atom, activated * atom, inputs, activated, pairs * blocks * atom
+    hidden, intermediate = tiles(shape.hidden, atom) * atom, tiles(shape.intermediate, atom) * atom
+    sums = max(tokens, min(tokens, _most_short(shape)) * _splits(shape)) * shape.active
+    return shape.count + 1, pairs, pairs, tokens * hidden, pairs * intermediate, sums * hidden
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,17 +84,15 @@ class CodedScratch:
 
     starts: Tensor
     order: Tensor
-    chosen: Tensor  # [pairs]: each pair's expert, or the expert count if the pair is skipped
-    inputs: Tensor  # [tokens * padded], or as many bytes of int8
-    activated: Tensor  # [pairs * intermediate], likewise
-    input_units: Tensor  # The scale of each int8 group.
-    activated_units: Tensor
-    reduced: Tensor  # [pairs * padded]: unscaled, so it may overflow float16
+    chosen: Tensor  # [pairs]: each pair's expert, or the expert count or more if it is skipped
+    inputs: Tensor  # [tokens * padded]
+    activated: Tensor  # [pairs * intermediate]
+    reduced: Tensor  # [pairs * splits * padded]: unscaled, so it may overflow float16
 
     @classmethod
     def allocate(cls, tokens: int, shapes: Collection[ExpertShape], like: Tensor) -> Self:
         sizes = zip(*(_sizes(tokens, shape) for shape in shapes), strict=True)
-        dtypes = [torch.int32] * 3 + [like.dtype] * 2 + [torch.float32] * 3
+        dtypes = [torch.int32] * 3 + [like.dtype] * 2 + [torch.float32]
         return cls(*(like.new_zeros(max(n), dtype=t) for n, t in zip(sizes, dtypes, strict=True)))
 
     def holds(self, tokens: int, shape: ExpertShape) -> bool:
@@ -78,9 +101,9 @@ class CodedScratch:
 
 
 @triton.jit
-def _sylvester() -> tl.tensor:
-    """The Hadamard matrix of order 32. Those of lower orders are its top left corners."""
-    both = tl.arange(0, _ATOM)[:, None] & tl.arange(0, _ATOM)[None, :]
+def _sylvester(columns: tl.tensor) -> tl.tensor:
+    """Columns of the Hadamard matrix of order 32, whose top left corners are the lower orders."""
+    both = tl.arange(0, _ATOM)[:, None] & columns[None, :]
     both ^= both >> 4
     both ^= both >> 2
     both ^= both >> 1
@@ -88,81 +111,33 @@ def _sylvester() -> tl.tensor:
 
 
 @triton.jit
-def _rotate(run: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """`run` is [32, 32], and zero beyond its first SIZE values."""
-    signs, zeros = _sylvester(), tl.zeros_like(run)
-    return product(signs, product(run, signs, zeros), zeros) * SIZE**-0.5
+def _rotate(run: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """`run` is [32, 32], and zero beyond its first SIZE values. `columns` orders the result's."""
+    zeros = tl.zeros_like(run)
+    by_block = product(run, _sylvester(columns), zeros)
+    return product(_sylvester(tl.arange(0, _ATOM)), by_block, zeros) * SIZE**-0.5
 
 
 @triton.jit
 def _store_groups(
-    out: tl.tensor, units: tl.tensor, groups: tl.tensor, x: tl.tensor, has_group: tl.tensor
+    out: tl.tensor, groups: tl.tensor, x: tl.tensor, has_group: tl.tensor, A8: tl.constexpr
 ) -> None:
-    """Stores each row of `x` as the group of 32 that `groups` [rows, 1] names.
-
-    With `units`, the group is quantized to int8, and its scale is stored there.
-    """
-    if units is not None:
+    """Stores each row of `x` as the group of 32 that `groups` [rows, 1] names."""
+    if A8:
         unit = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / 127, 1e-30)
-        # A maximum may skip a NaN, which must not become an ordinary number.
-        tl.store(units + groups, unit + tl.sum(x * 0.0, 1, keep_dims=True), has_group)
-        x = tl.floor(x / unit + 0.5)
+        x = tl.floor(x / unit + 0.5) * unit
     tl.store(out + groups * _ATOM + tl.arange(0, _ATOM)[None, :], x, has_group)
-
-
-@triton.jit
-def _decode(
-    block: tl.tensor, block_number: tl.tensor, tables: tl.tensor, BITS: tl.constexpr
-) -> tl.tensor:
-    """Decodes one block into levels [inputs, outputs].
-
-    The preceding block of its streams must lie just before it in memory.
-    """
-    at = block + tl.arange(0, _STREAMS)
-    follows = tl.zeros((_STREAMS,), tl.int32) < block_number
-    # Each stream's last two bytes from the preceding block, then its bytes from this one.
-    stream = tl.load(at - 2 * _STREAMS, follows, 0).to(tl.int64)
-    stream |= tl.load(at - _STREAMS, follows, 0).to(tl.int64) << 8
-    for byte in tl.static_range(BITS):
-        stream |= tl.load(at + byte * _STREAMS).to(tl.int64) << 16 + 8 * byte
-    shifts = (tl.arange(0, 8)[None, :, None] + 1) * BITS + 4
-    window = (tl.reshape(stream, (_ATOM, 1, 4)) >> shifts).to(tl.int32)
-    if BITS == 4:  # trellis.TAPS, without the masks that the final `& 15` makes redundant.
-        coarse, fine = (window >> 8) + 2 * (window >> 4) + window, window >> 4
-    else:
-        second, third = window >> 6 & 7, window >> 3 & 7
-        coarse, fine = 2 * ((window >> 9) + 2 * third + window) + second, second + third
-    levels = tl.load(tables + (coarse & 15)) + tl.load(tables + 16 + (fine & 15))
-    return tl.trans(tl.reshape(levels, (_ATOM, _ATOM)))
-
-
-@triton.jit
-def _multiply(
-    total: tl.tensor,
-    x: tl.tensor,
-    units: tl.tensor,
-    groups: tl.tensor,
-    has_row: tl.tensor,
-    levels: tl.tensor,
-) -> tl.tensor:
-    a = tl.load(x + groups * _ATOM + tl.arange(0, _ATOM)[None, :], has_row, 0)
-    if units is None:
-        total = product(a, levels.to(a.dtype), total)
-    else:
-        exact = tl.dot(a, levels, out_dtype=tl.int32)
-        total += exact.to(tl.float32) * tl.load(units + groups, has_row, 0.0)
-    return total
 
 
 @triton.jit
 def coded_input_kernel(
     out: tl.tensor,
-    units: tl.tensor,
     chosen: tl.tensor,
     x: tl.tensor,
     scales: tl.tensor,
     choices: tl.tensor,
     in_prompt: tl.tensor,
+    A8: tl.constexpr,
     HIDDEN: tl.constexpr,
     ROTATION: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -173,99 +148,115 @@ def coded_input_kernel(
     block, has_block = run * (ROTATION // _ATOM) + within, within < ROTATION // _ATOM
     i = block * _ATOM + tl.arange(0, _ATOM)[None, :]
     values = tl.load(x + token * HIDDEN + i, has_block & (i < HIDDEN), 0.0).to(tl.float32)
-    values = _rotate(values * tl.load(scales + i, has_block, 0.0), ROTATION)
-    _store_groups(out, units, token * tl.cdiv(HIDDEN, _ATOM) + block, values, has_block)
+    values = _rotate(values * tl.load(scales + i, has_block, 0.0), input_order(), ROTATION)
+    _store_groups(out, token * tl.cdiv(HIDDEN, _ATOM) + block, values, has_block, A8)
     if run == 0:
         for place in tl.static_range(ACTIVE):
             expert = 0 if choices is None else tl.load(choices + token * ACTIVE + place)
             if in_prompt is not None:
-                taken = tl.load(in_prompt + token) == (1 if units is None else 0)
+                taken = tl.load(in_prompt + token) == (0 if A8 else 1)
                 expert = tl.where(taken, expert, EXPERTS + 1)  # EXPERTS is another rank's.
             tl.store(chosen + token * ACTIVE + place, expert)
 
 
 @triton.jit
-def coded_expand_kernel(
-    out: tl.tensor,
-    out_units: tl.tensor,
-    x: tl.tensor,
-    units: tl.tensor,
+def _scaled(
+    sums: tl.tensor,
     scales: tl.tensor,
     biases: tl.tensor,
-    codes: tl.tensor,
-    tables: tl.tensor,
+    atom: tl.tensor,
+    MATRIX: tl.constexpr,
+    MATRICES: tl.constexpr,
+) -> tl.tensor:
+    """The results of an atom's gate or up projection. `atom` counts those of earlier experts."""
+    channel = tl.arange(0, _ATOM)[None, :]
+    sums *= tl.load(scales + (atom * MATRICES + MATRIX) * _ATOM + channel)
+    if biases is not None:
+        sums += tl.load(biases + (atom * (MATRICES - 1) + MATRIX) * _ATOM + channel)
+    return sums
+
+
+@triton.jit
+def coded_expand_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    scales: tl.tensor,
+    biases: tl.tensor,
+    words: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
+    A8: tl.constexpr,
     ACTIVE: tl.constexpr,
     KIND: tl.constexpr,
+    MATRICES: tl.constexpr,
     EXPERTS: tl.constexpr,
     ATOMS: tl.constexpr,
-    MATRICES: tl.constexpr,
     BLOCKS: tl.constexpr,
-    BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
     TILE_E: tl.constexpr,
     TILE_M: tl.constexpr,
 ) -> None:
-    expert, tile = find_tile(starts, tl.program_id(0) // ATOMS, EXPERTS, TILE_E, TILE_M)
+    """A program takes one atom's gate and up, or two atoms that have no gate."""
+    tile, column = tl.program_id(0) // (WIDTH // _OUTPUTS), tl.program_id(0) % (WIDTH // _OUTPUTS)
+    expert, tile = find_tile(starts, tile, EXPERTS, TILE_E, TILE_M)
     if expert >= EXPERTS:
         return
     m = tl.load(starts + expert) + tile * TILE_M + tl.arange(0, TILE_M)[:, None]
     has_row = m < tl.load(starts + expert + 1)
-    pair, atom = tl.load(order + m, has_row, 0).to(tl.int64), tl.program_id(0) % ATOMS
-    first = (expert * ATOMS + atom) * MATRICES
+    pair = tl.load(order + m, has_row, 0).to(tl.int64)
+    STEPS: tl.constexpr = (BLOCKS + _RUNS - 1) // _RUNS
+    INPUTS: tl.constexpr = BLOCKS * _ATOM
+    words += expert * (STEPS * CODE.bits * WIDTH * 4)
+    inputs, n = x + pair // ACTIVE * INPUTS, column * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
+    total = multiply_steps(inputs, has_row, words, n, 0, STEPS, INPUTS, WIDTH, False, CODE)
+    sums = tl.split(tl.permute(tl.reshape(total, (TILE_M, 2, _ATOM)), (0, 2, 1)))
 
-    gate, up = tl.zeros((TILE_M, _ATOM), tl.float32), tl.zeros((TILE_M, _ATOM), tl.float32)
-    for block in range(BLOCKS):
-        at, groups = codes + (first * BLOCKS + block) * BITS * _STREAMS, pair // ACTIVE * BLOCKS
-        gate = _multiply(gate, x, units, groups + block, has_row, _decode(at, block, tables, BITS))
+    TAKEN: tl.constexpr = 1 if MATRICES == 3 else 2
+    for half in tl.static_range(TAKEN):
+        atom = column * TAKEN + half
+        own = expert * ATOMS + tl.minimum(atom, ATOMS - 1)
+        activated = activation(_scaled(sums[half], scales, biases, own, 0, MATRICES), KIND)
         if MATRICES == 3:
-            levels = _decode(at + BLOCKS * BITS * _STREAMS, block, tables, BITS)
-            up = _multiply(up, x, units, groups + block, has_row, levels)
-
-    channel = tl.arange(0, _ATOM)[None, :]
-    scales += first * _ATOM + channel
-    gate *= tl.load(scales)
-    if biases is not None:
-        biases += (expert * ATOMS + atom) * (MATRICES - 1) * _ATOM + channel
-        gate += tl.load(biases)
-    activated = activation(gate, KIND)
-    if MATRICES == 3:
-        up *= tl.load(scales + _ATOM)
-        activated *= up if biases is None else up + tl.load(biases + _ATOM)
-    activated *= tl.load(scales + (MATRICES - 1) * _ATOM) * _ATOM**-0.5
-    rotated = product(activated, _sylvester(), tl.zeros_like(activated))
-    _store_groups(out, out_units, pair * ATOMS + atom, rotated, has_row)
+            activated *= _scaled(sums[1], scales, biases, own, 1, MATRICES)
+        activated = _scaled(activated * _ATOM**-0.5, scales, None, own, MATRICES - 1, MATRICES)
+        rotated = product(activated, _sylvester(input_order()), tl.zeros_like(activated))
+        _store_groups(out, pair * ATOMS + atom, rotated, has_row & (atom < ATOMS), A8)
 
 
 @triton.jit
 def coded_reduce_kernel(
     out: tl.tensor,
     x: tl.tensor,
-    units: tl.tensor,
-    codes: tl.tensor,
-    tables: tl.tensor,
+    words: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
+    SPLITS: tl.constexpr,
     EXPERTS: tl.constexpr,
     ATOMS: tl.constexpr,
-    MATRICES: tl.constexpr,
     BLOCKS: tl.constexpr,
-    BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
     TILE_E: tl.constexpr,
     TILE_M: tl.constexpr,
 ) -> None:
-    expert, tile = find_tile(starts, tl.program_id(0) // BLOCKS, EXPERTS, TILE_E, TILE_M)
+    tile, column = tl.program_id(0) // (WIDTH // _OUTPUTS), tl.program_id(0) % (WIDTH // _OUTPUTS)
+    expert, tile = find_tile(starts, tile, EXPERTS, TILE_E, TILE_M)
     if expert >= EXPERTS:
         return
     m = tl.load(starts + expert) + tile * TILE_M + tl.arange(0, TILE_M)[:, None]
     has_row = m < tl.load(starts + expert + 1)
-    pair, block = tl.load(order + m, has_row, 0).to(tl.int64), tl.program_id(0) % BLOCKS
-    total = tl.zeros((TILE_M, _ATOM), tl.float32)
-    for atom in range(ATOMS):
-        last = (expert * ATOMS + atom + 1) * MATRICES - 1
-        levels = _decode(codes + (last * BLOCKS + block) * BITS * _STREAMS, block, tables, BITS)
-        total = _multiply(total, x, units, pair * ATOMS + atom, has_row, levels)
-    tl.store(out + (pair * BLOCKS + block) * _ATOM + tl.arange(0, _ATOM)[None, :], total, has_row)
+    pair, split = tl.load(order + m, has_row, 0).to(tl.int64), tl.program_id(1)
+    STEPS: tl.constexpr = (ATOMS + _RUNS - 1) // _RUNS
+    INPUTS: tl.constexpr = ATOMS * _ATOM
+    words += expert * (STEPS * CODE.bits * WIDTH * 4)
+    first, end = split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
+    inputs, n = x + pair * INPUTS, column * _OUTPUTS + tl.arange(0, _OUTPUTS)
+    total = multiply_steps(
+        inputs, has_row, words, n[:, None], first, end, INPUTS, WIDTH, True, CODE
+    )
+    at = out + (pair * SPLITS + split) * (BLOCKS * _ATOM) + n[None, :]
+    tl.store(at, total, has_row & (n < BLOCKS * _ATOM)[None, :])
 
 
 @triton.jit
@@ -277,6 +268,7 @@ def coded_output_kernel(
     scales: tl.tensor,
     bias: tl.tensor,
     ADD: tl.constexpr,
+    SPLITS: tl.constexpr,
     HIDDEN: tl.constexpr,
     ROTATION: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -291,9 +283,11 @@ def coded_output_kernel(
     for place in tl.static_range(ACTIVE):
         pair = token * ACTIVE + place
         held = in_run & (tl.load(chosen + pair) < EXPERTS)
-        result = tl.load(reduced + pair * tl.cdiv(HIDDEN, _ATOM) * _ATOM + i, held, 0.0)
-        total += result if weights is None else result * tl.load(weights + pair)
-    total = _rotate(total, ROTATION) * tl.load(scales + i, in_run, 0.0)
+        for split in tl.static_range(SPLITS):
+            sums = reduced + (pair * SPLITS + split) * tl.cdiv(HIDDEN, _ATOM) * _ATOM
+            result = tl.load(sums + i, held, 0.0)
+            total += result if weights is None else result * tl.load(weights + pair)
+    total = _rotate(total, tl.arange(0, _ATOM), ROTATION) * tl.load(scales + i, in_run, 0.0)
     if bias is not None:
         total += tl.load(bias + i, in_run, 0.0)
     if ADD:
@@ -310,46 +304,51 @@ def mix(
     scratch: CodedScratch,
     deterministic: bool,
 ) -> None:
-    shape, own, chosen = experts.shape, experts.weights, scratch.chosen
-    _, atoms, matrices, blocks, bits, _ = own.codes.shape
+    shape, own, codes, chosen = experts.shape, experts.weights, experts.codes, scratch.chosen
+    _, atoms, matrices, blocks, _, _ = codes.shape
     pairs, rotation = len(x) * shape.active, trellis.rotation_size(len(own.input_scales))
-    inputs: tuple[Tensor, Tensor | None] = scratch.inputs, None
-    activated: tuple[Tensor, Tensor | None] = scratch.activated, None
-    if call.a8:
-        inputs = scratch.inputs.view(torch.int8), scratch.input_units
-        activated = scratch.activated.view(torch.int8), scratch.activated_units
-    # Warm-up doesn't run the largest steps, so the tile shape must stop changing well below them.
-    short = len(x) < MANY_TOKENS and tiles(pairs, shape.count) <= _SHORT
-    rows = _SHORT if short and not deterministic else _TALL
+    short = len(x) <= _most_short(shape) and not deterministic
+    rows, splits = (_SHORT, _splits(shape)) if short else (_TALL, 1)
     runs, row_tiles = (len(x), len(own.input_scales) // rotation), most_tiles(pairs, shape, rows)
     by_token = {"HIDDEN": shape.hidden, "ROTATION": rotation}
     by_token |= {"EXPERTS": shape.count, "ACTIVE": shape.active}
-    by_tile = {"EXPERTS": shape.count, "ATOMS": atoms, "MATRICES": matrices, "BLOCKS": blocks}
-    by_tile |= {"BITS": bits, "TILE_E": padded(shape.count), "TILE_M": rows}
-    code = own.codes, experts.tables, scratch.starts, scratch.order
+    by_tile = {"EXPERTS": shape.count, "ATOMS": atoms, "BLOCKS": blocks, "CODE": experts.codebook}
+    by_tile |= {"TILE_E": padded(shape.count), "TILE_M": rows}
+    by_tile |= {"num_stages": 1 if x.itemsize == 4 else 4 if short else 3}
+    listed = scratch.starts, scratch.order
 
     launch(
         coded_input_kernel,
         runs,
-        *(*inputs, chosen, x, own.input_scales, call.choices, call.in_prompt),
+        *(scratch.inputs, chosen, x, own.input_scales, call.choices, call.in_prompt),
+        A8=call.a8,
         **by_token,
     )
-    group(launch, scratch.starts, scratch.order, chosen, pairs, shape.count)
+    group(launch, *listed, chosen, pairs, shape.count)
     launch(
         coded_expand_kernel,
-        (row_tiles * atoms,),
-        *(*activated, *inputs, own.scales, own.biases, *code),
+        (row_tiles * codes.expand.shape[3] // coded_layout.OUTPUTS,),
+        *(scratch.activated, scratch.inputs, own.scales, own.biases, codes.expand, *listed),
+        A8=call.a8,
         ACTIVE=shape.active,
         KIND=shape.activation,
+        MATRICES=matrices,
+        WIDTH=codes.expand.shape[3],
         **by_tile,
     )
     launch(
-        coded_reduce_kernel, (row_tiles * blocks,), scratch.reduced, *activated, *code, **by_tile
+        coded_reduce_kernel,
+        (row_tiles * codes.reduce.shape[3] // coded_layout.OUTPUTS, splits),
+        *(scratch.reduced, scratch.activated, codes.reduce, *listed),
+        SPLITS=splits,
+        WIDTH=codes.reduce.shape[3],
+        **by_tile,
     )
     launch(
         coded_output_kernel,
         runs,
         *(out, scratch.reduced, chosen, call.weights, own.output_scales, own.output_bias),
         ADD=call.add,
+        SPLITS=splits,
         **by_token,
     )

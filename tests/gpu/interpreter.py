@@ -77,10 +77,11 @@ def _add_bfloat16():
 
 
 def _permute_bytes(low, high, selectors):
-    assert not (selectors & 0x8888).any(), "a selector's top bit would replicate a sign"
-    both = high.astype(numpy.uint64) << 32 | low
-    chosen = ((both >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4))
-    return sum(chosen).astype(numpy.uint32)
+    both, result = high.astype(numpy.uint64) << 32 | low, 0
+    for i in range(4):
+        byte = both >> 8 * (selectors >> 4 * i & 7) & 0xFF
+        result |= numpy.where(selectors >> 4 * i & 8, (byte >> 7) * 0xFF, byte) << 8 * i
+    return result.astype(numpy.uint32)
 
 
 def _look_up_bits(table, a, b, c):

@@ -8,13 +8,15 @@ import torch
 
 from tailrace import StartupError
 from tailrace.engine.runner import selfcheck
+from tailrace.kernels.gpu import coded_layout
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.interface import CaptureError, CodedCall, ExpertShape
+from tailrace.kernels.trellis import Code
 from tests.conftest import ON_GPU
 from tests.gpu.conftest import open_device
 from tests.gpu.test_experts import inputs_of
 from tests.gpu.test_parity import REFERENCE, get, put
-from tests.support.batches import same_bits
+from tests.support.batches import randn, same_bits
 from tests.support.codes import random_code
 from tests.support.engines import Driver, crowd, request
 from tests.support.packages import RELEASED
@@ -44,8 +46,9 @@ def mix(kernels, shape, code, a8, x, choices=None, weights=None, add=False, in_p
         (ExpertShape(5, 3, 70, 40, "silu"), 4, 2, True, False),
         (ExpertShape(3, 2, 128, 21, "silu"), 3, 30, True, True),
         (ExpertShape(1, 1, 1024, 32, "gelu_tanh"), 3, 1, False, True),
+        (ExpertShape(1, 1, 160, 1040, "relu2"), 4, 2, False, True),
     ],
-    ids=["padded", "tall", "dense"],
+    ids=["padded", "tall", "dense", "split"],
 )
 def test_mixtures(kernels, dtype, shape, bits, tokens, gated, biased, a8):
     code = random_code(shape, bits, gated, biased)
@@ -56,6 +59,28 @@ def test_mixtures(kernels, dtype, shape, bits, tokens, gated, biased, a8):
     expected = mix(REFERENCE, shape, code, False, *case)
     error = relative_error(mix(kernels, shape, code, a8, *case), expected)
     assert 1e-3 < error < 0.025 if a8 else error < 8 * torch.finfo(dtype).eps + 1e-6
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_the_widest_codebook_is_decoded_in_bf16(device, bits):
+    """Its levels span all that a manifest may hold, and bf16 has no bit to spare for them."""
+    widest = Code(bits, (-45, 40, *range(-35, 35, 5)), (0, 5, *[1, 4, 2, 0, 3, 5, 2] * 2))
+    shape, x = ExpertShape(1, 1, 160, 140, "silu"), randn(2, 160).bfloat16()
+    code = random_code(shape, bits, code=widest)
+    ours = mix(GpuKernels(device, torch.bfloat16, False), shape, code, False, x)
+    assert relative_error(ours, mix(REFERENCE, shape, code, False, x)) < 0.01
+
+
+@pytest.mark.parametrize(("bits", "gated"), [(3, True), (4, False)])
+def test_the_layout_on_the_device_keeps_every_bit_and_adds_none(device, bits, gated, monkeypatch):
+    monkeypatch.setattr(coded_layout, "_SLICE", 1)
+    codes = random_code(ExpertShape(2, 1, 160, 224, "silu"), bits, gated).codes
+    packed = coded_layout.DeviceCodes.pack(codes, device.place)
+    for atoms in (slice(0, 8), slice(3, 6)):
+        assert packed[1, atoms].cpu().equal(codes[1, atoms])
+    codes = random_code(ExpertShape(2, 1, 128, 256, "silu"), bits, gated).codes
+    packed = coded_layout.DeviceCodes.pack(codes, device.place)
+    assert packed.expand.nbytes + packed.reduce.nbytes == codes.nbytes
 
 
 @paths
