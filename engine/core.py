@@ -183,33 +183,39 @@ class EngineCore:
         del self._runner, self._sampler, self._idle_task, self._exclusive
 
     def _loop(self) -> None:
-        idle = True
+        scheduler, idle = self._scheduler, True
         while self._read_inbox(wait=idle):
             self._step_began = self._step_began or time.monotonic()
-            with self._turns.taking(self._scheduler.stats.clock):
-                plan = None if self._sampler else self._scheduler.plan()
-                idle = not (plan or self._in_flight or self._sampler)
+            with self._turns.taking(scheduler.stats.clock):
+                plan = None if self._sampler else scheduler.plan()
+                idle = not (plan or self._stepping)
                 try:
                     result = self._advance(plan)
                 except Exception as error:
                     self._recover(error)
                     continue
             if result:
-                began, self._step_began = self._step_began, time.monotonic()
-                self.working_seconds += self._step_began - began
-                if outputs := self._scheduler.commit(result):
-                    self._listener.on_step(outputs)
-            elif idle and not self._scheduler.owes_a_step:
+                self._commit(result, self._step_began)
+            elif idle and not scheduler.owes_a_step:
                 self._step_began = None
             if self._exclusive and self._settle(self._exclusive):
                 idle = False
+
+    @property
+    def _stepping(self) -> bool:
+        return bool(self._in_flight or self._sampler)
+
+    def _commit(self, result: StepResult, began: float) -> None:
+        self._step_began = time.monotonic()
+        self.working_seconds += self._step_began - began
+        if outputs := self._scheduler.commit(result):
+            self._listener.on_step(outputs)
 
     def _settle(self, job: Job) -> bool:
         """Runs the job if its time has come. Returns whether the held requests have gone on."""
         scheduler = self._scheduler
         if not job.done.cancelled():
-            stepping = self._in_flight or self._sampler
-            if stepping or scheduler.running or scheduler.waiting or scheduler.paused:
+            if self._stepping or scheduler.running or scheduler.waiting or scheduler.paused:
                 return False
             self._step_began = None
             with self._turns.taking(scheduler.stats.clock):

@@ -72,7 +72,7 @@ class FairQueue:
 
         While some request has yet to decode, surplus choices leave half of the budget for prompts.
         """
-        ready = [sequence for sequence in self.running.values() if sequence.ready]
+        ready = [sequence for sequence in self.running.values() if sequence.is_ready()]
         prompts = [s for s in ready if s.prefill - s.planned > 1]
         decodes = [s for s in ready if s.prefill - s.planned <= 1] if prompts else ready
         if len(decodes) > budget // 2 and (self._unserved or prompts):

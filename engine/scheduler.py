@@ -181,10 +181,16 @@ class Scheduler:
         for entry, sequence, length, accepted in zip(
             step.plan.entries, step.sequences, step.lengths, counts, strict=False
         ):
-            outputs += sequence.take(entry, accepted, samples, scores)
-            # A single decode token matters to the pool only if it ends a block or begins one.
-            if (entry.tokens or accepted or length % size < 2) and not sequence.ended:
+            sequence.steps_in_flight -= 1
+            if entry.tokens or entry.drafts:
+                outputs += sequence.take_all(entry, accepted, samples, scores)
                 self._cache(sequence, length + accepted)
+            else:
+                score = None if entry.top is None else next(scores)
+                if output := sequence.take(next(samples), score, False, 0):
+                    outputs.append(output)
+                if length % size < 2:  # The pool acts only at the end of a block and after it.
+                    self._cache(sequence, length)
             if sequence.complete and not sequence.ended:
                 self._finish(sequence)
             elif sequence.ended or sequence.paused:
@@ -194,19 +200,16 @@ class Scheduler:
 
     def abort(self, message: str) -> list[Output | Failure]:
         """Abandons the steps in flight. Their requests fail, and nothing of them is cached."""
+        steps, self._in_flight = self._in_flight, deque()
+        for sequence in (sequence for step in steps for sequence in step.sequences):
+            sequence.steps_in_flight -= 1
         failures: list[Output | Failure] = []
-        while self._in_flight:
-            for sequence in (step := self._in_flight.popleft()).sequences:
-                sequence.steps_in_flight -= 1
-                if sequence.ended:
-                    self._release_row_if_due(sequence)
-                else:
-                    failures.append(Failure(sequence.request.id, message))
-                    self._end(sequence)
-            for sequence in step.encoders:
-                if sequence.row and not sequence.ended:
-                    failures.append(Failure(sequence.request.id, message))
-                    self._end(sequence)
+        for sequence in (s for step in steps for s in (*step.sequences, *step.encoders) if s.row):
+            if sequence.ended:
+                self._release_row_if_due(sequence)
+            else:
+                failures.append(Failure(sequence.request.id, message))
+                self._end(sequence)
         if self.images:
             self.images.abort()
         return failures
@@ -301,9 +304,11 @@ class Scheduler:
         victim.request.timeline.enter("preempted")
 
     def _cache(self, sequence: Sequence, computed: int) -> None:
-        verified = min(computed, len(sequence.tokens))  # Rejected drafts' KV lies beyond it.
-        sends = sequence.request.lease is not None
-        self.blocks.advance(sequence.table, sequence.keys, verified, sends)
+        """Tells the pool how many of a sequence's tokens are computed."""
+        if not sequence.ended:
+            verified = min(computed, len(sequence.tokens))  # Rejected drafts' KV lies beyond it.
+            sends = sequence.request.lease is not None
+            self.blocks.advance(sequence.table, sequence.keys, verified, sends)
 
     def _finish(self, sequence: Sequence) -> None:
         if lease := sequence.request.lease:

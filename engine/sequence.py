@@ -154,8 +154,7 @@ class Sequence:
             return 0
         return len(self.prompt_scores) if self._scoring else len(self.tokens) - 1
 
-    @property
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         """Whether a running sequence can join the next step."""
         if self.paused or self.transfer:
             return False
@@ -321,33 +320,27 @@ class Sequence:
         early = self.generated + depth < self.request.min_tokens
         return self.request.end_tokens if early else frozenset()
 
-    def take(
+    def take_all(
         self, entry: Entry, accepted: int, samples: Iterator[int], scores: Iterator[Score]
     ) -> list[Output | Failure]:
-        """Consumes the entry's samples and scores from a step's result, and returns its outputs."""
-        self.steps_in_flight -= 1
-        if entry.tokens or entry.drafts:
-            return self._take_several(entry, accepted, samples, scores)
-        token, score = next(samples), None if entry.top is None else next(scores)
-        return [] if self.ended or self.held else [self._append(token, score, False, 0)]
-
-    def _take_several(
-        self, entry: Entry, accepted: int, samples: Iterator[int], scores: Iterator[Score]
-    ) -> list[Output | Failure]:
+        """Consumes the samples and scores of a prompt chunk, or of an entry with drafts."""
         if entry.targets:
             self.prompt_scores += [next(scores) for _ in entry.targets.tokens]
         self.planned += accepted
-        outputs: list[Output | Failure] = []
+        outputs = []
         for depth in range(entry.samples + accepted):
             token, score = next(samples), None if entry.top is None else next(scores)
             rejected = len(entry.drafts) - accepted if depth == accepted else 0
-            if not (self.ended or self.complete):
-                outputs.append(self._append(token, score, depth < accepted, rejected))
+            if output := self.take(token, score, depth < accepted, rejected):
+                outputs.append(output)
         return outputs
 
-    def _append(
+    def take(
         self, token: int, score: Score | None, drafted: bool, rejected: int
-    ) -> Output | Failure:
+    ) -> Output | Failure | None:
+        """Appends one sample. It is dropped if the reply is over, or if the row did not sample."""
+        if self.ended or self.complete or self.held:
+            return None
         request, tokens, prompt_scores = self.request, self.tokens, None
         if token < 0 or request.grammar or len(tokens) == self.prefill:
             if failure := self._failure(token):

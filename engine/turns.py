@@ -16,11 +16,6 @@ class Turns:
         self._changed = threading.Condition()
         self._line: deque[object] = deque()
 
-    @property
-    def wanted(self) -> bool:
-        """Whether another engine waits for the one that has the device."""
-        return len(self._line) > 1
-
     @contextlib.contextmanager
     def taking(self, clock: PromptClock) -> Iterator[int]:
         """Holds the device. Any wait goes on `clock`, so requests report it as others' work.

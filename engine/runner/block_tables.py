@@ -5,6 +5,7 @@ from typing import Any
 import numpy
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tailrace.engine.plan import Grant
 from tailrace.kernels.interface import Kernels
@@ -16,6 +17,10 @@ _MOST_CELLS = 1024  # In one copy.
 _FEW_GRANTS = 3  # So many uploads cost about as much as one upload and a kernel.
 
 
+def _as_cells(values: Tensor) -> Tensor:
+    return values.view(-1, _CELL).view(torch.uint8)
+
+
 class BlockTables:
     """Keeps the tables on the host too, so that one copy brings any number of grants."""
 
@@ -25,10 +30,10 @@ class BlockTables:
         self._host = numpy.zeros(size + -size % _CELL, numpy.int32)
         self._flat = torch.zeros(len(self._host), dtype=torch.int32, device=kernels.device)
         self.tables = self._flat[:size].view(tables, rows, width)
-        self._cells = self._flat.view(torch.uint8).view(-1, 4 * _CELL)
+        self._cells = _as_cells(self._flat)
         # The contents of the cells that change, and then their indices.
         self._staged = self._flat.new_zeros(_MOST_CELLS * (_CELL + 1))
-        self._staged_cells = self._staged.view(torch.uint8).view(-1, 4 * _CELL)
+        self._staged_cells = _as_cells(self._staged[: _MOST_CELLS * _CELL])
 
     def clear(self) -> None:
         self._host.fill(0)

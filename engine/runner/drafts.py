@@ -100,16 +100,15 @@ class DraftRunner:
     def _launch(self, phase: Phase, feeds: list[Feed], variant: Variant) -> tuple[str, int]:
         tokens = sum(len(feed.tokens) for feed in feeds)
         key = self._buckets.draft_key(phase, tokens, variant)
-        if not self._graphs:
+        if self._graphs:
+            self._stage(key, feeds)
+            self._graphs[key].replay()
+            self._graphs[key].replays += 1
+        else:
             key = key._replace(size=tokens)
             run(self._compute(key, self._stage(key, feeds)))
-            self._model.paths.ran_eagerly(phase)
-            return "eager", tokens
-        self._stage(key, feeds)
-        self._graphs[key].replay()
         self._model.paths.ran_eagerly(phase)
-        self._graphs[key].replays += 1
-        return key.name, tokens
+        return key.name if self._graphs else "eager", tokens
 
     def _stage(self, key: GraphKey, feeds: list[Feed]) -> Shape:
         if key.phase != "draft_next":  # A draft_next pass continues from the previous pass.

@@ -143,13 +143,10 @@ class Buckets:
 
     def phase(self, plan: StepPlan) -> Phase:
         """Classifies a step. In a decode step, every entry has one token and samples the next."""
-        if plan.verifies:
+        others = [entry for entry in plan.entries if entry.tokens or entry.drafts]
+        if any(entry.drafts for entry in others):
             return "verify"
-        decodes = all(
-            entry.samples and len(entry.tokens) <= self._decoded_prompt
-            for entry in plan.entries
-            if entry.tokens
-        )
+        decodes = all(entry.samples and entry.length <= self._decoded_prompt for entry in others)
         return "decode" if decodes else "mixed"
 
     def key(self, plan: StepPlan, phase: Phase) -> GraphKey | None:

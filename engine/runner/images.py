@@ -32,9 +32,8 @@ class ImageRunner:
         self._rope_rows, self._horizons = (
             torch.zeros(tokens, dtype=torch.int32, device=kernels.device) for _ in range(2)
         )
-        self._splices: list[
-            tuple[int, Splice]
-        ] = []  # Each with its first token's index in the step.
+        # Each with its first token's index in the step.
+        self._splices: list[tuple[int, Splice]] = []
         ends = itertools.accumulate(len(layer.blocks) for layer in model.spec.layers)
         self._depths = [0, *ends]  # The blocks that precede each merger's outputs.
 

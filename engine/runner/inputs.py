@@ -102,13 +102,14 @@ class Inputs:
         If `sampled`, each padding token is an entry of its own. Otherwise they share one entry.
         """
         self.update_rows(plan)
+        decodes = [entry.row for entry in plan.entries if not (entry.tokens or entry.drafts)]
+        if sampled and len(decodes) == len(plan.entries):
+            return self._stage_decodes(decodes, padding)
         if plan.verifies:
             feeds = [
                 Feed(e.row, 0, [*(e.tokens or (LAST_TOKEN,)), *e.drafts]) for e in plan.entries
             ]
             return self.stage_feeds(feeds, plan.tokens + padding, verify=True)
-        if sampled and not any(True for entry in plan.entries if entry.tokens):
-            return self._stage_decodes([entry.row for entry in plan.entries], padding)
         rows, starts, picks = [], [0], []
         tokens: list[int] = []
         for entry in plan.entries:

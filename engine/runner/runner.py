@@ -94,16 +94,22 @@ class Runner:
         self.pages = Pages(memory, limits.blocks + 1)
         self._kernels = kernels
         self._model = model
-        specs = [spec, draft.spec] if draft else [spec]
-        indexed = limits.context if any(k.searches for each in specs for k in each.kinds) else 0
         tokens = limits.most_tokens
         self.images = ImageRunner(tower, model, limits.context, tokens) if tower else None
+        self._reserve_scratch(limits, draft, tower)
+
+    def _reserve_scratch(self, limits: Limits, draft: Decoder | None, tower: Tower | None) -> None:
+        """The models share the kernels' scratch memory, so it must suit the largest of each use."""
+        model, tokens = self._model, limits.most_tokens
         if model.parallel:
             tokens = model.parallel.reserve(tokens, limits.picks, self._activations.delta)
-        if handed and spec.streams:  # The MTP layer projects each stream as a token of its own.
-            tokens = max(tokens, limits.picks * spec.streams.count)
+        if draft and draft.spec.handed and (streams := model.spec.streams):
+            # The MTP layer projects each stream as a token of its own.
+            tokens = max(tokens, limits.picks * streams.count)
         tokens = max(tokens, tower.plan.slice if tower else 0)
-        kernels.reserve(tokens, limits.picks, max(each.vocab for each in specs), indexed)
+        specs = [model.spec, draft.spec] if draft else [model.spec]
+        indexed = limits.context if any(k.searches for each in specs for k in each.kinds) else 0
+        self._kernels.reserve(tokens, limits.picks, max(each.vocab for each in specs), indexed)
 
     @property
     def replayed_steps(self) -> int:

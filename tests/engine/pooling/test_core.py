@@ -160,7 +160,7 @@ def test_an_engine_that_waited_for_one_other_may_run_half_as_long():
 
     with turns.taking(PromptClock()) as unopposed:
         (thread := threading.Thread(target=other)).start()
-        wait_for(lambda: turns.wanted)
+        wait_for(lambda: len(turns._line) > 1)
     thread.join()
     assert unopposed == 0 < shares[0] == clock.running // 2
 
@@ -175,7 +175,7 @@ def test_another_engine_gets_the_device_between_two_layers(start):
             seen.append(pooler.layers)
 
     (thread := threading.Thread(target=other)).start()
-    wait_for(lambda: turns.wanted)
+    wait_for(lambda: len(turns._line) > 1)
     pooler.open()
     thread.join()
     assert (seen, result(job)) == ([1], [1])

@@ -95,3 +95,18 @@ def test_a_step_that_fails_before_its_sampler_fails_only_its_requests(tiny):
     served = serve_overlapped(driver, [guided(1, Broken())])
     assert served["r1"][3:] == [Failure("r1", "a step failed: division by zero")]
     assert driver.serve(request(2)) == in_turn(tiny(), request(2))
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_request_can_be_paused_between_its_forward_pass_and_its_sampler(tiny, delay):
+    driver, _ = start(tiny())
+    scheduler, runner = driver.scheduler, driver.runner
+    scheduler.add(guided(1, SlowStaircase(lambda n: delay * (n == 1)), prompt=31))
+    first = runner.launch(scheduler.plan())
+    launch_sampler = runner.launch_forward(scheduler.plan())
+    outputs = scheduler.commit(first())
+    scheduler.pause("r1")
+    outputs += scheduler.commit(launch_sampler(scheduler.plan_sampler())())
+    assert (len(outputs), scheduler.paused, scheduler.blocks.use.active) == (2 - delay, 1, 0)
+    scheduler.resume("r1")
+    assert outputs + driver.serve()["r1"] == in_turn(tiny(), guided(1, Staircase(), 31))["r1"]

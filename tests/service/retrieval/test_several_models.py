@@ -106,7 +106,7 @@ def test_a_chat_that_waits_for_an_embedder_blames_others_prompts(tiny, also, col
         pool.submit(server.http.post, EMBED, json={"input": "a"})
         assert held.reached.wait(60)
         chat = pool.submit(server.http.post, "/v1/completions", json=SEEDED)
-        wait_for(lambda: turns.wanted)
+        wait_for(lambda: len(turns._line) > 1)
         held.go.set()
         assert chat.result().status_code == 200
     (span,) = (span for span in collector.spans if span.name == "text_completion tiny")
