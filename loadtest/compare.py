@@ -17,6 +17,7 @@ from loadtest import peers
 from loadtest.client import get, verdict
 from loadtest.machine import Machine
 from loadtest.servers import Server, running, tailrace
+from loadtest.targets import Targets, speed_targets
 from loadtest.workloads import WORKLOADS, Engine, Workload, over_http
 
 Rates = dict[tuple[str, str], list[float]]  # Tokens/s in each turn, by (workload, engine).
@@ -24,17 +25,6 @@ Rates = dict[tuple[str, str], list[float]]  # Tokens/s in each turn, by (workloa
 _MB = 10**6
 _REST_SECONDS = 0.5  # Lets the previous engine finish any work that follows its reply.
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The targets: the minimum speed ratio to the fastest peer, and limits on start-up and memory.
-_RATIOS = {
-    "int8": {"single": 1.4, "batch": 1.5, "prefill": 1.25},
-    "auto": {"single": 1.2, "batch": 1.3, "prefill": 1.1},
-}
-_OWN_INT8_RATIOS = {
-    "granite-3.1-1b-a400m-instruct": {"single": 1.3, "batch": 2.0, "prefill": 3.0},
-    "Qwen3.5-0.8B": {"single": 1.3, "batch": 2.0, "prefill": 1.5},
-}
-# For a GGUF file that Tailrace serves too.
-_GGUF_RATIOS = {"single": 1.1, "batch": 1.5, "prefill": 1.2}
 _GGUF_RESIDENT, _GGUF_READY_SECONDS = 1.15, 10  # Of the file's size, and for each GB.
 _READY_SECONDS = 20  # For the default model. Reading a larger one takes longer.
 _OVERHEAD_BYTES = 600 * _MB
@@ -74,14 +64,6 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def speed_targets(model: str, weights: str) -> dict[str, float]:
-    """The target ratios by workload. The model's name is matched within a repo id or a path."""
-    if _is_gguf(model):
-        return _GGUF_RATIOS
-    own = (ratios for name, ratios in _OWN_INT8_RATIOS.items() if name in model)
-    return next(own, _RATIOS[weights]) if weights == "int8" else _RATIOS[weights]
-
-
 def _peak_resident(status: str) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
 
@@ -108,20 +90,23 @@ def report_rates(rates: Rates) -> None:
         print(f"{workload:8} {name:10} {statistics.median(values):8.1f} tokens/s ({spread})")
 
 
-def report_speed(rates: Rates, targets: Mapping[str, float], limits: Mapping[str, float]) -> bool:
+def report_speed(rates: Rates, targets: Targets, limits: Mapping[str, float]) -> bool:
     report_rates(rates)
     met = True
     for workload in dict.fromkeys(workload for workload, _ in rates):
         medians = {name: statistics.median(v) for (w, name), v in rates.items() if w == workload}
         ours = medians.pop("tailrace")
-        parts = [f"{ours / theirs:.2f}x {name}" for name, theirs in medians.items()]
-        if limit := limits.get(workload):
-            parts.append(f"{ours / limit:.0%} of the machine's {limit:.0f}")
-        line, target = f"{workload}: {', '.join(parts)}", targets[workload]
         if medians:
-            met &= verdict(f"{line}; target {target}x", ours >= target * max(medians.values()))
-        elif parts:
-            print(line)
+            ratios = ", ".join(f"{ours / theirs:.2f}x {name}" for name, theirs in medians.items())
+            target = targets.ratios[workload]
+            line = f"{workload}: {ratios}; target {target}x"
+            met &= verdict(line, ours >= target * max(medians.values()))
+        if limit := limits.get(workload):
+            line = f"{workload}: {ours / limit:.0%} of the machine's {limit:.0f}"
+            if share := targets.shares.get(workload):
+                met &= verdict(f"{line}; target {share:.0%}", ours >= share * limit)
+            else:
+                print(line)
     return met
 
 
@@ -176,12 +161,14 @@ def main() -> int:
             engines["openvino"] = stack.enter_context(peer)
         rates = measure(engines, given.turns, [w for w in WORKLOADS if w.name in given.workloads])
         weights = get(server.port, "/v1/runtime")["weight_bytes"]
+        targets = speed_targets(given.model, given.weights)
         if _is_gguf(given.model):
-            limits = {}
+            # Only a dense model reads all its weights for a token, and only those have a share.
+            limits = {"single": machine.read_bytes / weights} if targets.shares else {}
         else:
             int8 = given.weights == "int8"
             limits = machine.limits(given.model, weights, int8, WORKLOADS[-1].prompt)
-        fast = report_speed(rates, speed_targets(given.model, given.weights), limits)
+        fast = report_speed(rates, targets, limits)
         return 0 if _report_footprint(server, given.model) and fast else 1
 
 
