@@ -151,7 +151,7 @@ def _values(
 
 
 @triton.jit
-def _factor(
+def load_factor(
     words: tl.tensor,
     n: tl.tensor,
     has_output: tl.tensor,
@@ -159,7 +159,7 @@ def _factor(
     OUTPUTS: tl.constexpr,
     SECTION: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [outputs, runs]. The compiler merges the work of runs that share a value."""
+    """A factor's values in a block, as float32 [outputs, values]."""
     bits = _load(words, n, has_output, block, OUTPUTS, SECTION) >> SECTION.shift
     bits = _fields(bits, SECTION.bits, SECTION.values // SECTION.words)
     if SECTION.kind == "float32":
@@ -175,8 +175,14 @@ def _factor(
     else:
         BIAS: tl.constexpr = 128 if SECTION.kind == "int8" else 0
         x = (bits & 0xFF ^ (0x4B000000 + BIAS)).to(tl.float32, bitcast=True) - (2.0**23 + BIAS)
-    x = tl.broadcast_to(x[:, :, None], (n.shape[0], SECTION.values, _RUNS // SECTION.values))
-    return tl.reshape(x, (n.shape[0], _RUNS))
+    return x
+
+
+@triton.jit
+def _by_run(x: tl.tensor) -> tl.tensor:
+    """[outputs, runs]. The compiler merges the work of runs that share a value."""
+    x = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], _RUNS // x.shape[1]))
+    return tl.reshape(x, (x.shape[0], _RUNS))
 
 
 @triton.jit
@@ -192,9 +198,9 @@ def _factors(
     """The scale or the offset, as float32 [outputs, runs, 1]."""
     FIRST: tl.constexpr = LAYOUT.offset if OFFSET else LAYOUT.scale
     SECOND: tl.constexpr = LAYOUT.second_offset if OFFSET else LAYOUT.second_scale
-    x = _factor(words, n, has_output, block, LAYOUT.outputs, FIRST)
+    x = _by_run(load_factor(words, n, has_output, block, LAYOUT.outputs, FIRST))
     if SECOND is not None:
-        y = _factor(words, n, has_output, block, LAYOUT.outputs, SECOND)
+        y = _by_run(load_factor(words, n, has_output, block, LAYOUT.outputs, SECOND))
         if not SECOND.divides:
             x *= y
         elif EXACT:

@@ -8,6 +8,7 @@ results are bit for bit independent of the batch.
 
 from collections.abc import Collection, Iterable
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -15,11 +16,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.gpu import quantized
+from tailrace.kernels.gpu import fp8, quantized
 from tailrace.kernels.gpu.decoding import multiply_blocks
+from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.gpu.elementwise import activation, clamped_swiglu
+from tailrace.kernels.gpu.fp8 import multiply_rounded
+from tailrace.kernels.gpu.invariance import Trials
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
-from tailrace.kernels.gpu.linear import choose_tile, multiply_tile
+from tailrace.kernels.gpu.linear import FIXED_ROWS, WARMED_ROWS, Tile, choose_tile, multiply_tile
 from tailrace.kernels.gpu.matrix import Matrix
 from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import ExpertShape
@@ -27,7 +31,6 @@ from tailrace.kernels.quantized import Quantized
 
 _TILE = 1024
 MANY_TOKENS = 256
-_WARMED_TOKENS = 2048  # The warm-up runs no larger step, so a larger one must use the same tile.
 _MEDIUM_ROWS = 64
 
 
@@ -69,6 +72,15 @@ class Experts:
             reduce = replace(reduce, bias=biases[1].flatten().to(like, copy=True))
         return cls(shape, expand, reduce)
 
+    def scratch_needed(self, device: Device) -> set[int]:
+        """For each quantized projection, a token's elements of `PackedScratch.gathered`."""
+        active = self.shape.active
+        return {
+            max(active * matrix.gathered, rows * fp8.scratch_needed(device, matrix))
+            for matrix, rows in ((self.expand, 1), (self.reduce, active))
+            if isinstance(matrix, Packed)
+        }
+
 
 def _sizes(tokens: int, shape: ExpertShape) -> tuple[int, ...]:
     pairs = tokens * shape.active
@@ -93,6 +105,11 @@ class ExpertScratch:
     def holds(self, tokens: int, shape: ExpertShape) -> bool:
         buffers = self.starts, self.order, self.activated, self.reduced
         return all(n <= len(x) for n, x in zip(_sizes(tokens, shape), buffers, strict=True))
+
+    def results(self, pairs: int, shape: ExpertShape) -> tuple[Tensor, Tensor]:
+        """`activated` and `reduced`, with a row for each pair."""
+        activated = self.activated[: pairs * shape.intermediate].view(pairs, -1)
+        return activated, self.reduced[: pairs * shape.hidden].view(pairs, -1)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -143,7 +160,7 @@ def find_tile(
     return tl.sum(passed.to(tl.int64)), tile - tl.sum(tl.where(passed, counts, 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def expert_kernel(
     out: tl.tensor,
     x: tl.tensor,
@@ -152,6 +169,7 @@ def expert_kernel(
     bias: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
+    rows: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -166,10 +184,12 @@ def expert_kernel(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """SHARING pairs read one row of `x`. If GATED, half of WIDTH gates the other half.
 
-    With a LAYOUT, `weight` is the words of a `Packed` matrix.
+    With a LAYOUT, `weight` is the words of a `Packed` matrix. Any `scales` are then those of `x`,
+    which holds `rows` rows of FP8 codes.
     """
     tile = tl.program_id(0) // tl.cdiv(WIDTH, TILE_N)
     column = tl.program_id(0) % tl.cdiv(WIDTH, TILE_N)
@@ -188,6 +208,11 @@ def expert_kernel(
         OUTPUTS: tl.constexpr = EXPERTS * WIDTH
         total = multiply_tile(
             inputs, has_row, weight, scales, None, output, has_output, OUTPUTS, INPUTS, TILE_K
+        )
+    elif scales is not None:
+        words, row = weight + expert * LAYOUT.size, pair // SHARING
+        total = multiply_rounded(
+            x, scales, rows, row, has_row, words, own, has_output, 0, LAYOUT.blocks, LAYOUT, STAGES
         )
     else:
         words = weight + expert * LAYOUT.size
@@ -231,54 +256,83 @@ def combine_kernel(
     tl.store(out + token * WIDTH + i, total, i < WIDTH)
 
 
-def _dense_rows(tokens: int, shape: ExpertShape) -> int:
+def dense_rows(tokens: int, shape: ExpertShape) -> int:
     """The rows of a dense product whose tile suits the mean number of tokens for each expert.
 
     A dense product keeps its medium tile for longer, to have enough programs. Experts have plenty.
+    A step that is larger than any in the warm-up must use a tile that was compiled there.
     """
-    mean = tiles(min(tokens, _WARMED_TOKENS) * shape.active, shape.count)
-    return mean if mean <= _MEDIUM_ROWS else _WARMED_TOKENS
+    mean = tiles(min(tokens, WARMED_ROWS) * shape.active, shape.count)
+    return mean if mean <= _MEDIUM_ROWS else WARMED_ROWS
 
 
-def mix(
-    launch: Launcher,
-    out: Tensor,
-    x: Tensor,
-    experts: Experts,
-    choices: Tensor,
-    weights: Tensor,
-    add: bool,
-    scratch: ExpertScratch,
-    packed_scratch: quantized.PackedScratch | None,
-    deterministic: bool,
-) -> None:
-    shape, pairs, listed = experts.shape, choices.numel(), (scratch.starts, scratch.order)
-    group(launch, *listed, choices, pairs, shape.count)
+@dataclass(frozen=True, slots=True)
+class _Projection:
+    """One of a step's two grouped matmuls."""
 
-    rows = _dense_rows(len(x), shape)
-    for to, source, matrix, expands in (
-        (scratch.activated, x, experts.expand, True),
-        (scratch.reduced, scratch.activated, experts.reduce, False),
-    ):
+    launch: Launcher
+    shape: ExpertShape
+    expands: bool
+    rounded: bool  # Whether its inputs are rounded to FP8.
+    choices: Tensor
+    listed: tuple[Tensor, Tensor]  # `starts` and `order`
+    scratch: quantized.PackedScratch | None
+
+    @property
+    def sharing(self) -> int:
+        return self.shape.active if self.expands else 1
+
+    def tile(self, rows: int, x: Tensor, matrix: Matrix | Packed) -> Tile:
+        if isinstance(matrix, Matrix):
+            return choose_tile(rows, x, matrix)
+        return quantized.choose_tile(rows, x, self.rounded)
+
+    def tuned_tile(self, rows: int, x: Tensor, matrix: Matrix | Packed) -> Tile:
+        sizes = f"{matrix.parts} experts of {matrix.outputs // matrix.parts}x{matrix.inputs}"
+        if isinstance(matrix, Matrix):
+            types = f"{x.dtype} on {matrix.weight.dtype}"
+        else:
+            types = quantized.describe(matrix, x, self.rounded)
+        return self.launch.tuned.choose(f"{sizes}, {types}", self.tile(rows, x, matrix))
+
+    def invariant_tile(
+        self, rows: int, out: Tensor, x: Tensor, matrix: Matrix | Packed, trials: Trials
+    ) -> Tile:
+        fixed, tile = self.tile(FIXED_ROWS, x, matrix), self.tile(rows, x, matrix)
+        ways = partial(self._try, fixed), partial(self._try, tile)
+        tried = tiles(tile.rows, self.sharing)
+        if self.scratch and self.rounded and isinstance(matrix, Packed):
+            tried = self.scratch.most_rows(fp8.scratch_needed(self.launch.device, matrix), tried)
+        name = tile, self.shape, self.expands
+        same = tile == fixed or trials.agree(name, ways, (out, x, matrix), tried, self.sharing)
+        return tile if same else fixed
+
+    def _try(self, tile: Tile, out: Tensor, x: Tensor, matrix: Matrix | Packed) -> None:
+        """Sends every pair to the first expert."""
+        starts = torch.full_like(self.listed[0], len(out))
+        starts[0] = 0
+        order = torch.arange(len(out), dtype=starts.dtype, device=starts.device)
+        replace(self, listed=(starts, order)).multiply(tile, out, x, matrix)
+
+    def multiply(self, tile: Tile, out: Tensor, x: Tensor, matrix: Matrix | Packed) -> None:
+        """`out` has a row for each pair."""
+        launch, shape, expands, sharing = self.launch, self.shape, self.expands, self.sharing
         limit, alpha, shift = astuple(shape.clamp) if expands and shape.clamp else (None,) * 3
         width, inputs = matrix.outputs // shape.count, matrix.inputs
-        sharing = shape.active if expands else 1
         if isinstance(matrix, Matrix):
-            tile = choose_tile(rows, x, matrix, deterministic)
-            if not deterministic:
-                sizes = f"{shape.count} experts of {width}x{inputs}"
-                tile = launch.tuned.choose(f"{sizes}, {x.dtype} on {matrix.weight.dtype}", tile)
             weight, scales, layout = matrix.weight, matrix.scales, None
         else:
-            tile = quantized.choose_tile(rows, x, deterministic)
             weight, scales, layout = matrix.words, None, matrix.layout
             if matrix.order is not None:
-                source = quantized.gather(launch, source, matrix, packed_scratch, choices, sharing)
-                inputs, sharing = source.shape[1], 1
+                x = quantized.gather(launch, x, matrix, self.scratch, self.choices, sharing)
+                inputs, sharing = x.shape[1], 1
+            elif self.rounded:
+                assert self.scratch
+                x, scales = fp8.round_inputs(launch, x, self.scratch.gathered)
         launch(
             expert_kernel,
-            (most_tiles(pairs, shape, tile.rows) * tiles(width, tile.outputs),),
-            *(to, source, weight, scales, matrix.bias, *listed),
+            (most_tiles(len(out), shape, tile.rows) * tiles(width, tile.outputs),),
+            *(out, x, weight, scales, matrix.bias, *self.listed, len(x)),
             EXPERTS=shape.count,
             WIDTH=width,
             INPUTS=inputs,
@@ -293,9 +347,40 @@ def mix(
             TILE_M=tile.rows,
             TILE_N=tile.outputs,
             TILE_K=tile.depth,
+            STAGES=tile.stages,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
+
+
+def mix(
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor,
+    experts: Experts,
+    choices: Tensor,
+    weights: Tensor,
+    add: bool,
+    scratch: ExpertScratch,
+    packed_scratch: quantized.PackedScratch | None,
+    trials: Trials | None,
+) -> None:
+    """With `trials`, a token's bits are those of the fixed tiles."""
+    shape, pairs, listed = experts.shape, choices.numel(), (scratch.starts, scratch.order)
+    group(launch, *listed, choices, pairs, shape.count)
+
+    rows, (activated, reduced) = dense_rows(len(x), shape), scratch.results(pairs, shape)
+    for to, source, matrix, expands in (
+        (activated, x, experts.expand, True),
+        (reduced, activated, experts.reduce, False),
+    ):
+        rounded = fp8.rounds(launch.device, matrix, x, rows, deterministic=bool(trials))
+        own = _Projection(launch, shape, expands, rounded, choices, listed, packed_scratch)
+        if trials:
+            tile = own.invariant_tile(rows, to, source, matrix, trials)
+        else:
+            tile = own.tuned_tile(rows, source, matrix)
+        own.multiply(tile, to, source, matrix)
     launch(
         combine_kernel,
         (len(x), tiles(shape.hidden, _TILE)),

@@ -4,6 +4,8 @@ One program sums each output over its inputs, in order. So with a fixed tile sha
 is bit for bit independent of the batch.
 """
 
+import contextlib
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,9 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.gpu.invariance import Trials
 from tailrace.kernels.gpu.launcher import Launcher, padded, tiles
 from tailrace.kernels.gpu.matrix import GROUP, Matrix
+from tailrace.kernels.gpu.packed import Packed
 
+FIXED_ROWS = 64
+"""The tile for this many rows is the fixed one, which defines the bits under `--deterministic`."""
+WARMED_ROWS = 2048
+"""A decoder's warm-up runs no larger step."""
 _BAND = tl.constexpr(8)
 
 
@@ -121,30 +129,31 @@ def linear_kernel(
     tl.store(out + m * STRIDE + n, total, has_row & has_output)
 
 
-def choose_tile(rows: int, x: Tensor, matrix: Matrix, deterministic: bool) -> Tile:
+def choose_tile(rows: int, x: Tensor, matrix: Matrix) -> Tile:
     if x.itemsize == 4:
         tile = _FLOAT32
-    elif deterministic or _SHORT.rows < rows <= 2 * _TALL.rows:
-        tile = _MEDIUM if matrix.scales is None else _MEDIUM._replace(stages=3)
     elif rows <= _SHORT.rows:
         tile = _SHORT if matrix.scales is None else _SHORT._replace(stages=8)
+    elif rows <= 2 * _TALL.rows:
+        tile = _MEDIUM if matrix.scales is None else _MEDIUM._replace(stages=3)
     else:
         tile = _TALL if matrix.scales is None else _TALL._replace(outputs=64, stages=2)
     depth = min(tile.depth, padded(matrix.inputs)) if matrix.scales is None else GROUP
     return tile._replace(depth=depth)
 
 
-def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, deterministic: bool) -> None:
-    """`out` may be a column slice. Each of a matrix's parts multiplies its own slice of `x`."""
-    plain = matrix.scales is None and matrix.parts == 1 and out.stride(0) == matrix.outputs
-    # Float32 results, of the head and routers. cuBLAS's fast kernels need rows aligned to 16 bytes,
-    # and torch's releases differ in the type of bias that they take for these.
-    widens = out.dtype == torch.float32 and matrix.outputs % 4 == 0 and matrix.bias is None
-    if plain and not deterministic and (out.dtype == x.dtype or widens):
-        name = f"cublas {matrix.outputs}x{matrix.inputs}"
-        launch.timed(name, lambda: launch.device.multiply(out, x, matrix.weight, matrix.bias))
-        return
-    tile = choose_tile(len(x), x, matrix, deterministic)
+def _dense_tile(launch: Launcher, rows: int, x: Tensor, matrix: Matrix) -> Tile:
+    tile = choose_tile(rows, x, matrix)
+    # With a multiprocessor to itself, a program must keep twice as many loads in flight.
+    alone = matrix.outputs <= tile.outputs * launch.device.multiprocessors
+    deepens = tile == _MEDIUM and alone and matrix.inputs > tile.depth
+    return tile._replace(depth=2 * tile.depth) if deepens else tile
+
+
+def _multiply(
+    launch: Launcher, tile: Tile, out: Tensor, x: Tensor, matrix: Matrix | Packed
+) -> None:
+    assert isinstance(matrix, Matrix)
     programs = tiles(len(x), tile.rows) * tiles(matrix.outputs // matrix.parts, tile.outputs)
     launch(
         linear_kernel,
@@ -162,3 +171,50 @@ def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, determinist
         # Without a stated limit, the assembler may spill to fit more programs than memory allows.
         maxnreg=255 if tile.rows == _SHORT.rows else None,
     )
+
+
+def _suits_cublas(out: Tensor, x: Tensor, matrix: Matrix) -> bool:
+    plain = matrix.scales is None and matrix.parts == 1 and out.stride(0) == matrix.outputs
+    # Float32 results, of the head and routers. cuBLAS's fast kernels need rows aligned to 16 bytes,
+    # and torch's releases differ in the type of bias that they take for these.
+    widens = out.dtype == torch.float32 and matrix.outputs % 4 == 0 and matrix.bias is None
+    return plain and (out.dtype == x.dtype or widens)
+
+
+def _try_cublas(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix | Packed) -> None:
+    """If cuBLASLt has no kernel for the shape, nothing is written, and so the trial fails."""
+    assert isinstance(matrix, Matrix)
+    with contextlib.suppress(RuntimeError):
+        launch.device.multiply_unsplit(out, x, matrix.weight, matrix.bias)
+
+
+def _invariant(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, trials: Trials) -> None:
+    fixed, tile = (_dense_tile(launch, rows, x, matrix) for rows in (FIXED_ROWS, len(x)))
+    by_fixed, operands = partial(_multiply, launch, fixed), (out, x, matrix)
+    ways = by_fixed, partial(_multiply, launch, tile)
+    if tile != fixed and not trials.agree(tile, ways, operands, tile.rows):
+        tile = fixed
+    # cuBLASLt chooses a kernel for each number of rows, so each has its own trial.
+    rows, ways = min(len(x), WARMED_ROWS), (by_fixed, partial(_try_cublas, launch))
+    suits = x.itemsize == 2 and _suits_cublas(*operands)
+    if not (suits and trials.agree("cublas", ways, operands, rows)):
+        _multiply(launch, tile, *operands)
+        return
+    multiply = partial(launch.device.multiply_unsplit, out[:rows], x[:rows], matrix.weight)
+    launch.timed(f"cublas {matrix.outputs}x{matrix.inputs}", lambda: multiply(matrix.bias))
+    if rows < len(x):
+        _invariant(launch, out[rows:], x[rows:], matrix, trials)
+
+
+def linear(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix, trials: Trials | None) -> None:
+    """`out` may be a column slice. Each of a matrix's parts multiplies its own slice of `x`.
+
+    With `trials`, a row's bits are those of the fixed tile.
+    """
+    if trials:
+        _invariant(launch, out, x, matrix, trials)
+    elif _suits_cublas(out, x, matrix):
+        name = f"cublas {matrix.outputs}x{matrix.inputs}"
+        launch.timed(name, lambda: launch.device.multiply(out, x, matrix.weight, matrix.bias))
+    else:
+        _multiply(launch, _dense_tile(launch, len(x), x, matrix), out, x, matrix)

@@ -229,6 +229,13 @@ class Packed:
         places = self.order[at[0], :width].long() + 1  # Unused columns go to column 0.
         return weights.new_zeros(len(ids), self.inputs + 1).scatter_(1, places, weights)[:, 1:]
 
+    def repeating_first_block(self) -> Self:
+        """A copy in which each row's first block of columns takes the place of all its others."""
+        copy = replace(self, words=self.words.clone())
+        for section in (*self.layout.planes, *self.layout.factors):
+            copy._section(section)[:] = self._section(section)[:, :, :1]
+        return copy
+
     def _section(self, section: Section) -> Tensor:
         """A view, as [parts, outputs, lines, words]."""
         shape = tiles(self.layout.blocks, section.blocks), self.layout.outputs, section.words

@@ -1,11 +1,12 @@
 """Products with `Packed` matrices, and the lookup of their rows.
 
 A small batch has too few tiles to fill the GPU, so several programs share a tile's inputs, and the
-last one to finish adds their sums in a fixed order. With `deterministic` there is one tile shape
-and no such split, so a row's result is bit for bit independent of the batch.
+last one to finish adds their sums in a fixed order. Under `--deterministic` there is no such
+split, so a row's result is bit for bit independent of the batch.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -13,9 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.gpu import fp8
 from tailrace.kernels.gpu.decoding import BLOCK, decode, multiply_blocks
+from tailrace.kernels.gpu.device import Device
+from tailrace.kernels.gpu.fp8 import multiply_rounded
+from tailrace.kernels.gpu.invariance import Trials
 from tailrace.kernels.gpu.launcher import Launcher, tiles
-from tailrace.kernels.gpu.linear import Tile, place_tile
+from tailrace.kernels.gpu.linear import FIXED_ROWS, Tile, place_tile
+from tailrace.kernels.gpu.matrix import Matrix
 from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import CaptureError
 
@@ -23,6 +29,8 @@ _SHORT = Tile(16, 64, BLOCK.value, warps=4, stages=4)
 _MEDIUM = Tile(64, 64, BLOCK.value, warps=4, stages=3)
 _TALL = Tile(128, 128, BLOCK.value, warps=8, stages=2)
 _FLOAT32 = Tile(32, 32, BLOCK.value, warps=4, stages=2)
+_ROUNDED_STAGES = {_SHORT: 4, _MEDIUM: 4, _TALL: 3}  # FP8 inputs leave room for more.
+_UNSPLIT_STAGES = 7  # Of the short tile, whose few programs must keep as many loads in flight.
 # Programs for each multiprocessor that a split aims for. A taller tile has more sums to pass on.
 _OCCUPANCY = {_SHORT: 4, _MEDIUM: 2}
 _MOST_SPLITS = tl.constexpr(8)
@@ -35,7 +43,7 @@ _GATHERED = 1024
 class PackedScratch:
     """The scratch of products with `Packed` matrices."""
 
-    gathered: Tensor  # Inputs, in the order of a matrix's columns.
+    gathered: Tensor  # Inputs, in the order of a matrix's columns or rounded to FP8.
     sums: Tensor  # float32: a tile for each program of a split
     arrivals: Tensor  # The finished programs of each tile. It is zero between launches.
 
@@ -47,6 +55,10 @@ class PackedScratch:
             like.new_zeros(sums * multiprocessors, dtype=torch.float32),
             like.new_zeros(max(_OCCUPANCY.values()) * multiprocessors, dtype=torch.int32),
         )
+
+    def most_rows(self, each: int, wanted: int) -> int:
+        """How many of the `wanted` rows it holds, if each needs so many elements."""
+        return max(1, min(wanted, len(self.gathered) // each)) if each else wanted
 
 
 @triton.jit
@@ -108,6 +120,7 @@ def gather(
 def packed_linear_kernel(
     out: tl.tensor,
     x: tl.tensor,
+    x_scales: tl.tensor,
     words: tl.tensor,
     bias: tl.tensor,
     sums: tl.tensor,
@@ -119,17 +132,26 @@ def packed_linear_kernel(
     LAYOUT: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
+    """With `x_scales`, `x` holds FP8 codes."""
     m, n = place_tile(rows, LAYOUT.outputs, TILE_M, TILE_N)
     has_row, has_output = m < rows, n < LAYOUT.outputs
     split, splits = tl.program_id(1), tl.num_programs(1)
     first, end = split * LAYOUT.blocks // splits, (split + 1) * LAYOUT.blocks // splits
-    inputs, tile = x + m * (PARTS * INPUTS), tl.program_id(0)
+    row, tile = m * PARTS, tl.program_id(0)
     if PARTS > 1:
         part = tl.program_id(2).to(tl.int64)
-        inputs, words = inputs + part * INPUTS, words + part * LAYOUT.size
+        row, words = row + part, words + part * LAYOUT.size
         out, tile = out + part * LAYOUT.outputs, tile * PARTS + tl.program_id(2)
-    total = multiply_blocks(inputs, has_row, words, n, has_output, first, end, INPUTS, LAYOUT)
+    if x_scales is None:
+        inputs = x + row * INPUTS
+        total = multiply_blocks(inputs, has_row, words, n, has_output, first, end, INPUTS, LAYOUT)
+    else:
+        count = rows * PARTS
+        total = multiply_rounded(
+            x, x_scales, count, row, has_row, words, n, has_output, first, end, LAYOUT, STAGES
+        )
     if sums is not None:  # noqa: SIM102 (Only this condition is known at compile time.)
         if splits > 1:
             SIZE: tl.constexpr = TILE_M * TILE_N
@@ -149,12 +171,62 @@ def packed_linear_kernel(
     tl.store(out + m * STRIDE + n, total, has_row & has_output)
 
 
-def choose_tile(rows: int, x: Tensor, deterministic: bool) -> Tile:
+def choose_tile(rows: int, x: Tensor, rounded: bool) -> Tile:
     if x.itemsize == 4:
         return _FLOAT32
-    if deterministic or _SHORT.rows < rows <= 2 * _TALL.rows:
-        return _MEDIUM
-    return _SHORT if rows <= _SHORT.rows else _TALL
+    tile = _SHORT if rows <= _SHORT.rows else _MEDIUM if rows <= 2 * _TALL.rows else _TALL
+    return tile._replace(stages=_ROUNDED_STAGES[tile]) if rounded else tile
+
+
+def describe(matrix: Packed, x: Tensor, rounded: bool) -> str:
+    """All that decides a tile's shared memory, as `TunedTiles` needs."""
+    layout = matrix.layout
+    factors = ", ".join(f"{section.kind} by {section.group}" for section in layout.factors)
+    weights = f"{matrix.form.codebook.bits}-bit {layout.kind} with {factors}"
+    return f"{'fp8' if rounded else x.dtype} on {weights}"
+
+
+def scratch_needed(device: Device, matrix: Packed) -> int:
+    """The elements of `PackedScratch.gathered` that a product needs for each of its rows."""
+    return matrix.parts * max(matrix.gathered, fp8.scratch_needed(device, matrix))
+
+
+def _multiply(
+    launch: Launcher,
+    scratch: PackedScratch,
+    tile: Tile,
+    rounded: bool,
+    occupancy: int,
+    out: Tensor,
+    x: Tensor,
+    matrix: Matrix | Packed,
+) -> None:
+    """An `occupancy` of 0 splits no sums."""
+    assert isinstance(matrix, Packed)
+    rows, scales = len(x), None
+    if matrix.order is not None:
+        x = gather(launch, x, matrix, scratch).view(rows, -1)
+    inputs = x.shape[1] // matrix.parts
+    if rounded:
+        x, scales = fp8.round_inputs(launch, x.view(-1, inputs), scratch.gathered)
+    programs = tiles(rows, tile.rows) * tiles(matrix.layout.outputs, tile.outputs)
+    wanted = occupancy * launch.device.multiprocessors
+    most = min(_MOST_SPLITS.value, matrix.layout.blocks // _FEWEST_BLOCKS)
+    shared = (scratch.sums, scratch.arrivals) if wanted else (None, None)
+    launch(
+        packed_linear_kernel,
+        (programs, max(1, min(most, wanted // (programs * matrix.parts))), matrix.parts),
+        *(out, x, scales, matrix.words, matrix.bias, *shared, rows),
+        STRIDE=out.stride(0),
+        INPUTS=inputs,
+        PARTS=matrix.parts,
+        LAYOUT=matrix.layout,
+        TILE_M=tile.rows,
+        TILE_N=tile.outputs,
+        STAGES=tile.stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
 
 
 def linear(
@@ -163,29 +235,30 @@ def linear(
     x: Tensor,
     matrix: Packed,
     scratch: PackedScratch,
-    deterministic: bool,
+    trials: Trials | None,
 ) -> None:
-    """`out` may be a column slice. Each of a matrix's parts multiplies its own slice of `x`."""
-    if matrix.order is not None:
-        x = gather(launch, x, matrix, scratch).view(len(x), -1)
-    tile = choose_tile(len(x), x, deterministic)
-    programs = tiles(len(x), tile.rows) * tiles(matrix.layout.outputs, tile.outputs)
-    wanted = 0 if deterministic else _OCCUPANCY.get(tile, 0) * launch.device.multiprocessors
-    most = min(_MOST_SPLITS.value, matrix.layout.blocks // _FEWEST_BLOCKS)
-    shared = (scratch.sums, scratch.arrivals) if wanted else (None, None)
-    launch(
-        packed_linear_kernel,
-        (programs, max(1, min(most, wanted // (programs * matrix.parts))), matrix.parts),
-        *(out, x, matrix.words, matrix.bias, *shared, len(x)),
-        STRIDE=out.stride(0),
-        INPUTS=x.shape[1] // matrix.parts,
-        PARTS=matrix.parts,
-        LAYOUT=matrix.layout,
-        TILE_M=tile.rows,
-        TILE_N=tile.outputs,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    """`out` may be a column slice. Each of a matrix's parts multiplies its own slice of `x`.
+
+    With `trials`, a row's bits are those of the fixed tile.
+    """
+    rounded = fp8.rounds(launch.device, matrix, x, len(x), deterministic=bool(trials))
+    tile, occupancy = choose_tile(len(x), x, rounded), 0
+    if trials:
+        fixed = choose_tile(FIXED_ROWS, x, rounded)
+        if tile.rows == _SHORT.rows:
+            tile = tile._replace(stages=_UNSPLIT_STAGES)
+        by_fixed, by_tile = (
+            partial(_multiply, launch, scratch, each, rounded, 0) for each in (fixed, tile)
+        )
+        rows = scratch.most_rows(scratch_needed(launch.device, matrix), tile.rows)
+        if tile != fixed and not trials.agree(tile, (by_fixed, by_tile), (out, x, matrix), rows):
+            tile = fixed
+    elif tile.rows == _TALL.rows:
+        sizes = f"{matrix.parts} of {matrix.layout.outputs}x{matrix.inputs}"
+        tile = launch.tuned.choose(f"{sizes}, {describe(matrix, x, rounded)}", tile)
+    else:
+        occupancy = _OCCUPANCY.get(choose_tile(len(x), x, rounded=False), 0)
+    _multiply(launch, scratch, tile, rounded, occupancy, out, x, matrix)
 
 
 @triton.jit(do_not_specialize=["ids", "tokens"])

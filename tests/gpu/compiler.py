@@ -13,7 +13,7 @@ and options. Each is answered by a line of JSON with the job's variants, or its 
 
 A job may name a layout of tests/support/quantized.py in place of a folder. Its options are then the
 operations to compile for a bf16 matrix: `embed`, or `linear` or `mix` and a number of rows, as in
-`linear 16`. With `shuffled`, the matrix's columns have an order.
+`linear 16`. With `shuffled`, the matrix's columns have an order, and with `w8a8` it takes FP8 inputs.
 
 A job may also name an entry of `ATTENDING`. Its options are then the activations' type, and
 `others` for the rest of an encoder's own kernels.
@@ -53,6 +53,7 @@ from tailrace.engine.runner.runner import Runner
 from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.speculation.factory import speculator
+from tailrace.kernels.gpu import invariance
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import BLOCK_SIZE, ExpertShape
@@ -71,6 +72,7 @@ _BUFFERS = (
 )
 rounding._SLICE["meta"] = 1 << 40
 Packed.fill = lambda *_: None  # There are no codes to pack, and pretending to is slow.
+invariance._same = lambda *_: True  # Serving then launches the most variants.
 
 
 class CompilingDevice(InterpretedDevice):
@@ -193,7 +195,10 @@ def resources(compiled):
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+        if "f8E4M3FN" in compiled.asm["ttir"] and "tt.dot" in compiled.asm["ttir"]:
+            command.insert(1, "--dump-sass")
+        dump = subprocess.check_output(command, text=True)
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", dump))
     ptx = compiled.asm["ptx"]
     return {
         "kernel": compiled.metadata.name,
@@ -202,6 +207,7 @@ def resources(compiled):
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]),
         "tensor_cores": "mma." in ptx,
+        "fp8_instructions": sorted(set(re.findall(r"\b(\w+MMA)\b", dump))),
         "pipelined": "cp.async" in ptx,
         "buffers": min(map(int, re.findall(_BUFFERS, compiled.asm["ttgir"])), default=0),
         "loop": product_loop(ptx),
@@ -258,6 +264,7 @@ def compile_layout(capability, layout, *options):
     )
     codes = empty(shape.hidden, shape.hidden, torch.uint8)
     square = replace(row, codes=codes, scales=scales, offsets=offsets)
+    square = replace(square, fp8_inputs="w8a8" in options)
     matrix = kernels.pack(square, None, int8=False)
     down = square.columns(slice(shape.intermediate))
     experts = kernels.pack_experts(shape, [(square, down)] * shape.count, int8=False)

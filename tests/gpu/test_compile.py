@@ -18,7 +18,7 @@ from tests.support.deepseek_v4 import FLASH
 pytestmark = [pytest.mark.skipif(ON_GPU, reason="needs no GPU"), pytest.mark.timeout(900)]
 
 # The KiB of shared memory that a program gets. Code for sm_80 stands for sm_86 and sm_89 too.
-SHARED_MEMORY = {80: 99, 90: 227, 100: 227, 120: 99}
+SHARED_MEMORY = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 ONE_LAYER = {"num_hidden_layers": 1, "tie_word_embeddings": True}
 SMALL, LARGE, GRANITE = (config | ONE_LAYER for config in SHAPES.values())
 QWEN = SMALL | {
@@ -116,7 +116,7 @@ INDEX, DRAFTS = kernels("score shortlist"), kernels("accept")
 RECURRENT, GATES = kernels("convolve keep_inputs recur"), kernels("add cap")
 CODED = kernels("coded_input coded_expand coded_reduce coded_output")
 QSRT = kernels("qsrt_input qsrt_product qsrt_activate qsrt_output")
-PACKED = kernels("packed_linear packed_embed gather")
+PACKED = kernels("packed_linear packed_embed gather round_inputs")
 COMPRESSED = kernels("rotate_tail store_recent load_recent compress attend_compressed")
 STREAMS = kernels("project_streams read_streams write_streams")
 ENCODER = kernels("attend_bidirectional pool clip")
@@ -213,8 +213,8 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capab
         *compile_all(capability, SMALL, "int8"),
         *compile_all(capability, LARGE, "deterministic"),
     ]
-    others = EXPERTS | LATENT | INDEX | DRAFTS | CODED | QSRT | RECURRENT | GATES | PACKED
-    others |= COMPRESSED | STREAMS | ENCODER | kernels("adapt")
+    others = EXPERTS | LATENT | INDEX | DRAFTS | CODED | QSRT | RECURRENT | PACKED
+    others |= COMPRESSED | STREAMS | ENCODER | kernels("adapt cap")
     assert {v["kernel"] for v in variants} == every_kernel() - others
     for variant in variants:
         assert not variant["spilled"], variant
@@ -402,6 +402,28 @@ def test_bidirectional_attention_has_one_variant_that_does_not_spill(
     assert variant["pipelined"], variant
 
 
+@pytest.mark.parametrize(
+    ("capability", "operations", "instruction"),
+    [
+        (89, ["linear 2048"], "QMMA"),
+        (90, ["linear 65", "mix 2048"], "QGMMA"),
+        (100, ["linear 2048"], "UTCQMMA"),
+        (120, ["linear 2048"], "QMMA"),
+    ],
+)
+def test_w8a8_uses_the_fp8_tensor_cores_without_spilling(
+    compile_all, capability, operations, instruction
+):
+    variants = compile_all(capability, "fp8", "w8a8", *operations)
+    products = [variant for variant in variants if variant["tensor_cores"]]
+    assert products
+    assert not any(variant["spilled"] for variant in variants), variants
+    for variant in products:
+        assert variant["fp8_instructions"] == [instruction], variant
+        assert variant["pipelined"], variant
+        assert not (variant["loop"] and variant["loop"]["waits_for_loads"]), variant
+
+
 def test_an_encoders_other_kernels_compile_once_without_spilling(compile_all):
     variants = compile_all(90, "MiniLM", "float32", "others")
     assert {variant["kernel"] for variant in variants} == ENCODER | kernels("rotate activate")
@@ -411,9 +433,11 @@ def test_an_encoders_other_kernels_compile_once_without_spilling(compile_all):
 def test_the_warm_up_launches_every_variant_for_quantized_weights(compile_all):
     """Just one small kernel is compiled. The job fails if any has a new variant after warm-up."""
     assert compile_all(90, SMALL, "int4", "embed_kernel")
+    assert compile_all(90, GRANITE, "fp8", "embed_kernel")
 
 
-def test_a_deterministic_engine_has_one_variant_for_each_product_and_for_attention(compile_all):
+def test_a_deterministic_engine_has_one_variant_for_attention_and_three_tiles(compile_all):
+    """The head has too few rows for the tall tile."""
     names = [v["kernel"] for v in compile_all(90, LARGE, "deterministic")]
-    assert (names.count("attend_kernel"), names.count("linear_kernel")) == (1, 5)
+    assert (names.count("attend_kernel"), names.count("linear_kernel")) == (1, 5 * 3 - 1)
     assert "merge_kernel" not in names

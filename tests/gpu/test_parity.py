@@ -9,7 +9,6 @@ import torch
 from tailrace.engine.models.rope import Rope
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.kernels.gpu.backend import GpuKernels
-from tailrace.kernels.gpu.linear import choose_tile
 from tailrace.kernels.interface import BLOCK_SIZE, NO_TOKEN, CacheShape, Heads, Norm
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tailrace.kernels.reference.sampler import filtered
@@ -228,14 +227,6 @@ def test_deterministic_products_ignore_the_batch(invariant_kernels, dtype, int8)
     assert_close(whole, x.float() @ weight.float().T, torch.bfloat16 if int8 else dtype, 2)
     for rows in (1, 16, 70):
         assert same_bits(multiply(k, matrix, x[-rows:]), whole[-rows:])
-
-
-@pytest.mark.parametrize("int8", [False, True])
-def test_deterministic_products_keep_one_tile(invariant_kernels, dtype, int8):
-    """Checks the choice itself, since a tile's height changes the bits only on a GPU."""
-    weight = randn(83, 200).to(dtype)
-    matrix = invariant_kernels.pack(weight, None, int8=int8)
-    assert len({choose_tile(rows, weight, matrix, True) for rows in range(1, 1025)}) == 1
 
 
 def poisoned_cache(kernels, kv_heads, head_dim, blocks):

@@ -146,8 +146,6 @@ def test_deterministic_products_ignore_the_batch(invariant_kernels, dtype):
     k, weight, x = invariant_kernels, quantized("int6", 20, 1100), randn(70, 1100).to(dtype)
     whole = product(k, weight, None, x)
     assert same_bits(product(k, weight, None, x[-1:]), whole[-1:])
-    # A tile's height changes the bits only on a GPU.
-    assert len({products.choose_tile(rows, x, True) for rows in range(1, 1025)}) == 1
 
 
 @in_bfloat16
