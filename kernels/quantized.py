@@ -104,6 +104,7 @@ class Quantized:
     # Column j multiplies input order[j], or nothing if that is -1. No input is listed twice.
     order: Tensor | None = None
     inputs: int | None = None  # Only with `order`, where it may differ from the width.
+    fp8_inputs: bool = False  # The codes are FP8, and a back end may round the inputs to FP8 too.
 
     def __post_init__(self) -> None:
         rows, width = self.codes.shape
@@ -131,7 +132,8 @@ class Quantized:
     def layout(self) -> object:
         """Equal for matrices that differ only in their rows' number and values, and their order."""
         factors = ([factor.layout for factor in each] for each in (self.scales, self.offsets))
-        return self.codebook, self.codes.shape[1], self.shape[1], self.order is None, *factors
+        columns = self.codes.shape[1], self.shape[1], self.order is None
+        return self.codebook, self.fp8_inputs, *columns, *factors
 
     @property
     def packed_bits(self) -> float:

@@ -55,7 +55,8 @@ def _fp8(weight: Tensor) -> Quantized:
     x = _grouped(weight, _FP8_GROUP)
     scales = x.abs().amax(2) / _LARGEST_FP8 + _TINY
     codes = (x / scales[..., None]).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1)
-    return Quantized(codes[:, : weight.shape[1]], FP8, (Factor(scales, _FP8_GROUP),))
+    factors = (Factor(scales, _FP8_GROUP),)
+    return Quantized(codes[:, : weight.shape[1]], FP8, factors, fp8_inputs=True)
 
 
 _ROUNDERS: dict[str, Callable[[Tensor], Quantized]] = {"int4": _int4, "fp8": _fp8}

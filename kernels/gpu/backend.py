@@ -16,6 +16,7 @@ from tailrace.kernels.gpu import (
     connections,
     convolution,
     elementwise,
+    fp8,
     indexer,
     latent,
     linear,
@@ -33,6 +34,7 @@ from tailrace.kernels.gpu.coded_mixer import AnyExperts, AnyWeights, CodedMixer
 from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.gpu.encoder import EncoderKernels
 from tailrace.kernels.gpu.experts import Experts, ExpertScratch, mix
+from tailrace.kernels.gpu.invariance import Trials
 from tailrace.kernels.gpu.launcher import Launcher, tiles
 from tailrace.kernels.gpu.logits import Scratch
 from tailrace.kernels.gpu.low_rank import LowRankKernels
@@ -89,6 +91,7 @@ class GpuKernels(EncoderKernels, LowRankKernels):
         self._queue = device
         self._deterministic = deterministic
         self._launch = Launcher(device)
+        self._trials = Trials(self._launch) if deterministic else None
         self._uploads, self._downloads = Uploads(device), Downloads(device)
         self._partials: Tensor | None = None
         self._sampler_scratch: Scratch | None = None
@@ -125,7 +128,7 @@ class GpuKernels(EncoderKernels, LowRankKernels):
         if isinstance(weight, Quantized):
             packed = Packed.empty(1, weight, self.device)
             packed.fill(0, weight)
-            self._gathered.add(packed.gathered)
+            self._gathered.add(quantized.scratch_needed(self._queue, packed))
             return replace(packed, bias=bias)
         if int8:
             return matrix.quantize(weight, bias, damping, like)
@@ -136,7 +139,7 @@ class GpuKernels(EncoderKernels, LowRankKernels):
             packed = Packed.empty(len(weight), weight[0], self.device)
             for head, own in enumerate(weight):
                 packed.fill(head, own)
-            self._gathered.add(packed.parts * packed.gathered)
+            self._gathered.add(quantized.scratch_needed(self._queue, packed))
             return packed
         stacked = self._pack(weight.flatten(0, 1), None, int8, None)
         assert isinstance(stacked, Matrix)
@@ -152,9 +155,7 @@ class GpuKernels(EncoderKernels, LowRankKernels):
     ) -> Experts:
         self._expert_shapes.add(shape)
         experts = Experts.pack(shape, weights, biases, self._like, int8)
-        for projection in (experts.expand, experts.reduce):
-            if isinstance(projection, Packed):
-                self._gathered.add(shape.active * projection.gathered)
+        self._gathered |= experts.scratch_needed(self._queue)
         return experts
 
     def pack_coded(self, shape: ExpertShape, weights: AnyWeights) -> AnyExperts:
@@ -277,11 +278,11 @@ class GpuKernels(EncoderKernels, LowRankKernels):
         launch, scratch = self._launch, self._packed_scratch
         for piece, outputs in pieces(matrix):
             if isinstance(piece, Matrix):
-                linear.linear(launch, out[:, outputs], x, piece, self._deterministic)
+                linear.linear(launch, out[:, outputs], x, piece, self._trials)
             elif scratch is None:
                 raise CaptureError("no scratch was reserved for quantized matrices")
             else:
-                quantized.linear(launch, out[:, outputs], x, piece, scratch, self._deterministic)
+                quantized.linear(launch, out[:, outputs], x, piece, scratch, self._trials)
 
     def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix | Packed) -> None:
         self.linear(out, x, matrices)
@@ -303,7 +304,16 @@ class GpuKernels(EncoderKernels, LowRankKernels):
         if scratch is None or not scratch.holds(len(x), experts.shape):
             raise CaptureError(f"no scratch was reserved for {len(x)} tokens of {experts.shape}")
         both = scratch, self._packed_scratch
-        mix(self._launch, out, x, experts, choices, weights, add, *both, self._deterministic)
+        mix(self._launch, out, x, experts, choices, weights, add, *both, self._trials)
+
+    def rounds_inputs(self, matrix: Matrix | Packed, x: Tensor, rows: int) -> bool:
+        """Whether a product of so many rows rounds them to FP8, as the self-check must then do."""
+        return fp8.rounds(self._queue, matrix, x, rows, self._deterministic)
+
+    def activated(self, pairs: int, shape: ExpertShape) -> Tensor:
+        """The inputs of the latest `mix`'s down projections, for the self-check."""
+        assert self._expert_scratch
+        return self._expert_scratch.results(pairs, shape)[0]
 
     def mix_coded(self, out: Tensor, x: Tensor, experts: AnyExperts, call: CodedCall) -> None:
         self._coded.mix(out, x, experts, call)

@@ -5,10 +5,8 @@ For the same reason, the ops that follow a choice of experts or positions are gi
 choice, not the reference's.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,12 +14,11 @@ from torch import Tensor
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.checked_compressed import CompressedChecks
 from tailrace.kernels.gpu.checked_encoder import EncoderChecks
+from tailrace.kernels.gpu.checked_products import ProductChecks, ReferenceOnDevice
 from tailrace.kernels.gpu.choices import routing_is_valid, weights_for
 from tailrace.kernels.gpu.coded_mixer import AnyExperts
 from tailrace.kernels.gpu.comparison import MismatchError, first_blocks, host_copy, row_error
-from tailrace.kernels.gpu.experts import Experts
-from tailrace.kernels.gpu.matrix import AnyMatrix, Matrix, pieces
-from tailrace.kernels.gpu.packed import Packed
+from tailrace.kernels.gpu.matrix import AnyMatrix, pieces
 from tailrace.kernels.interface import (
     BLOCK_SIZE,
     Activation,
@@ -36,37 +33,12 @@ from tailrace.kernels.interface import (
 )
 from tailrace.kernels.low_rank import TokenAdapters, UpdateTable
 from tailrace.kernels.recurrent import Convolution, DeltaRule, StateSpace
-from tailrace.kernels.reference.backend import DenseExperts, ReferenceKernels
 from tailrace.kernels.scaled_cache import ScaledCache
 
 __all__ = ["CheckedKernels", "MismatchError", "row_error"]
 
-_SLICE = 1 << 24  # Weights that are converted to float32 at a time.
 
-
-@dataclass(frozen=True, slots=True)
-class _Part:
-    matrix: Matrix | Packed
-    index: int
-
-
-def _parts(matrix: Matrix | Packed) -> list[Any]:
-    return [_Part(matrix, index) for index in range(matrix.parts)]
-
-
-class _Reference(ReferenceKernels):
-    """Reference kernels that multiply by a `_Part` on the GPU, since copying weights is slow."""
-
-    def linear(self, out: Tensor, x: Tensor, matrix: Any) -> None:
-        whole, width = matrix.matrix, out.shape[1]
-        outputs = matrix.index * width + torch.arange(width, device=x.device)
-        step = _SLICE // whole.inputs
-        for ids, to in zip(torch.split(outputs, step), torch.split(out, step, 1), strict=True):
-            bias = None if whole.bias is None else whole.bias[ids]
-            super().linear(to, x, self.pack(whole.rows(ids), bias, int8=False))
-
-
-class CheckedKernels(CompressedChecks, EncoderChecks):
+class CheckedKernels(CompressedChecks, EncoderChecks, ProductChecks):
     """Stands in for `GpuKernels` during a step, and checks each op against the reference.
 
     `places` maps the id() of a `Norm` or `Connection` to the name of the part of the model that
@@ -77,7 +49,7 @@ class CheckedKernels(CompressedChecks, EncoderChecks):
         self, kernels: GpuKernels, places: Mapping[int, str], rows: int, captured: bool
     ) -> None:
         """Only the first `rows` rows may be in use. `captured` is whether steps run as graphs."""
-        super().__init__(kernels, _Reference(), places, rows)
+        super().__init__(kernels, ReferenceOnDevice(), places, rows)
         self._captured = captured
         self.upload, self.download = kernels.upload, kernels.download
 
@@ -106,12 +78,6 @@ class CheckedKernels(CompressedChecks, EncoderChecks):
         self._place = self._places.get(id(norm), self._place)
         self._run_both("norm", out, residual, delta, norm)
 
-    def linear(self, out: Tensor, x: Tensor, matrix: AnyMatrix) -> None:
-        self._multiply("linear", out, x, matrix)
-
-    def linear_heads(self, out: Tensor, x: Tensor, matrices: Matrix | Packed) -> None:
-        self._multiply("linear_heads", out, x, matrices)
-
     def route(
         self,
         choices: Tensor,
@@ -126,15 +92,6 @@ class CheckedKernels(CompressedChecks, EncoderChecks):
         if not routing_is_valid(*routed, host_copy(ids)):
             raise self._mismatch("route", "chooses other experts than the reference")
         self._compare("route", weights, weights_for(*routed))
-
-    def mix(
-        self, out: Tensor, x: Tensor, experts: Experts, choices: Tensor, weights: Tensor, add: bool
-    ) -> None:
-        pairs = zip(_parts(experts.expand), _parts(experts.reduce), strict=True)
-        expected, dense = out.to(torch.float32, copy=True), DenseExperts(experts.shape, list(pairs))
-        self._reference.mix(expected, x.float(), dense, choices, weights, add)
-        self._kernels.mix(out, x, experts, choices, weights, add)
-        self._compare("mix", out, expected)
 
     def mix_coded(self, out: Tensor, x: Tensor, experts: AnyExperts, call: CodedCall) -> None:
         self._kernels.synchronize()
@@ -309,18 +266,6 @@ class CheckedKernels(CompressedChecks, EncoderChecks):
         batch = host_copy(replace(self._sampled, picks=self._sampled.picks[: len(logits)]))
         self._reference.sample(tokens, host_copy(logits), vocab, batch, greedy=False)
         return tokens.tolist()
-
-    def _multiply(self, op: str, out: Tensor, x: Tensor, matrix: AnyMatrix) -> None:
-        expected = torch.empty_like(out, dtype=torch.float32)
-        for piece, outputs in pieces(matrix):
-            self._reference.linear_heads(expected[:, outputs], x.float(), _parts(piece))
-        launch: Callable[[], None] = partial(getattr(self._kernels, op), out, x, matrix)
-        # cuBLAS may round differently in a graph. That is enough to swap two experts that nearly
-        # tie, after which this step's logits would be far from those of the replayed step.
-        if self._captured:
-            launch = self._kernels.capture(launch).replay
-        launch()
-        self._compare(op, out, expected)
 
     def _recur(
         self,

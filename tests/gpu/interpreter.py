@@ -24,6 +24,7 @@ def install():
     """Each patch wraps those before it."""
     _make_products_independent_of_the_row()
     _add_bfloat16()
+    _add_e4m3()
     _add_assembly()
     _speed_up_operations()
     _speed_up_launches()
@@ -74,6 +75,26 @@ def _add_bfloat16():
 
     builder.cast_impl, builder.binary_op, builder.create_dot = cast_impl, binary_op, create_dot
     builder.get_bf16 = lambda self, value: _rounded(self.get_fp32(value))  # Triton 3.6 has none.
+
+
+def _add_e4m3():
+    """The interpreter's own conversion rounds ties up, and drops a carry into the exponent."""
+    builder = InterpreterBuilder
+    convert, dot = builder.create_fp_to_fp, builder.create_dot
+    values = torch.arange(256).byte().view(torch.float8_e4m3fn).float().numpy()
+
+    def create_fp_to_fp(self, x, to, rounding):
+        if not to.scalar.is_fp8e4nv():
+            return convert(self, x, to, rounding)
+        codes = torch.tensor(_widened(x).data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return TensorHandle(codes.view(torch.uint8).numpy(), to.scalar)
+
+    def create_dot(self, a, b, *rest):
+        if a.dtype.scalar.is_fp8e4nv():
+            a, b = (TensorHandle(values[x.data], tl.float32) for x in (a, b))
+        return dot(self, a, b, *rest)
+
+    builder.create_fp_to_fp, builder.create_dot = create_fp_to_fp, create_dot
 
 
 def _permute_bytes(low, high, selectors):

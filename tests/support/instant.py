@@ -22,12 +22,15 @@ class InstantDevice:
     name = "a GPU that takes no time"
     place = torch.device("cpu")
     multiprocessors = 132
+    capability = 90
 
     def launch(self, kernel, grid, arguments, constants):
         return kernel.fn.__name__
 
     def multiply(self, out, x, weight, bias):
         pass
+
+    multiply_unsplit = multiply
 
     def pinned(self, size):
         return torch.zeros(size, dtype=torch.uint8)

@@ -117,10 +117,12 @@ def _fp8(fields: _Fields) -> Scheme:
     blocks = (_block(size, any_width=True),) if size else _FP8_BLOCKS
     micro = blocks == (MX_BLOCK,) or fields["quant_method"] == "mxfp8"
     formats = [_Format("mxfp8" if micro else "fp8", 8)]
+    fp8_inputs = fields.get("activation_scheme") != "none"
     if fields.get("expert_dtype") == "fp4":
         name = _at_best([*formats, _Format("mxfp4", 4)]).name
-        return Scheme(QuantizedAs(name, 1, bytes_per_routed_weight=_MXFP4_BYTES), blocks)
-    return Scheme(_at_best(formats), blocks)
+        at_best = QuantizedAs(name, 1, bytes_per_routed_weight=_MXFP4_BYTES)
+        return Scheme(at_best, blocks, fp8_inputs=fp8_inputs)
+    return Scheme(_at_best(formats), blocks, fp8_inputs=fp8_inputs)
 
 
 def _mxfp4(fields: _Fields) -> Scheme:
@@ -132,9 +134,10 @@ def _modelopt(fields: _Fields) -> Scheme | None:
     layers = [fields]
     if _field(fields, "quant_algo", str, "").upper() == "MIXED_PRECISION":
         layers += _field(fields, "quantized_layers", dict[str, dict[str, Any]], {}).values()
-    formats = []
+    formats, fp8_inputs = [], True
     for layer in layers:
         algorithm = _field(layer, "quant_algo", str, "").upper()
+        fp8_inputs &= algorithm != "FP8_PB_WO"  # Its letters stand for "weight only".
         if name := _MODELOPT_FORMATS.get(algorithm):
             formats.append(_Format(name, int(name[-1])))
         elif algorithm not in ("", "MIXED_PRECISION"):
@@ -142,14 +145,14 @@ def _modelopt(fields: _Fields) -> Scheme | None:
         _refuse_transforms(layer)
     if not formats and fields.get("quant_algo"):  # It is mixed, and only the tensors say how.
         formats.append(_Format("modelopt", 4))
-    return Scheme(_at_best(formats), _FP8_BLOCKS) if formats else None
+    return Scheme(_at_best(formats), _FP8_BLOCKS, fp8_inputs=fp8_inputs) if formats else None
 
 
 def _compressed_tensors(fields: _Fields) -> Scheme | None:
     sparsity = _field(fields, "sparsity_config", dict[str, Any], {})
     if (sparse := _field(sparsity, "format", str, "dense")) != "dense":
         raise _UnsupportedError(f"in the sparse format {_shown(sparse)}")
-    formats, blocks, integers = [], [], []
+    formats, blocks, integers, fp8_inputs = [], [], [], True
     for group in _field(fields, "config_groups", dict[str, dict[str, Any]], {}).values():
         if not (weights := _field(group, "weights", dict[str, Any], {})):
             continue
@@ -160,6 +163,9 @@ def _compressed_tensors(fields: _Fields) -> Scheme | None:
         formats.append(own := _compressed_format(group, weights, block))
         if own.name.startswith("w"):
             integers.append((weights, own.bits, block))
+        if own.name.endswith("fp8"):
+            inputs = _field(group, "input_activations", dict[str, Any], {})
+            fp8_inputs &= (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
         if not own.name.endswith("fp4"):
             blocks.append(block)
     if not formats:  # Only activations or the KV cache are quantized.
@@ -172,6 +178,7 @@ def _compressed_tensors(fields: _Fields) -> Scheme | None:
         _distinct(bits for _, bits, _ in integers),
         _agreed(_field(weights, "symmetric", bool, True) for weights, _, _ in integers),
         bool(orders) and all(order in ("group", "dynamic", True) for order in orders),
+        fp8_inputs,
     )
 
 

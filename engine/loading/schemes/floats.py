@@ -27,7 +27,7 @@ def read_fp8(matrix: StoredMatrix, stored: Stored) -> Quantized:
     _check_no_zero_point(matrix)
     scale = matrix.factor(scales, FLOATS + EXPONENTS, blocks)
     if scale.packed_group >= SMALLEST_GROUP:
-        return Quantized(codes, FP8, (scale,))
+        return Quantized(codes, FP8, (scale,), fp8_inputs=matrix.scheme.fp8_inputs)
     # Blocks of any other width are padded with columns that multiply no input.
     inputs, group = codes.shape[1], scale.group + -scale.group % SMALLEST_GROUP
     columns = torch.arange(inputs)

@@ -35,3 +35,4 @@ class Scheme:
     bits: tuple[int, ...] = ()  # Of integers.
     symmetric: bool | None = None  # None if the config doesn't say, or if matrices differ.
     act_order: bool = False  # Every matrix with several groups says which one each input is in.
+    fp8_inputs: bool = False  # Its FP8 matrices were made for FP8 activations, as W8A8.

@@ -73,6 +73,25 @@ def test_decoded_weights_are_exactly_the_oracles(shared_folders, model, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "changes", "declared"),
+    [
+        *((name, {}, True) for name in ("fp8-block", "fp8-fbgemm", "modelopt-fp8")),
+        ("ct-fp8-channel", {}, True),
+        ("ct-fp8-tensor", {}, False),
+        ("fp8-block", {"activation_scheme": "none"}, False),
+        ("modelopt-fp8", {"quant_algo": "FP8_PB_WO"}, False),
+    ],
+)
+def test_fp8_matrices_know_whether_the_config_declares_fp8_activations(
+    shared_folders, name, changes, declared
+):
+    path = checkpoints(shared_folders, "moe", name)[0] / WEIGHTS
+    scheme = read_scheme({"quantization_config": FORMATS[name].config | changes}, {}, name)
+    cut = Cut(*load_file(path)[f"{UP}.weight"].shape)
+    assert TensorFiles([path], None, scheme).matrix(f"{UP}.weight", cut).fp8_inputs == declared
+
+
+@pytest.mark.parametrize(
     ("model", "name"), [*itertools.product(["dense", "moe"], FORMATS), *OTHER_LAYOUTS]
 )
 def test_logits_match_transformers_on_those_weights(shared_folders, model, name):
