@@ -22,7 +22,10 @@ _DUMMY_SAMPLING = (Sampling(), Sampling(temperature=0.7, top_k=50, top_p=0.9))
 _MIXED_UNIT = 16
 _LARGEST_MIXED = 2048  # Beyond this, kernels take far longer than launching them.
 
-Phase = Literal["decode", "mixed", "verify", "draft_prompt", "draft_first", "draft_next"]
+# "deferred" is a decode step up to its head, whose sampler waits for a grammar's mask.
+Phase = Literal[
+    "decode", "deferred", "mixed", "verify", "draft_prompt", "draft_first", "draft_next"
+]
 
 
 class GraphKey(NamedTuple):
@@ -146,14 +149,15 @@ class Buckets:
         others = [entry for entry in plan.entries if entry.tokens or entry.drafts]
         if any(entry.drafts for entry in others):
             return "verify"
-        decodes = all(entry.samples and entry.length <= self._decoded_prompt for entry in others)
-        return "decode" if decodes else "mixed"
+        if not all(entry.samples and entry.length <= self._decoded_prompt for entry in others):
+            return "mixed"
+        return "deferred" if plan.deferred else "decode"
 
     def key(self, plan: StepPlan, phase: Phase) -> GraphKey | None:
         tokens = plan.tokens
         if phase == "mixed":
             sizes, variant = self.mixed_sizes, None
-        elif plan.deferred:
+        elif phase == "deferred":
             sizes, variant = self.deferred_sizes, None
         else:
             sizes, variant = self.sizes if phase == "decode" else self.draft_sizes, plan.variant
@@ -193,4 +197,4 @@ class Buckets:
     def dummy_deferred_steps(self) -> Iterator[tuple[GraphKey, StepPlan]]:
         """As `dummy_steps`, for the graphs that stop before the head. They have no new kernels."""
         for size in reversed(self.deferred_sizes):
-            yield GraphKey("decode", size, None), next(dummy_plans(size))
+            yield GraphKey("deferred", size, None), next(dummy_plans(size))

@@ -221,7 +221,7 @@ class Runner:
 
     def _stage(self, plan: StepPlan, key: GraphKey | None, phase: Phase) -> _Step:
         padding = key.size - plan.tokens if key else 0
-        shape = self.inputs.stage(plan, padding, phase == "decode")
+        shape = self.inputs.stage(plan, padding, phase != "mixed")
         if adapters := self._model.adapters:
             for admission in plan.admissions:
                 adapters.assign(admission.row, admission.adapter)
@@ -278,7 +278,7 @@ class Runner:
     def _pending(self, step: _Step, seconds: Callable[[], float]) -> Pending:
         plan, key = step.plan, step.key
         samples, laps = self._kernels.download(self._samples), self._kernels.laps()
-        count = len(plan.entries) if step.phase == "decode" else step.shape.picks
+        count = step.shape.picks - (step.padding if step.phase != "mixed" else 0)
 
         def result() -> StepResult:
             tokens, took = samples()[:count], step.forward_seconds() + seconds()

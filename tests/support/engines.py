@@ -1,6 +1,5 @@
 """Drives the scheduler and the runner without a thread, so that tests can see the logits."""
 
-import copy
 import itertools
 import queue
 import random
@@ -128,7 +127,8 @@ class Staircase:
         self.seen.append(token)
 
     def masks_after(self, drafts):
-        ahead, masks = copy.deepcopy(self), []
+        ahead, masks = Staircase(self._least, self._fails_at), []
+        ahead.seen, ahead.error = list(self.seen), self.error
         for token in drafts:
             ahead.advance(token)
             if ahead.error:

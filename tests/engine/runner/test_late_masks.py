@@ -1,17 +1,21 @@
 """With two steps in flight, a grammar's mask is computed while the forward pass runs."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 
 from tailrace.engine.request import Failure
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tests.support.apps import hosting
+from tests.support.drafts import Drafting
 from tests.support.engines import (
     Driver,
     LateRunner,
     SlowStaircase,
     Staircase,
     request,
+    run_overlapped,
     serve_overlapped,
 )
 
@@ -40,7 +44,7 @@ def test_a_grammar_gets_a_token_in_every_step(tiny):
     served = serve_overlapped(driver, [guided(1, Staircase())], late)
     assert served == in_turn(tiny(), guided(1, Staircase()))
     assert late.depths == [1] + [2] * (REPLY - 1)
-    assert driver.runner.graphs["decode", 1, None].replays == REPLY - 1
+    assert driver.runner.graphs["deferred", 1, None].replays == REPLY - 1
 
 
 def test_a_slow_grammar_costs_the_others_no_step(tiny):
@@ -110,3 +114,40 @@ def test_a_request_can_be_paused_between_its_forward_pass_and_its_sampler(tiny, 
     assert (len(outputs), scheduler.paused, scheduler.blocks.use.active) == (2 - delay, 1, 0)
     scheduler.resume("r1")
     assert outputs + driver.serve()["r1"] == in_turn(tiny(), guided(1, Staircase(), 31))["r1"]
+
+
+def test_steps_with_late_masks_and_steps_with_drafts_can_alternate(tiny):
+    def requests(grammar):
+        return [guided(1, grammar), request(2, 9, 2 * REPLY)]
+
+    driver = Drafting(tiny(), speculate="draft", draft_model=tiny(), max_num_seqs=2)
+    late, depths, asked = (
+        LateRunner(driver.runner),
+        driver.scheduler.strategy.depths,
+        itertools.count(),
+    )
+    choose = depths.choose
+    depths.choose = lambda *given: choose(*given) if next(asked) % 7 < 3 else {}
+    served = run_overlapped(driver, requests(SlowStaircase(lambda n: n % 3)), late)
+    expected = in_turn(tiny(), *requests(Staircase()))
+    assert served == {name: [o.token for o in outputs] for name, outputs in expected.items()}
+    assert driver.accepted
+    assert any(sampler.resumed for sampler in late.samplers)
+
+
+def test_a_server_that_overlaps_steps_follows_a_schema_with_the_same_tokens(tiny, monkeypatch):
+    schema = {"name": "numbers", "schema": {"type": "array", "minItems": 60}}
+    body = {"prompt": "a", "n": 2, "seed": 1, "max_tokens": 30}
+    body["response_format"] = {"type": "json_schema", "json_schema": schema}
+
+    def served():
+        with hosting(tiny(), max_num_seqs=2, max_num_batched_tokens=16, threads=1) as (_, server):
+            choices = server.http.post("/v1/completions", json=body).json()["choices"]
+            graphs = server.http.get("/v1/runtime").json()["graphs"]
+        return [choice["text"] for choice in choices], {g["phase"] for g in graphs if g["replays"]}
+
+    expected, _ = served()
+    monkeypatch.setattr(CpuKernels, "asynchronous", True)
+    texts, phases = served()
+    assert texts == expected
+    assert "deferred" in phases
