@@ -6,8 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tailrace.kernels.interface import Values
+
+# Each buffer's NumPy view. Making one releases the GIL, and the event loop, which has just been
+# given a step's outputs, would keep it while the next step waits to be launched.
+_ARRAYS = WeakIdKeyDictionary()
 
 
 class SynchronousKernels:
@@ -25,7 +30,9 @@ class SynchronousKernels:
         """Nothing is ever queued."""
 
     def upload(self, buffer: Tensor, start: int, values: Values) -> None:
-        buffer.numpy()[start : start + len(values)] = values
+        if (array := _ARRAYS.get(buffer)) is None:  # type: ignore[no-untyped-call]
+            array = _ARRAYS[buffer] = buffer.detach().numpy()
+        array[start : start + len(values)] = values
 
     def download(self, buffer: Tensor) -> Callable[[], list[Any]]:
         values = buffer.tolist()
