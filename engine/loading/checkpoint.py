@@ -87,7 +87,7 @@ class Checkpoint:
             hub.download_without_links(listed_files(self.location, digest), snapshot)
         sealed = SealedFolder(self.location, digest)
         with self._copying(sealed.documents(METADATA_FILES)):
-            self._read_config(model)
+            self._read_config(model, sealed=True)
             if what := self.spec.uncodable:
                 raise StartupError(f"{model} is a package, but its config.json has {what}")
             self.package = Package(sealed, self.family, self.spec)
@@ -102,7 +102,8 @@ class Checkpoint:
             raw = read_json(self.folder / "config.json")
             # Its quantization_config claims NVFP4, but all that is not atoms is unquantized.
             plain = raw | {"quantization_config": None}
-            self._describe(raw, read_config(plain, self.location / "config.json", model))
+            path = self.location / "config.json"
+            self._describe(raw, read_config(plain, path, model, sealed=True))
             self.spec: ModelSpec = with_only_routed_coded(self.spec)
             self.package = QsrtPackage(seal, self.family, self.spec, self.dtype)
 
@@ -138,10 +139,10 @@ class Checkpoint:
             if isinstance(error, StartupError):  # Name the package's files, not their copies.
                 error.args = (str(error).replace(str(self.folder), str(self.location)),)
 
-    def _read_config(self, model: str) -> None:
+    def _read_config(self, model: str, sealed: bool = False) -> None:
         path, raw = self.location / "config.json", read_json(self.folder / "config.json")
         beside = {name: given for name in QUANTIZATION_FILES if (given := self.metadata(name))}
-        self._describe(raw, read_config(raw, path, model, beside))
+        self._describe(raw, read_config(raw, path, model, beside, sealed))
 
     def _describe(self, raw: dict[str, Any], described: ModelConfig) -> None:
         self.config_hash = sha256(json.dumps(raw, sort_keys=True).encode())[:16]

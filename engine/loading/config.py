@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.config_cache import CachedConfig
 from tailrace.engine.loading.formats import QuantizedAs
 from tailrace.engine.loading.schemes.configs import QUANTIZATION_FILES as QUANTIZATION_FILES
 from tailrace.engine.loading.schemes.configs import read_scheme
@@ -29,7 +28,7 @@ class ModelConfig:
     """All that the engine takes from a config.json."""
 
     family: str  # The file's own `model_type`.
-    text: Any  # transformers' config of the text model.
+    text: Any  # The text model's `CachedConfig`.
     spec: ModelSpec
     end_tokens: list[int]
     scheme: Scheme | None
@@ -48,11 +47,16 @@ def validating(path: Path) -> Iterator[None]:
 
 
 def read_config(
-    raw: dict[str, Any], path: Path, model: str, beside: Mapping[str, dict[str, Any]] | None = None
+    raw: dict[str, Any],
+    path: Path,
+    model: str,
+    beside: Mapping[str, dict[str, Any]] | None = None,
+    sealed: bool = False,
 ) -> ModelConfig:
     """`raw` is the content of the file at `path`, and `model` is the name that the user gave.
 
-    `beside` has the content of each of the `QUANTIZATION_FILES` that the checkpoint has.
+    `beside` has the content of each of the `QUANTIZATION_FILES` that the checkpoint has. A
+    `sealed` config never comes from the cache, which the seal does not cover.
     """
     family = raw.get("model_type")
     if family in ENCODERS:
@@ -80,7 +84,7 @@ def read_config(
     with validating(path):
         if check := FIELD_CHECKS.get(text_type):
             check(fields)
-        text = transformers.AutoConfig.for_model(text_type, **_with_infinities(fields))
+        text = CachedConfig(text_type, _with_infinities(fields), use_cache=not sealed)
         spec = FAMILIES[text_type](text)
         for fault in spec.faults():
             raise ValueError(fault)
@@ -121,10 +125,6 @@ def _supported(given: object, path: Path) -> str:
         raise StartupError(
             f"architecture {given!r} (model_type in {path}) is not supported; "
             f"these are: {', '.join(sorted([*FAMILIES, *ALIASES, *MULTIMODAL]))}"
-        )
-    if family not in transformers.CONFIG_MAPPING:
-        raise StartupError(
-            f"transformers {transformers.__version__} can't read a {family} config; upgrade it"
         )
     return family
 

@@ -1,5 +1,6 @@
 """The model's tokenizer. Encoding may take long: keep it off the event loop."""
 
+import copy
 import functools
 import itertools
 import json
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tailrace.engine.errors import RequestError, StartupError, one_line
@@ -187,7 +188,10 @@ def _load(folder: Path, config: Any) -> Any:
             return load_tekken(folder)
         if (folder / TIKTOKEN).exists():
             return load_tiktoken(folder)
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        from transformers import AutoTokenizer  # It is slow to import.
+
+        own = copy.deepcopy(config)  # transformers chooses by its class, which a copy has.
+        return AutoTokenizer.from_pretrained(folder, config=own, trust_remote_code=False)
     pretrained = PreTrainedTokenizerFast.from_pretrained(
         folder, split_special_tokens=False, fix_mistral_regex=False
     )

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tailrace.engine.loading import tensors
+from tailrace.engine.loading import config_cache, tensors
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
 from tests.engine.loading.test_checkpoints import edit_tensors, logits, refusal
@@ -179,9 +179,8 @@ def test_a_broken_fp8_checkpoint_is_refused(tmp_path, change, words):
 
 def test_a_family_that_transformers_lacks_asks_for_an_upgrade(tiny, monkeypatch):
     folder = tiny("glm5")
-    monkeypatch.setattr(
-        "tailrace.engine.loading.config.transformers.CONFIG_MAPPING", {"llama": None}
-    )
+    monkeypatch.setattr(config_cache.transformers, "__version__", "5.0.0")
+    monkeypatch.setattr(config_cache.transformers, "CONFIG_MAPPING", {"llama": None})
     assert "can't read a glm_moe_dsa config; upgrade it" in refusal(folder)
 
 
