@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from tqdm import tqdm
 
+from tailrace.engine.loading.imports import quick_imports
 from tailrace.service.logs import log_at_once
 from tailrace.service.settings import HttpSettings
 from tailrace.telemetry.records import Attributes, Phases
@@ -66,12 +67,14 @@ class StartupProgress(Phases):
                     self._bar.close()
                     self._bar = None
 
-    def importing(self) -> contextlib.AbstractContextManager[None]:
-        """Shows the stage of the slow imports, which comes before logging is set up."""
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """Surrounds and shows the slow imports, which come before logging is set up."""
         label, settings = "importing torch and transformers", self._settings
         if not self._terminal and settings.log_level == "info":
             log_at_once(label, settings.log_format, _log.name)
-        return self._status(label)
+        with self._status(label), quick_imports():
+            yield
 
     @contextlib.contextmanager
     def _status(self, label: str | None) -> Iterator[None]:
