@@ -43,6 +43,8 @@ class Repository:
         self._name, self._phases, self._offline = name, phases, False
         self._revision, self._at = revision, f" at --revision {revision}" if revision else ""
         self._refusal: Exception | None = None  # Why a hub that answers gave no `listing`.
+        self._commit: str | None = None  # The one that `listing` described, and its files.
+        self._listed: list[str] = []
 
     @property
     def name(self) -> str:
@@ -50,16 +52,18 @@ class Repository:
 
     def listing(self) -> list[str] | None:
         """The names of all files at the revision, or None if the hub does not give them."""
-        self._offline = self._offline or not _hub_answers(self._name)
         if self._offline:
             return None
         at: dict[str, Any] = {"revision": self._revision} if self._revision else {}
         try:
             described = huggingface_hub.model_info(self._name, timeout=_HUB_SECONDS, **at)
         except Exception as error:  # The hub client's transports raise many kinds.
-            self._refusal = error
+            self._offline = not _is_an_answer(error)
+            self._refusal = None if self._offline else error
             return None
-        return [file.rfilename for file in getattr(described, "siblings", None) or ()]
+        self._commit = getattr(described, "sha", None)
+        self._listed = [file.rfilename for file in getattr(described, "siblings", None) or ()]
+        return self._listed
 
     def not_cached(self, tag: str | None, detail: str) -> StartupError:
         """The error for a model that the cache lacks, when there was no `listing`."""
@@ -110,7 +114,8 @@ class Repository:
         self, files: list[str], revision: str | None = None, into: Path | None = None
     ) -> Path:
         with self._phases("download") as noted:
-            folder = self._fetch(files, revision, into)
+            cached = None if into else self._up_to_date(files, revision)
+            folder = cached or self._fetch(files, revision, into)
             sizes = [path.stat().st_size for file in files if (path := folder / file).exists()]
             noted |= {"files": len(sizes), "bytes": sum(sizes)}
         return folder
@@ -165,6 +170,15 @@ class Repository:
             raise self._explained(error, revision) from None
         except OSError:
             return None
+
+    def _up_to_date(self, files: list[str], revision: str | None) -> Path | None:
+        """The cache's snapshot, if the listing shows that the hub has nothing to add to it."""
+        if self._offline or not self._listed or revision not in (self._revision, self._commit):
+            return None
+        if not (snapshot := self._cached(revision)) or snapshot.name != self._commit:
+            return None
+        whole = all((snapshot / file).exists() for file in {*files} & {*self._listed})
+        return snapshot if whole else None
 
     def _fetch(self, files: list[str], revision: str | None, into: Path | None) -> Path:
         try:
@@ -242,9 +256,14 @@ def _hub_answers(name: str) -> bool:
     try:
         huggingface_hub.model_info(name, timeout=_HUB_SECONDS)
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        return status is not None and status < 500 and status != 429
+        return _is_an_answer(error)
     return True
+
+
+def _is_an_answer(error: Exception) -> bool:
+    """Whether it is a working hub's refusal."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status is not None and status < 500 and status != 429
 
 
 def _absence() -> str:

@@ -72,7 +72,7 @@ def test_a_package_in_the_hubs_cache_of_links_is_served_offline(tmp_path, monkey
     (cached / "refs/main").write_text(REVISION)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr("tailrace.engine.loading.hub._hub_answers", lambda _: False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with hosting("someone/packed") as (state, server):
         assert server.runtime()["package"]["digest"] == digest_of(PACKAGE)
         assert state.model.checkpoint.location.is_relative_to(tmp_path)

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, get_session, hf_api
 
 from tailrace import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
@@ -49,6 +49,24 @@ def test_a_revision_chooses_the_commit(hub):
         assert served(tagged.commit).spec.context == 99
         with pytest.raises(StartupError, match="has no branch, tag or commit 'v2'"):
             served("v2")
+
+
+@pytest.mark.parametrize("revision", [None, "v1"])
+def test_a_cached_model_takes_one_request(hub, monkeypatch, revision):
+    with hub():
+        commit = served(revision).commit
+        requests = []
+        monkeypatch.setitem(get_session().event_hooks, "response", [requests.append])
+        assert served(revision).commit == commit
+    assert len(requests) == 1
+
+
+def test_a_file_that_left_the_cache_is_fetched_again(hub):
+    with hub() as fetched:
+        (path := served().location / "model.safetensors").resolve().unlink()
+        path.unlink()
+        served()
+    assert fetched.count("model.safetensors") == 2
 
 
 def test_a_folder_has_no_revisions(tiny):
