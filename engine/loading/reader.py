@@ -114,8 +114,8 @@ class ModelReader:
         loader = WeightLoader(*given, coder, self._paths, parallel, longest, adapters)
         if predicts and not (loader.has_predictor or self._random):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
-        # Unpacking codes is most of a quantized model's loading, and does not hold the GIL.
-        threads = min(self._device.threads or 1, _MOST_LOADERS) if self.quantized.get(source) else 1
+        # Reading a checkpoint's files, unpacking codes and packing don't hold the GIL.
+        threads = min(self._device.threads or 1, _MOST_LOADERS) if source in self._files else 1
         model = loader.load(threads)
         predictor = loader.load_predictor(model) if predicts else None
         if package:

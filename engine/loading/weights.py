@@ -99,8 +99,10 @@ class WeightLoader:
         root, spec = self._root, self._spec
         places = map(self._in_layer, range(len(spec.layers)))
         with ThreadPoolExecutor(threads, "tailrace-load") as pool:
+            # The tables take as long as several layers, so they go first.
+            tables = pool.submit(self._outer_weights).result if threads > 1 else self._outer_weights
             layers = list((pool.map if threads > 1 else map)(self._layer, places, spec.layers))
-        outer = self._outer_weights()
+            outer = tables()
         blocks, final_norm = _chained(layers, outer.final_norm)
         return Decoder(
             self._kernels,
