@@ -62,7 +62,7 @@ def running(
             while not _answers(port, probe):
                 if process.poll() is not None or time.perf_counter() - started > _START_SECONDS:
                     raise RuntimeError(f"{command[0]} did not become ready")
-                time.sleep(0.1)
+                time.sleep(0.02)
             ready = True
             yield Server(process.pid, port, time.perf_counter() - started)
         finally:
