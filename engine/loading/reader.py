@@ -20,7 +20,8 @@ from tailrace.engine.models.sources import Tensors
 from tailrace.engine.packages.package import Package
 from tailrace.engine.settings import EngineSettings, Resolved
 
-_MOST_LOADERS = 4  # Each holds a matrix at a byte or two for each weight.
+_MOST_LOADERS = 4  # Each holds an MLP or an expert as it is stored.
+_LARGE_BYTES = 1 << 29
 
 
 class ModelReader:
@@ -114,8 +115,10 @@ class ModelReader:
         loader = WeightLoader(*given, coder, self._paths, parallel, longest, adapters)
         if predicts and not (loader.has_predictor or self._random):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
-        # Reading a checkpoint's files, unpacking codes and packing don't hold the GIL.
-        threads = min(self._device.threads or 1, _MOST_LOADERS) if source in self._files else 1
+        # Reading, unpacking codes and packing don't hold the GIL. A small model is mostly Python.
+        files = self._files.get(source)
+        shared = files and (files.quantized or files.stored_bytes >= _LARGE_BYTES)
+        threads = min(self._device.threads or 1, _MOST_LOADERS) if shared else 1
         model = loader.load(threads)
         predictor = loader.load_predictor(model) if predicts else None
         if package:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.checked_file import CheckedFile
+from tailrace.engine.models.temporaries import temporary
 
 _MAX_HEADER = 100_000_000  # The format's own limit, in bytes.
 _DTYPES = {
@@ -56,7 +57,8 @@ class Stored:
 
     def elements(self, first: int, end: int) -> Tensor:
         """Reads a range of the flattened tensor."""
-        tensor = torch.empty(end - first, dtype=self.dtype)
+        assert self.dtype
+        tensor = temporary(self.dtype, end - first)
         self.file.read_into(tensor.view(torch.uint8).numpy(), self.start + first * tensor.itemsize)
         return tensor
 

@@ -21,6 +21,7 @@ from tailrace.engine.models.spec import BlockSpec, LayerSpec, ModelSpec, Predict
 from tailrace.engine.models.state import SharedWith
 from tailrace.engine.models.streams import StreamMerge
 from tailrace.engine.models.sublayer import Sublayer
+from tailrace.engine.models.temporaries import reuse_on_this_thread
 from tailrace.kernels.interface import Kernels, Norm
 from tailrace.kernels.streams import Connection
 from tailrace.kernels.weights import identical, take_columns
@@ -98,7 +99,7 @@ class WeightLoader:
         self._check_depth()
         root, spec = self._root, self._spec
         places = map(self._in_layer, range(len(spec.layers)))
-        with ThreadPoolExecutor(threads, "tailrace-load") as pool:
+        with ThreadPoolExecutor(threads, "tailrace-load", reuse_on_this_thread) as pool:
             # The tables take as long as several layers, so they go first.
             tables = pool.submit(self._outer_weights).result if threads > 1 else self._outer_weights
             layers = list((pool.map if threads > 1 else map)(self._layer, places, spec.layers))

@@ -16,6 +16,7 @@ from tailrace.engine.models.rounding import rounded
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.sources import ALL, Coder, Cut, Linear, MlpSource, Origin, Part, Tensors
 from tailrace.engine.models.sublayer import Sublayer
+from tailrace.engine.models.temporaries import temporary
 from tailrace.kernels.interface import Kernels, Norm
 from tailrace.kernels.weights import Weight, concatenate, decode
 
@@ -25,6 +26,16 @@ def chosen_rows(outputs: Sequence[int], rows: Sequence[slice]) -> slice | Tensor
     numbers = torch.split(torch.arange(sum(outputs)), list(outputs))
     chosen = torch.cat([own[part] for own, part in zip(numbers, rows, strict=True)])
     return ALL if len(chosen) == sum(outputs) else chosen
+
+
+def _stacked(weights: Sequence[Weight]) -> Weight:
+    """`concatenate`, in a loading thread's own memory if the weights are plain ones of one type."""
+    plain = [each for each in weights if isinstance(each, Tensor) and each.is_cpu]
+    if len(plain) < len(weights) or len({each.dtype for each in plain}) > 1:
+        return concatenate(weights)
+    if len(plain) == 1:
+        return plain[0]
+    return torch.cat(plain, out=temporary(plain[0].dtype, sum(map(len, plain)), plain[0].shape[1]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +160,7 @@ class Packer:
         each = zip(names, outputs, rows, strict=True)
         parts = [self.linear(name, size, inputs, bias, own) for name, size, own in each]
         biases = [part.bias for part in parts if part.bias is not None]
-        weight, sizes = concatenate([p.weight for p in parts]), [len(p.weight) for p in parts]
+        weight, sizes = _stacked([p.weight for p in parts]), [len(p.weight) for p in parts]
         origins = tuple(
             origin.padded(sum(sizes[:index]), sum(sizes[index + 1 :]))
             for index, part in enumerate(parts)
