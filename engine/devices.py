@@ -97,25 +97,25 @@ def gpu_device(settings: EngineSettings, gpu: Device) -> ComputeDevice:
     return ComputeDevice(gpu.name, kernels, lambda: budget, {}, gpu=gpu)
 
 
-def _open_gpu() -> Device:
+def _open_gpu(ranks: int, index: int) -> Device:
     try:
         from tailrace.kernels.gpu import backend, cuda  # noqa: F401 (it needs Triton)
     except ModuleNotFoundError as error:
         raise UnusableGpuError(f"the Python package {error.name} is not installed") from None
-    return cuda.CudaDevice()
+    if 0 < (count := torch.cuda.device_count()) < ranks:
+        raise StartupError(f"this host has {ranks} ranks but {count} GPUs; each needs its own")
+    return cuda.CudaDevice(index)
 
 
-def choose_device(settings: EngineSettings, ranks: int = 1) -> ComputeDevice:
-    """Chooses the device for one of the `ranks` on this host."""
+def choose_device(settings: EngineSettings, ranks: int = 1, index: int = 0) -> ComputeDevice:
+    """Chooses the device for number `index` of the `ranks` on this host."""
     if settings.device == "cpu":
         return cpu_device(settings, ranks=ranks)
     try:
         # Asking torch first keeps Triton and the driver's bindings out of a CPU server.
         if settings.device == "auto" and not torch.cuda.is_available():
             raise UnusableGpuError("torch finds no GPU")
-        device = gpu_device(settings, _open_gpu())
-        if ranks > 1 and (count := torch.cuda.device_count()) < ranks:
-            raise StartupError(f"this host has {ranks} ranks but {count} GPUs; each needs its own")
+        device = gpu_device(settings, _open_gpu(ranks, index))
         choice = Resolved("cuda", f"{device.description} is usable")
     except UnusableGpuError as error:
         if settings.device == "cuda":

@@ -1,4 +1,4 @@
-"""Finds how many cores and how much memory this process may use, within its cgroups' limits."""
+"""Finds which cores and how much memory this process may use, within its cgroups' limits."""
 
 import contextlib
 import ctypes
@@ -47,6 +47,49 @@ def usable_cores(root: Path = Path("/")) -> int:
                 # Rounded down: a throttled thread would hold up every op.
                 cores = min(cores, max(1, math.floor(int(quota) / int(period))))
     return cores
+
+
+def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:
+    """The CPUs within the affinity mask, for each NUMA node that has any."""
+    nodes = {}
+    for folder in (root / "sys/devices/system/node").glob("node[0-9]*"):
+        cpus: set[int] = set()
+        for part in filter(None, "".join(_words(folder, "cpulist")).split(",")):
+            first, _, last = part.partition("-")
+            cpus.update(range(int(first), int(last or first) + 1))
+        if cpus := cpus & os.sched_getaffinity(0):
+            nodes[int(folder.name.removeprefix("node"))] = cpus
+    return dict(sorted(nodes.items()))
+
+
+def cpus_of_rank(index: int, ranks: int, threads: int, root: Path = Path("/")) -> set[int] | None:
+    """The CPUs of the NUMA nodes for number `index` of the `ranks` on this host.
+
+    It is None unless the nodes divide evenly among the ranks, or the ranks among the nodes, and
+    each rank then has a CPU for each of its `threads`.
+    """
+    nodes = list(numa_nodes(root).values())
+    if min(len(nodes), ranks) < 2 or (len(nodes) % ranks and ranks % len(nodes)):
+        return None
+    each, sharing = max(1, len(nodes) // ranks), max(1, ranks // len(nodes))
+    shares = [set().union(*nodes[first : first + each]) for first in range(0, len(nodes), each)]
+    return shares[index // sharing] if min(map(len, shares)) >= threads * sharing else None
+
+
+@contextlib.contextmanager
+def pinned_to(cpus: set[int] | None) -> Iterator[None]:
+    """Keeps this process's threads on `cpus`. Linux then takes new pages from their nodes."""
+
+    def move(to: set[int]) -> None:
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(ProcessLookupError):  # It has just ended.
+                os.sched_setaffinity(thread.id, to)
+
+    with contextlib.ExitStack() as stack:
+        if cpus:
+            stack.callback(move, os.sched_getaffinity(0))
+            move(cpus)
+        yield
 
 
 def return_freed_memory() -> None:

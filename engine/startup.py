@@ -22,8 +22,8 @@ from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.vision.tower import Tower
 from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.handshake import compare_adapters, compare_weights, describe_ranks
-from tailrace.engine.parallel.layers import RankParallelism
 from tailrace.engine.parallel.lockstep import Leader
+from tailrace.engine.parallel.mapped_layers import parallelism
 from tailrace.engine.request import Vision
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.scheduler import Scheduler
@@ -121,7 +121,7 @@ def _load(
     sizing = Sizing(
         checkpoint, settings, vocab, device, draft_checkpoint, group.rank if group else 0
     )
-    parallel = RankParallelism(group, sizing.spec) if group else None
+    parallel = parallelism(group, sizing.spec) if group else None
     shard, vocab = sizing.spec.shard, sizing.vocab
     opened = open_adapters(checkpoint, settings)
     reader = ModelReader(checkpoint, draft_checkpoint, settings, device, shard, parallel)

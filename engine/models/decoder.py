@@ -88,14 +88,15 @@ class Decoder:
 
         `images[0]` takes the place of embeddings, and any `images[n]` is added after n blocks.
 
-        Attention launches and collectives are yielded for the caller to run. Everything else
-        depends only on the token count, so it can be captured in pieces for any mix of requests.
+        Attention launches, and collectives that are not kernels, are yielded for the caller to run.
+        Everything else depends only on the token count, so it can be captured in pieces for any mix
+        of requests.
         """
         k, x, remaining_caches = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
         if self.adapters:
             k = self.adapters.applied(k, batch.rows)
         if self.parallel and self.spec.shard.by_tensor:
-            yield self.parallel.embed(k, x.residual, self.embedding, batch.tokens)
+            yield from self.parallel.embed(k, x.residual, self.embedding, batch.tokens)
         else:
             k.embed(x.residual, self.embedding, batch.tokens)
         for first, rows in images[0] if images else ():
@@ -151,6 +152,6 @@ class Decoder:
                 k.cap(out, self.spec.logit_cap)
 
         if self.parallel and self.spec.shard.by_tensor:
-            return [self.parallel.score(logits, project)]
+            return self.parallel.score(logits, project)
         project(logits)
         return []

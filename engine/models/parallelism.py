@@ -1,4 +1,7 @@
-"""What a sharded model needs from the other ranks. `engine/parallel/layers.py` implements it."""
+"""What a sharded model needs from the other ranks. `engine/parallel/` implements it.
+
+Its collectives are either kernels, or `Collective`s that the caller must run between graphs.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -16,6 +19,10 @@ class Parallelism(Protocol):
     @property
     def rank(self) -> int: ...
 
+    @property
+    def sends_pairs(self) -> bool:
+        """Whether each (token, expert) pair reaches its expert's rank as a token of its own."""
+
     def from_first_rank(self, what: str, own: Any) -> Any:
         """While loading, gives every rank the JSON value that rank 0 passed.
 
@@ -26,12 +33,14 @@ class Parallelism(Protocol):
         """Wraps this rank's heads or channels, so that the ranks' outputs are summed."""
 
     def dispatched(self, own: Any, layer: int) -> Sublayer:
-        """Wraps this rank's `Experts`, so that tokens travel to the ranks of their experts."""
+        """Wraps this rank's `Experts`, so that every token gets the results of all its experts."""
 
-    def embed(self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor) -> Collective:
+    def embed(
+        self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor
+    ) -> list[Collective]:
         """Looks up `ids` in an embedding table that is sharded by token id."""
 
-    def score(self, logits: Tensor, project: Callable[[Tensor], None]) -> Collective:
+    def score(self, logits: Tensor, project: Callable[[Tensor], None]) -> list[Collective]:
         """Has `project` write this rank's slice of the logits, and gathers the others' slices."""
 
     def reserve(self, tokens: int, picks: int, like: Tensor) -> int:

@@ -120,15 +120,12 @@ class MlpSource:
     # The experts and channels that this rank holds and `read` yields. `shape` is unsharded.
     experts: range
     channels: range
+    by_pair: bool = False  # Each (token, expert) pair is sent to this rank as a token of its own.
 
     @property
     def own_shape(self) -> ExpertShape:
-        """The shape of this rank's shard.
-
-        A rank with only some of the experts receives each (token, expert) pair as a token of its
-        own, so one expert is active.
-        """
-        active = self.shape.active if len(self.experts) == self.shape.count else 1
+        """The shape of this rank's shard."""
+        active = 1 if self.by_pair else self.shape.active
         count, width = len(self.experts), len(self.channels)
         return replace(self.shape, count=count, active=active, intermediate=width)
 

@@ -13,7 +13,7 @@ Attend = Callable[[Batch], None]
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    """Work that waits for other ranks, and so can't be captured in a graph."""
+    """Work in which the host waits for other ranks, and which so can't be captured in a graph."""
 
     run: Callable[[], None]
 

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,10 @@ class Position:
     step: int | None = None
     layer: int | None = None
     local_experts: int = 0
+
+
+def source_line(frame: FrameType) -> str:
+    return f"{frame.f_globals['__name__'].replace('.', '/')}.py:{frame.f_lineno}"
 
 
 class _Slot(NamedTuple):
@@ -99,8 +104,7 @@ class Channel:
         try:
             self.transport.transfer(outgoing, incoming, at.limit + grace)
         except (PeerTimeoutError, PeerClosedError) as failure:
-            caller, seconds = sys._getframe(1), time.monotonic() - start
-            source = f"{caller.f_globals['__name__'].replace('.', '/')}.py:{caller.f_lineno}"
+            source, seconds = source_line(sys._getframe(1)), time.monotonic() - start
             where = self._rendezvous.rank, at.step, at.layer, at.local_experts
             wait = Wait(operation, source, round(seconds, 3), at.limit + grace, *where)
             if isinstance(failure, PeerClosedError):

@@ -1,21 +1,29 @@
 """The ranks that run one model, and the collectives between them.
 
-Each collective is built from point-to-point messages, so that a timeout can name the rank whose
-message is missing. Sums are taken in rank order, so every rank gets the same bits, whatever the
-size of the batch.
+Ranks that can map each other's memory run their collectives as kernels (`mapped.py`). The ones here
+serve all others. Each is built from point-to-point messages, so that a timeout can name the rank
+whose message is missing. Sums are taken in rank order, so every rank gets the same bits,
+whatever the size of the batch.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tailrace.engine.devices import ComputeDevice
+from tailrace.engine.errors import RankError, StartupError
 from tailrace.engine.models.shard import spans
 from tailrace.engine.parallel.channel import Channel, Position
-from tailrace.engine.parallel.rendezvous import Rendezvous
+from tailrace.engine.parallel.expert_spans import ExpertSpans
+from tailrace.engine.parallel.local import LocalTransport
+from tailrace.engine.parallel.mapped import MappedCollectives, map_peers
+from tailrace.engine.parallel.rendezvous import Rendezvous, UnavailableError
 from tailrace.engine.parallel.timeouts import Operation
 from tailrace.engine.parallel.transport import GlooTransport, NcclTransport, Transport
+from tailrace.engine.settings import Resolved
 from tailrace.telemetry.records import Phases
 
 _CONNECT_SECONDS = 120
@@ -38,10 +46,54 @@ class Group:
         transport: Transport = NcclTransport(device_store, rendezvous, device) if on_gpu else host
         self.commands = Channel(host, rendezvous, self.position)
         self.data = Channel(transport, rendezvous, self.position)
+        self._transports = {host, transport}
+        self.mapped: MappedCollectives | None = None
+        self.expert_spans: ExpertSpans | None = None  # Only if collectives are `mapped`.
+        self.path = Resolved("nccl" if on_gpu else "gloo", "no memory has been shared")
+
+    def share_memory(self, device: ComputeDevice) -> None:
+        """Takes the faster paths of one host, as far as every rank can. All must call it."""
+        try:
+            local = LocalTransport.connect(self.rendezvous)
+            self._transports.add(local)
+            self.commands = Channel(local, self.rendezvous, self.position)
+            kernels = map_peers(self.rendezvous, local, device)
+        except UnavailableError as error:
+            self.path = Resolved(self.path.value, str(error))
+            return
+        self.mapped = MappedCollectives(kernels, self.rendezvous, self.position)
+        local.on_close(self.mapped.close)
+        name = "peer-memory" if device.gpu else "shared-memory"
+        self.path = Resolved(name, "every rank maps the others' memory")
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Raises RankError if a kernel that ended in the block had given up on a peer.
+
+        That error takes the place of any other, which the kernel's missing result will have caused.
+        """
+        if self.mapped:
+            self.mapped.apply_limit()
+        try:
+            yield
+        finally:
+            if self.mapped and (error := self.mapped.failure()):
+                raise error from None
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Like `watching`, for the steps that a GPU runs at startup. It raises StartupError."""
+        try:
+            with self.watching():
+                yield
+        except RankError as error:
+            raise StartupError(str(error)) from None
 
     def close(self) -> None:
-        """Closes the connections. Peers that wait on the host for this rank then fail at once."""
-        for transport in {self.commands.transport, self.data.transport}:
+        """Closes the connections. Peers that wait for this rank then fail at once."""
+        if self.mapped:
+            self.mapped.close()
+        for transport in self._transports:
             transport.close()
 
     def reserve(self, rows: int, row_bytes: int) -> None:

@@ -2,12 +2,14 @@
 
 import os
 import socket
-from dataclasses import fields, replace
+from contextlib import AbstractContextManager
+from dataclasses import asdict, fields, replace
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
+from tailrace.engine import host
 from tailrace.engine.devices import ComputeDevice, choose_device, usable_sets
 from tailrace.engine.errors import StartupError, one_line
 from tailrace.engine.loading.checkpoint import Checkpoint
@@ -44,9 +46,10 @@ def join(
 
     Only rank 0 has a tokenizer, so only it passes a `vocab`. Every rank gets that value back.
     """
-    given, device = device, device or choose_device(settings, rendezvous.local)
+    given = device
+    device = device or choose_device(settings, rendezvous.local, rendezvous.local_rank)
     device.available_memory()  # Measured now, before another rank on this host allocates.
-    sets = usable_sets(settings)
+    sets = [] if device.gpu else usable_sets(settings)
     own = {"common": _common(checkpoint, settings, device), "sets": sets, "vocab": vocab}
     first, *others = ranks = rendezvous.all_gather("start", own)
     for rank, other in enumerate(others, 1):
@@ -54,8 +57,8 @@ def join(
             if (theirs := other["common"].get(name)) != value:
                 raise StartupError(f"rank 0 has the {name} {value}, but rank {rank} has {theirs}")
     # Replicated computations must give the same bits, so all ranks use one CPU kernel set.
-    best = next(name for name in first["sets"] if all(name in rank["sets"] for rank in ranks))
-    if not (given or device.gpu) and best != sets[0]:
+    common = [name for name in first["sets"] if all(name in rank["sets"] for rank in ranks)]
+    if not (given or device.gpu) and (best := common[0]) != sets[0]:
         kernels = CpuKernels(best, device.threads or 1)
         chosen = {"cpu_kernels": Resolved(best, "the best that every rank can run")}
         device = replace(device, kernels=lambda _: kernels, resolved=device.resolved | chosen)
@@ -67,7 +70,14 @@ def join(
             f"rank {rendezvous.rank} could not connect to the others: {one_line(error)}; "
             "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the network"
         ) from None
+    group.share_memory(device)
     return group, device, first["vocab"]
+
+
+def on_own_cpus(rendezvous: Rendezvous, device: ComputeDevice) -> AbstractContextManager[None]:
+    """Pins a rank that computes on the CPU to its NUMA nodes. Its weights must be loaded inside."""
+    place = rendezvous.local_rank, rendezvous.local
+    return host.pinned_to(host.cpus_of_rank(*place, device.threads) if device.threads else None)
 
 
 def compare_weights(group: Group, checkpoint: Checkpoint, fingerprint: str | None) -> None:
@@ -97,5 +107,9 @@ def describe_ranks(
     """Waits until every rank can serve, and describes each."""
     own = {"rank": group.rank, "host": socket.gethostname(), "pid": os.getpid()}
     own |= {"processor": device.description, "weight_bytes": weight_bytes}
-    own |= {"block_bytes": block_bytes}
+    own |= {"block_bytes": block_bytes, "numa_nodes": list(host.numa_nodes())}
+    own |= {
+        "device": str(device.gpu.place if device.gpu else "cpu"),
+        "collectives": asdict(group.path),
+    }
     return group.rendezvous.all_gather("capture its graphs", own)

@@ -1,6 +1,6 @@
-"""Wraps a model's sharded layers with their collectives.
+"""Wraps a model's sharded layers with collectives that are made of messages.
 
-A captured graph can't hold a collective, so each is yielded for the runner to run eagerly.
+A captured graph can't hold such a collective, so each is yielded for the runner to run eagerly.
 """
 
 import itertools
@@ -23,8 +23,8 @@ from tailrace.engine.parallel.group import Group
 from tailrace.kernels.interface import Batch, Kernels
 
 
-class RankParallelism:
-    """Implements `Parallelism`: the collectives that one rank's shard of the decoder needs."""
+class MessageParallelism:
+    """Implements `Parallelism` for ranks that can't map each other's memory."""
 
     def __init__(self, group: Group, spec: ModelSpec) -> None:
         self.group, self.spec, self.shard, experts = group, spec, spec.shard, spec.experts
@@ -34,6 +34,10 @@ class RankParallelism:
     @property
     def rank(self) -> int:
         return self.group.rank
+
+    @property
+    def sends_pairs(self) -> bool:
+        return self.dispatcher is not None
 
     def from_first_rank(self, what: str, own: Any) -> Any:
         return self.group.rendezvous.all_gather(what, own)[0]
@@ -71,7 +75,9 @@ class RankParallelism:
 
         return Collective(run)
 
-    def embed(self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor) -> Collective:
+    def embed(
+        self, k: Kernels[Any, Any], out: Tensor, table: object, ids: Tensor
+    ) -> list[Collective]:
         """The rank whose vocabulary shard holds a token looks it up, and the others add zeros."""
         own = self.shard.part(self.spec.vocab)
 
@@ -81,14 +87,14 @@ class RankParallelism:
             out.masked_fill_((held != local)[:, None], 0)
             self.group.all_reduce(out)
 
-        return self.collective(None, work)
+        return [self.collective(None, work)]
 
-    def score(self, logits: Tensor, project: Callable[[Tensor], None]) -> Collective:
+    def score(self, logits: Tensor, project: Callable[[Tensor], None]) -> list[Collective]:
         """Every rank gets all the logits, and so samples the same tokens."""
         picks, width = len(logits), len(self.shard.part(self.spec.vocab))
         project(own := logits.view(-1)[: picks * width].view(picks, width))
         parts = [logits[:, scaled(s)] for s in spans(logits.shape[1], self.group.size)]
-        return self.collective(None, partial(self.group.gather, "all-reduce", own, parts))
+        return [self.collective(None, partial(self.group.gather, "all-reduce", own, parts))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +102,7 @@ class Summed:
     """A tensor-parallel sublayer: each rank runs its heads or channels, then all-reduces."""
 
     own: Sublayer
-    parallel: RankParallelism
+    parallel: MessageParallelism
     layer: int
 
     def run(
@@ -111,7 +117,7 @@ class Dispatched:
     """An expert-parallel MoE layer: each rank routes some tokens and owns some experts."""
 
     own: Experts
-    parallel: RankParallelism
+    parallel: MessageParallelism
     dispatcher: Dispatcher
     layer: int
 

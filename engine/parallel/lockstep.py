@@ -51,14 +51,18 @@ class _Rank:
             self._group.position.step = (work.step if isinstance(work, DraftPlan) else work).number
 
     def _step(self, plan: StepPlan) -> StepResult:
-        result = self._runner.launch(plan)()
+        if spans := self._group.expert_spans:
+            spans.clear(key.size if (key := self._runner.key(plan)) else plan.tokens)
+        with self._group.watching():
+            result = self._runner.launch(plan)()
         self._token_checksum = zlib.crc32(array("q", result.tokens))
         self._group.position.layer = None
         return result
 
     def _draft(self, plan: DraftPlan) -> Drafts:
         assert self._runner.drafts
-        drafts = self._runner.drafts.run(plan)
+        with self._group.watching():
+            drafts = self._runner.drafts.run(plan)
         self._group.position.layer = None
         return drafts
 
@@ -68,6 +72,12 @@ class _Rank:
         return Execution(
             self._parent, group.rank, group.position.step, *times, group.phases.done, failure
         )
+
+    def _with_expert_spans(self, latest: Execution) -> Execution:
+        """Adds what kernels noted in the latest step. Few steps are traced, so it is read late."""
+        if not (spans := self._group.expert_spans):
+            return latest
+        return replace(latest, phases=spans.read(latest.start, latest.end))
 
     def _end_group(self, cause: Exception) -> RankError:
         group = self._group
@@ -136,6 +146,9 @@ class Leader(_Rank):
     def keep(self, step: StepRecord) -> None:
         """Traces the latest step, on this rank and on the followers."""
         self._kept = step.number
+        if dispatch := step.dispatch:
+            own = self._with_expert_spans(dispatch.own)
+            step = replace(step, dispatch=replace(dispatch, own=own))
         self._record(step)
 
     def stop(self, seconds: float) -> None:
@@ -221,7 +234,7 @@ class Follower(_Rank):
                 command = self._commands.receive(status, self._heartbeat_seconds)
                 # Rank 0 decides whether to trace a step only after the step has ended.
                 if latest and latest.step == command.kept:
-                    record(latest)
+                    record(self._with_expert_spans(latest))
                     latest = None
                 if command.stop:
                     with contextlib.suppress(RankError):

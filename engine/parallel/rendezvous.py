@@ -24,6 +24,10 @@ _REPORT_SECONDS = 0.5
 T = TypeVar("T")
 
 
+class UnavailableError(Exception):
+    """Some rank could not take a step of setting up a faster path, so every rank does without."""
+
+
 def best_effort(work: Callable[[], None]) -> None:
     """Runs `work` on a thread, ignores its RuntimeError, and waits only briefly for it.
 
@@ -42,11 +46,17 @@ class Rendezvous:
     """A key-value store that all ranks share, used at startup and for failure reports."""
 
     def __init__(
-        self, store: Any, rank: int, size: int, local: int, address: str | None = LOOPBACK
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        local: int,
+        address: str | None = LOOPBACK,
+        local_rank: int | None = None,
     ) -> None:
-        """`local` counts the ranks on this host. This rank listens on `address`."""
+        """This rank is `local_rank` of the `local` on this host, and listens on `address`."""
         self.store, self.rank, self.size, self.local = store, rank, size, local
-        self.address = address
+        self.address, self.local_rank = address, rank % local if local_rank is None else local_rank
         # Describes each of this rank's child processes that has exited.
         self.exits: Callable[[], list[str]] = list
         self._rounds = 0
@@ -67,7 +77,8 @@ class Rendezvous:
             raise StartupError(f"no ranks met at {host} port {port}: {one_line(error)}") from None
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        return cls(dist.PrefixStore(f"tailrace/{attempt}", store), rank, size, local, address)
+        store = dist.PrefixStore(f"tailrace/{attempt}", store)
+        return cls(store, rank, size, local, address, int(os.environ.get("LOCAL_RANK", "0")))
 
     def all_gather(self, what: str, own: Any) -> list[Any]:
         """Waits for every rank's value, and returns them all.
@@ -77,7 +88,7 @@ class Rendezvous:
         self._rounds += 1
         keys = [f"round {self._rounds} {rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(own))
-        deadline = time.monotonic() + START_SECONDS
+        deadline, pause = time.monotonic() + START_SECONDS, _POLL_SECONDS / 32
         while not self.store.check(keys):
             self._check_others()
             if time.monotonic() > deadline:
@@ -86,8 +97,20 @@ class Rendezvous:
                     f"Tailrace timeout (start): rank {self.rank} waited {START_SECONDS} s for "
                     f"rank {', '.join(late)} to {what}"
                 )
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause := min(2 * pause, _POLL_SECONDS))
         return [json.loads(self.store.get(key)) for key in keys]
+
+    def attempt(self, what: str, work: Callable[[], T]) -> list[T]:
+        """Gathers the results of `work`. Any rank's OSError is an UnavailableError on all."""
+        try:
+            own: dict[str, Any] = {"result": work()}
+        except OSError as error:
+            own = {"error": one_line(error)}
+        ranks = self.all_gather(what, own)
+        for rank, each in enumerate(ranks):
+            if "error" in each:
+                raise UnavailableError(f"rank {rank} could not {what}: {printable(each['error'])}")
+        return [each["result"] for each in ranks]
 
     def run_watching_peers(self, work: Callable[[], T]) -> T:
         """Runs `work` on a thread, and raises StartupError as soon as another rank fails.

@@ -143,6 +143,7 @@ class NcclTransport:
             "world_size": rendezvous.size,
             "device_id": device,
         }
+        torch.cuda.set_device(device)  # Each thread has a current device of its own.
         dist.init_process_group("nccl", store=store, timeout=_NEVER, **ours)
         self.device, self._rendezvous, self._closed = device, rendezvous, False
         self._peek_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -49,14 +49,28 @@ class CudaGraph:
             self.graph.replay()
 
 
+class CudaSharedMemory(driver.SharedZeros):
+    """The driver's shared memory, with a tensor over it."""
+
+    @property
+    def own(self) -> Tensor:
+        return torch.as_tensor(self)
+
+
 class CudaDevice:
-    """The first GPU in CUDA_VISIBLE_DEVICES, on torch's default stream."""
+    """One of the GPUs in CUDA_VISIBLE_DEVICES, on torch's default stream."""
 
-    place = torch.device("cuda", 0)
+    peer_seconds = 0.0
 
-    def __init__(self) -> None:
-        """Raises UnusableGpuError, before allocating anything, if the GPU can't be used."""
-        found = driver.inspect_gpu(torch.version.cuda)
+    def __init__(self, index: int = 0) -> None:
+        """Raises UnusableGpuError, before allocating anything, if the GPU can't be used.
+
+        Triton launches on a thread's current device. So only this thread may use an `index` above
+        0, which is how a follower works.
+        """
+        found = driver.inspect_gpu(torch.version.cuda, index)
+        self.place = torch.device("cuda", index)
+        torch.cuda.set_device(self.place)
         self.name, self.multiprocessors = found.name, found.multiprocessors
         major, minor = torch.cuda.get_device_capability(self.place)
         self.capability = 10 * major + minor
@@ -94,6 +108,9 @@ class CudaDevice:
     def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def share_zeros(self, size: int) -> CudaSharedMemory:
+        return CudaSharedMemory(size)
+
     def copy(self, to: Tensor, source: Tensor) -> None:
         to.copy_(source, non_blocking=True)
 
@@ -103,10 +120,10 @@ class CudaDevice:
         return event
 
     def wait(self, event: torch.cuda.Event) -> None:
-        deadline = time.monotonic() + _WAIT_SECONDS
+        deadline = time.monotonic() + (limit := _WAIT_SECONDS + self.peer_seconds)
         while not event.query():  # type: ignore[no-untyped-call]
             if time.monotonic() > deadline:
-                raise TimeoutError(f"{self.name} did not finish a step within {_WAIT_SECONDS} s")
+                raise TimeoutError(f"{self.name} did not finish a step within {limit:g} s")
             time.sleep(_POLL_SECONDS)
 
     def capture(self, region: Callable[[], None]) -> CudaGraph:

@@ -21,11 +21,25 @@ class Event(Protocol):
         """Milliseconds from this event to `end_event`. Both must have completed."""
 
 
+class SharedMemory(Protocol):
+    """Memory on the device that the GPUs of this host's other ranks may map."""
+
+    handle: str  # By which they `open` it.
+
+    @property
+    def own(self) -> Tensor:
+        """This rank's bytes."""
+
+    def open(self, handle: str) -> int:
+        """Maps any rank's memory and returns its address, or raises OSError."""
+
+
 class Device(Protocol):
     """One in-order queue of work. Only `wait` and `free_memory` block."""
 
     name: str
     place: torch.device
+    peer_seconds: float  # How long a kernel may wait for another rank, which `wait` allows for.
     multiprocessors: int
     capability: int  # 89 for compute capability 8.9.
 
@@ -48,6 +62,9 @@ class Device(Protocol):
 
     def pinned(self, size: int) -> Tensor:
         """Allocates pinned host memory, which `copy` can use without blocking."""
+
+    def share_zeros(self, size: int) -> SharedMemory:
+        """Allocates bytes that last as long as the process, or raises OSError."""
 
     def copy(self, to: Tensor, source: Tensor) -> None: ...
 

@@ -1,5 +1,9 @@
-"""Queries the CUDA driver through cuda-python, about the GPU and about captured graphs."""
+"""Queries the CUDA driver through cuda-python, about the GPU and about captured graphs.
 
+It also shares a GPU's memory with other processes.
+"""
+
+import ctypes
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +14,7 @@ from tailrace.kernels.interface import UnusableGpuError
 
 _OLDEST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
 _OLDEST_DRIVER = 12040
+_HANDLE_BYTES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,10 +23,12 @@ class Gpu:
     multiprocessors: int
 
 
-def _call(function: Any, *arguments: object) -> list[Any]:
+def _call(
+    function: Any, *arguments: object, error: type[Exception] = UnusableGpuError
+) -> list[Any]:
     status, *answers = function(*arguments)
     if status != cuda.CUresult.CUDA_SUCCESS:
-        raise UnusableGpuError(f"the driver answered {function.__name__} with {status.name}")
+        raise error(f"the driver answered {function.__name__} with {status.name}")
     return list(answers)
 
 
@@ -29,8 +36,8 @@ def _text(name: bytes) -> str:
     return name.partition(b"\0")[0].decode()
 
 
-def inspect_gpu(torch_cuda: str | None) -> Gpu:
-    """Checks the driver and the first GPU against the CUDA version that torch was built for."""
+def inspect_gpu(torch_cuda: str | None, index: int = 0) -> Gpu:
+    """Checks the driver and GPU `index` against the CUDA version that torch was built for."""
     if torch_cuda is None:
         raise UnusableGpuError("this torch was built without CUDA")
     try:
@@ -50,7 +57,7 @@ def inspect_gpu(torch_cuda: str | None) -> Gpu:
             f"(built for {torch_cuda}); update the driver"
         )
 
-    (device,) = _call(cuda.cuDeviceGet, 0)
+    (device,) = _call(cuda.cuDeviceGet, index)
     name = _text(_call(cuda.cuDeviceGetName, 256, device)[0])
 
     def attribute(suffix: str) -> int:
@@ -63,6 +70,37 @@ def inspect_gpu(torch_cuda: str | None) -> Gpu:
             f"{name} has compute capability {major}.{minor}, but 8.0 (Ampere) or newer is needed"
         )
     return Gpu(name, attribute("MULTIPROCESSOR_COUNT"))
+
+
+class SharedZeros:
+    """Memory on this thread's GPU that other processes may map. Errors are OSError.
+
+    It lasts as long as the process, since freeing it while a peer has it mapped is undefined.
+    torch's allocator can't supply it: a handle stands for a whole allocation of the driver's.
+    """
+
+    def __init__(self, size: int) -> None:
+        (pointer,) = _call(cuda.cuMemAlloc, size, error=OSError)
+        _call(cuda.cuMemsetD8, pointer, 0, size, error=OSError)
+        _call(cuda.cuCtxSynchronize, error=OSError)  # A peer's store must not precede the zeros.
+        (handle,) = _call(cuda.cuIpcGetMemHandle, pointer, error=OSError)
+        self.handle = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+        self._address = int(pointer)
+        self.__cuda_array_interface__ = {
+            "version": 2,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self._address, False),
+        }
+
+    def open(self, handle: str) -> int:
+        """Maps any process's memory for this GPU's kernels, and returns its address."""
+        if handle == self.handle:  # The driver refuses a process its own handle.
+            return self._address
+        native = cuda.CUipcMemHandle()
+        ctypes.memmove(native.getPtr(), bytes.fromhex(handle).ljust(_HANDLE_BYTES), _HANDLE_BYTES)
+        flags = cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+        return int(_call(cuda.cuIpcOpenMemHandle, native, flags, error=OSError)[0])
 
 
 def graph_nodes(graph: int) -> Counter[str]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tailrace.engine.errors import RankError, StartupError
 from tailrace.service.logs import logging_to_stderr
-from tailrace.service.ranks.processes import on_signals, own_gpu_first
+from tailrace.service.ranks.processes import on_signals
 from tailrace.service.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,14 +27,14 @@ _log = logging.getLogger("tailrace.service.ranks.follower")
 def _follow(settings: Settings, rendezvous: "Rendezvous") -> None:
     from tailrace.engine.devices import torch_pool_idle
     from tailrace.engine.loading.checkpoint import Checkpoint
-    from tailrace.engine.parallel.handshake import join
+    from tailrace.engine.parallel.handshake import join, on_own_cpus
     from tailrace.engine.parallel.lockstep import Follower
     from tailrace.engine.startup import load
     from tailrace.service.otel import checking_otel_variables, flush
     from tailrace.telemetry.tracing import Tracing
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch_pool_idle())  # Collectives are torch ops.
+        stack.enter_context(torch_pool_idle())  # Messages are made by torch ops.
         with rendezvous.starting():
             with checking_otel_variables():
                 tracing = Tracing()
@@ -43,7 +43,9 @@ def _follow(settings: Settings, rendezvous: "Rendezvous") -> None:
                 settings.model, digest=settings.package_digest, revision=settings.revision
             ) as checkpoint:
                 group, device, vocab = join(rendezvous, checkpoint, settings, None)
-            engine = load(checkpoint, settings, vocab, device, None, group)
+            stack.enter_context(on_own_cpus(rendezvous, device))
+            with group.starting():
+                engine = load(checkpoint, settings, vocab, device, None, group)
             signals: list[int] = []
             on_signals(lambda number, _: signals.append(number))
         gc.freeze()
@@ -75,9 +77,6 @@ def _run(
 
 
 def follow_under_torchrun(settings: Settings) -> NoReturn:
-    local = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-    if len(numbers := [int(value) for value in local if value.isdecimal()]) == 2:
-        os.environ.update(own_gpu_first(*numbers))
     from tailrace.engine.parallel.rendezvous import Rendezvous
 
     _run(settings, Rendezvous.under_torchrun, quietly=False)

@@ -6,7 +6,7 @@ from typing import Self
 from tailrace.engine.devices import torch_pool_idle
 from tailrace.engine.errors import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
-from tailrace.engine.parallel.handshake import join
+from tailrace.engine.parallel.handshake import join, on_own_cpus
 from tailrace.engine.parallel.rendezvous import Rendezvous
 from tailrace.engine.startup import LoadedEngine, load
 from tailrace.service.ranks.processes import FollowerProcesses
@@ -49,9 +49,11 @@ class RankGroup:
     ) -> LoadedEngine:
         with checkpoint.phases("ranks.join", ranks=settings.ranks):
             group, device, _ = join(self._rendezvous, checkpoint, settings, vocab)
-        self._stages.enter_context(torch_pool_idle())  # Collectives are torch ops.
+        self._stages.enter_context(torch_pool_idle())  # Messages are made by torch ops.
         self._stages.callback(group.close)
-        engine = load(checkpoint, settings, vocab, device, draft, group)
+        self._stages.enter_context(on_own_cpus(self._rendezvous, device))
+        with group.starting():
+            engine = load(checkpoint, settings, vocab, device, draft, group)
         assert engine.leader
         self._stages.callback(engine.leader.stop, _ASK_SECONDS)
         return engine

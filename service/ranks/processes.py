@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from tailrace.engine.errors import StartupError
@@ -37,16 +37,6 @@ def launched_rank(settings: Settings) -> int | None:
             "make --nnodes times --nproc-per-node match"
         )
     return int(rank)
-
-
-def own_gpu_first(local_rank: int, local_ranks: int) -> Mapping[str, str]:
-    """Rotates the visible GPUs so that this rank's comes first, which is the one that it uses.
-
-    The other ranks' GPUs stay visible, so that NCCL can reach them.
-    """
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(local_ranks))))
-    gpus = listed.split(",")
-    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[local_rank:] + gpus[:local_rank])}
 
 
 def _describe_exit(status: int) -> str:
@@ -80,7 +70,7 @@ class FollowerProcesses:
             [sys.executable, "-P", "-m", "tailrace.service.ranks.follower", str(rank), self.store],
             stdin=subprocess.PIPE,
             bufsize=0,
-            env={**os.environ, **own_gpu_first(rank, settings.ranks), "PYTHONPATH": path},
+            env={**os.environ, "PYTHONPATH": path},
             process_group=0,  # Ctrl-C reaches only the server, which then stops the followers.
         )
         assert process.stdin

@@ -55,6 +55,7 @@ from tailrace.engine.scheduler import Scheduler
 from tailrace.engine.speculation.factory import speculator
 from tailrace.kernels.gpu import invariance
 from tailrace.kernels.gpu.backend import GpuKernels
+from tailrace.kernels.gpu.collectives import GpuCollectives
 from tailrace.kernels.gpu.packed import Packed
 from tailrace.kernels.interface import BLOCK_SIZE, ExpertShape
 from tailrace.kernels.low_rank import TokenAdapters, UpdateTable
@@ -67,6 +68,7 @@ from tests.support.quantized import LAYOUTS, quantized
 
 SCORES = ("logprobs", "prompt_logprobs")
 IN_FP8 = "wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "shared_experts", "e_proj", "h_proj"
+_WAIT_LOOP = r"(?s)(\$L__BB\w+):.*ld\.volatile.*bra(\.uni)?\s+\1;"
 _BUFFERS = (
     r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x"  # Of a tile that a loop loads ahead.
 )
@@ -211,6 +213,10 @@ def resources(compiled):
         "pipelined": "cp.async" in ptx,
         "buffers": min(map(int, re.findall(_BUFFERS, compiled.asm["ttgir"])), default=0),
         "loop": product_loop(ptx),
+        "barrier_in_wait": any(
+            "ld.volatile" in part and not re.search(_WAIT_LOOP, part)
+            for part in re.split(r"\bbar(?:rier)?\.sync", ptx)
+        ),
         "fused_reduction": any(
             re.search(rf"fma\.rn\.f32\s[^;]*{register};", ptx)
             for register in re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+)", ptx)
@@ -312,6 +318,23 @@ def compile_adapters(capability, _, dtype):
     return described(device)
 
 
+def compile_collectives(capability, _, size):
+    """Those of rank 1, for a hidden size of 4,096, Llama 3's vocabulary and 32 local experts."""
+    device, size = CompilingDevice(capability, set()), int(size)
+    empty = partial(torch.empty, dtype=torch.float32, device="meta")
+    kernels = GpuCollectives(device, empty(1, dtype=torch.uint8), [0] * size, 1)
+    for tokens in (5, 1, 4096):  # The first is the warm-up.
+        ids = empty(2 * tokens, dtype=torch.int32)[tokens:]
+        times = empty(tokens + 34, dtype=torch.int64)[tokens:]
+        kernels.all_reduce(empty(tokens, 4096, dtype=torch.bfloat16), tokens)
+        kernels.all_reduce(empty(tokens, 4096), tokens, times[:2])
+        kernels.all_gather(empty(tokens, 128256), empty(tokens, 128256 // size), tokens)
+        kernels.localize(ids.clone(), empty(tokens), ids, range(100, 200))
+        kernels.dispatch(empty(tokens, 8).int(), empty(tokens, 8), range(32, 64), times)
+        kernels._launch.frozen = True
+    return described(device)
+
+
 def described(device):
     return [
         resources(compiled) | {"constants": {k: v for k, v in constants.items() if k.isupper()}}
@@ -330,6 +353,7 @@ def main():
                 ATTENDING, compile_encoder
             )
             named["adapters"] = compile_adapters
+            named["collectives"] = compile_collectives
             answer = {"variants": named.get(job[1], compile_variants)(*job)}
         except Exception:
             answer = {"error": traceback.format_exc()}

@@ -37,6 +37,24 @@ int cuFuncGetName(const char** name, uintptr_t function) {
   return *name = "norm_kernel", function != 99;
 }
 
+// The memory of process FAKE_PROCESS is at 4096 times that number, and its handle repeats the number.
+typedef struct {
+  char bytes[64];
+} Handle;
+
+int cuMemAlloc(uintptr_t* at, size_t size) { return *at = 4096 * setting("FAKE_PROCESS"), !size; }
+
+int cuMemsetD8(uintptr_t at, unsigned char value, size_t size) { return !at || value || !size; }
+
+int cuCtxSynchronize(void) { return 0; }
+
+int cuIpcGetMemHandle(Handle* handle, uintptr_t at) { return memset(handle, at / 4096, 64), 0; }
+
+int cuIpcOpenMemHandle(uintptr_t* at, Handle handle, unsigned flags) {
+  if (flags != 1 || handle.bytes[0] == setting("FAKE_PROCESS")) return 1;
+  return *at = 4096 * handle.bytes[63], handle.bytes[0] == 9 ? 217 : 0;
+}
+
 int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* why) {
   (void)version, (void)flags, (void)why;
 #define OFFER(symbol) \
@@ -50,5 +68,10 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
   OFFER(cuGraphNodeGetType);
   OFFER(cuGraphKernelNodeGetParams);
   OFFER(cuFuncGetName);
+  OFFER(cuMemAlloc);
+  OFFER(cuMemsetD8);
+  OFFER(cuCtxSynchronize);
+  OFFER(cuIpcGetMemHandle);
+  OFFER(cuIpcOpenMemHandle);
   return *function = NULL, 0;
 }

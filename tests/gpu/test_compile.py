@@ -198,6 +198,14 @@ def every_kernel():
     return {name for name in names if name.endswith("_kernel")}
 
 
+@pytest.mark.parametrize(("capability", "ranks"), [(80, "2"), (90, "8")])
+def test_the_collectives_compile_once_for_any_step(compile_all, capability, ranks):
+    variants = compile_all(capability, "collectives", ranks)
+    assert len(variants) == 5
+    assert not any(variant["spilled"] for variant in variants)
+    assert not any(variant["barrier_in_wait"] for variant in variants)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_adapters_kernel_compiles_once_for_any_step(compile_all, capability):
     variants = compile_all(capability, "adapters", "bfloat16")
@@ -214,7 +222,7 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capab
         *compile_all(capability, LARGE, "deterministic"),
     ]
     others = EXPERTS | LATENT | INDEX | DRAFTS | CODED | QSRT | RECURRENT | PACKED
-    others |= COMPRESSED | STREAMS | ENCODER | kernels("adapt cap")
+    others |= COMPRESSED | STREAMS | ENCODER | kernels("adapt cap all_reduce all_gather localize")
     assert {v["kernel"] for v in variants} == every_kernel() - others
     for variant in variants:
         assert not variant["spilled"], variant

@@ -19,6 +19,7 @@ def ask(tmp_path_factory):
 
     def ask(call, init=0, version=13000, capability=90):
         fake = {"FAKE_INIT": init, "FAKE_VERSION": version, "FAKE_CAPABILITY": capability}
+        fake["FAKE_PROCESS"] = 2
         done = subprocess.run(
             [sys.executable, "-c", f"from tailrace.kernels.gpu.driver import *; print({call})"],
             env=os.environ | {k: str(v) for k, v in (fake | {"LD_LIBRARY_PATH": folder}).items()},
@@ -48,6 +49,14 @@ def test_an_unusable_gpu_is_refused_with_the_cause(ask, fake, words):
     answer = ask("inspect_gpu('13.2')", **fake)
     assert "UnusableGpuError" in answer
     assert words in answer
+
+
+def test_shared_memory_has_a_handle_and_maps_those_of_others(ask):
+    call = "(own := SharedZeros(8)).handle == '02' * 64, own.open(own.handle), own.open('03' * 64)"
+    assert ask(call) == "True 8192 12288"
+    assert ask("SharedZeros(8).open('09' * 64)") == (
+        "OSError: the driver answered cuIpcOpenMemHandle with CUDA_ERROR_PEER_ACCESS_UNSUPPORTED"
+    )
 
 
 def test_a_graphs_nodes_are_counted_by_name(ask):

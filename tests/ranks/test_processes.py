@@ -15,10 +15,18 @@ from tests.support.apps import hosting
 from tests.support.collectors import attributes
 from tests.support.drafts import always_draft
 from tests.support.packages import refusal, run
-from tests.support.ranks import PATIENT_EXIT, assert_gone, logged, patient_until_fault, with_fault
+from tests.support.ranks import (
+    BY_MESSAGES,
+    PATIENT_EXIT,
+    assert_gone,
+    logged,
+    patient_until_fault,
+    with_fault,
+)
 from tests.support.servers import PATIENT_FLUSH, TAILRACE, at_startup, events, serving, wait_for
 
 LIMIT = 3
+STEP = "engine.parallel.lockstep._Rank._step"
 SMALL = "--max-num-seqs", "2"
 TIMED = *SMALL, "--rank-timeout", str(LIMIT)  # With `patient_until_fault`.
 UNTIMED = *SMALL, "--rank-timeout", "3600"  # Longer than a test may run.
@@ -115,13 +123,22 @@ def assert_it_ends(server, workers):
             "combine",
             "step 0, layer 0, with 4 local experts. Never arrived: the total; rank 1. ",
         ),
+        (
+            ["--tensor-parallel", "2"],
+            STEP,
+            "given[0].number == 2",
+            "all-reduce",
+            "step 2, layer none, with 0 local experts. Never arrived: the total; rank 1. "
+            "Verdict: nothing arrived (dead transport).",
+        ),
     ],
-    ids=["all-reduce", "dispatch", "combine"],
+    ids=["all-reduce", "dispatch", "combine", "in a graph"],
 )
 def test_a_rank_that_stops_in_a_step_is_named(
     tiny, tmp_path, collector, flags, function, when, operation, details
 ):
     patient = PATIENT_FLUSH + patient_until_fault(tmp_path, function, when)
+    patient += BY_MESSAGES * (function != STEP)
     env = with_fault(tmp_path, last := int(flags[1]) - 1, function, when=when, also=patient)
     with serving(tiny("granitemoe"), *flags, *TIMED, env=env) as server:
         workers = workers_of(server)
@@ -179,9 +196,7 @@ def test_a_rank_is_missed_even_while_idle(tiny, tmp_path, number, flags, start, 
 
 
 def test_a_rank_that_is_killed_in_a_step_is_not_blamed_for_the_close(tiny, tmp_path):
-    env = with_fault(
-        tmp_path, 2, "engine.parallel.group.Group.all_reduce", "SIGKILL", also=PATIENT_EXIT
-    )
+    env = with_fault(tmp_path, 2, STEP, "SIGKILL", also=PATIENT_EXIT)
     with serving(tiny(), "--tensor-parallel", "3", *UNTIMED, env=env) as server:
         workers = workers_of(server)
         message = server.http.post("/v1/completions", json=ASKED).json()["error"]["message"]
@@ -231,7 +246,7 @@ def test_after_sigterm_the_last_spans_of_every_rank_arrive(tiny, tmp_path, colle
 
 def test_a_step_that_waits_for_a_rank_does_not_hold_up_the_stop(tiny, tmp_path):
     no_wait = "import tailrace.service.ranks.processes as p; p._FLUSH_SECONDS = 0"
-    env = with_fault(tmp_path, 1, "engine.parallel.group.Group.all_reduce", also=no_wait)
+    env = with_fault(tmp_path, 1, STEP, also=no_wait)
     flags = "--tensor-parallel", "2", "--drain-timeout", "0", *UNTIMED
     with serving(tiny(), *flags, env=env) as server:
         workers = workers_of(server)

@@ -23,7 +23,7 @@ from tests.support.checkpoints import copy_of
 from tests.support.deepseek_v4 import save_published
 from tests.support.drafts import Drafting
 from tests.support.engines import Driver, crowd, featured, request
-from tests.support.ranks import groups, on_ranks, ranked
+from tests.support.ranks import by_messages, groups, on_ranks, ranked
 
 SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 24}
 
@@ -84,6 +84,7 @@ def test_logits_are_those_of_one_rank(tiny, kind, tensor, expert):
     with ranked(tiny(kind), tensor, expert, **SIZES) as driver:
         assert_near(driver.run(*traffic()), Driver(tiny(kind), **SIZES).run(*traffic()))
         assert driver.runner.replayed_steps
+        assert {len(graph.pieces) for graph in driver.runner.graphs.values()} == {1}
     for other, ending in zip(driver.others, driver.endings, strict=True):
         assert ending.result() is None
         assert other.runner.logits.equal(driver.runner.logits)
@@ -91,17 +92,40 @@ def test_logits_are_those_of_one_rank(tiny, kind, tensor, expert):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tensor", "expert", "path"),
+    ("kind", "tensor", "expert"),
     [
-        ("gpt2", 3, 1, "a16"),
-        ("llama-tied-biased", 2, 1, "a8"),
-        ("granitemoe", 4, 1, "a8"),
-        ("deepseek-v3", 2, 1, "split"),
-        ("deepseek-v3", 1, 3, "split"),
-        ("qwen3.5-moe", 2, 1, "a16"),
+        ("llama-tied-biased", 3, 1),
+        ("deepseek-v3", 4, 4),
+        ("deepseek-v4", 1, 6),
+        ("gemma4-moe", 1, 2),
+        ("nemotron-h-latent", 1, 3),
     ],
 )
-def test_a_packages_atoms_are_divided(tiny, packed, monkeypatch, kind, tensor, expert, path):
+def test_ranks_that_share_no_memory_give_those_logits_too(tiny, monkeypatch, kind, tensor, expert):
+    by_messages(monkeypatch)
+    with ranked(tiny(kind), tensor, expert, **SIZES) as driver:
+        assert_near(driver.run(*traffic()), Driver(tiny(kind), **SIZES).run(*traffic()))
+        assert driver.runner.replayed_steps
+        assert min(len(graph.pieces) for graph in driver.runner.graphs.values()) > 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "tensor", "expert", "path", "messages"),
+    [
+        ("gpt2", 3, 1, "a16", False),
+        ("llama-tied-biased", 2, 1, "a8", False),
+        ("granitemoe", 4, 1, "a8", False),
+        ("deepseek-v3", 2, 1, "split", False),
+        ("deepseek-v3", 1, 3, "split", False),
+        ("deepseek-v3", 1, 3, "split", True),
+        ("qwen3.5-moe", 2, 1, "a16", False),
+    ],
+)
+def test_a_packages_atoms_are_divided(
+    tiny, packed, monkeypatch, kind, tensor, expert, path, messages
+):
+    if messages:
+        by_messages(monkeypatch)
     # int8 groups follow a matrix's width, so their noise would hide a mistake.
     for name in ("pack", "pack_heads"):
         right = getattr(CpuKernels, name)
@@ -113,8 +137,11 @@ def test_a_packages_atoms_are_divided(tiny, packed, monkeypatch, kind, tensor, e
         assert_near(driver.run(*asked), expected, 0.004 if path == "a16" else 0.03)
 
 
+@pytest.mark.parametrize("messages", [False, True])
 @pytest.mark.parametrize(("tensor", "expert"), [(3, 1), (1, 2)])
-def test_tokens_ignore_the_batch_the_chunks_and_graphs(tiny, tensor, expert, monkeypatch):
+def test_tokens_ignore_the_batch_the_chunks_and_graphs(tiny, tensor, expert, messages, monkeypatch):
+    if messages:
+        by_messages(monkeypatch)
     monkeypatch.setattr("tailrace.engine.parallel.group._ONE_ROUND_BYTES", 2000)
     model, subject = tiny("deepseek-v3"), request(7, 40, 12, temperature=1.0)
     with ranked(model, tensor, expert, weights="int8", graphs="off", max_num_seqs=1) as driver:

@@ -1,5 +1,6 @@
 """The text of a failed wait, from readings and from real connections."""
 
+import contextlib
 import pickle
 import re
 import time
@@ -12,6 +13,8 @@ import torch
 from tailrace.engine.errors import RankError
 from tailrace.engine.parallel import commands
 from tailrace.engine.parallel.experts import announcement_counters, delivery_counters
+from tailrace.engine.parallel.group import Group
+from tailrace.engine.parallel.local import LocalTransport
 from tailrace.engine.parallel.timeouts import Counters, Wait, timed_out
 from tailrace.engine.parallel.transport import (
     GlooTransport,
@@ -166,14 +169,15 @@ def test_the_host_watches_a_wait_on_the_gpu():
 
 
 def test_an_idle_group_outlasts_its_timeout(tiny, monkeypatch):
-    limits, transfer = [], GlooTransport.transfer
+    limits, transfer = [], LocalTransport.transfer
 
     def patiently(transport, sent, received, limit):
         """Notes each wait's limit, without holding a slow machine to it."""
         limits.append(limit)
         transfer(transport, sent, received, 120)
 
-    monkeypatch.setattr(GlooTransport, "transfer", patiently)
+    monkeypatch.setattr(LocalTransport, "transfer", patiently)
+    monkeypatch.setattr(Group, "watching", lambda _: contextlib.nullcontext())
     with ranked(tiny(), 2, rank_timeout=0.4, graphs="off") as driver:
         expected, leader = driver.run(request(1, 3, 3)), driver.loaded.leader
         limits.clear()

@@ -1,4 +1,4 @@
-"""Ranks as threads of this process, over real gloo connections; and faults for real ones."""
+"""Ranks as threads of this process, with real connections; and faults for real ones."""
 
 import contextlib
 import re
@@ -9,9 +9,11 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from tailrace.engine.devices import cpu_device
 from tailrace.engine.parallel.group import Group
 from tailrace.engine.parallel.lockstep import Follower
 from tailrace.engine.parallel.rendezvous import Rendezvous
+from tailrace.engine.settings import EngineSettings
 from tests.support.engines import Driver
 from tests.support.servers import PATIENT_FLUSH, at_startup, wait_for
 
@@ -20,6 +22,17 @@ PATIENT_EXIT = f"""{PATIENT_FLUSH}
 import tailrace.service.ranks.processes as processes
 processes._FLUSH_SECONDS = 120
 """
+
+
+# For `at_startup`: the ranks talk as they would on several hosts.
+BY_MESSAGES = """
+from tailrace.engine.parallel.group import Group
+Group.share_memory = lambda *_: None
+"""
+
+
+def by_messages(monkeypatch):
+    monkeypatch.setattr(Group, "share_memory", lambda *_: None)
 
 
 def on_ranks(size, work):
@@ -32,6 +45,24 @@ def on_ranks(size, work):
 def groups(size):
     futures = on_ranks(size, lambda rendezvous: Group(rendezvous, torch.device("cpu")))
     return [future.result() for future in futures]
+
+
+def mapped_groups(size, device=lambda rank: cpu_device(EngineSettings(threads=1))):
+    """Groups that have shared what memory they could."""
+    made = groups(size)
+    for future in on_ranks(size, lambda own: made[own.rank].share_memory(device(own.rank))):
+        future.result()
+    return made
+
+
+def on_each(groups, work):
+    """Runs `work(group)` on all at once, and returns the error that each one's kernels met."""
+
+    def watched(rendezvous):
+        with groups[rendezvous.rank].watching():
+            work(groups[rendezvous.rank])
+
+    return [future.exception() for future in on_ranks(len(groups), watched)]
 
 
 @contextlib.contextmanager
@@ -83,18 +114,24 @@ def patient_until_fault(folder, function, when="True"):
     module, owner, name = function.rsplit(".", 2)
     return f"""
 import os, time
+from tailrace.engine.parallel.local import LocalTransport
+from tailrace.engine.parallel.mapped import MappedCollectives, Status
 from tailrace.engine.parallel.transport import GlooTransport
 from tailrace.{module} import {owner}
 def struck():
     return os.path.exists("{folder / "fault"}")
-def transfer(self, sent, received, limit, right=GlooTransport.transfer):
-    right(self, sent, received, limit if struck() else 120)
+for kind in GlooTransport, LocalTransport:
+    def transfer(self, sent, received, limit, right=kind.transfer):
+        right(self, sent, received, limit if struck() else 120)
+    kind.transfer = transfer
+def apply_limit(self, right=MappedCollectives.apply_limit):
+    right(self) if struck() else self.kernels.status[Status.LIMIT].fill_(120 * 10**9)
 def held(self, *given, right={owner}.{name}):
     while {when} and not struck():
         open("{folder / "held"}", "w").close()
         time.sleep(0.01)
     return right(self, *given)
-GlooTransport.transfer, {owner}.{name} = transfer, held
+MappedCollectives.apply_limit, {owner}.{name} = apply_limit, held
 """
 
 

@@ -90,6 +90,7 @@ class Mixture(Kind):
         own = at.shard.experts(shape.count), self._channels(at.shard)
         reader = ExpertReader(at, self.names, shape, *own)
         source = MlpSource(f"{at.at}mlp.experts", shape, shape.gated, False, reader.matrices, *own)
+        source = replace(source, by_pair=bool(at.parallel and at.parallel.sends_pairs))
         experts: object
         if at.coder:
             experts = at.coded(source)
