@@ -23,6 +23,7 @@ _REVERSED = numpy.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], nu
 def install():
     """Each patch wraps those before it."""
     _make_products_independent_of_the_row()
+    _let_scalars_bound_loops()
     _add_bfloat16()
     _add_e4m3()
     _add_assembly()
@@ -40,6 +41,17 @@ def _make_products_independent_of_the_row():
         return TensorHandle(product + total.data, total.dtype.scalar)
 
     InterpreterBuilder.create_dot = create_dot
+
+
+def _let_scalars_bound_loops():
+    """Triton 3.6 calls `int` on an array of one value, which newer releases of numpy refuse."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_lang_tensor(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_lang_tensor
 
 
 def _is_bfloat16(dtype):

@@ -58,6 +58,7 @@ def started(folder, checked=(), **settings):
 
 
 def test_an_adapter_matches_peft_and_is_in_the_self_check(folder, tmp_path):
+    pytest.importorskip("peft")  # A GPU host may lack it.
     oracle, lora = save_adapter(tmp_path, folder, head=True), {"a": str(tmp_path)}
     checked = [(1, 1, selfcheck._REQUESTS[1][2])]
     driver = started(folder, checked, lora=lora)

@@ -86,8 +86,10 @@ def predict(predictor, states, tokens):
     """The MTP layer's states. Place i has the model's final state at i, and token i + 1."""
     if isinstance(predictor, PlainPredictor):
         return predictor(states, tokens)
-    positions = torch.arange(1, tokens.shape[1] + 1)[None]
-    return predictor.forward_layer(0, states, positions, None, input_ids=tokens)
+    positions, made = torch.arange(1, tokens.shape[1] + 1).expand_as(tokens), []
+    with predictor.layers[0].register_forward_hook(lambda *call: made.append(call[-1])):
+        predictor(tokens, states, torch.ones_like(tokens), positions, None)  # Returns no states.
+    return made[0]
 
 
 def save_pair(folder, model, predictor, dtype=torch.float32):
