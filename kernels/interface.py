@@ -16,7 +16,7 @@ Shapes use T for a step's tokens, S for its entries and N for its picks. Indices
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -209,6 +209,14 @@ class Tables:
     masks: Tensor  # [depths * rows, vocab / 32]
 
 
+class Chunk(NamedTuple):
+    """An entry's prompt tokens, as the host knows them."""
+
+    first: int  # In the batch.
+    tokens: int
+    position: int  # Of the first.
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """One step's tokens.
@@ -241,6 +249,8 @@ class Batch:
     # [T]: the last position that each token attends to, if some see later tokens of their image.
     # It is from the token's own position to its entry's last, and never decreases in an entry.
     horizons: Tensor | None = None
+    # The chunks that are long enough for `expanded.py`, in order. No captured kernel may use them.
+    chunks: tuple[Chunk, ...] = ()
 
     def in_table(self, index: int) -> "Batch":
         """The batch as a layer sees it whose blocks are listed in another table."""
@@ -469,6 +479,9 @@ class Kernels(Protocol[Matrix, Cache]):
         `plain` [T, heads * rank] and `rotary` [T, heads * rotary_dim] are the queries' two parts,
         and `out` is [T, heads * rank].
         """
+
+    def expands(self, keys: object) -> bool:
+        """Whether the latent layer with these matrices may use `expanded.py` for long chunks."""
 
     def rotate_tail(
         self, x: Tensor, dim: int, rope: Tensor, positions: Tensor, inverse: bool

@@ -26,6 +26,10 @@ class SynchronousKernels:
     def freeze(self) -> None:
         """Nothing is compiled at run time."""
 
+    def expands(self, keys: object) -> bool:
+        """A token's bits must not depend on its chunk."""
+        return False
+
     def synchronize(self) -> None:
         """Nothing is ever queued."""
 

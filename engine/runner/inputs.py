@@ -11,12 +11,14 @@ from torch import Tensor
 
 from tailrace.engine.plan import Admission, Feed, Mask, StepPlan
 from tailrace.engine.runner.block_tables import BlockTables
+from tailrace.kernels import expanded
 from tailrace.kernels.interface import (
     BIASED,
     LAST_TOKEN,
     PADDING_ROW,
     PENALIZED,
     Batch,
+    Chunk,
     Kernels,
     Rows,
     Tables,
@@ -32,6 +34,7 @@ class Shape:
     picks: int
     tentative: bool = False  # A draft pass or verify step, whose samples may be dropped.
     prompts_marked: bool = False  # The step's prompt tokens are flagged in `Batch.in_prompt`.
+    chunks: tuple[Chunk, ...] = ()
 
 
 @cache
@@ -39,6 +42,16 @@ def _decode_fields(size: int) -> NDArray[numpy.int32]:
     """The tokens, rows, starts and picks of a decode step in which every entry is padding."""
     fields = [LAST_TOKEN] * size + [PADDING_ROW] * size + [*range(size + 1), *range(size)]
     return numpy.array(fields, numpy.int32)
+
+
+def long_chunks(plan: StepPlan) -> tuple[Chunk, ...]:
+    """The `Batch.chunks` of a step without drafts, whose entries have their positions."""
+    chunks, first = [], 0
+    for entry in plan.entries:
+        if (length := len(entry.tokens) if entry.tokens else 1) >= expanded.SHORTEST_CHUNK:
+            chunks.append(Chunk(first, length, entry.position))
+        first += length
+    return tuple(chunks)
 
 
 class Inputs:
@@ -181,6 +194,7 @@ class Inputs:
             depths if shape.tentative else None,
             in_prompt=self._in_prompt[: shape.tokens] if shape.prompts_marked else None,
             block_tables=self._block_tables.tables,
+            chunks=shape.chunks,
         )
 
     def entry_per_token(self, batch: Batch) -> Batch:

@@ -19,7 +19,7 @@ from tailrace.engine.runner.drafts import DraftRunner
 from tailrace.engine.runner.graphs import Buckets, Captured, GraphKey, Phase, launch_attentions, run
 from tailrace.engine.runner.held import HeldStates
 from tailrace.engine.runner.images import ImageRunner
-from tailrace.engine.runner.inputs import Inputs, Shape
+from tailrace.engine.runner.inputs import Inputs, Shape, long_chunks
 from tailrace.engine.runner.pages import Pages
 from tailrace.engine.runner.scores import Scorer
 from tailrace.engine.sampling.params import Variant
@@ -227,6 +227,8 @@ class Runner:
                 adapters.assign(admission.row, admission.adapter)
         if self.images:
             self.images.stage(plan, shape.tokens)
+        if phase == "mixed":
+            shape.chunks = long_chunks(plan)
         if phase == "mixed" and self.paths.split:
             shape = self.inputs.mark_prompts(plan, shape)
         return _Step(plan, key, phase, padding, shape)

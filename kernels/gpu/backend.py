@@ -1,6 +1,6 @@
 """Implements the kernel interface with Triton kernels on one GPU."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -33,6 +33,7 @@ from tailrace.kernels.gpu.cache import copy_blocks, rotate, scatter, store_kv
 from tailrace.kernels.gpu.coded_mixer import AnyExperts, AnyWeights, CodedMixer
 from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.gpu.encoder import EncoderKernels
+from tailrace.kernels.gpu.expanding import ExpandingKernels
 from tailrace.kernels.gpu.experts import Experts, ExpertScratch, mix
 from tailrace.kernels.gpu.invariance import Trials
 from tailrace.kernels.gpu.launcher import Launcher, tiles
@@ -68,7 +69,7 @@ from tailrace.kernels.weights import Mixed, Weight
 _CACHE_LINE = 128
 
 
-class GpuKernels(EncoderKernels, LowRankKernels):
+class GpuKernels(EncoderKernels, ExpandingKernels, LowRankKernels):
     """The GPU back end. It owns the scratch buffers, and queues every kernel on a `Device`."""
 
     name = "gpu-triton"
@@ -100,6 +101,7 @@ class GpuKernels(EncoderKernels, LowRankKernels):
         self._coded = CodedMixer(self._launch, self._like, deterministic)
         self._gathered: set[int] = set()  # Each quantized matrix's scratch for one token.
         self._packed_scratch: quantized.PackedScratch | None = None
+        self._expansions = {}
         self._index_scores: Tensor | None = None
         self._stream_sums: Tensor | None = None
         # A graph knows only the addresses of its scratch, which a later `reserve` must not free.
@@ -196,6 +198,7 @@ class GpuKernels(EncoderKernels, LowRankKernels):
         if self._expert_shapes:
             self._expert_scratch = ExpertScratch.allocate(tokens, self._expert_shapes, self._like)
         self._coded.reserve(tokens)
+        self._reserve_expanded(tokens)
         if self._gathered:
             self._packed_scratch = quantized.PackedScratch.allocate(
                 max(tokens, picks) * max(self._gathered), self._queue.multiprocessors, self._like
@@ -211,6 +214,7 @@ class GpuKernels(EncoderKernels, LowRankKernels):
         memory = self.allocate_blocks(2, self.block_bytes(1))
         first = torch.zeros(1, dtype=torch.int32, device=self.device)
         self.copy_blocks(memory, first, memory[1:], to_blocks=True)
+        self._warm_up_expanded()
         self.synchronize()
         self._launch.frozen = True
 
@@ -238,6 +242,9 @@ class GpuKernels(EncoderKernels, LowRankKernels):
     def variants(self) -> int:
         """The number of kernel variants compiled so far."""
         return len(self._launch.variants)
+
+    def dry_run(self, op: Callable[[], None]) -> tuple[Hashable, ...]:
+        return self._launch.dry_run(op)
 
     def profile(self) -> None:
         self._launch.laps = []

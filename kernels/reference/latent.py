@@ -37,3 +37,19 @@ def attend(
         scores = plain[t].view(-1, values.shape[1]) @ values.T
         scores += rotary[t].view(-1, rotated.shape[1]) @ rotated.T
         out[t] = ((scores * scale).softmax(1) @ values).flatten()
+
+
+def attend_projected(
+    plain: Tensor,
+    rotary: Tensor,
+    cache: Latents,
+    scale: float,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+) -> Tensor:
+    """What the expanded form must give, by the absorbed one. The matrices are an `Expansion`'s."""
+    absorbed = torch.einsum("thp,hrp->thr", plain.view(len(plain), len(keys), -1), keys)
+    attended = torch.empty(len(plain), absorbed[0].numel())
+    attend(attended, absorbed.flatten(1), rotary, cache, scale, None, batch)
+    return torch.einsum("thr,hvr->thv", attended.view(absorbed.shape), values).flatten(1)

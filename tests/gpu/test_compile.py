@@ -223,6 +223,7 @@ def test_every_dense_kernel_compiles_in_bf16_without_spilling(compile_all, capab
     ]
     others = EXPERTS | LATENT | INDEX | DRAFTS | CODED | QSRT | RECURRENT | PACKED
     others |= COMPRESSED | STREAMS | ENCODER | kernels("adapt cap all_reduce all_gather localize")
+    others |= kernels("expand_latents attend_expanded")
     assert {v["kernel"] for v in variants} == every_kernel() - others
     for variant in variants:
         assert not variant["spilled"], variant

@@ -1,13 +1,13 @@
 """DeepSeek's multi-head latent attention (arXiv 2405.04434), and its sparse-attention indexer.
 
-It always runs in the absorbed form: queries are projected into the latent space, and no key is ever
-expanded.
+It runs in the absorbed form, where queries are projected into the latent space. A back end may take
+long chunks of prompts in the expanded form instead, which kernels/expanded.py describes.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,10 +20,13 @@ from tailrace.engine.models.shard import Shard, scaled
 from tailrace.engine.models.sources import Linear
 from tailrace.engine.models.state import State, Vectors
 from tailrace.engine.models.sublayer import Attend, Sublayer
+from tailrace.kernels import expanded
+from tailrace.kernels.expanded import Expanding, Expansion
 from tailrace.kernels.interface import Batch, Kernels, Latents, Norm, Size
 from tailrace.kernels.weights import decode
 
 _EPS = 1e-6  # For the norms inside attention, whatever the config sets for the other norms.
+_ALIGNED = 8  # Tokens. A GPU's kernels are compiled for addresses that are multiples of 16.
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +157,8 @@ class LatentAttention(Kind):
             heads = [both.origins[0][r] for r in torch.arange(len(stored)).view(len(own), -1)]
             at.adapters.note_heads(loaded.absorb, [head[:plain] for head in heads], True)
             at.adapters.note_heads(loaded.values, [head[plain:] for head in heads], False)
+        elif isinstance(at.kernels, Expanding):  # An expansion would miss an adapter's updates.
+            at.kernels.offer_expansion(Expansion(loaded.absorb, loaded.values, rotary))
         return at.summed(loaded)
 
     def _load_indexer(self, at: Packer) -> "_Indexer":
@@ -226,18 +231,48 @@ class _LatentAttention:
             k.linear(b.raw_query, x.normed, self.query[0])
             k.norm(source := b.query, b.raw_query, None, self.query[1])
         k.linear(b.plain_queries, source, self.plain_queries)
-        k.linear_heads(b.absorbed, b.plain_queries, self.absorb)
         k.linear(b.rotary_queries, source, self.rotary_queries)
         k.rotate(b.rotary_queries, self.rope, batch.positions)
-        queries = b.absorbed, b.rotary_queries
         if self.query_gains is not None:
             k.select(b.query_gain, self.query_gains, batch.positions)
-            for part in queries:
+            for part in (b.plain_queries, b.rotary_queries):
                 k.gate(part, part, b.query_gain, "identity")
 
+        # Only a step's entries tell which tokens take which form, so neither can be captured.
+        either = len(x.normed) >= expanded.SHORTEST_CHUNK and k.expands(self.absorb)
+        if not either:
+            k.linear_heads(b.absorbed, b.plain_queries, self.absorb)
         if self.indexer:
             yield self.indexer.run(k, b, x.normed, next(caches), batch)
         chosen = b.chosen if self.sparse else None  # Set by the latest indexer.
-        yield partial(k.attend_latent, b.latent_values, *queries, cache, self.scale, chosen)
-        k.linear_heads(b.attended, b.latent_values, self.values)
+        if either:
+            yield partial(self._attend_in_either_form, k, b, cache, chosen)
+        else:
+            queries = b.absorbed, b.rotary_queries
+            yield partial(k.attend_latent, b.latent_values, *queries, cache, self.scale, chosen)
+            k.linear_heads(b.attended, b.latent_values, self.values)
         k.linear(x.delta, b.attended, self.out)
+
+    def _attend_in_either_form(
+        self, k: Kernels[Any, Any], b: Any, cache: Latents, chosen: Tensor | None, batch: Batch
+    ) -> None:
+        chunks = list(batch.chunks)
+        if chosen is not None:  # Past the top-k each token has keys of its own, and none is shared.
+            cut = (c._replace(tokens=min(c.tokens, chosen.shape[1] - c.position)) for c in chunks)
+            chunks = [chunk for chunk in cut if chunk.tokens >= expanded.SHORTEST_CHUNK]
+        starts = [0, *(chunk.first + chunk.tokens for chunk in chunks)]
+        ends = [*(chunk.first for chunk in chunks), len(b.attended)]
+        for start, end in zip(starts, ends, strict=True):
+            if start == end:
+                continue
+            own = slice(start - start % _ALIGNED, end)  # The chunk before it is written later.
+            tokens = replace(batch, rows=batch.rows[own], positions=batch.positions[own])
+            k.linear_heads(absorbed := b.absorbed[own], b.plain_queries[own], self.absorb)
+            values, rotary = b.latent_values[own], b.rotary_queries[own]
+            listed = None if chosen is None else chosen[own]
+            k.attend_latent(values, absorbed, rotary, cache, self.scale, listed, tokens)
+            k.linear_heads(b.attended[own], values, self.values)
+        expansion = Expansion(self.absorb, self.values, cache.rotary.shape[1])
+        for chunk in chunks:
+            inputs = b.plain_queries, b.rotary_queries, cache, self.scale, expansion
+            cast(Expanding, k).attend_expanded(b.attended, *inputs, chunk, batch)
