@@ -20,7 +20,7 @@ from tailrace.kernels.interface import BLOCK_SIZE, Batch, Graph, Kernels
 # flag for capture.
 _DUMMY_SAMPLING = (Sampling(), Sampling(temperature=0.7, top_k=50, top_p=0.9))
 _MIXED_UNIT = 16
-_LARGEST_MIXED = 2048  # Beyond this, kernels take far longer than launching them.
+LARGEST_MIXED = 2048  # Beyond this, kernels take far longer than launching them.
 
 # "deferred" is a decode step up to its head, whose sampler waits for a grammar's mask.
 Phase = Literal[
@@ -142,7 +142,7 @@ class Buckets:
         self.sizes = _bucket_sizes(1, rows)
         self.deferred_sizes = self.sizes if mixed_tokens else []
         self.draft_sizes = _bucket_sizes(1, picks)
-        self.mixed_sizes = _bucket_sizes(_MIXED_UNIT, min(mixed_tokens, _LARGEST_MIXED))
+        self.mixed_sizes = _bucket_sizes(_MIXED_UNIT, min(mixed_tokens, LARGEST_MIXED))
 
     def phase(self, plan: StepPlan) -> Phase:
         """Classifies a step. In a decode step, every entry has one token and samples the next."""

@@ -1,7 +1,10 @@
-"""Checks a GPU at start: replays a short mixed batch, then compares each op with the reference."""
+"""Checks a GPU at start: replays a short mixed batch, then compares each op with the reference.
+
+Larger steps follow, up to the largest, since they use other tiles.
+"""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -15,11 +18,13 @@ from tailrace.engine.models.adapters import Adapters, LowRank
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.plan import Grid, Splice, StepPlan, StepResult
 from tailrace.engine.request import Request
+from tailrace.engine.runner.large_steps import LargeSteps
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.sampling.params import Sampling, noise_stream
 from tailrace.engine.scheduler import Scheduler
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.checked import CheckedKernels, MismatchError, row_error
+from tailrace.kernels.gpu.checked_variants import VariantChecks
 from tailrace.kernels.interface import BLOCK_SIZE, PADDING_ROW
 
 # (prompt, reply, sampling): a chunked prompt beside decodes, then general and greedy decode steps.
@@ -63,6 +68,7 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
         for plan in _image_plans(scheduler, limits, _check_tower(runner)):
             scheduler.commit(_step(runner, model, checked, plan))
         _check_snapshots(runner, checked)
+        blocks = max(blocks, _check_large_steps(runner, model, limits, places))
     except MismatchError as error:
         raise StartupError(f"the GPU self-check failed: {error}") from None
 
@@ -71,8 +77,24 @@ def self_check(runner: Runner, model: Decoder, limits: Limits) -> None:
     runner.reset()
     for memory in runner.caches.paged:
         memory.view(limits.blocks + 1, -1)[: blocks + 1].zero_()
-    for recurrent in _recurrent_state(runner):
+    for recurrent in runner.caches.per_row:
         recurrent.zero_()
+
+
+def _check_large_steps(
+    runner: Runner, model: Decoder, limits: Limits, places: Mapping[int, str]
+) -> int:
+    """Returns the highest block that they wrote."""
+    kernels, steps = cast(GpuKernels, model.kernels), LargeSteps(runner, limits)
+    seen: set[Hashable] = set()
+    for plan in steps.beyond(_STEP_TOKENS, _ROWS - 1):
+        rows = 1 + max(entry.row for entry in plan.entries)
+        checks = VariantChecks(kernels, places, rows, bool(runner.graphs), seen)
+        try:
+            runner.run_eagerly(plan, replace(model, kernels=cast(Any, checks)))
+        except MismatchError as error:
+            raise MismatchError(f"{error}, in a step of {plan.tokens:,} tokens") from None
+    return steps.reached
 
 
 def _install_trial(adapters: Adapters) -> None:

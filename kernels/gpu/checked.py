@@ -14,10 +14,17 @@ from torch import Tensor
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.checked_compressed import CompressedChecks
 from tailrace.kernels.gpu.checked_encoder import EncoderChecks
+from tailrace.kernels.gpu.checked_latent import LatentChecks
 from tailrace.kernels.gpu.checked_products import ProductChecks, ReferenceOnDevice
 from tailrace.kernels.gpu.choices import routing_is_valid, weights_for
 from tailrace.kernels.gpu.coded_mixer import AnyExperts
-from tailrace.kernels.gpu.comparison import MismatchError, first_blocks, host_copy, row_error
+from tailrace.kernels.gpu.comparison import (
+    MismatchError,
+    first_blocks,
+    host_copy,
+    only_tokens,
+    row_error,
+)
 from tailrace.kernels.gpu.matrix import AnyMatrix, pieces
 from tailrace.kernels.interface import (
     BLOCK_SIZE,
@@ -27,7 +34,6 @@ from tailrace.kernels.interface import (
     CodedCall,
     Gate,
     Heads,
-    Latents,
     Norm,
     Routing,
 )
@@ -38,7 +44,7 @@ from tailrace.kernels.scaled_cache import ScaledCache
 __all__ = ["CheckedKernels", "MismatchError", "row_error"]
 
 
-class CheckedKernels(CompressedChecks, EncoderChecks, ProductChecks):
+class CheckedKernels(CompressedChecks, EncoderChecks, LatentChecks, ProductChecks):
     """Stands in for `GpuKernels` during a step, and checks each op against the reference.
 
     `places` maps the id() of a `Norm` or `Connection` to the name of the part of the model that
@@ -52,6 +58,7 @@ class CheckedKernels(CompressedChecks, EncoderChecks, ProductChecks):
         super().__init__(kernels, ReferenceOnDevice(), places, rows)
         self._captured = captured
         self.upload, self.download = kernels.upload, kernels.download
+        self.expands = kernels.expands
 
     def prepare(self, batch: Batch) -> None:
         self._place = "the inputs"
@@ -75,7 +82,7 @@ class CheckedKernels(CompressedChecks, EncoderChecks, ProductChecks):
         self._compare("adapt", out, expected)
 
     def norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
-        self._place = self._places.get(id(norm), self._place)
+        self.reach(norm)
         self._run_both("norm", out, residual, delta, norm)
 
     def route(
@@ -95,11 +102,17 @@ class CheckedKernels(CompressedChecks, EncoderChecks, ProductChecks):
 
     def mix_coded(self, out: Tensor, x: Tensor, experts: AnyExperts, call: CodedCall) -> None:
         self._kernels.synchronize()
-        expected = out.to(torch.float32, copy=True)
+        own = self._tokens_to_compare(len(out))
+        choices, weights, in_prompt = (
+            each if each is None else each[own]
+            for each in (call.choices, call.weights, call.in_prompt)
+        )
+        cut = replace(call, choices=choices, weights=weights, in_prompt=in_prompt)
+        expected = out[own].to(torch.float32, copy=True)
         plain = self._reference.pack_coded(experts.shape, experts.weights)
-        self._reference.mix_coded(expected, x.float(), plain, call)
+        self._reference.mix_coded(expected, x[own].float(), plain, cut)
         self._kernels.mix_coded(out, x, experts, call)
-        self._compare("mix_coded", out, expected)
+        self._compare_tokens("mix_coded", out, own, expected)
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
         self._kernels.synchronize()  # Waits for pending uploads.
@@ -115,30 +128,6 @@ class CheckedKernels(CompressedChecks, EncoderChecks, ProductChecks):
         self, out: Tensor, queries: Tensor, gains: Tensor, keys: Tensor, batch: Batch
     ) -> None:
         self._index("index", out, queries, gains, keys, batch)
-
-    def attend_latent(
-        self,
-        out: Tensor,
-        plain: Tensor,
-        rotary: Tensor,
-        cache: Latents,
-        scale: float,
-        chosen: Tensor | None,
-        batch: Batch,
-    ) -> None:
-        expected, host_batch = host_copy(out), self._on_host(batch)
-        parts = (first_blocks(x, host_batch.state.block_table) for x in (cache.plain, cache.rotary))
-        self._reference.attend_latent(
-            expected,
-            host_copy(plain),
-            host_copy(rotary),
-            Latents(*parts),
-            scale,
-            host_copy(chosen),
-            host_batch,
-        )
-        self._kernels.attend_latent(out, plain, rotary, cache, scale, chosen, batch)
-        self._compare("attend_latent", out, expected)
 
     def store_kv(
         self, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
@@ -161,12 +150,13 @@ class CheckedKernels(CompressedChecks, EncoderChecks, ProductChecks):
     def attend(
         self, out: Tensor, qkv: Tensor, cache: Tensor | ScaledCache, heads: Heads, batch: Batch
     ) -> None:
-        expected, host_batch = host_copy(out), self._on_host(batch)
+        own = self._tokens_to_compare(len(out))
+        host_batch, expected = only_tokens(self._on_host(batch), own), host_copy(out[own])
         host_cache = first_blocks(cache, host_batch.state.block_table)
         host_heads = host_copy(replace(heads, rope=None))
-        self._reference.attend(expected, host_copy(qkv), host_cache, host_heads, host_batch)
+        self._reference.attend(expected, host_copy(qkv[own]), host_cache, host_heads, host_batch)
         self._kernels.attend(out, qkv, cache, heads, batch)
-        self._compare("attend", out, expected)
+        self._compare_tokens("attend", out, own, expected)
 
     def activate(
         self, out: Tensor, x: Tensor, kind: Activation, clamp: Clamp | None = None

@@ -98,7 +98,7 @@ class CompressedChecks(Comparison):
     def read_streams(
         self, out: Tensor, gates: Tensor | None, streams: Tensor, rule: Connection
     ) -> None:
-        self._place = self._places.get(id(rule), self._place)
+        self.reach(rule)
         self._run_both("read_streams", out, gates, streams, rule)
 
     def write_streams(self, streams: Tensor, delta: Tensor, gates: Tensor) -> None:

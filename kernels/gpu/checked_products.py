@@ -56,15 +56,17 @@ class ProductChecks(Comparison):
     def mix(
         self, out: Tensor, x: Tensor, experts: Experts, choices: Tensor, weights: Tensor, add: bool
     ) -> None:
-        shape, inputs = experts.shape, x.to(torch.float32, copy=True)
-        expected, rows = out.to(torch.float32, copy=True), dense_rows(len(x), shape)
+        tokens = self._tokens_to_compare(len(x))
+        shape, inputs = experts.shape, x[tokens].to(torch.float32, copy=True)
+        expected, rows = out[tokens].to(torch.float32, copy=True), dense_rows(len(x), shape)
         self._kernels.mix(out, x, experts, choices, weights, add)
         self._kernels.synchronize()
-        activated = self._kernels.activated(choices.numel(), shape)
+        activated = self._kernels.activated(choices.numel(), shape).view(*choices.shape, -1)[tokens]
+        choices, weights = choices[tokens], weights[tokens]
 
         def following_the_kernel(expert: int, reference: Tensor) -> Tensor:
             """A last bit can change a code, so the kernel's are checked and then rounded."""
-            self._compare("mix", own := activated[choices.flatten() == expert], reference)
+            self._compare("mix", own := activated[choices == expert], reference)
             return fp8.round_trip(own)
 
         expand, reduce = (self._parts(each, x, rows) for each in (experts.expand, experts.reduce))
@@ -72,21 +74,23 @@ class ProductChecks(Comparison):
             reduce = [replace(p, rounding=partial(following_the_kernel, p.index)) for p in reduce]
         dense = DenseExperts(shape, list(zip(expand, reduce, strict=True)))
         self._reference.mix(expected, inputs, dense, choices, weights, add)
-        self._compare("mix", out, expected)
+        self._compare_tokens("mix", out, tokens, expected)
 
     def _parts(self, matrix: Matrix | Packed, x: Tensor, rows: int) -> list[Any]:
         rounding = fp8.round_trip if self._kernels.rounds_inputs(matrix, x, rows) else None
         return [_Part(matrix, index, rounding) for index in range(matrix.parts)]
 
     def _multiply(self, op: str, out: Tensor, x: Tensor, matrix: AnyMatrix) -> None:
-        expected = torch.empty_like(out, dtype=torch.float32)
+        tokens = self._tokens_to_compare(len(x))
+        inputs = x[tokens].float()
+        expected = torch.empty(len(inputs), out.shape[1])  # On the host, since logits are large.
         for piece, outputs in pieces(matrix):
             parts = self._parts(piece, x, len(x))
-            self._reference.linear_heads(expected[:, outputs], x.float(), parts)
+            self._reference.linear_heads(expected[:, outputs], inputs, parts)
         launch: Callable[[], None] = partial(getattr(self._kernels, op), out, x, matrix)
         # cuBLAS may round differently in a graph. That is enough to swap two experts that nearly
         # tie, after which this step's logits would be far from those of the replayed step.
         if self._captured:
             launch = self._kernels.capture(launch).replay
         launch()
-        self._compare(op, out, expected)
+        self._compare_tokens(op, out, tokens, expected)

@@ -16,6 +16,7 @@ from tailrace.kernels.scaled_cache import ScaledCache
 
 _TOLERANCE = 0.03  # Relative to a row's L2 norm. Rounding to bf16 uses a tenth of it.
 _SHORT_LIST = 16  # A top-k for the indexer, well below the self-check's longest context.
+_SAMPLE = 128  # Tokens. No tile has more rows.
 _T = TypeVar("_T")
 _Cache = TypeVar("_Cache", bound=Tensor | ScaledCache)
 
@@ -51,6 +52,21 @@ def first_blocks(cache: _Cache, used: Tensor) -> _Cache:
     return cast(_Cache, first.to("cpu", copy=True))
 
 
+def only_tokens(batch: Batch, own: Tensor | slice) -> Batch:
+    """A batch on the host, cut to some of its tokens, as the references of attention read it."""
+    if isinstance(own, slice):
+        return batch
+    entry_rows, counts = torch.unique_consecutive(rows := batch.rows[own], return_counts=True)
+    return replace(
+        batch,
+        entry_rows=entry_rows,
+        starts=torch.cat([counts.new_zeros(1), counts.cumsum(0)]),
+        rows=rows,
+        positions=batch.positions[own],
+        horizons=None if batch.horizons is None else batch.horizons[own],
+    )
+
+
 class Comparison:
     """What the checks of all ops share. It knows the part of the model that a step has reached."""
 
@@ -59,6 +75,20 @@ class Comparison:
     ) -> None:
         self._kernels, self._reference, self._rows = kernels, reference, rows
         self._places, self._place = places, "the inputs"
+        self.thinned = False  # Products and attention compare only a sample of a step's tokens.
+
+    def reach(self, *arguments: object) -> None:
+        """Notes the part of the model that an op's arguments begin, if they begin one."""
+        for argument in arguments:
+            self._place = self._places.get(id(argument), self._place)
+
+    def _tokens_to_compare(self, count: int) -> Tensor | slice:
+        """A sample has a token for each row of a tile, drawn from all tiles, and the last token."""
+        if not self.thinned or count <= _SAMPLE:
+            return slice(None)
+        rows = torch.arange(_SAMPLE)
+        tokens = rows + rows % ((count - 1 - rows) // _SAMPLE + 1) * _SAMPLE
+        return torch.tensor(sorted({*tokens.tolist(), count - 1}))
 
     def _on_host(self, batch: Batch, tables: bool = False) -> Batch:
         """Copies a batch to the host. Its `Tables` are large, and left empty unless `tables`."""
@@ -117,6 +147,10 @@ class Comparison:
         else:
             detail = "gives other values than the reference"
         raise self._mismatch(op, detail)
+
+    def _compare_tokens(self, op: str, out: Tensor, own: Tensor | slice, expected: Tensor) -> None:
+        self._kernels.synchronize()
+        self._compare(op, out[own], expected)
 
     def _mismatch(self, op: str, detail: str) -> MismatchError:
         return MismatchError(f"in {self._place}, the {op} kernel {detail}")

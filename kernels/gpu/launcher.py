@@ -1,7 +1,7 @@
 """Launches Triton kernels, and refuses a new variant once the set has been frozen."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tailrace.kernels.gpu.device import Device, Event, Grid
 from tailrace.kernels.gpu.tuned import TunedTiles
@@ -33,8 +33,21 @@ class Launcher:
         self.frozen = False
         self.variants: set[Hashable] = set()
         self.laps: list[tuple[str, Event, Event]] | None = None  # None unless profiling.
+        self._listed: list[Hashable] | None = None
+
+    def dry_run(self, op: Callable[[], None]) -> tuple[Hashable, ...]:
+        """Names each variant and library call that `op` would launch, and launches none."""
+        self._listed = []
+        try:
+            op()
+            return tuple(self._listed)
+        finally:
+            self._listed = None
 
     def timed(self, name: str, work: Callable[[], T]) -> T:
+        if self._listed is not None:
+            self._listed.append(name)
+            return cast(T, None)
         if self.laps is None:
             return work()
         start, result = self.device.event(), work()
@@ -42,6 +55,10 @@ class Launcher:
         return result
 
     def __call__(self, kernel: Any, grid: Grid, *arguments: object, **constants: object) -> None:
+        if self._listed is not None:
+            types = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
+            self._listed.append((kernel.fn.__name__, types, *constants.items()))
+            return
         # Triton's releases differ in their default for fusing multiplies and adds.
         options = {"enable_fp_fusion": True} | constants
         variant = self.timed(

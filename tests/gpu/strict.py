@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from tests.conftest import ON_GPU
 from tests.gpu.conftest import open_device
 from tests.support.devices import InterpretedDevice
+from tests.support.engines import Driver
+from tests.support.instant import unchecked
 
 
 def _specialization(x):
@@ -86,3 +89,20 @@ def open_strict(idle=False):
 
 def only_kernels(device):
     return contextlib.nullcontext() if ON_GPU else device.only_kernels()
+
+
+def start_unchecked(folder, **settings):
+    """An engine without its self-check. Its warm-up notes variants, but interprets no kernel."""
+    device = open_strict()
+    wait = device.wait
+
+    def wait_without_kernels(event):
+        for work in [] if ON_GPU else [device.queue.popleft() for _ in range(len(device.queue))]:
+            if work[0] in ("event", "memcpy"):
+                device.queue.append(work)
+        wait(event)
+
+    with unchecked(), mock.patch.object(device, "wait", wait_without_kernels):
+        driver = Driver(folder, gpu=device, **settings)
+        device.wait(device.event())
+    return driver
