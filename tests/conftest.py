@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tailrace.kernels.cpu import sets
 from tests.support.requirements import why_missing
 from tests.support.shared_folders import SharedFolders
 
@@ -34,26 +35,42 @@ NOTES = []
 
 
 def pytest_addoption(parser):
-    parser.addoption("--emulated-avx512", type=Path, help="folder with an emulated build")
+    parser.addoption("--emulated", type=Path, help="folder with emulated builds of kernel sets")
+
+
+def load_emulated(folder):
+    """Puts the folder's modules in place of the installed ones, and returns their sets."""
+    paths = {path.name.partition(".")[0][1:]: path for path in sorted(folder.glob("_avx*.so"))}
+    for name, path in paths.items():
+        spec = importlib.util.spec_from_file_location(sets.module_name(name), path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    sets._request_tiles = lambda: None
+    return [*paths, *(name for name, base in sets.EXTENDED_SETS.items() if base in paths)]
 
 
 def pytest_configure(config):
-    if folder := config.getoption("--emulated-avx512"):
-        from tailrace.kernels.cpu import backend
+    """Makes the best set that keeps float32 activations the default, on every host.
 
-        name = "tailrace.kernels.cpu._avx512"
-        spec = importlib.util.spec_from_file_location(name, next(folder.glob("_avx512*.so")))
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-        native = [name for name in backend.runnable_sets() if name != "avx512"]
-        backend.runnable_sets = lambda: [*native, "avx512"]
+    The bounds against oracles assume those. Tests of the extended sets ask for them.
+    """
+    config.addinivalue_line("markers", "extended_sets: `kernel_set` also takes the extended sets")
+    if importlib.util.find_spec(sets.module_name("portable")) is None:
+        return  # A GPU host may have no CPU kernels.
+    supported = sets.supported_sets()
+    emulated = load_emulated(folder) if (folder := config.getoption("--emulated")) else []
+    native = [name for name in supported if name not in emulated]
+    ordered = [*sorted(native, key=sets.EXTENDED_SETS.__contains__), *emulated]
+    sets.supported_sets = lambda: ordered
+    if supported[0] in sets.EXTENDED_SETS:  # For the processes that the tests start.
+        os.environ["TAILRACE_CPU_KERNELS"] = sets.runnable_sets()[0]
 
 
 def pytest_generate_tests(metafunc):
     if "kernel_set" in metafunc.fixturenames:
-        from tailrace.kernels.cpu import backend
-
-        metafunc.parametrize("kernel_set", backend.runnable_sets(), scope="session")
+        extended = metafunc.definition.get_closest_marker("extended_sets")
+        names = [n for n in sets.runnable_sets() if extended or n not in sets.EXTENDED_SETS]
+        metafunc.parametrize("kernel_set", names, scope="session")
 
 
 def pytest_sessionfinish(session):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cpu.backend import CpuKernels
+from tailrace.kernels.cpu.choice import wrong_product
 from tailrace.kernels.interface import CodedCall, ExpertShape, Kernels
 from tailrace.kernels.qsrt import PAIR, PAIR_ATOMS, PAIR_BITS, QsrtWeights
 from tailrace.kernels.reference.backend import ReferenceKernels
@@ -54,4 +55,4 @@ def disagreement(kernel_set: str) -> str | None:
     for name, result in _results(CpuKernels(kernel_set, 2)).items():
         if not (result - expected[name]).norm() <= _TOLERANCE * expected[name].norm():
             return name
-    return None
+    return wrong_product(kernel_set)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tailrace.engine.errors import PackageError, StartupError, one_line
+from tailrace.kernels.cpu import sets
 from tailrace.service.cli import libraries
 from tailrace.service.cli.flags import listen
 from tailrace.service.settings import Settings
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from tailrace.engine.devices import ComputeDevice
     from tailrace.engine.loading.checkpoint import Checkpoint
     from tailrace.engine.pooling.checkpoint import PoolingCheckpoint
-
-_KERNELS_PREFIX = "tailrace.kernels.cpu._"
 
 
 class Finding(NamedTuple):
@@ -152,19 +151,26 @@ class Doctor:
         return f"{len(loaded)} loaded from safe paths; torch is in {paths['torch']}"
 
     def _kernels(self) -> str:
-        sets = libraries.load(_KERNELS_PREFIX + "portable")[0].runnable_sets()
-        paths = {name: libraries.load(_KERNELS_PREFIX + name)[1] for name in sets}
+        libraries.load(sets.module_name("portable"))
+        names = sets.runnable_sets()
+        paths = {name: libraries.load(sets.module_name(name))[1] for name in names}
         from tailrace.engine.devices import usable_sets
         from tailrace.kernels.cpu.trial import disagreement
 
         used = usable_sets(self._settings)[0]
-        for name in sets:
+        for name in names:
             if kernel := disagreement(name):
                 raise StartupError(
                     f"the {name} set's {kernel} disagrees with the reference; reinstall tailrace, "
                     "without custom compiler flags"
                 )
-        return f"{', '.join(sets)} agree with the reference; {used} is used, from {paths[used]}"
+        barred = [name for name in sets.supported_sets() if name not in names]
+        findings = [
+            f"{', '.join(names)} agree with the reference",
+            *(f"{name} can't run: {sets.obstacle(name)}" for name in barred),
+            f"{used} is used, from {paths[used]}",
+        ]
+        return "; ".join(findings)
 
     def _device(self) -> str:
         from tailrace.engine.devices import choose_device

@@ -27,16 +27,6 @@ def test_cuda_is_refused_with_the_cause():
         choose_device(EngineSettings(device="cuda"))
 
 
-def test_the_cpu_kernels_can_be_named_and_a_set_that_cannot_run_is_refused(monkeypatch):
-    device = choose_device(EngineSettings(cpu_kernels="portable"))
-    assert device.kernels(None).name == "cpu-portable"
-    assert "cpu_kernels" not in device.resolved
-    monkeypatch.setattr("tailrace.engine.devices.runnable_sets", lambda: ["portable"])
-    assert choose_device(EngineSettings()).resolved["cpu_kernels"].value == "portable"
-    with pytest.raises(StartupError, match=r"--cpu-kernels avx2 can't work: .* runs portable$"):
-        choose_device(EngineSettings(cpu_kernels="avx2"))
-
-
 def test_a_rank_that_has_not_opened_the_packed_draft_still_splits_its_steps(tiny):
     settings = EngineSettings(speculate="draft", draft_model="packed", package_activations="split")
     with Checkpoint(str(tiny())) as checkpoint:

@@ -1,8 +1,10 @@
 """A request's tokens, and the bits of its logits, depend on nothing but the request."""
 
 import pytest
+import torch
 
 from tailrace.kernels.cpu.backend import CpuKernels
+from tests.support.checkpoints import save_tiny
 from tests.support.engines import Driver, crowd, request
 from tests.support.kernel_sets import matrix
 
@@ -37,6 +39,13 @@ def test_in_a_crowd(driver, alone):
     assert (
         driver(threads=3, max_num_seqs=32).run(*others[:9], subject(), *others[9:])["r7"] == alone
     )
+
+
+@pytest.mark.extended_sets
+def test_in_a_crowd_with_bfloat16_weights(kernels, tmp_path):
+    folder, others = save_tiny(tmp_path, "deepseek-v3", torch.bfloat16), crowd(5)
+    by_itself = Driver(folder, kernels, max_num_seqs=1, max_num_batched_tokens=3).run(subject())
+    assert Driver(folder, kernels).run(*others, subject())["r7"] == by_itself["r7"]
 
 
 @pytest.mark.parametrize("budget", [1, 7, 33])

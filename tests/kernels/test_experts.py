@@ -7,7 +7,7 @@ from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.interface import CaptureError, Clamp, ExpertShape, Routing
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import randn, same_bits
-from tests.support.products import formats, relative_error
+from tests.support.products import formats, reference_for, relative_error, rounds_to_bfloat16
 
 SHAPES = [ExpertShape(5, 3, 44, 21, "silu"), ExpertShape(3, 1, 600, 64, "gelu_tanh")]
 BIASED = {
@@ -60,6 +60,11 @@ def mix(kernels, experts, x, choices, weights, add=False):
     return out[:-1]
 
 
+def tolerance(kernel_set, dtype, int8):
+    """Where activations are rounded, one on a rounding boundary may land on either side."""
+    return 1e-3 if int8 else 3e-4 if rounds_to_bfloat16(kernel_set, dtype, int8) else 2e-6
+
+
 @rules
 def test_routes_match_the_reference_ties_included(kernels, experts, active, rule):
     logits = randn(70, experts) * 2
@@ -101,28 +106,32 @@ def test_a_table_routes_by_token_and_may_repeat_an_expert(kernels):
         route(kernels, logits, 3, rule)
 
 
+@pytest.mark.extended_sets
 @formats
 @pytest.mark.parametrize("shape", SHAPES, ids=["narrow", "wide"])
-def test_mixtures_match_the_reference(kernels, shape, dtype, int8):
-    reference = ReferenceKernels()
+def test_mixtures_match_the_reference(kernels, kernel_set, shape, dtype, int8):
+    reference = reference_for(kernel_set, dtype, int8)
     ours, theirs = (pack(backend, shape, dtype, int8) for backend in (kernels, reference))
     for tokens, add in ((1, False), (7, True), (290, False)):
         case = *inputs(shape, tokens), add
         error = relative_error(mix(kernels, ours, *case), mix(reference, theirs, *case))
-        # With int8, a value on a rounding boundary may land on either side.
-        assert error < (1e-3 if int8 else 2e-6)
+        assert error < tolerance(kernel_set, dtype, int8)
 
 
+@pytest.mark.extended_sets
 @formats
 @pytest.mark.parametrize("shape", BIASED.values(), ids=BIASED)
-def test_biased_experts_match_the_reference_whatever_the_batch(kernels, shape, dtype, int8):
-    reference, case = ReferenceKernels(), inputs(shape, 150)
+def test_biased_experts_match_the_reference_whatever_the_batch(
+    kernels, kernel_set, shape, dtype, int8
+):
+    reference, case = reference_for(kernel_set, dtype, int8), inputs(shape, 150)
     ours, theirs = (pack(backend, shape, dtype, int8, True) for backend in (kernels, reference))
     out = mix(kernels, ours, *case)
-    assert relative_error(out, mix(reference, theirs, *case)) < (1e-3 if int8 else 2e-6)
+    assert relative_error(out, mix(reference, theirs, *case)) < tolerance(kernel_set, dtype, int8)
     assert same_bits(mix(kernels, ours, *(b[77:78] for b in case)), out[77:78])
 
 
+@pytest.mark.extended_sets
 @formats
 def test_a_tokens_bits_ignore_the_batch_and_the_threads(kernels, kernel_set, dtype, int8):
     shape, one_thread = SHAPES[0], CpuKernels(kernel_set, 1)

@@ -5,7 +5,9 @@ from tailrace.kernels.cpu.backend import CpuKernels
 from tailrace.kernels.interface import CaptureError
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import randn, same_bits
-from tests.support.products import formats, relative_error
+from tests.support.products import formats, reference_for, relative_error
+
+pytestmark = pytest.mark.extended_sets
 
 
 def multiplier(kernels, weight, bias, int8, damping=None):
@@ -24,10 +26,10 @@ def multiplier(kernels, weight, bias, int8, damping=None):
 
 @formats
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (45, 7), (64, 96), (259, 576), (33, 1100)])
-def test_products_match_the_reference(kernels, dtype, int8, outputs, inputs):
+def test_products_match_the_reference(kernels, kernel_set, dtype, int8, outputs, inputs):
     weight, bias = randn(outputs, inputs).to(dtype), randn(outputs, seed=1)
     ours = multiplier(kernels, weight, bias, int8)
-    theirs = multiplier(ReferenceKernels(), weight, bias, int8)
+    theirs = multiplier(reference_for(kernel_set, dtype, int8), weight, bias, int8)
     for rows in (1, 2, 5, 13, 290):
         x = randn(rows, inputs, seed=rows)
         # With int8, a value on a rounding boundary may land on either side.
@@ -40,7 +42,7 @@ def test_a_rows_bits_ignore_the_batch_and_the_threads(kernels, kernel_set, dtype
     one_thread = multiplier(CpuKernels(kernel_set, 1), weight, None, int8)
     alone = torch.cat([one_thread(row) for row in x.split(1)])
     together = multiplier(kernels, weight, None, int8)
-    for rows in (*range(2, 15), 133, 280):
+    for rows in (*range(2, 15), 16, 17, 32, 33, 133, 256, 280):
         assert same_bits(together(x[-rows:]), alone[-rows:])
 
 
@@ -95,6 +97,16 @@ def test_int8_handles_zeros_and_passes_on_nan(kernels):
     assert out[1].isnan().all()
     assert out[2, 0] == 0
     assert out[2].isfinite().all()
+
+
+def test_bfloat16_rounds_ties_to_even_and_passes_on_nan(kernels, kernel_set):
+    ties = 1 + torch.arange(64) / 256
+    nans = torch.tensor([0x7F800001, -1]).int().view(torch.float32)
+    x = torch.cat([ties, -ties, torch.tensor([torch.inf, 3.4e38]), nans])[:, None]
+    weight = torch.ones(1, 1).bfloat16()
+    expected = multiplier(reference_for(kernel_set, weight.dtype, False), weight, None, False)(x)
+    out = multiplier(kernels, weight, None, False)(x)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_finite_float16_weight_widens_exactly(kernels):

@@ -12,8 +12,11 @@ from tailrace.kernels.reference.backend import ReferenceKernels
 from tailrace.kernels.reference.int8 import round_inputs
 from tailrace.kernels.weights import Mixed, concatenate, decode
 from tests.support.batches import randn, same_bits
+from tests.support.kernel_sets import WIDE_SUMS
 from tests.support.products import relative_error
 from tests.support.quantized import UNEVEN, layouts, quantized
+
+pytestmark = pytest.mark.extended_sets
 
 
 def multiplier(kernels, weight, bias=None, int8=False):
@@ -67,7 +70,7 @@ def test_products_match_the_decoded_weights(kernels, kernel_set, layout, outputs
         if weight.codebook.fp8:
             assert relative_error(ours(x), theirs(x)) < 2e-6
         else:  # A value on a rounding boundary may land on either side.
-            rounded = round_inputs(x, weight, vnni=kernel_set == "avx512")
+            rounded = round_inputs(x, weight, vnni=kernel_set in WIDE_SUMS)
             assert relative_error(ours(x), theirs(rounded)) < 1e-3
 
 

@@ -1,4 +1,4 @@
-// The primitives of simd.h, quad.h and pair.h for AVX2.
+// The primitives of simd.h, quad.h and pair.h for AVX2, with AVX-VNNI or without.
 #pragma once
 
 #include <immintrin.h>
@@ -49,6 +49,31 @@ ALWAYS_INLINE u8v look_up(u8v table, u8v indices) {
   return (u8v)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
+using Multiplier = int16_t;
+using PairSum = i32v;
+using Pairs = i32v;
+ALWAYS_INLINE Pairs load_pairs(const int8_t* from) {
+  return (i32v)_mm256_cvtepi8_epi16(load<__m128i>(from));
+}
+
+#if defined(TAILRACE_AVXVNNI)
+
+constexpr bool kWideSums = true;
+using QuadScale = f32v;
+ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
+  return (i32v)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)x);
+}
+ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) { return to_float(extend(from)); }
+ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) { return to_float(sum) * scale; }
+ALWAYS_INLINE f32v quad_sum(i32v sum) { return to_float(sum); }
+
+ALWAYS_INLINE PairSum pair_dot(PairSum sum, Pairs codes, const Multiplier* x) {
+  const i32v both = splat(load<int32_t>(x));
+  return (i32v)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)both);
+}
+
+#else
+
 constexpr bool kWideSums = false;
 using QuadScale = i32v;
 ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
@@ -67,14 +92,10 @@ ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
 }
 ALWAYS_INLINE f32v quad_sum(i32v sum) { return quad_total(sum, splat(0x10001)); }
 
-using Multiplier = int16_t;
-using PairSum = i32v;
-using Pairs = i32v;
-ALWAYS_INLINE Pairs load_pairs(const int8_t* from) {
-  return (i32v)_mm256_cvtepi8_epi16(load<__m128i>(from));
-}
 ALWAYS_INLINE PairSum pair_dot(PairSum sum, Pairs codes, const Multiplier* x) {
   return sum + (i32v)_mm256_madd_epi16((__m256i)codes, (__m256i)splat(load<int32_t>(x)));
 }
+
+#endif
 
 }  // namespace TAILRACE_SET

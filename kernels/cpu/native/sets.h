@@ -3,6 +3,10 @@
 
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace TAILRACE_SET {
 
 struct KernelSet {
@@ -17,8 +21,21 @@ inline std::vector<KernelSet> kernel_sets() {
   const bool avx512bw = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
-  return {{"avx512", avx512bw && __builtin_cpu_supports("avx512vnni")},
+  const bool avx512 = avx512bw && __builtin_cpu_supports("avx512vnni");
+  // Not every compiler's __builtin_cpu_supports knows the newer features.
+  unsigned tiles = 0, vectors = 0, other;
+  __get_cpuid_count(7, 0, &other, &other, &other, &tiles);
+  __get_cpuid_count(7, 1, &vectors, &other, &other, &other);
+  constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;  // bfloat16, tiles and int8.
+  const bool bf16 = avx512 && (vectors & bit_AVX512BF16);
+  // The bfloat16 dot product has twice the throughput of float32's on AMD, and half on Intel.
+  const bool amd = __builtin_cpu_is("amd");
+  return {{"amx", avx512 && (tiles & kAmx) == kAmx},
+          {"avx512bf16", bf16 && amd},
+          {"avx512", avx512},
+          {"avx512bf16", bf16 && !amd},
           {"avx512bw", avx512bw},
+          {"avxvnni", avx2 && (vectors & bit_AVXVNNI)},
           {"avx2", avx2},
           {"portable", true}};
 #else

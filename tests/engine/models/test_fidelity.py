@@ -8,9 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.kernels.cpu.backend import CpuKernels
+from tailrace.kernels.cpu.sets import EXTENDED_SETS, runnable_sets
 from tests.support.engines import scorer
 from tests.support.kernel_sets import best_kernels
 from tests.support.oracles import divergences
+from tests.support.products import Bfloat16Inputs
 
 TOPICS = ("specialnames", "compound", "types")
 
@@ -40,6 +43,16 @@ def compare(model, kernels, weights):
 @pytest.fixture
 def model(request):
     return request.getfixturevalue(request.param)
+
+
+def test_rounding_activations_to_bfloat16_keeps_a_real_model_close(real_model, request, note):
+    """On the real instructions if the host has them. test_linear.py ties both to the reference."""
+    real = [] if request.config.getoption("--emulated") else runnable_sets()
+    extended = [CpuKernels(name, 2) for name in real if name in EXTENDED_SETS]
+    for kernels in extended or [Bfloat16Inputs()]:
+        kl, agreed = compare(real_model, kernels, "auto")
+        note(f"{real_model}, bf16 activations, {kernels.name}: KL {kl:.2g}, top token {agreed:.2%}")
+        assert kl < 0.002
 
 
 @pytest.mark.parametrize("weights", ["auto", "int8"])
