@@ -12,7 +12,7 @@ endif
 
 BIN := .venv/bin
 NATIVE := $(wildcard kernels/cpu/native/*)
-FORMATTED := $(NATIVE) loadtest/machine.cpp tests/kernels/emulated/immintrin.h
+FORMATTED := $(NATIVE) loadtest/machine.cpp $(wildcard tests/kernels/emulated/*.h)
 PIP := $(BIN)/python -m pip
 REQUIREMENTS := $(BIN)/python tools/requirements.py
 ENVIRONMENT := $(BIN)/python $(if $(TORCH),.venv/torch-cpu)
@@ -111,12 +111,13 @@ test-jaeger: .venv/installed
 test-page: .venv/installed
 	$(PYTEST) tests/page $(ARGS)
 
-# For hosts without AVX-512 VNNI: that set's own source, over emulated instructions.
+# The sets with VNNI, bfloat16 dot products and AMX: their own source, over emulated instructions.
 test-avx512: .venv/installed
 	$(CONFIGURE) -B build/emulated -DCMAKE_CXX_FLAGS="-I../../tests/kernels/emulated -Wno-psabi" \
-		-DTAILRACE_AVX512_FLAGS=
-	$(CMAKE) --build build/emulated --target _avx512
-	$(PYTEST) $(AVX512_TESTS) --emulated-avx512=build/emulated -k 'avx512 and not avx512bw' $(ARGS)
+		-DTAILRACE_EMULATED=ON
+	$(CMAKE) --build build/emulated --target _avx512 _avxvnni
+	$(PYTEST) $(AVX512_TESTS) --emulated=build/emulated \
+		-k '(amx or avx512 or avxvnni) and not avx512bw' $(ARGS)
 
 # The GPU path without a GPU: interpreted, and compiled for real chips.
 test-triton: .venv/installed

@@ -21,7 +21,8 @@ from tailrace.engine.plan import Admission, Entry, Grant, StepPlan
 from tailrace.engine.runner.graphs import launch_attentions, run
 from tailrace.engine.runner.inputs import Inputs
 from tailrace.engine.sampling.params import Sampling
-from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tailrace.kernels.cpu.backend import CpuKernels
+from tailrace.kernels.cpu.choice import sound_sets
 from tailrace.kernels.interface import BLOCK_SIZE, PADDING_ROW, Batch, CodedCall, ExpertShape
 from tailrace.kernels.weights import uniform
 
@@ -45,7 +46,7 @@ class _RecordingKernels(CpuKernels):
     """Gets an MLP's source in place of its code, so it sees just the MLPs that a package codes."""
 
     def __init__(self, threads: int) -> None:
-        super().__init__(runnable_sets()[0], threads)
+        super().__init__(sound_sets()[0], threads)
         self.mlps: list[_RecordedMlp] = []
 
     def pack_coded(self, shape: ExpertShape, weights: Any) -> Any:

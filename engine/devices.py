@@ -12,7 +12,8 @@ from tailrace.engine import host
 from tailrace.engine.errors import StartupError
 from tailrace.engine.settings import EngineSettings, Resolved
 from tailrace.engine.turns import Turns
-from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tailrace.kernels.cpu.backend import CpuKernels
+from tailrace.kernels.cpu.choice import fault, sound_sets
 from tailrace.kernels.gpu.device import Device
 from tailrace.kernels.interface import Kernels, UnusableGpuError
 
@@ -59,12 +60,11 @@ def torch_pool_idle() -> Iterator[None]:
 
 def usable_sets(settings: EngineSettings) -> list[str]:
     """The CPU kernel sets that the processor and the settings allow, best first."""
-    sets, asked = runnable_sets(), settings.cpu_kernels
-    if asked not in ("auto", *sets):
-        raise StartupError(
-            f"--cpu-kernels {asked} can't work: this processor runs {', '.join(sets)}"
-        )
-    return sets if asked == "auto" else [asked]
+    if (asked := settings.cpu_kernels) == "auto":
+        return list(sound_sets())
+    if why := fault(asked):
+        raise StartupError(f"--cpu-kernels {asked} can't work: {why}")
+    return [asked]
 
 
 def cpu_device(

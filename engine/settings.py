@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tailrace.kernels.cpu.sets import KernelSet
+
 MOST_DRAFTS = 31
 """The largest `draft_tokens`."""
 
@@ -12,7 +14,7 @@ class EngineSettings:
     """The engine's options, named as on the command line."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    cpu_kernels: Literal["auto", "avx512", "avx512bw", "avx2", "portable"] = "auto"
+    cpu_kernels: Literal["auto", KernelSet] = "auto"
     threads: int | None = None
     weights: Literal["auto", "int8", "int4", "fp8"] = "auto"
     images: Literal["auto", "off"] = "auto"

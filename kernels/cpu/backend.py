@@ -7,16 +7,12 @@ from torch import Tensor
 
 from tailrace.kernels.cpu.coded import CodedProducts
 from tailrace.kernels.cpu.compressed import CompressedAttention
-from tailrace.kernels.cpu.device import INDEX, expect, extension
+from tailrace.kernels.cpu.device import INDEX, expect
 from tailrace.kernels.cpu.encoder import Encoders
 from tailrace.kernels.cpu.low_rank import LowRankUpdates
+from tailrace.kernels.cpu.sets import runnable_sets as runnable_sets
 from tailrace.kernels.cpu.streams import HyperConnections
 from tailrace.kernels.interface import Activation, Batch, Clamp, Gate, Norm, Size
-
-
-def runnable_sets() -> list[str]:
-    """The kernel sets (builds for one instruction set) that this processor runs, best first."""
-    return list(extension("portable").runnable_sets())
 
 
 class CpuKernels(CodedProducts, CompressedAttention, Encoders, HyperConnections, LowRankUpdates):

@@ -1,6 +1,5 @@
 """Loads the native extension, checks the buffers that are passed to it, and records tapes."""
 
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace.kernels.cpu.sets import extension
 from tailrace.kernels.cpu.tape import Tape
 from tailrace.kernels.interface import SIGMOID_TERMS, Activation, CaptureError, Clamp, Gate
 from tailrace.kernels.synchronous import SynchronousKernels
 
 INDEX = torch.int32
-
-
-def extension(kernel_set: str) -> Any:
-    return importlib.import_module(f"tailrace.kernels.cpu._{kernel_set}")
 
 
 def expect(buffer: Tensor, *shape: int) -> None:

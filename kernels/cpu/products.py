@@ -12,6 +12,7 @@ from torch.nn import functional
 from tailrace.kernels.cpu import quantized
 from tailrace.kernels.cpu.device import INDEX, NativeDevice, at_most, expect
 from tailrace.kernels.cpu.memory import Arena, map_bytes
+from tailrace.kernels.cpu.sets import EXTENDED_SETS
 from tailrace.kernels.interface import ExpertShape, Routing
 from tailrace.kernels.quantized import Quantized
 from tailrace.kernels.weights import Mixed, Weight
@@ -66,6 +67,7 @@ class Products(NativeDevice):
     def __init__(self, kernel_set: str, threads: int) -> None:
         super().__init__(kernel_set, threads)
         self._arena = Arena()
+        self._extension = kernel_set if kernel_set in EXTENDED_SETS else None
         # Each function maps a step's token count to the bytes of scratch that one matrix needs.
         self._scratch_needs: list[Callable[[int], int]] = []
         self._product_scratch = torch.empty(0, dtype=torch.uint8)
@@ -77,9 +79,12 @@ class Products(NativeDevice):
         """The native layout of `count` matrices like `weight`, with no memory yet."""
         if isinstance(weight, Tensor):
             stored = self._format(torch.int8 if int8 else weight.dtype)
-            return self._native.Matrix(stored, *weight.shape, count)
-        native = self._native.Matrix(self._native.Format.quantized, *weight.shape, count)
-        native.quantization = quantized.describe(self._native, weight)
+            native = self._native.Matrix(stored, *weight.shape, count)
+        else:
+            native = self._native.Matrix(self._native.Format.quantized, *weight.shape, count)
+            native.quantization = quantized.describe(self._native, weight)
+        if self._extension:
+            native.extend(self._native.Extension[self._extension])
         return native
 
     def _allocate(

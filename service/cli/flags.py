@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tailrace.engine.errors import StartupError
+from tailrace.kernels.cpu.sets import SET_NAMES
 from tailrace.service.http.tls import check_certificate
 from tailrace.service.settings import TYPES, Given, HttpSettings, from_environment, from_file
 
@@ -112,7 +113,7 @@ _SERVER_FLAGS = [
         help="generate serves a decoder for text even if it is published as an embedder.",
     ),
     click.option("--device", metavar="auto|cpu|cuda", help="Where the model runs."),
-    click.option("--cpu-kernels", metavar="auto|SET", help="avx512, avx512bw, avx2 or portable."),
+    click.option("--cpu-kernels", metavar="auto|SET", help=f"{SET_NAMES}."),
     click.option("--threads", metavar="N", help="CPU kernel threads.  [default: the usable cores]"),
     click.option(
         "--weights",

@@ -10,6 +10,7 @@ import msgspec
 
 from tailrace.engine.errors import StartupError
 from tailrace.engine.settings import MOST_DRAFTS
+from tailrace.kernels.cpu.sets import SET_NAMES
 from tailrace.service.settings.schema import SECRETS, items_of, named
 
 _TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
@@ -40,7 +41,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 _CHOICES = {
     "device": "auto, cpu or cuda",
-    "cpu_kernels": "auto, avx512, avx512bw, avx2 or portable",
+    "cpu_kernels": f"auto, {SET_NAMES}",
     "weights": "auto, int8, int4 or fp8",
     "package_activations": "auto, a16, a8 or split",
     "kv_cache_dtype": "auto, int8 or fp8",

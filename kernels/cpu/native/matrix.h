@@ -11,6 +11,15 @@ namespace TAILRACE_SET {
 // `int8` is our own format (quantize.h), and `quantized` is a checkpoint's (quantization.h).
 enum class Format { float32, float16, bfloat16, int8, quantized };
 
+// What a matrix's products use beyond the module's own instructions. Only `avx512` has such tiles.
+enum class Extension { none, avx512bf16, amx };
+#if defined(TAILRACE_AVX512)
+constexpr bool kHasExtensions = true;
+#else
+constexpr bool kHasExtensions = false;
+#endif
+constexpr int kPairedStep = 32;
+
 // Calls f.operator()<W>() with the element type of a float format.
 template <class F>
 ALWAYS_INLINE void with_element(Format format, F&& f) {
@@ -49,9 +58,16 @@ struct Matrix {
   char* data = nullptr;
   const float* damping = nullptr;
   Quantization quantization = {};
+  Extension extension = Extension::none;
 
+  bool on_tiles() const { return kHasExtensions && extension == Extension::amx; }
+  // Whether panels are [depth / 2][kPanel] pairs of bfloat16, which multiply inputs of that type.
+  bool paired() const {
+    return kHasExtensions && format == Format::bfloat16 && extension != Extension::none;
+  }
+  int depth() const { return paired() ? round_up(k, kPairedStep) : k; }
   // Whether a product first converts its inputs, in scratch memory.
-  bool staged() const { return format == Format::int8 || format == Format::quantized; }
+  bool staged() const { return format == Format::int8 || format == Format::quantized || paired(); }
   int panel_width() const {
     if (format == Format::quantized) return quantization.panel_width();
     return format == Format::int8 ? kInt8Panel : kPanel;
@@ -60,7 +76,7 @@ struct Matrix {
   int64_t panel_bytes() const {
     if (format == Format::int8) return group_count(k) * sizeof(Int8Block);
     if (format == Format::quantized) return quantization.panel_bytes();
-    return int64_t{k} * kPanel * (format == Format::float32 ? 4 : 2);
+    return int64_t{depth()} * kPanel * (format == Format::float32 ? 4 : 2);
   }
   int64_t bytes() const {
     const int64_t used = panels() * (panel_bytes() + 2 * sizeof(float) * panel_width()) +
@@ -68,7 +84,7 @@ struct Matrix {
     return (used + kCacheLine - 1) / kCacheLine * kCacheLine;
   }
   Matrix member(int index) const {
-    return {format, n, k, 1, data + index * bytes(), damping, quantization};
+    return {format, n, k, 1, data + index * bytes(), damping, quantization, extension};
   }
 
   template <class W>
@@ -184,6 +200,24 @@ int transpose_panel(W* to, const W* weights, int depth) {
   return k;
 }
 
+constexpr int paired_slot(int column, int k) { return (k / 2 * kPanel + column) * 2 + k % 2; }
+
+// Writes a paired panel's first `count` columns.
+inline void pack_pairs(bf16* to, const bf16* weights, int count, int depth) {
+  int k = 0;
+  for (; count == kPanel && k + 2 * kLanes <= depth; k += 2 * kLanes) {
+    for (int first = 0; first < kPanel; first += kLanes) {
+      f32v lanes[kLanes];
+      UNROLLED_FOR (int i = 0; i < kLanes; ++i) lanes[i] = load(weights + (first + i) * depth + k);
+      transpose(lanes);
+      UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+        store(to + paired_slot(first, k) + 2 * i * kPanel, lanes[i]);
+    }
+  }
+  for (; k < depth; ++k)
+    for (int i = 0; i < count; ++i) to[paired_slot(i, k)] = weights[i * depth + k];
+}
+
 // Fills `matrix` from row-major weights. They must have the matrix's format, unless that is int8.
 inline void pack(Pool& pool, Matrix matrix, const void* source, Format source_format,
                  const float* bias) {
@@ -199,6 +233,9 @@ inline void pack(Pool& pool, Matrix matrix, const void* source, Format source_fo
         return;
       }
       W* to = matrix.panel<W>(tile);
+      if constexpr (std::is_same_v<W, bf16>) {
+        if (matrix.paired()) return pack_pairs(to, weights, count, matrix.k);
+      }
       for (int k = count == kPanel ? transpose_panel(to, weights, matrix.k) : 0; k < depth; ++k)
         for (int i = 0; i < count; ++i) to[k * kPanel + panel_slot<W>(i)] = weights[i * depth + k];
     });

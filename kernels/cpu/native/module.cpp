@@ -142,6 +142,10 @@ void define(nb::module_& module) {
       .value("int8", Format::int8)
       .value("quantized", Format::quantized);
 
+  nb::enum_<Extension>(module, "Extension")
+      .value("avx512bf16", Extension::avx512bf16)
+      .value("amx", Extension::amx);
+
   nb::enum_<Number>(module, "Number")
       .value("int8", Number::int8)
       .value("uint8", Number::uint8)
@@ -177,6 +181,7 @@ void define(nb::module_& module) {
                           int count) { new (self) Matrix{format, n, k, count}; })
       .def_prop_ro("panel_width", &Matrix::panel_width)
       .def_rw("quantization", &Matrix::quantization)
+      .def("extend", [](Matrix& self, Extension extension) { self.extension = extension; })
       .def("set_order",
            [](const Matrix& self, uintptr_t order) {
              std::copy_n(from_argument<const int32_t*>(order), self.quantization.columns,

@@ -46,6 +46,7 @@ struct Gangs {
   Gang operator[](int index) const { return {index, count, ceil_div(panels - index, count)}; }
 
   static bool streams(const Matrix& matrix, int rows) {
+    if (matrix.paired() && matrix.on_tiles()) return false;
     if (matrix.format != Format::quantized) return rows <= kGangRows;
     return rows <= kStreamedRows && !matrix.quantization.fp8;
   }
