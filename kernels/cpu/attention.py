@@ -1,6 +1,5 @@
 """The CPU's KV caches, and the kernels that write and read them."""
 
-import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,9 +55,10 @@ class Attention(NativeDevice):
         return shape.kv_heads * int(self._cache_class(shape).head_bytes(shape.head_dim))
 
     def block_bytes(self, contents: int) -> int:
-        # A block holds all its layers, so only blocks in use are resident. An odd number of pages
-        # keeps one layer's blocks from all mapping to the same CPU cache sets.
-        return (-(-contents // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
+        # A block holds all its layers, so only blocks in use are resident. An odd multiple of
+        # 4 KiB keeps one layer's blocks from all mapping to the same CPU cache sets. Arm's pages
+        # of 16 or 64 KiB would not, and would waste memory.
+        return (-(-contents // 4096) | 1) * 4096
 
     def allocate_blocks(self, blocks: int, size: int) -> Tensor:
         return map_bytes(blocks * size).view(blocks, size)
