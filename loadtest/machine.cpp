@@ -13,6 +13,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #if defined(__AVX512BW__)
@@ -27,7 +29,17 @@ typedef float floats __attribute__((vector_size(kBytes)));
 typedef int64_t words __attribute__((vector_size(kBytes)));
 typedef int16_t shorts __attribute__((vector_size(kBytes)));
 
-constexpr int kChains = 12, kRounds = 1 << 22;
+#if defined(__aarch64__)
+constexpr int kChains = 24;  // Neoverse V cores have four pipes to fill.
+#else
+constexpr int kChains = 12;
+#endif
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr int kByteProducts = 2 * kBytes;  // In one `dot_bytes`.
+#else
+constexpr int kByteProducts = kBytes;
+#endif
+constexpr int kRounds = 1 << 22;
 constexpr int64_t kShare = 512 << 20;  // For each thread: far more than any cache holds.
 
 template <class V>
@@ -76,7 +88,7 @@ double peak(int threads, int per_step, Step step) {
   return rate(threads, double{kRounds} * kChains * per_step, [=](int) {
     V sums[kChains] = {}, a = {}, b = {};
     for (int round = 0; round < kRounds; ++round)
-#pragma GCC unroll 12
+#pragma GCC unroll 24
       for (V& sum : sums) opaque(a), opaque(b), sum = step(sum, a, b), opaque(sum);
   });
 }
@@ -86,8 +98,14 @@ words dot_bytes(words sum, words a, words b) {
   return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 #elif defined(__AVX512BW__)
   return (words)((shorts)sum + (shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b));
+#elif defined(__AVXVNNI__)
+  return (words)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
 #elif defined(__AVX2__)
   return (words)((shorts)sum + (shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b));
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+  return (words)vmmlaq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (words)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
 #else
   return (words)((shorts)sum + (shorts)a * (shorts)b + (shorts)a * (shorts)sum);
 #endif
@@ -103,5 +121,5 @@ int main(int, char** arguments) {
   const auto fused = [](floats sum, floats a, floats b) { return sum + a * b; };
   const auto dot = [](words sum, words a, words b) { return dot_bytes(sum, a, b); };
   std::printf("%g %g %g\n", read, peak<floats>(threads, kBytes / 4, fused),
-              peak<words>(threads, kBytes, dot));
+              peak<words>(threads, kByteProducts, dot));
 }
