@@ -67,4 +67,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   if(host MATCHES "avx512_vnni")
     add_kernel_set(avx512 ${avx2} ${avx512})
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  # GCC's scheduling before register allocation spills the tiles' sums. Its forwarding of
+  # expressions adds copies to the dot products' tile, but removes some from the patches'.
+  set(gcc "$<CXX_COMPILER_ID:GNU>")
+  set(neon "$<${gcc}:-fno-schedule-insns>")
+  add_kernel_set(dotprod -march=armv8.2-a+dotprod -mtune=neoverse-n1 ${neon}
+    $<${gcc}:-fno-tree-ter>)
+  add_kernel_set(i8mm -march=armv8.2-a+dotprod+i8mm -mtune=neoverse-v1 ${neon})
 endif()

@@ -59,7 +59,7 @@ __attribute__((noinline)) void a8_tile(Outputs out, const Int8Chunk* x, Source s
       UNROLLED_FOR (int q = 0; q < kQuads; ++q) {
         const i32v w[2] = {left.quad(q), right.quad(q)};
         UNROLLED_FOR (int r = 0; r < R; ++r) {
-          const i32v quad = splat(x[r].quads[q][g]);
+          const i32v quad = splat(x[r].quad(q, g));
           UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
         }
       }

@@ -18,7 +18,7 @@
 namespace TAILRACE_SET {
 
 // A tile is this many heads, by two keys or by two vectors of outputs.
-constexpr int kTileHeads = kLanes == 16 ? 8 : 4;
+constexpr int kTileHeads = kTileSums >= 16 ? 8 : 4;
 constexpr int kTaskHeads = 32;
 constexpr int kKeysAhead = 8;  // How far the prefetches lead the scores.
 

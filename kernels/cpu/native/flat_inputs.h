@@ -29,7 +29,7 @@ inline void write_bf16_row(char* to, const float* x, const Matrix& matrix) {
 inline void write_code_row(char* to, const Int8Chunk* from, const Matrix& matrix) {
   for (int g = 0, groups = group_count(matrix.k); g < groups; ++g, to += kGroup) {
     const Int8Chunk& chunk = from[g / kLanes * kInt8Rows];
-    UNROLLED_FOR (int q = 0; q < kQuads; ++q) store(to + 4 * q, chunk.quads[q][g % kLanes]);
+    UNROLLED_FOR (int q = 0; q < kQuads; ++q) store(to + 4 * q, chunk.quad(q, g % kLanes));
   }
 }
 

@@ -66,7 +66,8 @@ inline void score_stretch(float* scores, int begin, int end, const float* querie
     float own_gains[kPanel] = {};
     std::copy_n(gains + first, own, own_gains);
     transpose_queries(panel, queries + first * dim, own, dim, 1);
-    const auto score = own <= kLanes ? score_panel<kLanes, 1> : score_panel<kFloatRows, 2>;
+    constexpr int kRows = std::min(kFloatRows, kLanes);  // A tile's scores fill one vector.
+    const auto score = own <= kLanes ? score_panel<kLanes, 1> : score_panel<kRows, 2>;
     score(sums, keys, count, panel, own_gains, own, dim);
   }
   std::copy_n(sums, count, scores + begin);

@@ -120,8 +120,8 @@ ALWAYS_INLINE void accumulate_pairs(PairSum (&sums)[R][V], const Multiplier* x, 
       const int r = R < V ? i % R : i / V, v = R < V ? i / R : i % V;
       sums[r][v] = pair_dot(sums[r][v], load_pairs(panel + 2 * v * kLanes), x + r * stride);
     }
-    panel += kPairRow, ahead += 2 * V * kLanes;
-  } while ((x += 2) < end);
+    panel += kPairRows * kPairRow, ahead += kPairRows * 2 * V * kLanes;
+  } while ((x += 2 * kPairRows) < end);
 }
 
 // Multiplies weights[begin:end] by their values' scales, and rounds them. Returns their unit.

@@ -10,6 +10,8 @@
 #include "amx_bf16.h"
 #include "amx_integers.h"
 #include "bf16_panel.h"
+#elif defined(TAILRACE_I8MM)
+#include "patch_panel.h"
 #endif
 
 namespace TAILRACE_SET {
@@ -93,6 +95,9 @@ inline void multiply_rows(Outputs out, const float* x, int64_t stride, Staging s
     if (done == rows) return;
     out = out.from(done), first += done, rows -= done;
   }
+#elif defined(TAILRACE_I8MM)
+  if (suits_patches(matrix, rows))
+    return multiply_patches(out, staged.data, staged.capacity, first, rows, matrix, panel);
 #endif
   if (matrix.format != Format::quantized) {
     const Inputs inputs{x, stride, matrix.staged() ? staged.data : nullptr};

@@ -9,7 +9,14 @@
 
 namespace TAILRACE_SET {
 
+// `kPairRows` is how many neighbouring rows of pairs a `pair_dot` takes at once.
+#if defined(TAILRACE_NEON)
+constexpr float kLargestMultiplier = 127 * 256 + 127;
+constexpr int kPairRows = 2;
+#else
 constexpr float kLargestMultiplier = 32767;
+constexpr int kPairRows = 1;
+#endif
 
 ALWAYS_INLINE void store_multipliers(float* to, f32v v) { store(to, v); }
 ALWAYS_INLINE void store_multipliers(int16_t* to, f32v v) {

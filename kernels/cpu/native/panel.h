@@ -34,9 +34,19 @@ constexpr int kWideTileRows = kFloatRows / 2;
 
 // kLanes groups of one row of activations. Chunks are laid out [row tile][chunk][row in the tile].
 struct Int8Chunk {
-  int32_t quads[kQuads][kLanes];
+  int32_t codes[kQuads * kLanes];
   int32_t biases[kLanes];
   float scales[kLanes];
+
+#if defined(TAILRACE_I8MM)  // Its matrix instruction reads a group's quads together.
+  const int32_t& quad(int q, int group) const { return codes[group * kQuads + q]; }
+  ALWAYS_INLINE void set_quads(int q, u32v quads) {
+    UNROLLED_FOR (int group = 0; group < kLanes; ++group) codes[group * kQuads + q] = quads[group];
+  }
+#else
+  const int32_t& quad(int q, int group) const { return codes[q * kLanes + group]; }
+  ALWAYS_INLINE void set_quads(int q, u32v quads) { store(codes + q * kLanes, quads); }
+#endif
 };
 
 constexpr int chunk_count(int k) { return ceil_div(group_count(k), kLanes); }
@@ -54,7 +64,7 @@ inline Int8Chunk* chunks_of_row(void* scratch, int row, int k) {
 ALWAYS_INLINE void quantize_groups(Int8Chunk& to, const Groups& groups) {
   const f32v scale = groups.scale<true>(), inverse = 1.f / scale;
   i32v sums[2] = {};
-  for (int q = 0; q < kQuads; ++q) store(to.quads[q], groups.quad(q, inverse, sums));
+  for (int q = 0; q < kQuads; ++q) to.set_quads(q, groups.quad(q, inverse, sums));
   store(to.biases, quad_bias(sums[0], sums[1]));
   store(to.scales, scale);
 }
@@ -129,7 +139,7 @@ ALWAYS_INLINE void add_int8_block(f32v (&totals)[R][2], const Int8Chunk* x, int 
   UNROLLED_FOR (int q = 0; q < kQuads; ++q) {
     const i32v w[2] = {load<i32v>(block.quads[q]), load<i32v>(block.quads[q] + kLanes)};
     UNROLLED_FOR (int r = 0; r < R; ++r) {
-      const i32v quad = splat(x[r].quads[q][g]);
+      const i32v quad = splat(x[r].quad(q, g));
       UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = quad_dot(sums[r][v], w[v], quad);
     }
   }

@@ -72,6 +72,8 @@ class Pool {
     if (spins % 64 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // A short stall, where `yield` would do nothing on most cores.
 #endif
   }
 

@@ -65,6 +65,14 @@ ALWAYS_INLINE u16v mirrored(u16v v) {
   return (u16v)look_up(table, (u8v)(v << 8 & 0xf00));
 }
 
+#elif defined(TAILRACE_NEON)
+
+ALWAYS_INLINE u16v high_product(u16v a, uint16_t b) {
+  return vuzp2q_u16((u16v)vmull_n_u16(vget_low_u16(a), b), (u16v)vmull_high_n_u16(a, b));
+}
+
+ALWAYS_INLINE u16v mirrored(u16v v) { return (u16v)vrbitq_u8((u8v)v) << 8 & 0xf000; }
+
 #else
 
 // By long multiplication of bytes, which needs only 16-bit lanes.

@@ -16,7 +16,7 @@ constexpr int kSteps = kTile / 2;
 constexpr int step_input(int step) { return step % 2 + step / 2 % 2 * 8 + step / 4 * 2; }
 constexpr int step_symbol(int step, int half) { return step % 4 + half * 4 + step / 4 * 8; }
 
-// The portable set has no integer product. On the a8 path, it multiplies rounded floats.
+// Only x86 multiplies pairs of 16-bit integers. On the a8 path, other sets multiply rounded floats.
 constexpr bool kIntegerPairs = std::is_integral_v<Multiplier>;
 
 // Rounds a record's width of activations to int8, in place. As integer pairs, element i holds the
@@ -102,7 +102,7 @@ __attribute__((noinline)) void add_floats(f32v (*totals)[2], const float* x, int
   UNROLLED_FOR (int i = 0; i < 2 * R; ++i) totals[i / 2][i % 2] = sums[i / 2][i % 2];
 }
 
-#if !defined(TAILRACE_PORTABLE)
+#if !defined(TAILRACE_PORTABLE) && !defined(TAILRACE_NEON)
 template <int R, class Block>
 __attribute__((noinline)) void add_pairs(f32v (*totals)[2], const float* x, int64_t stride,
                                          Block block) {
@@ -129,7 +129,7 @@ __attribute__((noinline)) void add_pairs(f32v (*totals)[2], const float* x, int6
 template <int R, class Block>
 ALWAYS_INLINE void add_block(f32v (*totals)[2], const float* x, int64_t stride, Block block,
                              [[maybe_unused]] bool a8) {
-#if !defined(TAILRACE_PORTABLE)
+#if !defined(TAILRACE_PORTABLE) && !defined(TAILRACE_NEON)
   if (a8) return add_pairs<R>(totals, x, stride, block);
 #endif
   add_floats<R>(totals, x, stride, block);

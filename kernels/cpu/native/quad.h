@@ -12,6 +12,9 @@
 namespace TAILRACE_SET {
 
 ALWAYS_INLINE i32v quad_bias(i32v low_sum, i32v high_sum, int zero = 128) {
+#if defined(TAILRACE_DOTPROD)
+  zero -= 128;  // Its `quad_dot` has subtracted that much.
+#endif
   if constexpr (kWideSums) return (low_sum + high_sum) * -zero;
   return (i32v)(((u32v)(low_sum * -zero) & 0xffff) | (u32v)(high_sum * -zero) << 16);
 }

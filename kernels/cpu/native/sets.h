@@ -5,6 +5,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 namespace TAILRACE_SET {
@@ -37,6 +40,12 @@ inline std::vector<KernelSet> kernel_sets() {
           {"avx512bw", avx512bw},
           {"avxvnni", avx2 && (vectors & bit_AVXVNNI)},
           {"avx2", avx2},
+          {"portable", true}};
+#elif defined(__aarch64__) && defined(__linux__)
+  // Compilers may use the rest of Armv8.2 too. Every chip with dot products has it.
+  const bool dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  return {{"i8mm", dotprod && (getauxval(AT_HWCAP2) & HWCAP2_I8MM)},
+          {"dotprod", dotprod},
           {"portable", true}};
 #else
   return {{"portable", true}};

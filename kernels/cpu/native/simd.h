@@ -19,11 +19,21 @@
 #include "avx512.h"
 #elif defined(TAILRACE_AVX2)
 #include "avx2.h"
+#elif defined(TAILRACE_I8MM) || defined(TAILRACE_DOTPROD)
+#define TAILRACE_NEON
+#include "neon.h"
 #else
 #include "portable.h"
 #endif
 
 namespace TAILRACE_SET {
+
+// The vectors of sums in a float tile that may be as wide as it likes.
+#if defined(TAILRACE_NEON)
+constexpr int kTileSums = 4 * kFloatRows;
+#else
+constexpr int kTileSums = 2 * kFloatRows;
+#endif
 
 // Reads up to `count` floats and fills the other lanes, so a row's tail needs no scalar loop.
 ALWAYS_INLINE f32v load_some(const float* from, int count, float fill = 0) {

@@ -13,7 +13,7 @@ constexpr int kCacheLine = 64;
 
 // Short tiles are wider, to have enough independent sums in flight.
 constexpr int tile_vectors(int rows) {
-  return std::min<int>(kPanel / kLanes, std::bit_floor<unsigned>(2 * kFloatRows / rows));
+  return std::min<int>(kPanel / kLanes, std::bit_floor<unsigned>(kTileSums / rows));
 }
 
 // Vector `v` of a panel's row.
