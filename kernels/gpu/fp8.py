@@ -116,13 +116,16 @@ def multiply_rounded(
     k, n, has_output = tl.arange(0, BLOCK)[None, :], tl.trans(n), tl.trans(has_output)
     weights = (words + LAYOUT.low.start).to(tl.pointer_type(tl.float8e4nv))
     codes += m * (LAYOUT.blocks * BLOCK)
-    scales, has_scale = scales + tl.trans(m), tl.trans(has_row)
+    # Triton 3.6 has every thread repeat a load that has fewer values than the program has threads.
+    scales, has_scale = tl.broadcast_to(scales + tl.trans(m), (2, m.shape[0])), tl.trans(has_row)
     total = tl.zeros((n.shape[0], m.shape[0]), tl.float32)
     # Unless the loop itself has a number of stages, only a product's operands are loaded ahead.
     for block in tl.range(first, end, num_stages=STAGES):
         own = tl.load(weights + (block * LAYOUT.outputs + n) * BLOCK + k, has_output, 0.0)
         x = tl.load(codes + block * BLOCK + k, has_row, 0.0)
         scale = tl.load(scales + block * rows, has_scale, 0.0)
+        scale = tl.broadcast_to(scale[None, :, :], (n.shape[0] // 2, 2, m.shape[0]))
+        scale = tl.reshape(scale, total.shape)
         if BY_BLOCK:
             scale *= load_factor(words, n, has_output, block, LAYOUT.outputs, SCALE)
         total = tl.fma(tl.dot(own, tl.trans(x)), scale, total)

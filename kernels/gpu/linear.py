@@ -154,6 +154,7 @@ def _multiply(
     launch: Launcher, tile: Tile, out: Tensor, x: Tensor, matrix: Matrix | Packed
 ) -> None:
     assert isinstance(matrix, Matrix)
+    deepened = matrix.scales is None and tile.depth > _MEDIUM.depth
     programs = tiles(len(x), tile.rows) * tiles(matrix.outputs // matrix.parts, tile.outputs)
     launch(
         linear_kernel,
@@ -169,7 +170,7 @@ def _multiply(
         num_warps=tile.warps,
         num_stages=tile.stages,
         # Without a stated limit, the assembler may spill to fit more programs than memory allows.
-        maxnreg=255 if tile.rows == _SHORT.rows else None,
+        maxnreg=255 if tile.rows == _SHORT.rows or deepened else None,
     )
 
 

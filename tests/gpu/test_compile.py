@@ -266,7 +266,7 @@ def test_experts_latents_and_drafts_compile_without_spilling(
     variants = compile_all(capability, config, *options, *names)
     assert {variant["kernel"] for variant in variants} == names
     if "deterministic" in options:
-        assert len(variants) == len(names) + 3  # One for each shape of matrix.
+        assert len(variants) == len(names) + 3 + 2  # Each shape, and the experts' short tile.
     for variant in variants:
         assert not variant["spilled"], variant
         if variant["kernel"] in kernels("expert attend_latent score"):

@@ -24,7 +24,6 @@ def blas_settings():
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no cuBLASLt")
-@pytest.mark.filterwarnings("ignore:.*preferred_blas_library is an experimental feature")
 def test_an_unsplit_product_leaves_the_process_its_own_settings(monkeypatch):
     device, before, seen = object.__new__(cuda.CudaDevice), blas_settings(), []
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from compressed_tensors.quantization import QuantizationArgs, fake_quantize
 from torch.nn import functional
 
 from tailrace.kernels.gpu import fp8
@@ -57,10 +56,11 @@ def kernels_run(kernels, work):
 
 
 def test_the_rounding_is_that_of_compressed_tensors():
+    library = pytest.importorskip("compressed_tensors.quantization")  # A GPU host may lack it.
     x = randn(9, 384) * 10 ** randn(9, 1, seed=1)
-    how = QuantizationArgs(num_bits=8, type="float", strategy="group", group_size=128)
+    how = library.QuantizationArgs(num_bits=8, type="float", strategy="group", group_size=128)
     scales = x.view(9, 3, 128).abs().amax(2) / 448
-    theirs = fake_quantize(x, scales, torch.zeros_like(scales), how)
+    theirs = library.fake_quantize(x, scales, torch.zeros_like(scales), how)
     torch.testing.assert_close(fp8.round_trip(x), theirs, rtol=1e-6, atol=0)
 
 
