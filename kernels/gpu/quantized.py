@@ -30,7 +30,7 @@ _MEDIUM = Tile(64, 64, BLOCK.value, warps=4, stages=3)
 _TALL = Tile(128, 128, BLOCK.value, warps=8, stages=2)
 _FLOAT32 = Tile(32, 32, BLOCK.value, warps=4, stages=2)
 _ROUNDED_STAGES = {_SHORT: 4, _MEDIUM: 4, _TALL: 3}  # FP8 inputs leave room for more.
-_UNSPLIT_STAGES = 7  # Of the short tile, whose few programs must keep as many loads in flight.
+_UNSPLIT_STAGES = 6  # Of the short tile, whose few programs must keep as many loads in flight.
 # Programs for each multiprocessor that a split aims for. A taller tile has more sums to pass on.
 _OCCUPANCY = {_SHORT: 4, _MEDIUM: 2}
 _MOST_SPLITS = tl.constexpr(8)
@@ -254,8 +254,7 @@ def linear(
         if tile != fixed and not trials.agree(tile, (by_fixed, by_tile), (out, x, matrix), rows):
             tile = fixed
     elif tile.rows == _TALL.rows:
-        sizes = f"{matrix.parts} of {matrix.layout.outputs}x{matrix.inputs}"
-        tile = launch.tuned.choose(f"{sizes}, {describe(matrix, x, rounded)}", tile)
+        tile = launch.tuned.choose(f"{out.dtype} from {describe(matrix, x, rounded)}", tile)
     else:
         occupancy = _OCCUPANCY.get(choose_tile(len(x), x, rounded=False), 0)
     _multiply(launch, scratch, tile, rounded, occupancy, out, x, matrix)

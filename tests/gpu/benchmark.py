@@ -1,9 +1,11 @@
 """Speed on a GPU, with random weights: `python -m tests.gpu.benchmark [WORD...]`.
 
-Words choose the parts whose names contain one of them.
+Words choose the parts whose names contain one of them. `12-` chooses the 12th and all after it.
 """
 
+import faulthandler
 import itertools
+import re
 import sys
 import tempfile
 import time
@@ -18,7 +20,7 @@ from tailrace.engine.models.rounding import ROUNDED_BYTES
 from tailrace.engine.sampling.params import Sampling
 from tailrace.engine.settings import EngineSettings
 from tailrace.engine.startup import load
-from tests.gpu import benchmark_encoder, benchmark_qsrt
+from tests.gpu import benchmark_encoder, benchmark_formats, benchmark_qsrt
 from tests.gpu.measuring import (
     GREEDY,
     Plan,
@@ -31,6 +33,7 @@ from tests.gpu.measuring import (
 from tests.gpu.shapes import SHALLOW_SHAPES, SHAPES, save_shape
 
 BANDWIDTH_SHARES = {"Llama-3.2-1B": 0.7, "Llama-3.1-8B": 0.85}  # Other shapes have no target.
+LONGEST_RUN = 590  # Seconds, after which even a part that hangs is ended, with its traceback.
 MOST_IDLE = MOST_SAMPLING_COST = 0.05
 LEAST_PREFILL_SHARE, MOST_DETERMINISTIC_COST = 0.6, 0.25
 GENERAL = {
@@ -85,9 +88,15 @@ def report(ours, plan, peaks, least_share=None):
     return all(checks)
 
 
-def report_deterministic(ours, default):
+def report_deterministic(ours, default, has_target):
+    for name, by_cublas in (("cuBLASLt", True), ("other tiles", False)):
+        verdicts = [same for key, same in ours.trials.items() if (key[0] == "cublas") == by_cublas]
+        print(f"  {name}: the fixed tile's bits in {sum(verdicts)} of {len(verdicts)} trials")
     costs = {f"decode at {n}": default.rates[n, s] / x - 1 for (n, s), x in ours.rates.items()}
     costs["prefill"] = default.prefill / ours.prefill - 1
+    if not has_target:
+        print(f"  {'; '.join(f'{name}: {cost:+.1%}' for name, cost in costs.items())}", flush=True)
+        return True
     checks = [
         verdict(f"{name}: {cost:+.1%}, target under 25%", cost < MOST_DETERMINISTIC_COST)
         for name, cost in costs.items()
@@ -110,14 +119,15 @@ def parts_of(plan, folders, peaks, kernels):
 
     @cache
     def default(name):
-        return measure_tailrace(folders[name], plan, GENERAL.values())
+        samplings = GENERAL.values() if name in BANDWIDTH_SHARES else ()
+        return measure_tailrace(folders[name], plan, samplings)
 
     def plain(name):
         return report(default(name), plan, peaks, BANDWIDTH_SHARES.get(name))
 
     def deterministic(name):
         ours = measure_tailrace(folders[name], plan, deterministic=True)
-        return report_deterministic(ours, default(name))
+        return report_deterministic(ours, default(name), name in BANDWIDTH_SHARES)
 
     def quantized(name, weights):
         return report(measure_tailrace(folders[name], plan, weights=weights), plan, peaks)
@@ -129,15 +139,38 @@ def parts_of(plan, folders, peaks, kernels):
     first, *others = folders
     yield first, partial(plain, first)
     yield f"{first}, --deterministic", partial(deterministic, first)
-    yield from ((name, partial(plain, name)) for name in others)
+    later = [name for name in others if name in SHAPES and name not in BANDWIDTH_SHARES]
+    yield from ((name, partial(plain, name)) for name in others if name not in later)
     yield from formats(first)
     if plan.device != "cpu":
         yield f"{first}, memory", partial(memory_share, folders[first])
     yield from kernels
+    yield from ((name, partial(plain, name)) for name in later)
+    yield from ((f"{name}, --deterministic", partial(deterministic, name)) for name in others)
     for name in others:
         yield from formats(name) if name in SHAPES else ()
     for name in filter(SHAPES.__contains__, folders):
         yield f"{name}, transformers", lambda n=name: report_baseline(folders[n], plan, default(n))
+
+
+def is_chosen(name, number, words):
+    def matches(word):
+        return number >= int(word[:-1]) if re.fullmatch(r"\d+-", word) else word in name
+
+    return not words or any(map(matches, words))
+
+
+def kernel_parts(open_device):
+    """The parts that time kernels alone. A device keeps its graphs' memory, so each has its own."""
+    works = {
+        f"Each format, {name}": partial(benchmark_formats.report, shape=shape)
+        for name, shape in benchmark_formats.LAYERS.items()
+    }
+    works["QSRT's kernels"], works["Encoders' kernels"] = (
+        benchmark_qsrt.report,
+        benchmark_encoder.report,
+    )
+    return [(name, lambda work=work: work(open_device())) for name, work in works.items()]
 
 
 def main(plan, shapes, words=(), kernels=()):
@@ -147,13 +180,15 @@ def main(plan, shapes, words=(), kernels=()):
     with tempfile.TemporaryDirectory() as root:
         folders = {name: save_shape(Path(root, name), config) for name, config in shapes.items()}
         parts = dict(parts_of(plan, folders, peaks, kernels))
-        chosen = [name for name in parts if not words or any(word in name for word in words)]
+        numbers = {name: number for number, name in enumerate(parts, 1)}
+        chosen = [name for name in parts if is_chosen(name, numbers[name], words)]
         if not chosen:
             sys.exit(f"no part's name contains any of {words}; the parts are {list(parts)}")
         failed = False
         for name in chosen:
-            if time.monotonic() > deadline:
-                print(f"{name}: not run, for lack of time; choose it with ARGS", flush=True)
+            if (start := time.monotonic()) > deadline:
+                again = f"ARGS={numbers[name]}- goes on from here"
+                print(f"{name}: not run, for lack of time; {again}", flush=True)
                 continue
             print(name, flush=True)
             release()
@@ -162,6 +197,7 @@ def main(plan, shapes, words=(), kernels=()):
             except Exception:  # The other parts may still have something to tell.
                 traceback.print_exc()
                 failed = True
+            print(f"  part {numbers[name]} took {time.monotonic() - start:.0f} s", flush=True)
     return int(failed)
 
 
@@ -169,6 +205,5 @@ if __name__ == "__main__":
     from tailrace.kernels.gpu.cuda import CudaDevice
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    alone = {"QSRT's kernels": benchmark_qsrt.report, "Encoders' kernels": benchmark_encoder.report}
-    timed = [(name, partial(work, CudaDevice())) for name, work in alone.items()]
-    sys.exit(main(Plan(), SHAPES | SHALLOW_SHAPES, sys.argv[1:], timed))
+    faulthandler.dump_traceback_later(LONGEST_RUN, exit=True)
+    sys.exit(main(Plan(), SHAPES | SHALLOW_SHAPES, sys.argv[1:], kernel_parts(CudaDevice)))

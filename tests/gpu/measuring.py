@@ -140,6 +140,7 @@ class Measured:
     prefill: float  # Tokens/s.
     step_bytes: float  # What one decode step must read.
     token_operations: float  # Those of a prompt's token in the layers' matrices.
+    trials: dict  # Under `--deterministic` on a GPU, the verdicts on faster products.
 
 
 def measure_tailrace(folder, plan, samplings=(), **options):
@@ -163,6 +164,7 @@ def measure_tailrace(folder, plan, samplings=(), **options):
         statistics.median(turns(prefill)),
         bytes_read(checkpoint, settings.weights),
         2 * (parameters_read(spec) - spec.vocab * spec.hidden),
+        engine.runner._kernels._trials.verdicts if engine.gpu and settings.deterministic else {},
     )
 
 

@@ -63,6 +63,8 @@ SHALLOW_SHAPES = {
         "compress_ratios": [4, 128, 0],
         "num_hash_layers": 1,
     },
+    # transformers' defaults. Its first three layers have no experts.
+    "DeepSeek-V3 in 3 layers": _SHALLOW | {"model_type": "deepseek_v3", "num_hidden_layers": 3},
 }
 
 

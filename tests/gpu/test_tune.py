@@ -15,7 +15,7 @@ from tests.gpu import tune
 pytestmark = pytest.mark.skipif(ON_GPU, reason="`make gpu-tune` runs the real tuner")
 
 ATTENTION = tune.attention, 2, 1, 16, 1, 3, 1
-EXPERTS = tune.experts, ExpertShape(1, 1, 16, 16, "silu"), 1
+EXPERTS = tune.layer, ExpertShape(2, 1, 16, 16, "silu"), "bf16", 1
 
 
 @pytest.fixture
@@ -64,5 +64,23 @@ def test_a_faster_tile_with_a_wrong_result_is_rejected(device, launched, capsys)
 def test_equal_times_keep_the_default_and_the_deadline_stops_the_search(device, launched):
     tune.tune(device, ATTENTION, math.inf, lambda k, work, **_: tune.seconds(k, work, 1, 1))
     assert json.loads(tuned.FILE.read_text())[device.name] == {}
-    with pytest.raises(TimeoutError):
-        tune.tune(device, ATTENTION, -math.inf, lambda *_, **__: 1)
+    timed = []
+    tune.tune(device, ATTENTION, -math.inf, lambda *_, **__: timed.append(1) or 1)
+    assert len(timed) == 1
+
+
+def test_a_w8a8_tile_is_saved_after_a_broken_case(device, launched, capsys, monkeypatch):
+    def cost(*_, **__):
+        return 1 / min(launched[-1]["num_stages"], 4)
+
+    monkeypatch.setattr(tune, "SECONDS", math.inf)
+    device.capability, mlp = 90, ExpertShape(1, 1, 16, 16, "silu")
+    w8a8 = tune.layer, mlp, "FP8 by block, W8A8", 257
+    launch = device.launch  # Its tall tile has eight warps, and so must not count as faulty.
+    device.launch = lambda k, grid, given, c: launch(k, grid, given, c | {"num_warps": 4})
+    named = {"broken MLP": (tune.layer, mlp, "typo", 1), "sound MLP": w8a8, "other": None}
+    assert tune.main(device, named, ["MLP"], cost) == 1
+    assert capsys.readouterr().err.count("Traceback") == 1
+    ((key, tile),) = json.loads(tuned.FILE.read_text())[device.name].items()
+    assert (" from fp8 on 8-bit fp8" in key, tile) == (True, [128, 128, 128, 8, 4])
+    assert {case[2] for _, case in tune.cases() if case[0] is tune.layer} < set(tune.FORMATS)
