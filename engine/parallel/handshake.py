@@ -70,7 +70,13 @@ def join(
             f"rank {rendezvous.rank} could not connect to the others: {one_line(error)}; "
             "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the network"
         ) from None
-    group.share_memory(device)
+    try:
+        group.share_memory(device)
+    except StartupError:
+        raise
+    except Exception as error:  # The driver and Triton raise their own.
+        cause = f"rank {rendezvous.rank} could not set up its collectives: {one_line(error)}"
+        raise StartupError(cause) from error
     return group, device, first["vocab"]
 
 

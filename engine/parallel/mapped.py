@@ -25,6 +25,7 @@ from tailrace.kernels.gpu.device import Device, SharedMemory
 from tailrace.kernels.peers import MOST_RANKS, PeerKernels, Status
 
 _TRIAL_SECONDS = 10
+_TRIAL_ROWS = 1, 65, 2  # The second is large enough to be split, and the third reuses a slot.
 
 
 def map_peers(rendezvous: Rendezvous, local: LocalTransport, device: ComputeDevice) -> PeerKernels:
@@ -36,7 +37,8 @@ def map_peers(rendezvous: Rendezvous, local: LocalTransport, device: ComputeDevi
     kernels, made = device.kernels(torch.float32), []
 
     def attach() -> None:
-        assert isinstance(kernels, NativeDevice)
+        if not isinstance(kernels, NativeDevice):
+            raise OSError(f"the {kernels.name} kernels have no collectives")
         file = local.share_zeros(CpuCollectives.shared_bytes(kernels, rendezvous.size))
         try:
             made.append(CpuCollectives(kernels, file, rendezvous.rank, rendezvous.size))
@@ -64,17 +66,18 @@ def _map_gpus(rendezvous: Rendezvous, gpu: Device) -> PeerKernels:
     kernels = GpuCollectives(gpu, shared[0].own, addresses[rank], rank)
     kernels.status[Status.LIMIT] = _TRIAL_SECONDS * 10**9
 
-    def try_sum(rows: int) -> None:
+    def try_sums(*sizes: int) -> None:
         """A driver may map a peer whose stores then never arrive, as behind some IOMMUs."""
-        terms = torch.arange(rows * 1024.0).view(rows, 1024)
-        kernels.all_reduce(x := (terms + rank).to(gpu.place), 0)
-        gpu.wait(gpu.event())
-        if kernels.status[Status.MISSING] or not x.cpu().equal(terms * size + sum(range(size))):
-            raise OSError("a trial sum through the other GPUs' memory failed")
+        for rows in sizes:
+            terms = torch.arange(rows * 1024.0).view(rows, 1024) + rows
+            kernels.all_reduce(x := (terms + rank).to(gpu.place), 0)
+            gpu.wait(gpu.event())
+            if kernels.status[Status.MISSING] or not x.cpu().equal(terms * size + sum(range(size))):
+                raise OSError("a trial sum through the other GPUs' memory failed")
 
     # An empty sum waits for no one, so no rank's compiling counts against the limit.
-    rendezvous.attempt("compile a sum", lambda: try_sum(0))
-    rendezvous.attempt("try a sum", lambda: try_sum(3))
+    rendezvous.attempt("compile a sum", lambda: try_sums(0))
+    rendezvous.attempt("try a sum", lambda: try_sums(*_TRIAL_ROWS))
     return kernels
 
 

@@ -139,7 +139,7 @@ def all_reduce_kernel(
     PEERS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Every rank sums every tile. With `split`, rank r sums every r-th and then sends the sums.
+    """Every rank sums every tile. With `split`, each sums one of a run and sends the others that.
 
     Programs take runs of tiles in turn. A run has one tile, or with `split` one for each rank.
     """

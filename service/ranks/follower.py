@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from tailrace.engine.errors import RankError, StartupError
+from tailrace.engine.loading.imports import quick_imports
 from tailrace.service.logs import logging_to_stderr
 from tailrace.service.ranks.processes import on_signals
 from tailrace.service.settings import Settings
@@ -77,7 +78,8 @@ def _run(
 
 
 def follow_under_torchrun(settings: Settings) -> NoReturn:
-    from tailrace.engine.parallel.rendezvous import Rendezvous
+    with quick_imports():
+        from tailrace.engine.parallel.rendezvous import Rendezvous
 
     _run(settings, Rendezvous.under_torchrun, quietly=False)
 
@@ -95,7 +97,8 @@ def main() -> NoReturn:
     settings = Settings(**json.loads(sys.stdin.readline()))
     threading.Thread(target=_exit_with_parent, args=[store], daemon=True).start()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    from tailrace.engine.parallel.rendezvous import Rendezvous
+    with quick_imports():
+        from tailrace.engine.parallel.rendezvous import Rendezvous
 
     _run(settings, lambda: Rendezvous.on_this_host(store, rank, settings.ranks), quietly=True)
 

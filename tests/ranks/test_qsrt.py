@@ -41,9 +41,7 @@ def test_logits_are_those_of_one_rank(qsrt_package, tensor, expert, path):
     with ranked(qsrt_package, tensor, expert, **settings) as driver:
         assert_near(driver.run(*traffic()), expected, 0.004 if path == "a16" else 0.03)
         assert driver.runner.replayed_steps
-        # Between its dispatch and its combine, an expert's work is launched outside the graphs.
-        captured = any(graph.paths for graph in driver.runner.graphs.values())
-        assert captured == (expert == 1)
+        assert all(graph.paths for graph in driver.runner.graphs.values())
 
 
 def test_pairs_that_do_not_divide_evenly_and_the_mtp_layer(tmp_path):
