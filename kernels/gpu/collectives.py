@@ -22,7 +22,7 @@ _TILE_BYTES = 16 * 32 * _WARPS  # One vector for each thread.
 # Up to this size, an all-reduce's second round would cost more than the bytes it saves.
 _ONE_ROUND_BYTES = 1 << 18
 _THREADS = tl.constexpr(32 * _WARPS)
-_PROGRAMS = tl.constexpr(64)  # All must be resident at once, since they wait for other GPUs'.
+_PROGRAMS = tl.constexpr(64)  # Few enough to be resident together, since they wait for peers.
 _DEPTH = tl.constexpr(8)  # Tiles in a slot.
 _FLAGS = tl.constexpr(MOST_RANKS)
 _FLAG_BYTES = tl.constexpr(8 * MOST_RANKS * _PROGRAMS.value)
@@ -312,6 +312,7 @@ class GpuCollectives:
             PEERS=triton.next_power_of_2(self._size),
             TILE=_TILE_BYTES // x.itemsize,
             num_warps=_WARPS,
+            maxnreg=128,  # Otherwise the assembler spills, to fit more programs than there are.
         )
 
     def _localize(
