@@ -61,11 +61,11 @@ class LocalTransport:
         rank, links = rendezvous.rank, {}
         with contextlib.ExitStack() as on_failure, _new_socket() as listener:
 
-            def listen() -> str | None:
+            def listen() -> str:
                 if sys.platform != "linux":
                     raise OSError("only Linux is supported")
                 if rank:
-                    return None
+                    return ""
                 listener.bind(address := f"\0tailrace-{secrets.token_hex(16)}")
                 listener.listen()
                 return address
