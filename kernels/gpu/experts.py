@@ -211,8 +211,10 @@ def expert_kernel(
         )
     elif scales is not None:
         words, row = weight + expert * LAYOUT.size, pair // SHARING
+        # A zero that the compiler can't see. It would unroll a short loop, and then spill.
+        first, end = tl.minimum(rows, 0), LAYOUT.blocks
         total = multiply_rounded(
-            x, scales, rows, row, has_row, words, own, has_output, 0, LAYOUT.blocks, LAYOUT, STAGES
+            x, scales, rows, row, has_row, words, own, has_output, first, end, LAYOUT, STAGES
         )
     else:
         words = weight + expert * LAYOUT.size

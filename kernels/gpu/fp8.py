@@ -57,7 +57,8 @@ def round_trip(x: Tensor) -> Tensor:
     top = blocks.abs().amax(-1, keepdim=True).clamp_min(_TINY.value)
     # A number over a tensor is computed by a reciprocal, which would break ties in other ways.
     codes = (blocks * (torch.full_like(top, _LARGEST.value) / top)).to(torch.float8_e4m3fn)
-    return (codes.float() * (top / _LARGEST.value)).flatten(-2)[..., : x.shape[-1]]
+    values: Tensor = codes.float() * (top / _LARGEST.value)
+    return values.flatten(-2)[..., : x.shape[-1]]
 
 
 @triton.jit(do_not_specialize=["rows"])
