@@ -93,7 +93,8 @@ class Heads:
     count: int  # Query heads. The number of KV heads comes from the cache's shape.
     scale: float
     window: int | None = None  # Sliding window: the keys that a query sees, its own included.
-    rope: Tensor | None = None  # [positions, head_dim]: cosines, then sines
+    # [positions, rotated]: cosines, then sines, for the first dimensions of each half of a head
+    rope: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None  # The three norms have the same epsilon.
@@ -443,7 +444,7 @@ class Kernels(Protocol[Matrix, Cache]):
         """Like `mix`, for trellis-coded experts. Weights are decoded during the product."""
 
     def rotate(self, x: Tensor, rope: Tensor, positions: Tensor) -> None:
-        """Applies RoPE in place to every head of x [T, heads * dim]. `rope` is as in `Heads`.
+        """Applies RoPE in place to every head of x [T, heads * dim]. `rope` is [positions, dim].
 
         `x` may be a column slice of a wider buffer.
         """

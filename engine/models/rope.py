@@ -29,6 +29,11 @@ class Rope:
     # (beta, period): a query is multiplied by 1 + beta * log(1 + position // period).
     query_growth: tuple[float, int] | None = None
 
+    @property
+    def rotated(self) -> int:
+        """How many of a head's dimensions turn."""
+        return 2 * len(self.frequencies)
+
     def for_context(self, context: int) -> "Rope":
         """Chooses between LongRoPE's two sets of frequencies, once for the whole server.
 
@@ -43,7 +48,7 @@ class Rope:
         A checkpoint has its rotated dimensions first. Queries and keys are both permuted as they
         are loaded, so their dot products stay the same.
         """
-        rotated = torch.arange(2 * len(self.frequencies))
+        rotated = torch.arange(self.rotated)
         halves = rotated.view(-1, 2).T if interleaved else rotated.view(2, -1)
         still = torch.arange(len(rotated), dim).view(2, (dim - len(rotated)) // 2)
         return torch.cat([halves, still], dim=1).flatten()

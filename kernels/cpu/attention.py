@@ -89,9 +89,12 @@ class Attention(NativeDevice):
 
     def store_kv(self, qkv: Tensor, cache: LayerCache, heads: Heads, batch: Batch) -> None:
         norms = heads.query_norm, heads.key_norm, heads.value_norm
+        rotated = 0 if heads.rope is None else heads.rope.shape[1]
+        at_most("the number of rotated dimensions", rotated, cache.shape.head_dim)
         self._device.store_kv(
             *self._heads(qkv, cache, heads, batch),
             self._at(heads.rope),
+            rotated,
             self._or_positions(batch.rope_rows, batch),
             *(self._at(norm.weight) if norm else 0 for norm in norms),
             next((norm.eps for norm in norms if norm), 0.0),

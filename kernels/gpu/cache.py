@@ -61,6 +61,7 @@ def store_kv_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     LARGEST: tl.constexpr,
     FP8: tl.constexpr,
     STAGES: tl.constexpr,
@@ -84,8 +85,8 @@ def store_kv_kernel(
     a, b = _normalize((a, b), scale, is_cached & ~is_value, key_norm, DIM)
     a, b = _normalize((a, b), scale, is_value, value_norm, DIM)
     if rope is not None:
-        angles = rope + tl.load(rope_rows + token).to(tl.int64) * DIM + i
-        cos, sin = tl.load(angles, i < HALF, 0.0), tl.load(angles + HALF, i < HALF, 0.0)
+        angles = rope + tl.load(rope_rows + token).to(tl.int64) * 2 * PAIRS + i
+        cos, sin = tl.load(angles, i < PAIRS, 1.0), tl.load(angles + PAIRS, i < PAIRS, 0.0)
         a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
     if STAGES > 0:
         spread_a, spread_b = spread_outliers(a, b, STAGES)
@@ -124,6 +125,7 @@ def store_kv(
         HEADS=heads.count,
         KV_HEADS=kv_heads,
         DIM=dim,
+        PAIRS=0 if heads.rope is None else heads.rope.shape[1] // 2,
         LARGEST=torch.finfo(cache.dtype).max if isinstance(cache, Tensor) else LARGEST_VALUE,
         FP8=cache.dtype == torch.float8_e4m3fn,
         STAGES=rotation_stages(dim) if cache.dtype == torch.int8 else 0,

@@ -87,8 +87,8 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
 
 def _rotate(heads: Tensor, angles: Tensor) -> None:
     cos, sin = angles[:, None].chunk(2, dim=2)
-    a, b = heads.chunk(2, dim=2)
-    heads[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+    a, b = (half[..., : cos.shape[2]] for half in heads.chunk(2, dim=2))
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
 class ReferenceKernels(SynchronousKernels):

@@ -47,6 +47,18 @@ def test_ragged_steps_match_the_reference(kernels, geometry, window):
     )
 
 
+@pytest.mark.parametrize("rotated", [2, 20, 64])
+def test_a_table_needs_only_the_dimensions_that_turn(kernels, rotated):
+    rope, outputs = Rope(100 ** -torch.linspace(0, 1, rotated // 2)), []
+    for width in (rotated, 80):
+        sequences, qkv = Sequences(kernels, 1, 40), randn(40, 4 * 80)
+        cache = second_cache(kernels, CacheShape(1, 80), sequences.blocks)
+        heads = Heads(2, 0.1, rope=rope.table(40, width))
+        kernels.store_kv(qkv, cache, heads, sequences.step({1: [0] * 40}))
+        outputs.append(qkv)
+    assert torch.equal(*outputs)
+
+
 @pytest.mark.parametrize("geometry", GEOMETRIES[:3], ids=str)
 @pytest.mark.parametrize("window", [None, 45])
 def test_a_querys_bits_ignore_chunks_neighbours_and_threads(kernels, kernel_set, geometry, window):

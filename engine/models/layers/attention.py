@@ -100,7 +100,9 @@ class Attention(Kind):
         if self._value_dim < dim:
             out = out.columns(self._padded(0, len(own)))
         order = self.rope.order(dim) if self.rope else torch.arange(dim)
-        rope = at.rope(self.rope, dim) if self.rope else None
+        # `store_kv` needs angles only for the dimensions that turn, and `rotate` for all.
+        width = self.rope.rotated if self.rope and not self.norms_follow_rope else dim
+        rope = at.rope(self.rope, width) if self.rope else None
         qkv, gates = self._read(at, order)
         head_norms: list[Norm | None] = [None, None]
         projection: FusedProjection | SeparateProjection

@@ -25,8 +25,9 @@ constexpr int kTaskQueries = 48;
 template <class Cache>
 void store_kv(Pool& pool, Strided qkv, int tokens, int query_heads, Cache cache,
               const int32_t* rows, const int32_t* positions, const int32_t* block_table,
-              int table_width, const float* rope, const int32_t* rope_rows, const float* query_norm,
-              const float* key_norm, const float* value_norm, float eps, bool shares_cache) {
+              int table_width, const float* rope, int rotated, const int32_t* rope_rows,
+              const float* query_norm, const float* key_norm, const float* value_norm, float eps,
+              bool shares_cache) {
   const int dim = cache.head_dim, kv_heads = shares_cache ? 0 : cache.heads;
   // Neighbouring tokens share the cache lines of their keys, so long runs stay on one thread.
   pool.run_rows(tokens, std::clamp(tokens / (2 * pool.threads()), 1, kBlockSize), [&](int t) {
@@ -34,7 +35,7 @@ void store_kv(Pool& pool, Strided qkv, int tokens, int query_heads, Cache cache,
     for (int h = 0; h < query_heads + kv_heads; ++h) {
       if (const float* weight = h < query_heads ? query_norm : key_norm)
         normalize(head + h * dim, head + h * dim, dim, weight, nullptr, eps, false);
-      if (rope) rotate_head(head + h * dim, rope + int64_t{rope_rows[t]} * dim, dim);
+      if (rope) rotate_head(head + h * dim, rope + int64_t{rope_rows[t]} * rotated, dim, rotated);
       cache.spread_outliers(head + h * dim);
     }
     const int block = block_table[int64_t{rows[t]} * table_width + positions[t] / kBlockSize];

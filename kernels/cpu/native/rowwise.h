@@ -88,12 +88,12 @@ inline void norm(Pool& pool, float* out, float* residual, const float* delta, fl
   });
 }
 
-// `angles` holds head_dim / 2 cosines, then as many sines.
-inline void rotate_head(float* head, const float* angles, int head_dim) {
-  for (int i = 0, half = head_dim / 2; i < half; i += kLanes) {
-    const int left = half - i;
+// `angles` holds rotated / 2 cosines, then as many sines, for the start of each half of the head.
+inline void rotate_head(float* head, const float* angles, int head_dim, int rotated) {
+  for (int i = 0, half = head_dim / 2, pairs = rotated / 2; i < pairs; i += kLanes) {
+    const int left = pairs - i;
     const f32v a = load_some(head + i, left), b = load_some(head + half + i, left);
-    const f32v cos = load_some(angles + i, left), sin = load_some(angles + half + i, left);
+    const f32v cos = load_some(angles + i, left), sin = load_some(angles + pairs + i, left);
     store_some(head + i, a * cos - b * sin, left);
     store_some(head + half + i, b * cos + a * sin, left);
   }
@@ -103,7 +103,7 @@ inline void rotate(Pool& pool, Strided x, int rows, int heads, int head_dim, con
                    const int32_t* positions) {
   pool.run_rows(rows, kRowsPerTile, [&](int row) {
     const float* angles = rope + int64_t{positions[row]} * head_dim;
-    for (int h = 0; h < heads; ++h) rotate_head(x[row] + h * head_dim, angles, head_dim);
+    for (int h = 0; h < heads; ++h) rotate_head(x[row] + h * head_dim, angles, head_dim, head_dim);
   });
 }
 
