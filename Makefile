@@ -151,7 +151,7 @@ gpu-bench:
 	$(GPU_PYTHON) -m tests.gpu.benchmark $(ARGS) 2>&1 | tee build/gpu/bench.log
 
 gpu-tune:
-	$(GPU_PYTHON) -m tests.gpu.tune 2>&1 | tee build/gpu/tune.log
+	$(GPU_PYTHON) -m tests.gpu.tune $(ARGS) 2>&1 | tee build/gpu/tune.log
 
 check: .venv/installed
 	$(BIN)/ruff format --check .
