@@ -289,6 +289,18 @@ def test_ragged_prefill_and_split_decode(kernels, dtype, geometry, window):
     assert_close(ours, theirs[0], rounded, roundings=3)
 
 
+def test_a_rope_table_needs_only_the_dimensions_that_turn(kernels, dtype):
+    rope, results = Rope(100 ** -torch.linspace(0, 1, 5)), []
+    kernels.reserve(LENGTH, 1, 1)
+    for width in (rope.rotated, 40):
+        sequences, qkv = Sequences(kernels, 1, 5), put(kernels, randn(5, 4 * 40).to(dtype))
+        heads = Heads(2, 0.1, rope=rope.table(5, width).to(kernels.device))
+        cache = poisoned_cache(kernels, 1, 40, sequences.blocks)
+        kernels.store_kv(qkv, cache, heads, sequences.step({1: [0] * 5}))
+        results.append(get(kernels, qkv))
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize(
     ("geometry", "window", "option"),
     [
