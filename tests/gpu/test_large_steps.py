@@ -15,7 +15,7 @@ from tailrace.engine.runner.large_steps import LargeSteps
 from tailrace.kernels.gpu import attention, comparison
 from tailrace.kernels.reference.backend import ReferenceKernels
 from tests.gpu.strict import start_unchecked
-from tests.support.checkpoints import built, byte_tokenizer, randomize, tiny_config
+from tests.support.checkpoints import built, byte_tokenizer, randomize, save_tiny, tiny_config
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -112,3 +112,13 @@ def test_a_sample_has_every_row_of_a_tile_and_every_tile(count, monkeypatch):
     assert (sample % 128).unique().equal(torch.arange(128))
     assert (sample // 128).unique().equal(torch.arange(-(-count // 128)))
     assert sample[-1] == count - 1
+
+
+@pytest.mark.parametrize("kind", ["qwen3.5", "deepseek-v4"])
+def test_rows_state_beyond_the_short_batch_is_checked_and_cleared(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(selfcheck, "_REQUESTS", ())
+    monkeypatch.setattr(selfcheck, "_STEP_TOKENS", 4)
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 5, "max_model_len": 32}
+    loaded = start_unchecked(save_tiny(tmp_path, kind, torch.float16), **sizes).loaded
+    check(loaded)
+    assert not any(memory.any() for memory in loaded.runner.caches.per_row)
