@@ -34,7 +34,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test test-all test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
 .PHONY: bench-long-context bench-qsrt
-.PHONY: test-llama-cpp test-embedders test-images test-agents
+.PHONY: test-oldest test-llama-cpp test-embedders test-images test-agents
 
 serve: .venv/dependencies .venv/built
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -50,7 +50,7 @@ test: .venv/installed
 test-all: .venv/installed
 	$(MAKE) --jobs=1 --keep-going check test test-install test-packages test-ranks test-cluster \
 		test-fuzz test-page test-jaeger test-triton test-embedders test-images test-clients \
-		test-agents test-granite \
+		test-agents test-granite test-oldest \
 		$(if $(filter x86_64,$(shell uname -m)),test-avx512) $(if $(LLAMA_CPP),test-llama-cpp)
 
 # Builds a wheel and clones the repository, and serves from each outside the checkout.
@@ -123,6 +123,11 @@ test-avx512: .venv/installed
 test-triton: .venv/installed
 	$(PYTEST) tests/gpu $(ARGS)
 
+# A short pass on the lower bounds in pyproject.toml. As on a GPU host, no CPU kernel is built.
+test-oldest: build/oldest/installed
+	build/oldest/bin/python -m pytest -n $(WORKERS) --maxprocesses 8 --dist loadfile \
+		-o filterwarnings= @tests/oldest.txt $(ARGS)
+
 # These use the host's own packages, and neither install nor build anything. Each writes its output
 # to build/gpu as it goes.
 ON_GPU := gpu-check gpu-bench gpu-tune
@@ -134,7 +139,7 @@ $(ON_GPU): SHELL = bash
 $(ON_GPU): .SHELLFLAGS = -o pipefail -c
 $(ON_GPU): gpu-found
 GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
-GPU_PYTEST = $(GPU_PYTHON) -m pytest -v -o filterwarnings=
+GPU_PYTEST = $(GPU_PYTHON) -m pytest -v -o filterwarnings= --continue-on-collection-errors
 
 gpu-found:
 	$(GPU_PYTHON) -c 'from tailrace.kernels.gpu.cuda import CudaDevice; print(CudaDevice().name)'
@@ -231,4 +236,14 @@ $(BIN)/python:
 	touch .venv/dependencies $@
 
 .venv/installed: .venv/dev-dependencies .venv/built
+	touch $@
+
+# uv takes the lowest release of each requirement that the others allow, and that has a wheel.
+build/oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install uv
+	$(@D)/bin/uv pip install --python $(@D) --only-binary :all: --resolution lowest-direct \
+		--requirement pyproject.toml
+	$(@D)/bin/uv pip install --python $(@D) hypothesis jsonschema openai pytest \
+		pytest-asyncio pytest-timeout pytest-xdist
 	touch $@

@@ -81,12 +81,13 @@ def cpu_device(
         resolved["threads"] = Resolved(threads, reason)
     if not settings.deterministic:
         resolved["deterministic"] = Resolved(True, "the CPU kernels always are")
-    sets = usable_sets(settings)
-    if settings.cpu_kernels == "auto":
-        resolved["cpu_kernels"] = Resolved(sets[0], "the best that this processor can run")
-    chosen = kernels or CpuKernels(sets[0], threads)
+    if kernels is None:  # Given kernels need no compiled extension, which a GPU host may lack.
+        sets = usable_sets(settings)
+        if settings.cpu_kernels == "auto":
+            resolved["cpu_kernels"] = Resolved(sets[0], "the best that this processor can run")
+        kernels = CpuKernels(sets[0], threads)
     memory = cache(lambda: host.available_memory() // ranks) if ranks > 1 else host.available_memory
-    return ComputeDevice(f"threads: {threads}", lambda _: chosen, memory, resolved, threads)
+    return ComputeDevice(f"threads: {threads}", lambda _: kernels, memory, resolved, threads)
 
 
 def gpu_device(settings: EngineSettings, gpu: Device) -> ComputeDevice:
