@@ -19,6 +19,8 @@ ENVIRONMENT := $(BIN)/python $(if $(TORCH),.venv/torch-cpu)
 DIST := worksteal
 PYTEST = $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist $(DIST)
 AVX512_TESTS ?= tests/kernels tests/engine
+AARCH64_TESTS ?= -p tests.aarch64.selection tests/kernels tests/engine/models/test_families.py \
+	tests/engine/test_same_tokens.py tests/engine/test_kernel_sets.py
 # The system's CMake comes first, as in pip's builds. Versions differ in the order of their compiler
 # flags, which ccache takes for different builds.
 CMAKE = PATH="$$PATH:$(CURDIR)/$(BIN)" cmake
@@ -34,7 +36,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test test-all test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
 .PHONY: bench-long-context bench-qsrt
-.PHONY: test-oldest test-llama-cpp test-embedders test-images test-agents
+.PHONY: test-oldest test-aarch64 test-llama-cpp test-embedders test-images test-agents
 
 serve: .venv/dependencies .venv/built
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -51,7 +53,7 @@ test-all: .venv/installed
 	$(MAKE) --jobs=1 --keep-going check test test-install test-packages test-ranks test-cluster \
 		test-fuzz test-page test-jaeger test-triton test-embedders test-images test-clients \
 		test-agents test-granite test-oldest \
-		$(if $(filter x86_64,$(shell uname -m)),test-avx512) $(if $(LLAMA_CPP),test-llama-cpp)
+		$(if $(filter x86_64,$(shell uname -m)),test-avx512 test-aarch64) $(if $(LLAMA_CPP),test-llama-cpp)
 
 # Builds a wheel and clones the repository, and serves from each outside the checkout.
 test-install: .venv/installed
@@ -118,6 +120,19 @@ test-avx512: .venv/installed
 	$(CMAKE) --build build/emulated --target _avx512 _avxvnni
 	$(PYTEST) $(AVX512_TESTS) --emulated=build/emulated \
 		-k '(amx or avx512 or avxvnni) and not avx512bw' $(ARGS)
+
+# The aarch64 sets, cross-compiled and run under qemu. Needs Debian, with g++-aarch64-linux-gnu and
+# qemu-user.
+test-aarch64: .venv/installed build/aarch64/python
+	$(CONFIGURE) -B build/aarch64/kernels -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+		-DPython_EXECUTABLE="$(CURDIR)/build/aarch64/python" \
+		-DPython_INCLUDE_DIR="$(CURDIR)/build/aarch64/include"
+	$(CMAKE) --build build/aarch64/kernels
+	$(PYTEST) -p tests.aarch64.emulator --aarch64=build/aarch64 tests/aarch64 $(AARCH64_TESTS) $(ARGS)
+
+build/aarch64/python: tests/aarch64/install
+	tests/aarch64/install build/aarch64
 
 # The GPU path without a GPU: interpreted, and compiled for real chips.
 test-triton: .venv/installed
