@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from tailrace.service.http.page import markdown
+from tailrace.service.http.page import markdown, routes
 from tests.page.actions import (
     MARKDOWN,
     MARKUP,
@@ -178,7 +178,7 @@ def test_a_stream_is_formatted_as_it_arrives_with_few_calls_and_reads_well_witho
 
 
 def test_a_reply_past_the_limit_stays_plain_and_says_so(page, hosted):
-    stand_in(page, delta(content="**a** " + "word " * (markdown.MAX_BYTES // 5)))
+    stand_in(page, delta(content="**a** " + "word " * (routes.MAX_MARKDOWN_BYTES // 5)))
     reply = chat(visit(page, hosted.url), "Hello")
     expect(reply.locator(".note")).to_contain_text("too long")
     expect(reply.locator(".plain")).to_contain_text("**a** word")

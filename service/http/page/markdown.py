@@ -19,7 +19,6 @@ from markdown_it.utils import EnvType
 from tailrace.engine.errors import RequestError
 from tailrace.service.http.page import formulas
 
-MAX_BYTES = 128 << 10
 MAX_CPU_SECONDS = 1.0
 _SCHEMES = {"http", "https", "mailto"}
 _TAGS = "p br hr h1 h2 h3 h4 h5 h6 blockquote ul ol li pre code em strong s a"
