@@ -1,9 +1,12 @@
 """The models of one server: loads them onto one device, and chooses one for each request."""
 
+import asyncio
 import contextlib
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from tailrace.engine.devices import SharedDevice, choose_device
 from tailrace.engine.errors import EngineError, RequestError, StartupError
@@ -11,13 +14,17 @@ from tailrace.engine.loading.source import ADAPTER_CONFIG
 from tailrace.engine.pooling.checkpoint import PoolingCheckpoint, open_model
 from tailrace.engine.pooling.interface import Task
 from tailrace.kernels.interface import BLOCK_SIZE
-from tailrace.service.generation.model import ClusterRole, ServedModel
+from tailrace.service.generation.model import ClusterRole, LocalModel
 from tailrace.service.generation.request_log import RequestLog
-from tailrace.service.pooling.model import ServedPooler
+from tailrace.service.generation.served_model import ServedModel
+from tailrace.service.pooling.model import LocalPooler, ServedPooler
 from tailrace.service.settings import Settings
 from tailrace.telemetry.records import EngineCounts, Phases
 
+T = TypeVar("T")
 Served = ServedModel | ServedPooler
+Local = LocalModel | LocalPooler
+Write = Callable[[bytes], Awaitable[None]]
 
 # The KV cache of a chat model beside MODEL, which itself takes the memory that is left.
 _OTHER_CACHE_TOKENS = 16_384
@@ -31,7 +38,7 @@ _KINDS = {
 
 def names_of(model: Served) -> list[str]:
     """A model's name, and then its adapters'."""
-    adapters = model.adapters.by_name if isinstance(model, ServedModel) else {}
+    adapters = model.adapter_names if isinstance(model, ServedModel) else ()
     return list(dict.fromkeys([model.name, *adapters]))
 
 
@@ -43,33 +50,26 @@ def _refuse_adapters(settings: Settings, pooler: PoolingCheckpoint) -> None:
         )
 
 
-class ServedModels:
-    """MODEL and those of --also, in that order."""
+class Models(ABC):
+    """MODEL and those of --also, in that order, wherever their engines are."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        request_log: RequestLog,
-        launched: bool = False,
-        role: ClusterRole | None = None,
-        phases: Phases | None = None,
+    @property
+    @abstractmethod
+    def all(self) -> Sequence[Served]: ...
+
+    @abstractmethod
+    async def ask(self, question: Callable[["ServedModels"], T], blocks: bool = False) -> T:
+        """Calls a function in the engines' process, on a thread of its own if it `blocks`.
+
+        The function and its result may be pickled. What it changes is known to every front end by
+        the time that this returns.
+        """
+
+    @abstractmethod
+    async def relay(
+        self, work: Callable[["ServedModels", Write], Awaitable[None]], write: Write
     ) -> None:
-        """MODEL loads last, since its KV cache is sized by the memory that the others leave."""
-        self.request_log, self._phases = request_log, phases or Phases()
-        self._shared = (
-            SharedDevice(choose_device(settings, settings.ranks)) if settings.also else None
-        )
-        self.all: list[Served] = []
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            for other in settings.other_models:
-                try:
-                    self._add(self._load_other(other, in_cluster=bool(role)))
-                except StartupError as error:
-                    raise StartupError(f"--also {other.model}: {error}") from None
-            self.all.insert(0, self._load_main(settings, launched, role))
-            on_failure.pop_all()
-        request_log.metrics.observe(self.counts, BLOCK_SIZE)
+        """Like `ask`, for work that sends its result in parts. Cancelling this cancels it."""
 
     @property
     def main(self) -> Served:
@@ -80,8 +80,16 @@ class ServedModels:
         """Set once any of the engines serves no more requests."""
         return next(filter(None, (model.engine_client.error for model in self.all)), None)
 
-    def counts(self) -> dict[str, EngineCounts]:
-        return {model.name: model.counts() for model in self.all}
+    def check_live(self) -> None:
+        """Raises EngineError if an engine has failed, or is stuck."""
+        if error := self.error:
+            raise EngineError(str(error))
+        seconds = max(model.engine_client.stalled_seconds for model in self.all)
+        if seconds > (limit := self.main.settings.stall_timeout):
+            raise EngineError(
+                f"the engine has work, but has finished no step for {seconds:.0f} s "
+                f"(--stall-timeout is {limit:g})"
+            )
 
     def close(self, reason: str = "the engine is closed") -> None:
         with contextlib.ExitStack() as closing:
@@ -123,17 +131,67 @@ class ServedModels:
             "wrong_model_kind",
         )
 
-    def _add(self, model: Served) -> None:
+
+class ServedModels(Models):
+    """Loads the models onto one device, with their engines in this process."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        request_log: RequestLog,
+        launched: bool = False,
+        role: ClusterRole | None = None,
+        phases: Phases | None = None,
+    ) -> None:
+        """MODEL loads last, since its KV cache is sized by the memory that the others leave."""
+        self.request_log, self._phases = request_log, phases or Phases()
+        self._shared = (
+            SharedDevice(choose_device(settings, settings.ranks)) if settings.also else None
+        )
+        self._all: list[Local] = []
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for other in settings.other_models:
+                try:
+                    self._add(self._load_other(other, in_cluster=bool(role)))
+                except StartupError as error:
+                    raise StartupError(f"--also {other.model}: {error}") from None
+            self._all.insert(0, self._load_main(settings, launched, role))
+            on_failure.pop_all()
+        request_log.metrics.observe(self.counts, BLOCK_SIZE)
+
+    @property
+    def all(self) -> Sequence[Local]:
+        return self._all
+
+    def local_generator(self) -> LocalModel:
+        """MODEL, or a RequestError if it does not generate."""
+        model = self.generator(self.main.name)
+        assert isinstance(model, LocalModel)
+        return model
+
+    def counts(self) -> dict[str, EngineCounts]:
+        return {model.name: model.counts() for model in self.all}
+
+    async def ask(self, question: Callable[["ServedModels"], T], blocks: bool = False) -> T:
+        return await asyncio.to_thread(question, self) if blocks else question(self)
+
+    async def relay(
+        self, work: Callable[["ServedModels", Write], Awaitable[None]], write: Write
+    ) -> None:
+        await work(self, write)
+
+    def _add(self, model: Local) -> None:
         assert self._shared
-        self.all.append(model)
+        self._all.append(model)
         self._shared.claim(model.claimed_bytes)
 
-    def _load_main(self, settings: Settings, launched: bool, role: ClusterRole | None) -> Served:
+    def _load_main(self, settings: Settings, launched: bool, role: ClusterRole | None) -> Local:
         shared, phases = self._shared, self._phases
         device, turns = (shared.for_next_model(), shared.turns) if shared else (None, None)
-        generator = partial(ServedModel, settings, self.request_log, launched, role, phases)
+        generator = partial(LocalModel, settings, self.request_log, launched, role, phases)
 
-        def load() -> Served:
+        def load() -> Local:
             if settings.must_generate:
                 return generator(device=device, turns=turns)
             opened = open_model(settings.model, phases, settings.package_digest, settings.revision)
@@ -141,19 +199,19 @@ class ServedModels:
                 return generator(opened, device=device, turns=turns)
             _refuse_adapters(settings, opened)
             own = device or choose_device(settings)
-            return ServedPooler(settings, self.request_log, opened, own, turns)
+            return LocalPooler(settings, self.request_log, opened, own, turns)
 
         return self.request_log.record_startup(settings.name, phases, load)
 
-    def _load_other(self, settings: Settings, in_cluster: bool) -> Served:
+    def _load_other(self, settings: Settings, in_cluster: bool) -> Local:
         assert self._shared
         device, turns, phases = self._shared.for_next_model(), self._shared.turns, self._phases
 
-        def load() -> Served:
+        def load() -> Local:
             opened = open_model(settings.model, phases)
             if isinstance(opened, PoolingCheckpoint):
                 _refuse_adapters(settings, opened)
-                return ServedPooler(settings, self.request_log, opened, device, turns)
+                return LocalPooler(settings, self.request_log, opened, device, turns)
             if in_cluster:
                 with opened:
                     raise StartupError(
@@ -162,6 +220,6 @@ class ServedModels:
             tokens = min(opened.spec.context, _OTHER_CACHE_TOKENS)
             origins = {**settings.origins, "kv_cache_tokens": "--also"}
             sized = replace(settings, kv_cache_tokens=tokens, origins=origins)
-            return ServedModel(sized, self.request_log, False, None, phases, opened, device, turns)
+            return LocalModel(sized, self.request_log, False, None, phases, opened, device, turns)
 
         return self.request_log.record_startup(settings.name, phases, load)

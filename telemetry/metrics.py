@@ -61,14 +61,18 @@ class Metrics:
     """Records request latencies and observes the engine, through one meter provider."""
 
     def __init__(
-        self, span_counts: Callable[[], Mapping[str, int]], vllm_names: bool = False
+        self,
+        span_counts: Callable[[], Mapping[str, int]],
+        vllm_names: bool = False,
+        export: bool = True,
     ) -> None:
+        """Unless `export`, nothing is sent to a collector."""
         self._engines: Callable[[], Mapping[str, EngineCounts]] = dict
         self._registry, self._scraping = CollectorRegistry(), threading.Lock()
         self._vllm = VllmSeries(self._registry) if vllm_names else None
         readers = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry),
-            *map(PeriodicExportingMetricReader, exporters("METRICS")),
+            *map(PeriodicExportingMetricReader, exporters("METRICS") if export else ()),
         ]
         self._provider = MeterProvider(readers, resource(), shutdown_on_exit=False)
         meter = self._provider.get_meter("tailrace")

@@ -144,6 +144,13 @@ class StepRecord:
     draft: Phase | None = None
     accepted: Sequence[int] | None = None  # Accepted drafts by entry, under speculation.
     dispatch: DispatchRecord | None = None
+    _ids: SpanIds = field(default_factory=SpanIds.new)
+
+    @property
+    def ids(self) -> SpanIds:
+        """Those that its span will have, in the trace that any other ranks have been told of."""
+        dispatch = self.dispatch
+        return self._ids._replace(trace=dispatch.own.parent.trace) if dispatch else self._ids
 
 
 @dataclass(frozen=True, slots=True)

@@ -169,7 +169,7 @@ def emit_step(tracer: Tracer, ids: ChosenIds, record: StepRecord) -> None:
         if isinstance(trace, RequestTrace):  # A request's choices share one trace.
             shares[trace][f"tailrace.step.{'prompt' if is_prompt else 'decode'}_tokens"] += tokens
     attributes["tokens_by_link"] = [share.total() for share in shares.values()]
-    ids.trace = record.dispatch.own.parent.trace if record.dispatch else 0
+    ids.trace, ids.span = record.ids
     span = tracer.start_span(
         "engine.step",
         Context(),

@@ -2,9 +2,9 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
 
 Stage = Literal[
     "queue",
@@ -62,6 +62,12 @@ class PromptClock:
         self.running += nanoseconds
         self.waiting += nanoseconds * had_room
 
+    def copy(self) -> "PromptClock":
+        return PromptClock(self.running, self.waiting, self.shared)
+
+    def set(self, other: "PromptClock") -> None:
+        self.running, self.waiting, self.shared = other.running, other.waiting, other.shared
+
 
 class Interval(NamedTuple):
     """A stretch of time that a request spent in one stage."""
@@ -99,6 +105,22 @@ class _Mark(NamedTuple):
         return 1e9 * reported if isinstance(reported, float) else 0, 0
 
 
+class TimelineUpdate(NamedTuple):
+    """Brings a copy of a timeline, in another process, up to date."""
+
+    cached_tokens: int
+    preemptions: int
+    weight_version: str | None
+    grammar_seconds: float | None
+    own: PromptClock
+    first: int  # `marks` replace those from this index on.
+    marks: list[tuple[Stage, int, PromptClock, PromptClock, dict[str, Any]]]
+
+
+def _no_grammar() -> None:
+    return None
+
+
 @dataclass(slots=True)
 class Timeline:
     """The stages that a request passes through.
@@ -113,7 +135,10 @@ class Timeline:
     own: PromptClock = field(default_factory=PromptClock)  # Shared by a request's choices.
     clock: PromptClock = field(default_factory=PromptClock)
     trace: object = None  # Set if the spans of this request's steps should link to its span.
+    grammar_seconds: Callable[[], float | None] = _no_grammar  # Its time on masks so far.
+    on_mark: Callable[[], None] | None = None  # Called whenever it enters a stage.
     _marks: list[_Mark] = field(default_factory=list)
+    _reported: int = 0  # The marks that `update` has given for good.
 
     @property
     def first_token(self) -> int | None:
@@ -134,6 +159,8 @@ class Timeline:
         if stage != self.stage or attributes:
             self.stage = stage
             self._marks.append(self._mark(stage, time.time_ns(), attributes))
+            if self.on_mark:
+                self.on_mark()
 
     def stay(self, stage: Stage, attributes: Attributes) -> None:
         """Begins a stage, unless it is the current one and has these attributes."""
@@ -157,8 +184,29 @@ class Timeline:
             )
         return intervals
 
+    @property
+    def settled(self) -> bool:
+        """Whether `update` will have nothing new until the next mark."""
+        if self.stage == "decode":
+            return self.grammar_seconds() is None
+        return self.stage in ("queue", "preempted", "paused", "send")
+
+    def update(self) -> TimelineUpdate:
+        """What has changed since the last call. The last mark's attributes may always have."""
+        first, marks = self._reported, self._marks[self._reported :]
+        self._reported += max(0, len(marks) - 1)
+        counts = self.cached_tokens, self.preemptions, self.weight_version
+        return TimelineUpdate(*counts, self.grammar_seconds(), self.own, first, [*marks])
+
+    def apply(self, update: TimelineUpdate) -> None:
+        self.cached_tokens, self.preemptions, self.weight_version, seconds, own = update[:5]
+        self.grammar_seconds = lambda: seconds
+        self.own.set(own)
+        self._marks[update.first :] = [_Mark(*mark) for mark in update.marks]
+        self.stage = self._marks[-1].stage if self._marks else None
+
     def _mark(self, stage: Stage, at: int, attributes: Attributes | None = None) -> _Mark:
-        return _Mark(stage, at, replace(self.clock), replace(self.own), attributes or {})
+        return _Mark(stage, at, self.clock.copy(), self.own.copy(), attributes or {})
 
 
 def split(

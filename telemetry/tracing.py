@@ -3,7 +3,7 @@
 import logging
 import queue
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
@@ -58,6 +58,8 @@ class Tracing:
         self._tracer, self._always_on_tracer = (p.get_tracer("tailrace") for p in providers)
         self._records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._lost = 0
+        self.on_step: Callable[[StepRecord], None] | None = None  # Told of each that gets a span.
+        self.other_counts: dict[int, Mapping[str, int]] = {}  # The `counts` of other processes.
         self._thread = threading.Thread(target=self._run, name="tailrace-tracing", daemon=True)
         self._thread.start()
 
@@ -66,7 +68,9 @@ class Tracing:
         """Counts exported and dropped spans. A lost record counts as one dropped span."""
         tallies = [processor.tally for processor in self._processors]
         dropped = self._lost + sum(tally.dropped for tally in tallies)
-        return {"exported": sum(tally.exported for tally in tallies), "dropped": dropped}
+        own = {"exported": sum(tally.exported for tally in tallies), "dropped": dropped}
+        every = [own, *self.other_counts.values()]
+        return {outcome: sum(counts[outcome] for counts in every) for outcome in own}
 
     def open(
         self, name: str, start: int, attributes: Attributes, headers: Mapping[str, str] | None
@@ -98,6 +102,8 @@ class Tracing:
         """
         if self._records.qsize() < (_BACKLOG // 2 if isinstance(record, StepRecord) else _BACKLOG):
             self._records.put(record)
+            if self.on_step and isinstance(record, StepRecord):
+                self.on_step(record)
         else:
             self._lost += 1
 

@@ -214,6 +214,14 @@ _SERVER_FLAGS = [
     ),
     click.option("--max-queue", metavar="N", help="Most requests waiting.  [default: 4096]"),
     click.option(
+        "--engine-process/--no-engine-process",
+        default=None,
+        help="Run the engine in a process of its own.  [default: on a GPU]",
+    ),
+    click.option(
+        "--api-workers", metavar="N", help="Processes that answer HTTP on the port.  [default: 1]"
+    ),
+    click.option(
         "--stall-timeout",
         metavar="SECONDS",
         help="Fail /health if a busy engine finishes no step for this long.  [default: 120]",

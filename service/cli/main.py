@@ -7,12 +7,14 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from tailrace.engine.errors import EngineError, StartupError, printable
+from tailrace.engine.loading.imports import quick_imports
 from tailrace.service.cli.flags import (
     MultiValueCommand,
     from_flags,
@@ -23,6 +25,7 @@ from tailrace.service.cli.flags import (
 )
 from tailrace.service.cli.spellings import NOTES, LaunchCommand
 from tailrace.service.logs import log_at_once, logging_to_stderr
+from tailrace.service.processes.children import FrontEnd, first_front_end, with_engine_placed
 from tailrace.service.ranks.processes import launched_rank, on_signals
 from tailrace.service.settings import (
     ROUTER_TYPES,
@@ -62,7 +65,7 @@ def main() -> None:
 
 def _launch_settings(config: str | None, flags: Mapping[str, object]) -> Settings:
     """Also says which of another server's flags were not needed."""
-    settings = build_settings(gather_settings(config, flags))
+    settings = with_engine_placed(build_settings(gather_settings(config, flags)))
     for note in click.get_current_context().meta[NOTES]:
         log_at_once(note, settings.log_format)
     if settings.log_format == "json":
@@ -89,11 +92,21 @@ def serve(config: str | None, **flags: object) -> None:
     with listen(settings) as listener:
         from tailrace.service.cli.progress import StartupProgress
 
-        progress = StartupProgress(settings)
-        with progress.importing():
-            from tailrace.service.cli.serve import run
+        def serve_beside(front_end: FrontEnd) -> None:
+            with quick_imports():
+                from tailrace.service.cli.serve import run_front_end
 
-        run(settings, listener, progress)
+            run_front_end(settings, listener, front_end)
+
+        progress = StartupProgress(settings)
+        with first_front_end(settings, progress, listener, serve_beside) as front_end:
+            with progress.importing():
+                from tailrace.service.cli.serve import run, run_front_end
+
+            if front_end:
+                run_front_end(settings, listener, front_end)
+            else:
+                run(settings, listener, progress)
 
 
 @main.command(cls=LaunchCommand)
@@ -112,6 +125,7 @@ def batch(config: str | None, input_file: str, output_file: str, **flags: object
 
     paths = (Path(os.path.expanduser(name)) for name in (input_file, output_file))
     level = settings.log_level if "log_level" in settings.origins else "warning"
+    settings = replace(settings, log_level=level)
     with logging_to_stderr(settings.log_format, level):
         click.echo(run(settings, next(paths), next(paths), StartupProgress(settings)))
 

@@ -5,6 +5,7 @@ Each key lists one flag's names.
 
 RENAMED = {
     "--tensor-parallel-size -tp": "--tensor-parallel",
+    "--api-server-count -asc": "--api-workers",
     "-t": "--threads",
     "-dev": "--device",
     "--runner": "--task",
@@ -22,6 +23,7 @@ RENAMED = {
 SWITCHES = {
     "--enable-prefix-caching --cache-prompt": "--prefix-cache",
     "--no-enable-prefix-caching --no-cache-prompt": "--no-prefix-cache",
+    "--disable-frontend-multiprocessing": "--no-engine-process",
     "--enforce-eager": "--graphs=off",
     "--language-model-only --no-mmproj": "--images=off",
 }
@@ -78,7 +80,6 @@ UNNEEDED = {
     ),
     "--guided-decoding-backend= --structured-outputs-config=": "llguidance does all constraints",
     "--distributed-executor-backend=": "ranks are child processes, or are started by torchrun",
-    "--disable-frontend-multiprocessing --api-server-count=": "one process answers all HTTP",
     "-fit? --fit?": "sizes that are not given are always chosen to fit",
     "--swap-space=": "a preempted request is recomputed",
     "--enable-lora --max-loras= --max-lora-rank= --max-cpu-loras= --lora-dtype= "

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,40 +10,39 @@ from typing import TypeVar
 from starlette.types import Message
 
 from tailrace.engine.errors import EngineError
-from tailrace.engine.request import Output
-from tailrace.service.cluster.kv_receiver import KvReceiver, PrefillPeers
+from tailrace.engine.request import Output, Request
+from tailrace.service.cluster.kv_calls import KvCalls
+from tailrace.service.cluster.kv_receiver import PrefillPeers
 from tailrace.service.cluster.messages import (
     Admitted,
     Chunk,
     Generate,
+    Peer,
     PrefillImage,
     PrefillTerms,
     Probe,
     Start,
     Summary,
+    TraceContext,
 )
 from tailrace.service.cluster.prefill_worker import Emit
 from tailrace.service.generation.dialect import Body, Endpoint
-from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.model import LocalModel
 from tailrace.service.generation.output import Choice, Delta, Reply
-from tailrace.service.generation.reply_size import WholeReplies
 from tailrace.service.generation.request_log import RequestContext
+from tailrace.service.generation.served_model import ServedModel
 from tailrace.service.http.asgi import decode_body
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.pooled import pooled_response
 from tailrace.service.http.state import ServerState
 from tailrace.service.http.streaming import ReplyResponse
 from tailrace.service.pooling.request import PoolingEndpoint
-from tailrace.service.structured.grammars import Matcher
-from tailrace.service.structured.token_filter import TokenFilter
 
 T = TypeVar("T")
 
 
-async def generate(state: ServerState, receiver: KvReceiver, call: Generate, emit: Emit) -> None:
+async def generate(state: ServerState, call: Generate, emit: Emit, port: int) -> None:
     """Handles a `Generate` call, and emits the reply as frames."""
-    # A prefill worker that has just come back may not have been in a probe yet.
-    receiver.pairings.update_peers(Probe(call.prefill))
     models, endpoint = await state.loaded(), ENDPOINTS[call.path]
     with state.request_log.track(endpoint, {}, call.trace, call.id) as ctx:
         state.check_ready()
@@ -65,21 +64,35 @@ async def generate(state: ServerState, receiver: KvReceiver, call: Generate, emi
             bounded=bounded,
         )
         trace = model.request_log.tracing.carrier(ctx.trace)
-        choices, n = prepared.choices, prepared.n
+        choices = prepared.choices
         placed = zip(prepared.image_files, choices[0].request.images, strict=True)
         images = [PrefillImage(file, image.runs) for file, image in placed]
-        asked, adapter = choices[0].request, model.adapters.by_name.get(ctx.model)
-        named = (adapter.name, adapter.digest) if adapter else None
-        terms = PrefillTerms(named, asked.salt, asked.priority)
-        for first in range(0, len(choices), n):
-            source = PrefillPeers(receiver, call.prefill, trace, images, terms)
-            for choice in choices[first : first + n]:
-                choice.request = replace(choice.request, source=source)
+        routing = partial(_with_prefill_peers, call.prefill, trace, images, port)
         sent: list[Delta] = []
         for choice, tokens in zip(choices, call.emitted, strict=False):
             sent += await offload(partial(_replay, choice, tokens))
-        reply = model.start(prepared, ctx, bounded)
-        await _Relay(endpoint, body, reply, ctx, model, call, emit).run(state.whole_replies, sent)
+        reply = await model.start(prepared, ctx, bounded, routing)
+        await _Relay(endpoint, body, reply, ctx, model, call, emit).run(state, sent)
+
+
+def _with_prefill_peers(
+    peers: list[Peer],
+    trace: TraceContext,
+    images: list[PrefillImage],
+    port: int,
+    model: LocalModel,
+    requests: Sequence[Request],
+) -> list[Request]:
+    """A submission's `Routing`. The choices of one prompt share their source."""
+    receiver, sources = KvCalls.of(model).receiver(port), dict[int, PrefillPeers]()
+    # A prefill worker that has just come back may not have been in a probe yet.
+    receiver.pairings.update_peers(Probe(peers))
+    adapters = {each.serial: (name, each.digest) for name, each in model.adapters.by_name.items()}
+    for request in requests:
+        if id(request.prompt) not in sources:
+            terms = PrefillTerms(adapters.get(request.adapter), request.salt, request.priority)
+            sources[id(request.prompt)] = PrefillPeers(receiver, peers, trace, images, terms)
+    return [replace(request, source=sources[id(request.prompt)]) for request in requests]
 
 
 async def _relay_pooled(
@@ -101,7 +114,7 @@ async def _relay_pooled(
 def _replay(choice: Choice, tokens: list[int]) -> list[Delta]:
     """Replays the tokens that the client already has from another worker.
 
-    They rebuild the state of the text and the grammar here, and of the penalties in the engine.
+    They rebuild the state of the text here, and of the grammar and penalties in the engine.
     """
     request, deltas = choice.request, []
     for count, token in enumerate(tokens, 1):
@@ -109,8 +122,6 @@ def _replay(choice: Choice, tokens: list[int]) -> list[Delta]:
         deltas.append(Delta(choice, output, choice.characters, choice.take(output)))
     if tokens and not choice.finish_reason:
         choice.request = replace(request, reply=tuple(tokens))
-        if isinstance(request.grammar, Matcher | TokenFilter):
-            request.grammar.advance(*tokens)
     return deltas
 
 
@@ -119,6 +130,8 @@ class _Relay(ReplyResponse):
 
     Each event shares a frame with its token, so the router gets both or neither.
     """
+
+    _write_bytes = 0
 
     def __init__(
         self,
@@ -132,15 +145,15 @@ class _Relay(ReplyResponse):
     ) -> None:
         super().__init__(endpoint, body, reply, ctx, model, self._hold, call.lost_seconds)
         self._keepalive, self._opened, self._events = call.keepalive, call.opened, call.events
-        self._engine_client, self._emit = model.engine_client, emit
+        self._emit = emit
         self._token: tuple[int, int] | None = None
         self._record: bytes | None = None
 
-    async def run(self, whole_replies: WholeReplies, sent: list[Delta]) -> None:
+    async def run(self, state: ServerState, sent: list[Delta]) -> None:
         """`sent` are the deltas that the client has from other workers."""
-        self._sent = sent
+        self._state, self._sent = state, sent
         await self._emit(Admitted(self._ctx.trace_id, self._ctx.model))
-        await self.send(self._frame, whole_replies)
+        await self.send(self._frame, state.whole_replies)
 
     def _hold(self, _: str, record: bytes) -> None:
         """The router has the store, and gets the record with the last chunk."""
@@ -161,8 +174,8 @@ class _Relay(ReplyResponse):
 
     async def _frame(self, message: Message) -> None:
         reply, summary = self._reply, None
-        if reply.error and self._engine_client.error:  # The worker has failed, not the request.
-            raise reply.error
+        if reply.error:
+            self._state.check_live()  # Raises if the worker has failed, and not just the request.
         if message["type"] == "http.response.start":
             return await self._emit(Start(message["status"], message["headers"]))
         if not message.get("more_body"):

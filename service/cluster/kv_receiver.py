@@ -22,7 +22,7 @@ from tailrace.service.cluster.messages import (
 from tailrace.service.cluster.pairing import Pairings
 from tailrace.service.cluster.role import Role
 from tailrace.service.cluster.rpc import RpcClient
-from tailrace.service.generation.engine_client import EngineClient
+from tailrace.service.generation.thread_client import ThreadClient
 from tailrace.telemetry.records import Attributes
 
 _log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 class KvReceiver:
     """Runs a decode worker's transfers, and reports each result to the engine."""
 
-    def __init__(self, role: Role, engine_client: EngineClient, rpc: RpcClient, port: int) -> None:
+    def __init__(self, role: Role, engine_client: ThreadClient, rpc: RpcClient, port: int) -> None:
         self.pairings = Pairings(role, rpc, port)
         self._role, self._engine_client, self._rpc = role, engine_client, rpc
 

@@ -33,7 +33,7 @@ from tailrace.service.cluster.messages import (
     difference,
 )
 from tailrace.service.cluster.role import Role
-from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.model import LocalModel
 from tailrace.service.generation.output import Choice
 from tailrace.service.generation.preprocess import Prepared
 from tailrace.service.generation.request_log import RequestContext
@@ -48,7 +48,7 @@ _HEARTBEAT_SECONDS = 0.25
 class PrefillWorker:
     """Handles the calls that decode workers make: `PairingOffer`, `Prefill` and `Ack`."""
 
-    def __init__(self, state: ServerState, model: ServedModel, role: Role) -> None:
+    def __init__(self, state: ServerState, model: LocalModel, role: Role) -> None:
         self._state, self._model, self._role = state, model, role
         self._acks: dict[str, asyncio.Event] = {}  # By lease.
 
@@ -151,7 +151,9 @@ class PrefillWorker:
     async def _compute(self, request: Request, ctx: RequestContext, emit: Emit) -> Computed:
         choice = Choice(0, request, Detokenizer(lambda _: ""), StopFilter(()), scores_only=True)
         async with self._sending_heartbeats(emit):
-            scores = (await anext(self._model.start(Prepared([choice]), ctx))).output.prompt_scores
+            scores = (
+                await anext(await self._model.start(Prepared([choice]), ctx))
+            ).output.prompt_scores
         _, seconds = ctx.latency_breakdown(time.time_ns())
         assert request.lease
         waited = seconds["queued"] + seconds["others_prefill"]

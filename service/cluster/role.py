@@ -16,7 +16,7 @@ from tailrace.engine.transfer import nixl
 from tailrace.engine.transfer.transceivers import Http, Transceiver, TransceiverConfig, choose
 from tailrace.service.cluster import identity
 from tailrace.service.cluster.messages import Pair
-from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.model import LocalModel
 from tailrace.service.settings import Settings
 
 
@@ -41,7 +41,7 @@ class Role:
         except StartupError as error:
             raise StartupError(f"--kv-transceiver nixl can't work: {error}") from None
 
-    def after_load(self, model: ServedModel) -> None:
+    def after_load(self, model: LocalModel) -> None:
         settings, engine, preprocessor = model.settings, model.engine, model.preprocessor
         checkpoint, draft = model.checkpoint, model.draft
         self.buffers = engine.transfer_buffers

@@ -15,7 +15,7 @@ from tailrace.service.embedded.batches import naming_prompt, run_batch
 from tailrace.service.embedded.replies import Chunk, Chunker, Completion
 from tailrace.service.embedded.requests import body_of, check_alone
 from tailrace.service.generation.dialect import Endpoint
-from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.model import LocalModel
 from tailrace.service.generation.request_log import RequestLog
 from tailrace.service.images.parts import has_objects
 from tailrace.service.openai.endpoints import CHAT, COMPLETION
@@ -52,14 +52,14 @@ class Engine:
         built = build_settings(given)
         with contextlib.ExitStack() as stack:
             request_log = stack.enter_context(contextlib.closing(RequestLog(built.name)))
-            load = partial(ServedModel, built, request_log, phases=(phases := Phases()))
+            load = partial(LocalModel, built, request_log, phases=(phases := Phases()))
             served = request_log.record_startup(built.name, phases, load)
             stack.callback(served.close)
             request_log.metrics.observe(lambda: {built.name: served.counts()}, BLOCK_SIZE)
             # The finalizer also runs at interpreter exit, where a thread that is still inside a
             # kernel would abort the process.
             self._close = weakref.finalize(self, stack.pop_all().close)
-        self._model: ServedModel | None = served
+        self._model: LocalModel | None = served
         self._process = os.getpid()
 
     def generate(
@@ -142,7 +142,7 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _open_model(self) -> ServedModel:
+    def _open_model(self) -> LocalModel:
         if self._model is None:
             raise EngineError("the engine is closed")
         if os.getpid() != self._process:
@@ -190,7 +190,7 @@ class Engine:
             ctx.take_request_id(endpoint, body.request_id)
             parsed = isinstance(body, ChatRequest) and body.tools is not None
             prepared = await model.prepare(endpoint, body, ctx, parse_output=parsed)
-            deltas, chunker = model.start(prepared, ctx), Chunker()
+            deltas, chunker = await model.start(prepared, ctx), Chunker()
             del model  # An open generator must not keep a closed engine's weights.
             async for delta in deltas:
                 yield chunker.chunk(delta, deltas.weight_version)

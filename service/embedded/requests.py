@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace.engine.errors import RequestError
 from tailrace.service.generation.dialect import Endpoint
-from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.model import LocalModel
 from tailrace.service.images.parts import has_objects, with_data_urls
 from tailrace.service.openai.endpoints import CHAT
 from tailrace.service.openai.requests import Body
@@ -39,7 +39,7 @@ def body_of(endpoint: Endpoint[Any], content: object, fields: Mapping[str, Any])
     return body
 
 
-def check_alone(model: ServedModel, endpoint: Endpoint[Any], body: Body) -> None:
+def check_alone(model: LocalModel, endpoint: Endpoint[Any], body: Body) -> None:
     """Checks one request of a batch, as far as is possible without its images or its grammar."""
     with contextlib.ExitStack() as held:
         model.adapters.take(body.model, held)

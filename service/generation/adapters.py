@@ -12,7 +12,7 @@ from tailrace.engine.errors import EngineError, RequestError, StartupError, one_
 from tailrace.engine.loading.adapters import AdapterFiles, LoadedAdapter
 from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.startup import LoadedEngine
-from tailrace.service.generation.engine_client import EngineClient
+from tailrace.service.generation.thread_client import ThreadClient
 from tailrace.service.generation.weight_control import require_one_process
 from tailrace.service.settings import Settings, fault_in_adapter_name
 
@@ -23,7 +23,7 @@ class ServedAdapters:
     """Any thread may use it. An adapter leaves the engine once no name and no request has it."""
 
     def __init__(
-        self, engine: LoadedEngine, client: EngineClient, base: Checkpoint, settings: Settings
+        self, engine: LoadedEngine, client: ThreadClient, base: Checkpoint, settings: Settings
     ) -> None:
         self._held, self._client = engine.weights.model.adapters, client
         self._base, self._settings = base, settings

@@ -4,10 +4,11 @@ import contextlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tailrace.engine.errors import one_line
 from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.request import Vision
 from tailrace.engine.settings import Resolved
 from tailrace.engine.startup import LoadedEngine
 from tailrace.service.generation.prompts import ChatImages
@@ -48,19 +49,34 @@ class ImageInput:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class ImageProcessing:
+    """A model's image processor, as plain data."""
+
+    family: str
+    config: dict[str, Any]
+    vision: Vision
+
+    def open(self, settings: Settings) -> ImageInput:
+        from tailrace.service.images.loader import ImageLoader
+
+        kind, vision = FAMILIES[self.family], self.vision
+        loader = ImageLoader(kind(self.config, vision), settings.media_hosts)
+        description = json.dumps([self.config, vision.run_tokens], sort_keys=True)
+        return ImageInput(loader, kind.markup.marker, vision.placeholder, description)
+
+
 def markup_of(checkpoint: Checkpoint) -> ImageMarkup | None:
     family = FAMILIES.get(checkpoint.family)
     return family.markup if family else None
 
 
-def open_images(
-    checkpoint: Checkpoint, engine: LoadedEngine, tokenizer: Tokenizer, settings: Settings
-) -> ImageInput | None:
+def image_processing(
+    checkpoint: Checkpoint, engine: LoadedEngine, tokenizer: Tokenizer
+) -> ImageProcessing | None:
     """A model whose processor can't be used serves text, and `engine.resolved` says why."""
     if not (vision := engine.vision):
         return None
-    from tailrace.service.images.loader import ImageLoader
-
     kind = FAMILIES[checkpoint.family]
     given = checkpoint.metadata("processor_config.json").get("image_processor")
     given = given or checkpoint.metadata("preprocessor_config.json")
@@ -69,22 +85,19 @@ def open_images(
             raise ValueError(
                 f"the tokenizer's {kind.placeholder} is not token {vision.placeholder}"
             )
-        family = kind(given, vision)
-        family.estimate(64, 64)
+        kind(given, vision).estimate(64, 64)
     except Exception as error:  # transformers raises many kinds.
         reason = f"its image processor can't be used: {one_line(error)}"
         engine.resolved["images"] = Resolved("off", reason)
         return None
-    loader = ImageLoader(family, settings.media_hosts)
-    description = json.dumps([given, vision.run_tokens], sort_keys=True)
-    return ImageInput(loader, kind.markup.marker, vision.placeholder, description)
+    return ImageProcessing(checkpoint.family, given, vision)
 
 
-def unwanted(image: Image, engine: LoadedEngine, settings: Settings) -> ImageError:
+def unwanted(image: Image, explained: bool, settings: Settings) -> ImageError:
     """The error for an image that is sent to a model that takes none."""
     fault = f"can't be used, because {settings.name!r} takes only text"
     if settings.images == "off":
         fault += " (the server has --images off)"
-    elif "images" in engine.resolved:
+    elif explained:
         fault += " here; `images` in /v1/runtime says why"
     return ImageError(image.where, fault, "images_not_supported")

@@ -1,20 +1,16 @@
 """Turns the engine's tokens for an admitted request into a stream of deltas to its choices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass, field
+from typing import Self
 
 from tailrace.engine.errors import EngineError, RequestError
 from tailrace.engine.request import FinishReason, Output, Request
-from tailrace.service.generation.engine_client import EngineClient
+from tailrace.service.generation.engine_client import EngineClient, TokenStream
 from tailrace.service.text.call_ids import call_id
 from tailrace.service.text.detokenizer import Detokenizer, StopFilter
 from tailrace.service.text.events import CallBegun, End, Event, Reasoning, Text
 from tailrace.service.text.output_parser import OutputParser
-
-if TYPE_CHECKING:  # The router runs without a tokenizer.
-    from tailrace.service.structured.grammars import Matcher
-    from tailrace.service.structured.token_filter import TokenFilter
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +25,6 @@ class Choice:
     prompt_text: str | None = None  # None if the prompt came as token ids.
     # The client wants only prompt scores, so the sampled token is dropped.
     scores_only: bool = False
-    token_filter: "TokenFilter | None" = None  # If it has one, that is its request's `grammar`.
     tokens: int = 0
     reasoning_tokens: int = 0  # The reply's tokens up to and including the end of its thoughts.
     characters: int = 0
@@ -37,13 +32,6 @@ class Choice:
     end: End | None = None  # Its last event, whose reason tells calls from other stops.
     texts: list[str] = field(default_factory=list)  # The raw output, before parsing.
     _called: bool = field(default=False, init=False)
-
-    def constrain(self, matcher: "Matcher") -> None:
-        """Binds the choice to a grammar, besides any rules for its tokens."""
-        if self.token_filter:
-            self.token_filter.matcher = matcher
-        else:
-            self.request = replace(self.request, grammar=matcher)
 
     def take(self, output: Output) -> list[Event]:
         """Consumes one token and returns its events. A choice's last event is an `End`."""
@@ -58,11 +46,12 @@ class Choice:
             text += self.detokenizer.rest()
         self.characters += len(text)
         self.finish_reason = reason
-        if self.parser:
+        if self.parser and (reason or not self.parser.only_text):
             self.texts.append(text)
             events = self._parse(self.parser, text)
         else:
-            self.texts.append(text := self._until_stop(text, final=reason is not None))
+            raw, text = text, self._until_stop(text, reason is not None)
+            self.texts.append(raw if self.parser else text)
             events = [Text(text)] if text else []
         if self.finish_reason:
             whole = self._called and self.parser and not self.parser.broken_call
@@ -110,6 +99,8 @@ class Choice:
         return self.tokens > self.request.min_tokens
 
     def _until_stop(self, text: str, final: bool) -> str:
+        if not self.stops.any:
+            return text
         text = self.stops.add(text, final, self._may_stop)
         if self.stops.stopped:
             self.finish_reason = "stop"
@@ -138,14 +129,12 @@ class Delta:
 class Reply:
     """An async iterator over the deltas of an admitted request.
 
-    Creating it submits the choices, `n` for each prompt, to the engine. The reader must call
-    `close` however the reply ends.
+    It has `n` choices for each prompt. The reader must call `close` however the reply ends.
     """
 
     def __init__(
-        self, engine_client: EngineClient, choices: Sequence[Choice], n: int, bounded: bool
+        self, engine_client: EngineClient, choices: Sequence[Choice], n: int, tokens: TokenStream
     ) -> None:
-        """If `bounded` is false, the request is admitted even when the queue is full."""
         self.choices = choices
         self.completion_tokens = sum(choice.tokens for choice in choices)
         self.speculative = engine_client.speculates
@@ -155,10 +144,8 @@ class Reply:
         self.prompt_tokens = sum(len(request.prompt) for request in self._prompts)
         self._open = {choice.request.id: choice for choice in choices if not choice.finish_reason}
         self._last_finished = choices[0]
-        self._engine_client = engine_client
-        self._tokens = engine_client.admit(
-            *(c.request for c in self._open.values()), bounded=bounded
-        )
+        self._engine_client, self._tokens = engine_client, tokens
+        self._version: str | None = None
 
     @property
     def cached_tokens(self) -> int:
@@ -171,8 +158,9 @@ class Reply:
     @property
     def weight_version(self) -> str:
         """Certain once a token has come: until then, an update may be holding the request back."""
-        own = self.slowest.request.timeline.weight_version
-        return own or self._engine_client.weight_version
+        if not self._version:
+            self._version = self.slowest.request.timeline.weight_version
+        return self._version or self._engine_client.weight_version
 
     @property
     def slowest(self) -> Choice:
@@ -193,17 +181,29 @@ class Reply:
             except (EngineError, RequestError) as error:
                 self.error = error
                 raise
-            # A choice that a stop string has ended may still get outputs, which are dropped.
-            if choice := self._open.get(output.request_id):
-                delta = Delta(choice, output, choice.characters, choice.take(output))
-                self.completion_tokens += not choice.scores_only
-                self.accepted += output.drafted
-                self.rejected += output.rejected
-                if choice.finish_reason:
-                    self._engine_client.release(output.request_id)
-                    self._last_finished = self._open.pop(output.request_id)
+            if delta := self._take(output):
                 return delta
         raise StopAsyncIteration
+
+    def poll(self) -> Delta | None:
+        """The next delta, if its token has come already."""
+        while self._open and (output := self._tokens.poll()):
+            if delta := self._take(output):
+                return delta
+        return None
+
+    def _take(self, output: Output) -> Delta | None:
+        # A choice that a stop string has ended may still get outputs, which are dropped.
+        if not (choice := self._open.get(output.request_id)):
+            return None
+        delta = Delta(choice, output, choice.characters, choice.take(output))
+        self.completion_tokens += not choice.scores_only
+        self.accepted += output.drafted
+        self.rejected += output.rejected
+        if choice.finish_reason:
+            self._engine_client.release(output.request_id)
+            self._last_finished = self._open.pop(output.request_id)
+        return delta
 
     def close(self) -> None:
         for request_id in self._open:

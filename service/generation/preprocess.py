@@ -5,7 +5,7 @@ Rendering and tokenizing may take long, so all of this runs off the event loop.
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tailrace.engine.errors import RequestError
@@ -20,7 +20,7 @@ from tailrace.service.structured.grammars import Grammars
 from tailrace.service.structured.token_filter import TokenFilter, TokenRules
 from tailrace.service.text.chat_template import ChatTemplate
 from tailrace.service.text.conversation import Conversation
-from tailrace.service.text.detokenizer import Detokenizer, StopFilter
+from tailrace.service.text.detokenizer import Detokenizer, FixedTexts, StopFilter
 from tailrace.service.text.output_parser import OutputParser
 from tailrace.service.text.reply_start import ReplyStart
 from tailrace.service.text.tokenizer import Tokenizer
@@ -38,6 +38,7 @@ class Prepared:
     grammar_param: str = "tools"  # The request field that an error in the grammar names.
     grammar_given: str = ""  # Text that the grammar has already consumed when the reply starts.
     image_files: Sequence[bytes] = ()  # One for each of the prompt's images.
+    adapter: str | None = None  # Its name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,10 @@ class Preprocessor:
     grammars: Grammars
     limits: Limits
     end_tokens: frozenset[int]
+    _fixed_texts: FixedTexts = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_fixed_texts", FixedTexts(self.tokenizer))
 
     def prepare(
         self,
@@ -95,7 +100,6 @@ class Preprocessor:
         choices: list[Choice] = []
         for prompt in prompts:
             for number in range(asked.n):
-                token_filter = TokenFilter(rules) if rules else None
                 request = Request(
                     f"{request_id}/{len(choices)}",
                     prompt.tokens,
@@ -103,7 +107,7 @@ class Preprocessor:
                     replace(asked.sampling, stream=noise_stream(seed, number)),
                     end_tokens,
                     min_tokens=asked.min_tokens,
-                    grammar=token_filter,
+                    grammar=TokenFilter(rules) if rules else None,
                     logprobs=asked.logprobs,
                     prompt_logprobs=None if chat and number else asked.prompt_logprobs,
                     use_prefix_cache=asked.use_prefix_cache,
@@ -114,12 +118,13 @@ class Preprocessor:
                 choice = Choice(
                     len(choices),
                     request,
-                    Detokenizer(decode, () if chat and not so_far else prompt.tokens),
+                    Detokenizer(
+                        decode, () if chat and not so_far else prompt.tokens, self._fixed_texts
+                    ),
                     StopFilter(asked.stop, asked.include_stop),
                     new_parser(),
                     prompt.text,
                     scores_only=asked.max_tokens == 0,
-                    token_filter=token_filter,
                 )
                 choices.append(choice)
 

@@ -39,6 +39,9 @@ class ReplyStore:
             self._trim()
             return entry.record if (entry := self._entries.get(reply_id)) else None
 
+    def size_of(self, reply_id: str) -> int:
+        return len(self.get(reply_id) or b"")
+
     def delete(self, reply_id: str) -> bool:
         """Returns whether there was such a record."""
         with self._lock:

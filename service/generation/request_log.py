@@ -49,6 +49,14 @@ class LoadedModel(Protocol):
     processor: str
 
 
+class Totals(Protocol):
+    """The counts and metrics of all the requests of a server that has several processes."""
+
+    def count(self, record: RequestRecord, figures: RequestFigures) -> None: ...
+
+    def prometheus_text(self) -> bytes: ...
+
+
 Loaded = TypeVar("Loaded", bound=LoadedModel)
 
 
@@ -99,6 +107,11 @@ class RequestContext:
     @property
     def reply_id(self) -> str:
         return self.chosen_id or self.id
+
+    @property
+    def linked_trace(self) -> RequestTrace | None:
+        """Its trace, if the spans of its steps should link to it."""
+        return self.trace if self.trace.span.is_recording() else None
 
     def take_request_id(self, endpoint: Endpoint[Any], given: str | None) -> None:
         """Names the request by its body's `request_id`, which other requests may have too."""
@@ -166,16 +179,27 @@ class RequestResult:
 class RequestLog:
     """Tracks open requests, and owns the tracing and metrics that record each one as it ends."""
 
-    def __init__(self, model: str, vllm_names: bool = False) -> None:
+    def __init__(self, model: str, vllm_names: bool = False, totals: Totals | None = None) -> None:
+        """A front end is given the `totals` that it shares with others, and keeps none itself."""
         self.open: set[RequestContext] = set()
         self.outcomes: Counter[Outcome] = Counter()
         self.model = model
         with checking_otel_variables():
             self.tracing = tracing = Tracing()
-            self.metrics = Metrics(lambda: tracing.counts, vllm_names)
+            self.metrics = Metrics(lambda: tracing.counts, vllm_names, export=totals is None)
+        self._totals = totals
 
     def rename(self, model: str) -> None:
         self.model = model
+
+    def count(self, record: RequestRecord, figures: RequestFigures) -> None:
+        if self._totals:
+            return self._totals.count(record, figures)
+        self.outcomes[record.outcome] += 1
+        return self.metrics.record(record, figures)
+
+    def prometheus_text(self) -> bytes:
+        return (self._totals or self.metrics).prometheus_text()
 
     def close(self) -> None:
         flush(spans=self.tracing.shutdown, metrics=self.metrics.shutdown)
@@ -264,7 +288,6 @@ class RequestLog:
         outcome: Outcome = "finished" if result.finished else "cancelled"
         if reason := result.fault or ctx.refusal:
             outcome = "failed" if result.admitted or ctx.status == 500 else "rejected"
-        self.outcomes[outcome] += 1
         ours = result.fault_kind or (ctx.status or 0) >= 500 or (result.admitted and ctx.refusal)
         error, (prompt, completion) = reason if ours else None, result.tokens
         attributes: Attributes = {
@@ -282,7 +305,7 @@ class RequestLog:
         )
         if ctx.trace.span.is_recording():
             self.tracing.record(record)
-        self.metrics.record(record, figures := result.figures(ctx, ended))
+        self.count(record, figures := result.figures(ctx, ended))
         first = figures.first_token_seconds
         fields = {
             "id": ctx.reply_id,

@@ -34,7 +34,7 @@ def reply_attributes(reply: Reply) -> Attributes:
         "gen_ai.usage.cache_read.input_tokens": reply.cached_tokens,
         "gen_ai.response.finish_reasons": [c.end.reason for c in reply.choices if c.end] or None,
         "tailrace.weight_version": reply.weight_version,
-        "tailrace.grammar_seconds": request.grammar.seconds if request.grammar else None,
+        "tailrace.grammar_seconds": request.timeline.grammar_seconds(),
         "tailrace.accepted_tokens": reply.accepted if reply.speculative else None,
         "tailrace.rejected_tokens": reply.rejected if reply.speculative else None,
         "tailrace.preemptions": sum(

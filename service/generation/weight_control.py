@@ -13,7 +13,7 @@ from tailrace.engine.loading.updates import NewWeights, Update
 from tailrace.engine.runner.prefault import Prefaulter
 from tailrace.engine.runner.sleep import ReleasedMemory
 from tailrace.engine.startup import LoadedEngine
-from tailrace.service.generation.engine_client import EngineClient
+from tailrace.service.generation.thread_client import ThreadClient
 from tailrace.service.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class WeightControl:
     """`update`, `sleep` and `wake` for one model. Each blocks, and they take turns."""
 
     def __init__(
-        self, engine: LoadedEngine, client: EngineClient, prefaulter: Prefaulter, settings: Settings
+        self, engine: LoadedEngine, client: ThreadClient, prefaulter: Prefaulter, settings: Settings
     ) -> None:
         self.asleep = False
         self._engine, self._client, self._settings = engine, client, settings

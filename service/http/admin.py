@@ -1,6 +1,5 @@
 """The routes that change what MODEL serves. They exist only with --admin-key, and need it."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,8 @@ from tailrace.service.http.asgi import json_response, receive_body
 from tailrace.service.http.state import ServerState
 
 if TYPE_CHECKING:  # The router runs without torch.
-    from tailrace.service.generation.model import ServedModel
+    from tailrace.service.generation.model import LocalModel
+    from tailrace.service.models import ServedModels
 
 _BODY_BYTES = 1 << 16
 _Path = Annotated[str, Meta(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
@@ -57,14 +57,14 @@ class Sleeping(Struct):
 class _Operation:
     route: Described
     # Blocks. It takes the body if the route has one, and otherwise the query's parameters.
-    run: Callable[["ServedModel", Any], Struct]
+    run: Callable[["LocalModel", Any], Struct]
 
 
-def _update(model: "ServedModel", body: UpdateWeights) -> WeightVersion:
+def _update(model: "LocalModel", body: UpdateWeights) -> WeightVersion:
     return WeightVersion(model.update_weights(body.model_path, body.weight_version))
 
 
-def _sleep(model: "ServedModel", query: QueryParams) -> Sleeping:
+def _sleep(model: "LocalModel", query: QueryParams) -> Sleeping:
     if (level := query.get("level", "1")) not in ("1", "2"):
         raise RequestError(f"the level is {level[:40]!r}, but must be 1 or 2", "level")
     if (mode := query.get("mode", "wait")) != "wait":
@@ -73,7 +73,7 @@ def _sleep(model: "ServedModel", query: QueryParams) -> Sleeping:
     return Sleeping(True)
 
 
-def _wake(model: "ServedModel", query: QueryParams) -> Sleeping:
+def _wake(model: "LocalModel", query: QueryParams) -> Sleeping:
     """vLLM's clients wake `weights` alone in order to update them, which needs no waking here."""
     for tag in set(tags := query.getlist("tags")) - {"weights", "kv_cache"}:
         raise RequestError(f"the tag {tag[:40]!r} is not weights or kv_cache", "tags")
@@ -82,12 +82,16 @@ def _wake(model: "ServedModel", query: QueryParams) -> Sleeping:
     return Sleeping(model.asleep)
 
 
-def _load(model: "ServedModel", body: LoadAdapter) -> AdapterState:
+def _is_sleeping(model: "LocalModel", _: QueryParams) -> Sleeping:
+    return Sleeping(model.asleep)
+
+
+def _load(model: "LocalModel", body: LoadAdapter) -> AdapterState:
     model.adapters.load(body.lora_name, body.lora_path, body.load_inplace)
     return AdapterState(body.lora_name, True)
 
 
-def _unload(model: "ServedModel", body: UnloadAdapter) -> AdapterState:
+def _unload(model: "LocalModel", body: UnloadAdapter) -> AdapterState:
     model.adapters.unload(body.lora_name)
     return AdapterState(body.lora_name, False)
 
@@ -108,7 +112,7 @@ _OPERATIONS = (
     _Operation(_route("/wake_up", "Take it again", None, Sleeping), _wake),
     _Operation(
         _route("/is_sleeping", "Whether the engine sleeps", None, Sleeping, "GET"),
-        lambda model, _: Sleeping(model.asleep),
+        _is_sleeping,
     ),
     _Operation(_route("/v1/load_lora_adapter", "Add an adapter", LoadAdapter, AdapterState), _load),
     _Operation(
@@ -116,6 +120,12 @@ _OPERATIONS = (
     ),
 )
 ADMIN = tuple(operation.route for operation in _OPERATIONS)
+
+
+def _on_model(
+    run: Callable[["LocalModel", Any], Struct], given: object, models: "ServedModels"
+) -> Struct:
+    return run(models.local_generator(), given)
 
 
 def admin_routes(state: ServerState) -> list[Route]:
@@ -130,11 +140,9 @@ def admin_routes(state: ServerState) -> list[Route]:
                 )
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise RequestError(f"the body is not valid: {error}") from None
-        models = await state.loaded()
-        model = models.generator(models.main.name)
-        if operation.route.method == "GET":  # It must not wait for a thread behind the others.
-            return json_response(operation.run(model, given))
-        return json_response(await asyncio.to_thread(operation.run, model, given))
+        models, work = await state.loaded(), partial(_on_model, operation.run, given)
+        # A GET must not wait for a thread behind the others.
+        return json_response(await models.ask(work, blocks=operation.route.method != "GET"))
 
     operations = _OPERATIONS if state.settings.admin_key else ()
     return [Route(o.route.path, partial(answer, o), methods=[o.route.method]) for o in operations]

@@ -41,7 +41,7 @@ def create_app(
         ctx.take_request_id(endpoint, body.request_id)
         model = (await state.loaded()).generator(body.model)
         prepared = await model.prepare(endpoint, body, ctx, offload=offload, whole=not body.stream)
-        reply = model.start(prepared, ctx)
+        reply = await model.start(prepared, ctx)
         response = ReplyResponse(endpoint, body, reply, ctx, model, state.store.keep)
         await response.send(send, state.whole_replies)
 

@@ -52,8 +52,37 @@ def tune_interpreter() -> None:
     # Otherwise a full garbage collection would walk every object of torch and transformers, and
     # stall all streams.
     gc.freeze()
+    gc.set_threshold(10_000)  # By default, one step's outputs would set off a collection.
     # By default a thread may wait 5 ms for the GIL, and a step needs it several times.
     sys.setswitchinterval(1e-4)
+
+
+class Stop:
+    """Says when a server is to drain: at a signal, or once it is `asked_otherwise`."""
+
+    def __init__(self, asked_otherwise: Callable[[], object] = bool) -> None:
+        self.signals, self._asked_otherwise = 0, asked_otherwise
+
+    def take_signal(self, *_: object) -> None:
+        self.signals += 1
+
+    def take_late_signal(self, *_: object) -> None:
+        """Takes one that comes once the server has drained, while it flushes and exits."""
+        os._exit(0)
+
+    @property
+    def asked(self) -> bool:
+        return bool(self.signals or self._asked_otherwise())
+
+    @property
+    def hurried(self) -> bool:
+        """Whether open requests are no longer to be waited for."""
+        return self.signals > 1
+
+    @property
+    def others_ended(self) -> bool:
+        """Whether the other processes that this one must outlast have drained."""
+        return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,37 +96,36 @@ class HttpServer:
 
     def serve(
         self,
-        summary: str,
+        summary: str | None,
         failure: Callable[[], EngineError | None] = lambda: None,
-        asked_to_stop: Callable[[], object] = bool,
+        stop: Stop | None = None,
     ) -> None:
         """Prints `summary`, blocks until a signal, a stop request or a failure, then drains.
 
         Draining lasts until open requests have ended, --drain-timeout has passed or a second signal
         arrives. Raises EngineError if the engine or the HTTP thread failed.
         """
-        state, alive = self.state, self._thread.is_alive
+        state, alive, stop = self.state, self._thread.is_alive, stop or Stop()
         tune_interpreter()
-        signals: list[int] = []
-        on_signals(lambda number, _: signals.append(number))
-        if state.settings.log_format == "json":
+        on_signals(stop.take_signal)
+        if summary and state.settings.log_format == "json":
             _log.info(summary, extra={"fields": {"url": self.url}})
-        else:
+        elif summary:
             print(summary, flush=True)
 
-        wait(lambda: signals or asked_to_stop() or failure() or not alive())
+        wait(lambda: stop.asked or failure() or not alive())
         state.draining = True
         deadline = time.monotonic() + state.settings.drain_timeout
         _log.info("draining", extra={"fields": {"open_requests": len(state.request_log.open)}})
 
         def must_end() -> object:
-            return len(signals) > 1 or time.monotonic() > deadline or failure()
+            return stop.hurried or time.monotonic() > deadline or failure()
 
-        wait(lambda: not state.request_log.open or must_end())
+        wait(lambda: (stop.others_ended and not state.request_log.open) or must_end())
         served = alive()
         self._http.should_exit = True
         wait(lambda: not alive() or must_end())  # Slow clients may still be reading.
-        on_signals(lambda *_: os._exit(0))
+        on_signals(stop.take_late_signal)
         if failure() or not served:
             raise failure() or EngineError("the HTTP server stopped by itself")
 

@@ -31,7 +31,7 @@ def with_middleware(
         return json_response(Status())
 
     def metrics(_: Request) -> Response:
-        return Response(state.request_log.metrics.prometheus_text(), media_type=_PROMETHEUS)
+        return Response(state.request_log.prometheus_text(), media_type=_PROMETHEUS)
 
     own = [
         Route(HEALTH, partial(probe, state.check_live)),

@@ -1,5 +1,6 @@
 """The routes that ask about the models without running one, and their handlers."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from tailrace.service.http.tokenizer_routes import (
     tokenize,
     tokenizer_info,
 )
-from tailrace.service.models import Served, ServedModels, names_of
+from tailrace.service.models import Models, Served, names_of
 from tailrace.service.openai import replies
 from tailrace.service.openai.requests import DetokenizeRequest, TokenizeRequest, parse
 
@@ -29,9 +30,10 @@ class Operation:
     answer: Callable[..., object]
     parse: Callable[[object], object] | None = None  # Set if the route takes a body.
 
-    async def run(self, models: ServedModels, work: WorkPool, data: bytes, *given: str) -> object:
+    async def run(self, models: Models, work: WorkPool, data: bytes, *given: str) -> object:
         if not self.parse:
-            return self.answer(models, *given)
+            answer = self.answer(models, *given)
+            return await answer if inspect.isawaitable(answer) else answer
         offload = work.for_input(len(data))
         body = await asgi.decode_body(data, self.parse, offload)
         answer = await offload(partial(self.answer, models, body))
@@ -57,11 +59,11 @@ def _card(model: Served, name: str) -> replies.ModelCard:
     return replies.ModelCard(name or model.name, *facts, parent=parent)
 
 
-def _cards(models: ServedModels) -> replies.ModelList:
+def _cards(models: Models) -> replies.ModelList:
     return replies.ModelList([_card(m, name) for m in models.all for name in names_of(m)])
 
 
-def _count(endpoint: CountingEndpoint, models: ServedModels, body: Any) -> ChatToTokenize:
+def _count(endpoint: CountingEndpoint, models: Models, body: Any) -> ChatToTokenize:
     model, chat = models.generator(body.model), endpoint.translate(body)
     return ChatToTokenize(model, chat, False, lambda tokens: endpoint.reply(len(tokens)))
 
@@ -79,7 +81,10 @@ QUERIES = (
         _get("/v1/models/{name:path}", "One served model", replies.ModelCard),
         lambda models, name: _card(models.named(name), name),
     ),
-    Operation(_get("/v1/runtime", "What is running and why", dict[str, Any]), report),
+    Operation(
+        _get("/v1/runtime", "What is running and why", dict[str, Any]),
+        lambda models: models.ask(report),
+    ),
     _post("/tokenize", "Ids from text", TokenizeRequest, replies.Tokenized, tokenize),
     _post("/detokenize", "Text from ids", DetokenizeRequest, replies.Detokenized, detokenize),
     Operation(_get("/tokenizer_info", "The tokenizer", replies.TokenizerInfo), tokenizer_info),

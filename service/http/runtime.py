@@ -9,14 +9,14 @@ from tailrace.engine.loading.checkpoint import Checkpoint
 from tailrace.engine.runner.runner import Runner
 from tailrace.engine.settings import Resolved
 from tailrace.kernels.interface import BLOCK_SIZE
-from tailrace.service.generation.model import ServedModel
-from tailrace.service.models import Served, ServedModels
-from tailrace.service.pooling.model import ServedPooler
+from tailrace.service.generation.model import LocalModel
+from tailrace.service.models import Local, ServedModels
+from tailrace.service.pooling.model import LocalPooler
 from tailrace.service.settings import SECRETS, TYPES
 from tailrace.telemetry.records import Outcome
 
 
-def settings_in_effect(model: Served) -> dict[str, Resolved]:
+def settings_in_effect(model: Local) -> dict[str, Resolved]:
     """Every setting's value in effect and the reason for it, with secrets hidden."""
     settings = model.settings
     given = {
@@ -28,7 +28,7 @@ def settings_in_effect(model: Served) -> dict[str, Resolved]:
     for name in SECRETS:
         if given[name].value:
             given[name] = Resolved("(hidden)", given[name].reason)
-    if isinstance(model, ServedPooler):
+    if isinstance(model, LocalPooler):
         return given | model.resolved
     if model.role and settings.kv_transceiver == "auto":
         given["kv_transceiver"] = model.role.transceiver
@@ -64,7 +64,7 @@ def report(models: ServedModels) -> dict[str, Any]:
     return {"version": version("tailrace"), **main, "spans": log.tracing.counts, "also": others}
 
 
-def _described(model: Served) -> dict[str, Any]:
+def _described(model: Local) -> dict[str, Any]:
     return {
         "model": model.name,
         "task": model.task,
@@ -73,11 +73,11 @@ def _described(model: Served) -> dict[str, Any]:
         "kernels": model.kernels,
         "processor": model.processor,
         "settings": settings_in_effect(model),
-        **(_of_generator(model) if isinstance(model, ServedModel) else _of_pooler(model)),
+        **(_of_generator(model) if isinstance(model, LocalModel) else _of_pooler(model)),
     }
 
 
-def _of_pooler(model: ServedPooler) -> dict[str, Any]:
+def _of_pooler(model: LocalPooler) -> dict[str, Any]:
     counts = model.counts()
     return {
         "weight_bytes": model.pooler.weight_bytes,
@@ -89,7 +89,7 @@ def _of_pooler(model: ServedPooler) -> dict[str, Any]:
     }
 
 
-def _of_generator(model: ServedModel) -> dict[str, Any]:
+def _of_generator(model: LocalModel) -> dict[str, Any]:
     engine = model.engine
     blocks = engine.scheduler.blocks.use
     return {

@@ -14,12 +14,12 @@ from tailrace.service.http.body_budget import BodyBudget
 from tailrace.service.settings import HttpSettings, Settings
 
 if TYPE_CHECKING:  # The router runs without torch.
-    from tailrace.service.generation.model import ServedModel
-    from tailrace.service.models import ServedModels
+    from tailrace.service.generation.served_model import ServedModel
+    from tailrace.service.models import Models
 
 SHUTTING_DOWN = "the server is shutting down"
 LOADING_SECONDS = 60  # How long a request waits for the model to load.
-_LOADING = "the model is still loading"
+LOADING = "the model is still loading"
 
 
 def new_store(settings: HttpSettings) -> ReplyStore:
@@ -57,7 +57,7 @@ class ServerState:
 
     settings: Settings
     request_log: RequestLog
-    models: "ServedModels | None" = None
+    models: "Models | None" = None
     draining: bool = False
     bodies: BodyBudget = field(default_factory=BodyBudget)
     work: WorkPool = field(default_factory=WorkPool)
@@ -78,30 +78,22 @@ class ServerState:
         """Whether a model does, or may once it has loaded."""
         return self.models is None or any(model.takes_images for model in self.models.all)
 
-    async def loaded(self) -> "ServedModels":
+    async def loaded(self) -> "Models":
         """Waits for the models to load. Raises EngineError on shutdown or after the deadline."""
         deadline = time.monotonic() + LOADING_SECONDS
         while self.models is None:
             if self.draining or time.monotonic() > deadline:
-                raise EngineError(SHUTTING_DOWN if self.draining else _LOADING)
+                raise EngineError(SHUTTING_DOWN if self.draining else LOADING)
             await asyncio.sleep(0.05)
         return self.models
 
     def check_live(self) -> None:
-        if self.models is None:
-            return
-        if error := self.models.error:
-            raise EngineError(str(error))
-        seconds = max(model.engine_client.stalled_seconds for model in self.models.all)
-        if seconds > (limit := self.settings.stall_timeout):
-            raise EngineError(
-                f"the engine has work, but has finished no step for {seconds:.0f} s "
-                f"(--stall-timeout is {limit:g})"
-            )
+        if self.models:
+            self.models.check_live()
 
     def check_ready(self) -> None:
         if self.draining or self.models is None:
-            raise EngineError(SHUTTING_DOWN if self.draining else _LOADING)
+            raise EngineError(SHUTTING_DOWN if self.draining else LOADING)
         self.check_live()
         if (model := self.model) and (refusal := model.engine_client.refusal):
             raise EngineError(refusal)

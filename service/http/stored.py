@@ -1,5 +1,6 @@
 """The store of replies, which lives in the process that clients call: a server or the router."""
 
+import asyncio
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,8 @@ async def recalled(state: AppState, endpoint: Endpoint[Any], data: bytes) -> byt
 def stored_routes(state: AppState) -> list[Route]:
     async def answer(endpoint: StoreEndpoint, request: Request) -> Response:
         reply_id, query = request.path_params["id"], request.query_params
-        offload = state.work.for_input(len(state.store.get(reply_id) or b""))
+        # The store may be in another process.
+        offload = state.work.for_input(await asyncio.to_thread(state.store.size_of, reply_id))
         return await offload(lambda: json_response(endpoint.answer(state.store, reply_id, query)))
 
     return [Route(each.path, partial(answer, each), methods=[each.method]) for each in STORED]

@@ -1,20 +1,19 @@
 """Sends a reply in its endpoint's dialect, whole or as server-sent events."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Message, Send
 
 from tailrace.engine.errors import BusyError, EngineError, RequestError
 from tailrace.service.generation.dialect import Body, BrokenStream, Described, Endpoint, ReplySource
-from tailrace.service.generation.model import ServedModel
 from tailrace.service.generation.output import Delta, Reply
 from tailrace.service.generation.reply_size import WholeReplies
 from tailrace.service.generation.request_log import RequestContext
+from tailrace.service.generation.served_model import ServedModel
 from tailrace.service.http.asgi import json_response
 from tailrace.service.http.state import SHUTTING_DOWN
 from tailrace.service.wire.events import KEEP_ALIVE, count_events
@@ -51,8 +50,48 @@ async def send_whole(send: Send, response: Response) -> None:
     await send({"type": "http.response.body", "body": response.body})
 
 
+class _TimedSend:
+    """Ends its block with TimeoutError once sending has been held up for `seconds`.
+
+    A timeout around each send would cost more than all else that is done for a token.
+    """
+
+    def __init__(self, send: Send, seconds: float) -> None:
+        self._send, self._seconds = send, seconds
+        self._loop, self._timeout = asyncio.get_running_loop(), asyncio.timeout(None)
+        self._sends, self._since = 0, 0.0  # The sends under way, and when the first began.
+
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
+        self._timer = self._loop.call_later(self._seconds, self._check)
+        return self
+
+    async def __aexit__(self, *raised: Any) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(*raised)
+
+    async def send(self, message: Message) -> None:
+        if not self._sends:
+            self._since = time.monotonic()
+        self._sends += 1
+        try:
+            await self._send(message)
+        finally:
+            self._sends -= 1
+
+    def _check(self) -> None:
+        waited = time.monotonic() - self._since if self._sends else 0
+        if waited >= self._seconds:
+            self._timeout.reschedule(self._loop.time())
+        else:
+            self._timer = self._loop.call_later(self._seconds - waited, self._check)
+
+
 class ReplyResponse:
     """Sends an admitted request's response, with keep-alives and a send deadline if it streams."""
+
+    # A reader that has fallen behind the engine catches up with writes of about this many bytes.
+    _write_bytes = 16 << 10
 
     def __init__(
         self,
@@ -84,16 +123,12 @@ class ReplyResponse:
         self._written, self._events = time.monotonic(), 0
 
     async def send(self, send: Send, whole_replies: WholeReplies) -> None:
-        async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(self._send_timeout):
-                await send(message)
-            if message.get("body", True):  # A token may add no event.
-                self._written = time.monotonic()
-
         try:
-            await (
-                self._stream(send_in_time) if self._streamed else self._whole(send, whole_replies)
-            )
+            if self._streamed:
+                async with _TimedSend(send, self._send_timeout) as timed:
+                    await self._stream(timed.send)
+            else:
+                await self._whole(send, whole_replies)
         except TimeoutError:
             self._reply.error = TimeoutError(
                 f"the client read nothing for {self._send_timeout:g} s"
@@ -124,22 +159,21 @@ class ReplyResponse:
     async def _stream(self, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
             self._events += count_events(data)
+            if data:  # A token may add no event.
+                self._written = time.monotonic()
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         async def keep_alive() -> None:
-            # Sending the next event will time out too, and that reports the error.
-            with contextlib.suppress(TimeoutError):
-                while self._keepalive:
-                    if (left := self._written + self._keepalive - time.monotonic()) > 0:
-                        await asyncio.sleep(left)
-                    else:
-                        await write(KEEP_ALIVE)
+            while self._keepalive:
+                if (left := self._written + self._keepalive - time.monotonic()) > 0:
+                    await asyncio.sleep(left)
+                else:
+                    await write(KEEP_ALIVE)
 
         async def report_progress(seconds: float) -> None:
-            with contextlib.suppress(TimeoutError):
-                while True:
-                    await asyncio.sleep(seconds)
-                    await write(self._encoder.progress())
+            while True:
+                await asyncio.sleep(seconds)
+                await write(self._encoder.progress())
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if opening := await self._opening():
@@ -147,9 +181,13 @@ class ReplyResponse:
         timers = [asyncio.create_task(keep_alive())]
         if seconds := self._encoder.progress_seconds:
             timers.append(asyncio.create_task(report_progress(seconds)))
+        reply, encode = self._reply, self._encoder.event
         try:
-            async for delta in self._reply:
-                await write(await self._encode(self._encoder.event, delta))
+            async for delta in reply:
+                data = await self._encode(encode, delta)
+                while len(data) < self._write_bytes and (later := reply.poll()):
+                    data += await self._encode(encode, later)
+                await write(data)
             last = self._encoder.closing()
             if self._endpoint.recall:  # Its record holds a whole chat, which is slow to encode.
                 await asyncio.to_thread(self._keep_record)

@@ -1,20 +1,26 @@
 """The text that a server prints once it is ready."""
 
 import json
+import os
 import shlex
 
-from tailrace.service.generation.model import ServedModel
+from tailrace.service.generation.model import LocalModel
 from tailrace.service.http.runtime import settings_in_effect
-from tailrace.service.models import Served, ServedModels
+from tailrace.service.models import Local, ServedModels
 
 
 def summary(models: ServedModels, url: str) -> str:
     main, *others = models.all
     lines = [("model", _headline(main)), *(("also", _headline(model)) for model in others)]
-    if isinstance(main, ServedModel):
+    if isinstance(main, LocalModel):
         lines += _details(main).items()
     else:
         lines.append(("kernels", f"{main.kernels}, {main.processor}"))
+    if main.settings.engine_process:
+        count = main.settings.api_workers
+        lines.append(
+            ("engine", f"process {os.getpid()}, behind {count} front end{'s' * (count > 1)}")
+        )
     route, body = _example(main)
     key = ' -H "Authorization: Bearer $TAILRACE_API_KEY"' if main.settings.api_key else ""
     curl = f"curl {shlex.quote(f'{url}/v1/{route}')}{key} -H 'Content-Type: application/json'"
@@ -23,10 +29,10 @@ def summary(models: ServedModels, url: str) -> str:
     return "\n".join([f"Tailrace is ready at {url}", *rows])
 
 
-def _headline(model: Served) -> str:
+def _headline(model: Local) -> str:
     random = "random " if model.settings.load_format == "random" else ""
     size = (
-        model.engine.memory.weights if isinstance(model, ServedModel) else model.pooler.weight_bytes
+        model.engine.memory.weights if isinstance(model, LocalModel) else model.pooler.weight_bytes
     )
     kind = {"generate": "", "embed": " embedder", "rerank": " reranker"}[model.task]
     weights = settings_in_effect(model)["weights"].value
@@ -36,10 +42,10 @@ def _headline(model: Served) -> str:
     )
 
 
-def _example(model: Served) -> tuple[str, dict[str, object]]:
+def _example(model: Local) -> tuple[str, dict[str, object]]:
     if model.task == "embed":
         return "embeddings", {"input": "Hello!"}
-    if not isinstance(model, ServedModel):
+    if not isinstance(model, LocalModel):
         return "rerank", {"query": "A pet", "documents": ["A car", "A cat"]}
     if not model.template.source:
         return "completions", {"prompt": "Once upon a time"}
@@ -49,7 +55,7 @@ def _example(model: Served) -> tuple[str, dict[str, object]]:
     }
 
 
-def _details(model: ServedModel) -> dict[str, str]:
+def _details(model: LocalModel) -> dict[str, str]:
     engine, settings = model.engine, settings_in_effect(model)
     limits, graphs = engine.limits, engine.runner.graphs
     largest = max((key.size for key in graphs if key.phase == "decode"), default=0)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import msgspec
 
 from tailrace.engine.errors import RequestError
-from tailrace.service.generation.model import ServedModel
 from tailrace.service.generation.prompts import check_ids, tokenized
-from tailrace.service.models import Served, ServedModels
+from tailrace.service.generation.served_model import ServedModel
+from tailrace.service.models import Models, Served
 from tailrace.service.openai import replies
 from tailrace.service.openai.messages import conversation_of
 from tailrace.service.openai.requests import ChatRequest, DetokenizeRequest, TokenizeRequest
@@ -25,7 +25,7 @@ class ChatToTokenize:
     reply: Callable[[list[int]], object]
 
 
-def tokenize(models: ServedModels, body: TokenizeRequest) -> replies.Tokenized | ChatToTokenize:
+def tokenize(models: Models, body: TokenizeRequest) -> replies.Tokenized | ChatToTokenize:
     model: Served = models.generator(body.model) if body.messages else models.named(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either `prompt` or `messages`", "prompt")
@@ -51,13 +51,13 @@ def tokenize(models: ServedModels, body: TokenizeRequest) -> replies.Tokenized |
     return reply(tokens)
 
 
-def detokenize(models: ServedModels, body: DetokenizeRequest) -> replies.Detokenized:
+def detokenize(models: Models, body: DetokenizeRequest) -> replies.Detokenized:
     model = models.named(body.model)
     check_ids(body.tokens, model.vocab, "tokens")
     return replies.Detokenized(model.tokenizer.decode(body.tokens))
 
 
-def tokenizer_info(models: ServedModels) -> replies.TokenizerInfo:
+def tokenizer_info(models: Models) -> replies.TokenizerInfo:
     model = models.main
     named = model.tokenizer.pretrained.special_tokens_map
     return replies.TokenizerInfo(

@@ -3,11 +3,13 @@
 A reply that is not streamed is built by joining the same chunks, so the two forms can't differ.
 """
 
+import secrets
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from msgspec import UNSET, Raw, UnsetType
+from msgspec import UNSET, Raw, UnsetType, json
 
 from tailrace.service.generation.dialect import Encoder, ReplySource
 from tailrace.service.generation.output import Choice, Delta
@@ -36,6 +38,9 @@ from tailrace.telemetry.timeline import slowest
 
 Chunk = TypeVar("Chunk", bound=Completion)
 
+_TEXTS = Text, Reasoning
+_STAND_IN = secrets.token_hex(16)  # No client can have put it in an id.
+
 
 class _Encoder(Encoder, Generic[Chunk]):
     """What both routes share: the framing of a stream, usage and timing."""
@@ -48,6 +53,9 @@ class _Encoder(Encoder, Generic[Chunk]):
         self._head: dict[str, Any] = {"id": source.id, "object": kind, "model": source.model}
         self._head["created"] = source.created
         self._collected: list[list[Chunk]] = [[] for _ in source.reply.choices]
+        # By choice and kind of event: what goes before and after a text that is all of its chunk.
+        self._frames: dict[tuple[int, type], list[bytes]] = {}
+        self._counts = self._with_ids or self._options.continuous_usage_stats
 
     @abstractmethod
     def _empty(self) -> Chunk: ...
@@ -60,6 +68,18 @@ class _Encoder(Encoder, Generic[Chunk]):
         """Merges the chunks of every choice into the whole reply."""
 
     def event(self, delta: Delta) -> bytes:
+        """Most chunks differ from the one before only in their text, so the rest is kept."""
+        choice, events = delta.choice, delta.events
+        if len(events) != 1 or delta.output.score or self._counts or choice.tokens <= 1:
+            return self._event(delta)
+        if not isinstance(event := events[0], _TEXTS):
+            return self._event(delta)
+        if not (frame := self._frames.get(key := (choice.index, type(event)))):
+            chunk = self._event(replace(delta, events=[type(event)(_STAND_IN)]))
+            frame = self._frames[key] = chunk.split(json.encode(_STAND_IN))
+        return json.encode(event.text).join(frame)
+
+    def _event(self, delta: Delta) -> bytes:
         return self._framed(self._versioned(self._chunk(delta)))
 
     def closing(self) -> bytes:

@@ -39,7 +39,7 @@ def launched_rank(settings: Settings) -> int | None:
     return int(rank)
 
 
-def _describe_exit(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -79,7 +79,7 @@ class FollowerProcesses:
 
     def exits(self) -> list[str]:
         statuses = {rank: process.poll() for rank, process in self._processes.items()}
-        return [f"rank {rank} {_describe_exit(s)}" for rank, s in statuses.items() if s is not None]
+        return [f"rank {rank} {describe_exit(s)}" for rank, s in statuses.items() if s is not None]
 
     def close(self) -> None:
         """Ends the processes.
@@ -93,7 +93,7 @@ class FollowerProcesses:
         self._signal(signal.SIGKILL, _KILL_SECONDS)
         for rank, process in self._processes.items():
             if self.ready and process.returncode:
-                _log.warning("rank %d %s", rank, _describe_exit(process.returncode))
+                _log.warning("rank %d %s", rank, describe_exit(process.returncode))
             assert process.stdin
             process.stdin.close()
         shutil.rmtree(self._folder, ignore_errors=True)

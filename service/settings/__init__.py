@@ -2,6 +2,7 @@
 
 from tailrace.service.settings.build import build_router_settings, build_settings
 from tailrace.service.settings.schema import (
+    MOST_API_WORKERS,
     ROUTER_TYPES,
     SECRETS,
     TYPES,
@@ -14,6 +15,7 @@ from tailrace.service.settings.sources import from_environment, from_file, read_
 from tailrace.service.settings.values import Given, check_digest, fault_in_adapter_name
 
 __all__ = [
+    "MOST_API_WORKERS",
     "ROUTER_TYPES",
     "SECRETS",
     "TYPES",

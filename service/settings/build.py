@@ -38,6 +38,11 @@ def build_settings(given: Mapping[str, Given]) -> Settings:
             f"{given['expert_parallel'].origin} is {settings.expert_parallel}, but they divide "
             "the same ranks, so they must be equal"
         )
+    if settings.api_workers > 1 and settings.engine_process is False:
+        raise StartupError(
+            f"{given['api_workers'].origin} is {settings.api_workers}, but several front ends need "
+            "the engine in a process of its own; drop --no-engine-process, or its variable or key"
+        )
     for host in (host for host in settings.media_hosts if set(host) & set("/*@")):
         raise StartupError(
             f"{given['allowed_media_domains'].origin} has {host.rpartition('@')[2]!r}, but takes "

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from tailrace.engine.settings import EngineSettings
 
+MOST_API_WORKERS = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
@@ -59,6 +61,8 @@ class ServerSettings(HttpSettings):
     also: str | list[str] | None = None
     admin_key: str | None = field(default=None, repr=False)
     stall_timeout: float = 120
+    engine_process: bool | None = None
+    api_workers: int = 1
     role: Literal["prefill", "decode"] | None = None
     kv_transceiver: Literal["auto", "nixl", "http"] = "auto"
     kv_transfer_timeout: float = 30

@@ -11,7 +11,7 @@ import msgspec
 from tailrace.engine.errors import StartupError
 from tailrace.engine.settings import MOST_DRAFTS
 from tailrace.kernels.cpu.sets import SET_NAMES
-from tailrace.service.settings.schema import SECRETS, items_of, named
+from tailrace.service.settings.schema import MOST_API_WORKERS, SECRETS, items_of, named
 
 _TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
 _RANGES: dict[str, tuple[float, float]] = {
@@ -29,6 +29,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "rank_timeout": (0.1, 86400),
     "kv_transfer_timeout": (1, 86400),
     "worker_timeout": (0.1, 86400),
+    "api_workers": (1, MOST_API_WORKERS),
     "max_queue": (1, 2**30),
     "sse_keepalive": (0, 3600),
     "stall_timeout": (0.1, 86400),
@@ -45,6 +46,7 @@ _CHOICES = {
     "weights": "auto, int8, int4 or fp8",
     "package_activations": "auto, a16, a8 or split",
     "kv_cache_dtype": "auto, int8 or fp8",
+    "engine_process": "true or false",
     "graphs": "auto or off",
     "images": "auto or off",
     "task": "auto or generate",

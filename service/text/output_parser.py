@@ -46,6 +46,7 @@ class OutputParser:
     ) -> None:
         self.options = options = options or ParserOptions()
         self.done = False  # Set when only one call is allowed and that call has ended.
+        self.only_text = False  # Until the reply's end, `add` would return what it is given.
         self.thoughts: Literal["none", "open", "closed"] = "none"
         self._scanner = Scanner()
         self._calls = tool_policy and CallParser(
@@ -79,6 +80,7 @@ class OutputParser:
         yield from self._messages() if self.options.format.channels else self._reply(thinking)
         while not self.done:
             self._say(Text, self._scanner.pop(len(self._scanner.text)))
+            self.only_text = self._received is not None
             yield
 
     def _reply(self, thinking: Thinking) -> Parsing[None]:
@@ -178,9 +180,13 @@ class OutputParser:
 
         The marker is not consumed. Returns False if the reply ends without one.
         """
-        scanner = self._scanner
+        scanner, openers = self._scanner, frozenset(marker[0] for marker in markers)
         while True:
             text = scanner.text
+            if not scanner.final and openers.isdisjoint(text):  # As for most tokens.
+                self._say(kind, scanner.pop(len(text.rstrip(SPACES))))
+                yield
+                continue
             found = min((at for at in map(text.find, markers) if at >= 0), default=-1)
             safe = found if found >= 0 else min(partial_match(text, m) for m in markers)
             if scanner.cut and found < 0 and END_RESPONSE in markers:

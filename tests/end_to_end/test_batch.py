@@ -1,6 +1,7 @@
 """`tailrace batch`: its results, its bad lines, and resuming."""
 
 import codecs
+import contextlib
 import fcntl
 import json
 import signal
@@ -34,6 +35,7 @@ def files(tmp_path):
 @pytest.fixture
 def run(tiny, files, monkeypatch):
     monkeypatch.setattr(batch, "tune_interpreter", lambda: None)
+    monkeypatch.setattr(batch, "quick_imports", contextlib.nullcontext)
 
     def run(name="tiny", out=files[1]):
         settings = Settings(model=str(tiny()), served_model_name=name, max_num_seqs=2, max_queue=1)

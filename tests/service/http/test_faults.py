@@ -198,7 +198,7 @@ def test_waiting_for_a_compiler_is_bounded_and_ends_with_the_client_or_the_serve
     with hosting(tiny(), max_queue=3) as (state, server), contextlib.ExitStack() as stack:
         stack.callback(go.set)
         leaves, stays, _ = (stack.enter_context(server.connect(TEXT, body)) for _ in range(3))
-        wait_for(lambda: len(state.model._compiling) == 3)
+        wait_for(lambda: len(state.model.compiler.compiling) == 3)
         assert server.http.post(TEXT, json=body).status_code == 429
         leaves.close()
         wait_for(lambda: server.runtime()["requests"]["cancelled"])

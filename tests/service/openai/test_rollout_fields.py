@@ -110,7 +110,8 @@ async def test_a_worker_that_takes_a_reply_over_keeps_its_bad_words(agent, more)
         with model.request_log.track(COMPLETION) as ctx:
             prepared = await model.prepare(COMPLETION, COMPLETION.parse(BODIES[TEXT] | fields), ctx)
             _replay(prepared.choices[0], tokens[:sent])
-            assert [d.output.token async for d in model.start(prepared, ctx)] == tokens[sent:]
+            reply = await model.start(prepared, ctx)
+            assert [delta.output.token async for delta in reply] == tokens[sent:]
 
 
 GRAMMARS = {

@@ -1,16 +1,20 @@
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from tailrace.service.text.detokenizer import Detokenizer, StopFilter
+from tailrace.service.text.detokenizer import Detokenizer, FixedTexts, StopFilter
+from tailrace.service.text.tokenizer import Tokenizer as OurTokenizer
 from tests.support.checkpoints import VOCAB, byte_tokenizer
 
 BYTES = byte_tokenizer().backend_tokenizer
 
 
-def pieces(decode, tokens, context=()):
-    detokenizer = Detokenizer(decode, context)
+def pieces(decode, tokens, context=(), fixed=None):
+    detokenizer = Detokenizer(decode, context, fixed)
     return [*map(detokenizer.add, tokens), detokenizer.rest()]
 
 
@@ -30,6 +34,19 @@ def test_pieces_join_to_the_tokenizers_own_decoding(prompt, tokens):
     assert "".join(pieces(BYTES.decode, tokens, encode(prompt))) == BYTES.decode(tokens)
 
 
+@pytest.fixture(scope="module")
+def ours(tiny):
+    return OurTokenizer(tiny())
+
+
+@given(st.text(max_size=6), st.lists(st.integers(0, VOCAB - 1), max_size=60), st.booleans())
+def test_fixed_texts_change_no_piece(ours, prompt, tokens, hides):
+    decode = partial(ours.decode, hidden=ours.special if hides else frozenset())
+    fixed = FixedTexts(ours)
+    assert fixed[encode("a")[0]] == "a"
+    assert pieces(decode, tokens, encode(prompt), fixed) == pieces(decode, tokens, encode(prompt))
+
+
 def test_a_continuation_keeps_the_space_that_sentencepiece_drops_at_the_start():
     vocabulary = ["▁Hello", "▁world", "<0xC3>", "<0xA9>", "</s>"]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(vocabulary)}, []))
@@ -37,7 +54,8 @@ def test_a_continuation_keeps_the_space_that_sentencepiece_drops_at_the_start():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
     assert "".join(pieces(tokenizer.decode, [1, 2, 3, 2, 3, 4, 1], [0])) == " worldéé world"
-    assert "".join(pieces(tokenizer.decode, [0, 1])) == "Hello world"
+    fixed = FixedTexts(SimpleNamespace(backend=tokenizer))
+    assert "".join(pieces(tokenizer.decode, [0, 1], fixed=fixed)) == "Hello world"
 
 
 def test_endless_broken_bytes_are_not_held_for_ever():
