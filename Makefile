@@ -37,6 +37,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
 .PHONY: bench-long-context bench-qsrt
 .PHONY: test-oldest test-aarch64 test-llama-cpp test-embedders test-images test-agents
+.PHONY: test-processes bench-front-end
 
 serve: .venv/dependencies .venv/built
 	$(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -52,7 +53,7 @@ test: .venv/installed
 test-all: .venv/installed
 	$(MAKE) --jobs=1 --keep-going check test test-install test-packages test-ranks test-cluster \
 		test-fuzz test-page test-jaeger test-triton test-embedders test-images test-clients \
-		test-agents test-granite test-oldest \
+		test-agents test-processes test-granite test-oldest \
 		$(if $(filter x86_64,$(shell uname -m)),test-avx512 test-aarch64) $(if $(LLAMA_CPP),test-llama-cpp)
 
 # Builds a wheel and clones the repository, and serves from each outside the checkout.
@@ -82,6 +83,11 @@ test-ranks: .venv/installed
 test-cluster: DIST := loadfile
 test-cluster: .venv/installed
 	$(PYTEST) tests/cluster $(ARGS)
+
+# The engine in a process of its own, with one front end and with several.
+test-processes: DIST := loadfile
+test-processes: .venv/installed
+	$(PYTEST) tests/processes $(ARGS)
 
 # A real mixture of experts. Downloads 2.7 GB. One process, since its oracle takes 6 GB of memory.
 test-granite: .venv/installed
@@ -209,6 +215,9 @@ bench-qsrt: .venv/installed
 
 bench-ranks: .venv/installed
 	$(BIN)/python -m loadtest.ranks --model "$(MODEL)" $(ARGS)
+
+bench-front-end: .venv/installed
+	$(BIN)/python -m tests.processes.benchmark $(ARGS)
 
 bench-cluster: .venv/installed
 	$(BIN)/python -m loadtest.cluster --model "$(MODEL)" $(ARGS)
