@@ -5,12 +5,12 @@ config modules import much of torch.distributed. The cache has at most 256 small
 checksum. One that is missing, damaged or another config's only costs that second.
 """
 
-import ast
 import contextlib
 import copy
 import functools
 import hashlib
 import inspect
+import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ import transformers
 
 from tailrace.engine.errors import StartupError
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class _Attributes(NamedTuple):
@@ -91,11 +91,10 @@ def _has(config: Any, name: str) -> bool:
 
 
 def _is_literal(value: object) -> bool:
-    if not isinstance(value, str | int | float | list | tuple | dict | None):
-        return False
+    """Whether JSON keeps it as it is, which rules out tuples and keys that are not text."""
     try:
-        return bool(ast.literal_eval(ascii(value)) == value)
-    except (ValueError, SyntaxError):
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError):
         return False
 
 
@@ -114,10 +113,10 @@ def _read(key: bytes) -> _Attributes | None:
         return None
     if checksum != _checksum(key, content):
         return None
-    return _Attributes(*ast.literal_eval(content.decode()))
+    return _Attributes(*json.loads(content))
 
 
 def _write(key: bytes, attributes: _Attributes) -> None:
-    content = ascii(tuple(attributes)).encode()
+    content = json.dumps(attributes).encode()
     with contextlib.suppress(OSError, ValueError):  # The cache may be read-only, or not a folder.
         _path(key).write_bytes(_checksum(key, content) + b"\n" + content)
