@@ -40,7 +40,7 @@ class VariantChecks:
         self._checked.reach(*arguments)
         unchecked = partial(getattr(self._kernels, op), *arguments, **options)
         seen = self._seen_in_step if op in _TILED else self._seen
-        if (launches := self._kernels.dry_run(unchecked)) in seen:
+        if (launches := frozenset(self._kernels.dry_run(unchecked))) in seen:
             unchecked()
         else:
             seen.add(launches)
