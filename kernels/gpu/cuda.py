@@ -37,6 +37,18 @@ def _without_split_sums(dtype: torch.dtype) -> Iterator[None]:
             cuda.preferred_blas_library(library)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The collector may destroy an old graph at any time, which a capture doesn't survive."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class CudaGraph:
     """A captured CUDA graph, with its nodes counted by name."""
 
@@ -80,11 +92,17 @@ class CudaDevice:
         # alive, and no product runs on the capture stream outside a capture.
         self._first_graph: torch.cuda.CUDAGraph | None = None
         self._capture_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
-        # cuBLAS sets itself up on first use, which must not be during a capture.
-        out, x = torch.zeros(2, 16, 16, dtype=torch.float16, device=self.place)
-        for bias in (None, x[0]):
-            self.multiply(out, x, x, bias)
+        self._thread = threading.local()
+        self._set_up_cublas()
         torch.cuda.synchronize(self.place)
+
+    def _set_up_cublas(self) -> None:
+        """A thread's first product creates its cuBLAS handle, which a capture doesn't survive."""
+        if not hasattr(self._thread, "has_cublas"):
+            out, x = torch.zeros(2, 16, 16, dtype=torch.float16, device=self.place)
+            for bias in (None, x[0]):
+                self.multiply(out, x, x, bias)
+            self._thread.has_cublas = True
 
     def launch(
         self, kernel: Any, grid: Grid, arguments: Sequence[object], constants: Mapping[str, object]
@@ -127,11 +145,16 @@ class CudaDevice:
             time.sleep(_POLL_SECONDS)
 
     def capture(self, region: Callable[[], None]) -> CudaGraph:
+        self._set_up_cublas()  # After a sleep, another thread than the loader captures.
         pool = self._first_graph.pool() if self._first_graph else None
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         # torch.cuda.graph would empty the allocator's cache for each of hundreds of piecewise
         # graphs.
-        with torch.cuda.stream(self._capture_stream), warnings.catch_warnings():
+        with (
+            torch.cuda.stream(self._capture_stream),
+            _without_collections(),
+            warnings.catch_warnings(),
+        ):
             # A graph may be empty, as the piece between an indexer and its attention is.
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")

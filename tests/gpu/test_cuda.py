@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import threading
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -39,8 +41,10 @@ def test_an_unsplit_product_leaves_the_process_its_own_settings(monkeypatch):
     assert blas_settings() == before != seen[0]
 
 
-@pytest.mark.skipif(ON_GPU, reason="stands in for torch's graphs")
-def test_the_graphs_pool_outlives_the_rehearsals_graphs(monkeypatch):
+@pytest.fixture
+def capturing(monkeypatch):
+    """A `CudaDevice` with stand-ins for torch's graphs."""
+
     class Pool:
         """It lives as long as any of its graphs does."""
 
@@ -59,9 +63,53 @@ def test_the_graphs_pool_outlives_the_rehearsals_graphs(monkeypatch):
     monkeypatch.setattr(cuda.driver, "graph_nodes", Counter)
     device = object.__new__(cuda.CudaDevice)
     device._first_graph = device._capture_stream = None
-    rehearsed = weakref.ref(device.capture(list).graph.pool())
+    device.place, device._thread = torch.device("cpu"), threading.local()
+    return device
+
+
+def test_the_graphs_pool_outlives_the_rehearsals_graphs(capturing):
+    rehearsed = weakref.ref(capturing.capture(list).graph.pool())
     gc.collect()
-    assert device.capture(list).graph.pool() is rehearsed()
+    assert capturing.capture(list).graph.pool() is rehearsed()
+
+
+def test_no_graph_is_collected_during_a_capture(capturing):
+    held, alive = [capturing.capture(list)], []
+    old = weakref.ref(held[0])
+
+    def region():
+        cycle = [held.pop()]
+        cycle.append(cycle)
+        del cycle
+        allocated = [[] for _ in range(10 * gc.get_threshold()[0])]
+        alive.append(bool(allocated and old()))
+
+    capturing.capture(region)
+    assert alive == [True]
+    assert gc.isenabled()
+
+
+def test_each_thread_multiplies_before_its_first_capture(capturing):
+    calls = []
+    capturing.multiply = lambda *_: calls.append("product")
+
+    def capture_twice():
+        calls.clear()
+        for _ in range(2):
+            capturing.capture(lambda: calls.append("capture"))
+        return calls == ["product", "product", "capture", "capture"]
+
+    assert capture_twice()
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(capture_twice).result()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs cuBLAS")
+def test_a_new_thread_can_capture_a_product(device):
+    out, x = torch.ones(2, 16, 16, dtype=torch.bfloat16, device=device.place)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(device.capture, lambda: device.multiply(out, x, x, None)).result().replay()
+    assert (out == 16).all()
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs cuBLAS")
