@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tailrace.engine.runner.graphs import LARGEST_MIXED
 from tailrace.kernels.gpu import invariance, linear
 from tailrace.kernels.gpu.backend import GpuKernels
 from tailrace.kernels.gpu.matrix import Matrix
@@ -95,6 +96,11 @@ def test_ordinary_inputs_would_not_show_that_order():
     assert same_bits(*outs)
 
 
+def test_the_products_know_the_warm_ups_largest_step():
+    """Or a larger step would take a tile that was never compiled."""
+    assert linear.WARMED_ROWS == LARGEST_MIXED
+
+
 @simulated
 def test_a_step_larger_than_the_warm_up_is_cut_into_tried_sizes(monkeypatch):
     monkeypatch.setattr(linear, "WARMED_ROWS", 32)
@@ -117,7 +123,10 @@ def test_a_trial_that_shows_nothing_keeps_the_fixed_tile(fault, monkeypatch):
 
 
 def experts(device):
-    kernels, shape = GpuKernels(device, torch.bfloat16, True), ExpertShape(3, 1, INPUTS, INPUTS, "silu")
+    kernels, shape = (
+        GpuKernels(device, torch.bfloat16, True),
+        ExpertShape(3, 1, INPUTS, INPUTS, "silu"),
+    )
     packed = kernels.pack_experts(shape, experts_of(shape, ("int4", "fp8")), int8=False)
 
     def run(rows):
