@@ -178,6 +178,7 @@ def _load(
 
         with phases("self_check"):
             self_check(runner, model, limits)
+        device.gpu.free_memory()  # Or torch would keep the check's temporaries, beyond the budget.
     if settings.trace_detail == "kernel":
         model.kernels.profile()
     host.return_freed_memory()

@@ -218,6 +218,14 @@ def start_small(tiny, monkeypatch):
     return lambda *device, **settings: start(tiny(), *device, max_num_seqs=2, **settings)
 
 
+def test_the_self_checks_memory_goes_back_to_the_driver(start_small, monkeypatch):
+    device, calls = open_device(), []
+    monkeypatch.setattr(selfcheck, "self_check", lambda *_: calls.append("check"))
+    monkeypatch.setattr(device, "free_memory", lambda: calls.append("release") or 1 << 30)
+    start_small(device, max_num_batched_tokens=2, graphs="off")
+    assert calls[-2:] == ["check", "release"]
+
+
 def test_a_wrong_kernel_is_refused_and_its_layer_named(start_small, monkeypatch):
     attend = attention.attend
 
