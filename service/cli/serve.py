@@ -61,6 +61,7 @@ def run(settings: Settings, listener: socket.socket, phases: Phases) -> None:
 def run_front_end(settings: Settings, listener: socket.socket, front_end: FrontEnd) -> None:
     """Like `run`, for one of the front ends of an engine that has a process of its own."""
     from tailrace.service.processes.connection import EngineConnection
+    from tailrace.service.processes.state import SharedStop
 
     with (
         process_lifetime(settings),
@@ -69,7 +70,8 @@ def run_front_end(settings: Settings, listener: socket.socket, front_end: FrontE
         contextlib.closing(engine.load()) as models,
     ):
         ready = None if front_end.number else engine.ask(partial(summary, url=http.url))
-        http.serve(ready, failure=lambda: models.error, stop=engine)
+        stop = SharedStop(front_end, lambda: engine.has_own_requests)
+        http.serve(ready, failure=lambda: models.error, stop=stop)
         models.close(SHUTTING_DOWN)
-        if lost := engine.lost_front_end:
+        if lost := front_end.lost_child:
             raise EngineError(lost)

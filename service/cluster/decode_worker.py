@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from starlette.types import Message
 
@@ -37,8 +36,6 @@ from tailrace.service.http.pooled import pooled_response
 from tailrace.service.http.state import ServerState
 from tailrace.service.http.streaming import ReplyResponse
 from tailrace.service.pooling.request import PoolingEndpoint
-
-T = TypeVar("T")
 
 
 async def generate(state: ServerState, call: Generate, emit: Emit, port: int) -> None:
@@ -165,12 +162,19 @@ class _Relay(ReplyResponse):
             await asyncio.to_thread(self._encoder.resume, self._sent)
         return b"" if self._opened else opening
 
-    async def _encode(self, encode: Callable[[Delta], T], delta: Delta) -> T:
-        encoded = await super()._encode(encode, delta)
+    def _event_encoder(self) -> Callable[[Delta], bytes]:
+        def encode(delta: Delta) -> bytes:
+            event = self._encoder.event(delta)
+            self._token = delta.choice.index, delta.output.token
+            return event
+
+        return encode
+
+    async def _collect(self, delta: Delta) -> None:
+        await super()._collect(delta)
         first, self._token = not self._token, (delta.choice.index, delta.output.token)
-        if first and not self._streamed:  # Tells the router that the prefill is over.
+        if first:  # Tells the router that the prefill is over.
             await self._emit(Chunk(token=self._token))
-        return encoded
 
     async def _frame(self, message: Message) -> None:
         reply, summary = self._reply, None

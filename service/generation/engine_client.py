@@ -9,7 +9,7 @@ import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Hashable, Iterable, Sequence
 from typing import Self
 
 from tailrace.engine.errors import EngineError, RequestError
@@ -48,12 +48,15 @@ class TokenStream(Stream):
         with contextlib.suppress(RuntimeError):  # A closed loop has no readers left.
             self._loop.call_soon_threadsafe(self._put_all, streams, outputs)
 
-    async def next(self) -> Output:
+    def arrival(self) -> Awaitable[None]:
+        """Waits until there is an output or a failure."""
         if self.outputs:
-            await asyncio.sleep(0)  # A reader with a backlog must not starve the event loop.
-        else:
-            self._arrival = self._loop.create_future()
-            await self._arrival
+            return asyncio.sleep(0)  # A reader with a backlog must not starve the event loop.
+        self._arrival = self._loop.create_future()
+        return self._arrival
+
+    async def next(self) -> Output:
+        await self.arrival()
         if output := self.poll():
             return output
         failure = self.outputs.popleft()

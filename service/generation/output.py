@@ -145,6 +145,7 @@ class Reply:
         self._open = {choice.request.id: choice for choice in choices if not choice.finish_reason}
         self._last_finished = choices[0]
         self._engine_client, self._tokens = engine_client, tokens
+        self.arrival = tokens.arrival
         self._version: str | None = None
 
     @property

@@ -43,7 +43,7 @@ def create_app(
         prepared = await model.prepare(endpoint, body, ctx, offload=offload, whole=not body.stream)
         reply = await model.start(prepared, ctx)
         response = ReplyResponse(endpoint, body, reply, ctx, model, state.store.keep)
-        await response.send(send, state.whole_replies)
+        await response.send(send, state.whole_replies, scope["send_body"])
 
     async def pool(endpoint: PoolingEndpoint, data: bytes, scope: Scope, send: Send) -> None:
         await send_whole(

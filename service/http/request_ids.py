@@ -53,12 +53,13 @@ class RequestIdMiddleware:
         }
         with self._request_log.track(ENDPOINTS[scope["path"]], http, headers) as ctx:
             ctx.client_request_id = quoted(headers.get("x-request-id"))
-            scope["request_context"] = ctx
+            # No middleware changes a body, and each would add to the cost of every token.
+            scope["request_context"], scope["send_body"] = ctx, send
             try:
                 await self._app(scope, receive, send_with_ids)
             finally:
                 # An idle connection keeps its last scope, and would keep the prompt with it.
-                del scope["request_context"]
+                del scope["request_context"], scope["send_body"]
 
 
 def _logging_refusals(scope: Scope, send: Send) -> Send:

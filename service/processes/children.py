@@ -53,6 +53,14 @@ class FrontEnd:
     flags: Flags
     children: "Children | None" = None  # Only the first has them.
 
+    @property
+    def lost_child(self) -> str | None:
+        """Names a further front end that has failed, or has ended without being asked to."""
+        for process in self.children.front_ends if self.children else ():
+            if (status := process.exitcode) is not None and (status or not self.flags.draining):
+                return f"{process.name} {describe_exit(status)}"
+        return None
+
     def engine_exit(self) -> str:
         """Call it once the socket has closed. Only the parent can learn a process's status."""
         flags, deadline = self.flags, time.monotonic() + _STATUS_SECONDS
@@ -135,14 +143,6 @@ class Children:
         for end in every[1:]:
             end.close()
         return FrontEnd(0, fronts[0], self._flags, self)
-
-    @property
-    def lost(self) -> str | None:
-        """Names a front end that has ended without being asked to, or has failed."""
-        for process in self.front_ends:
-            if (status := process.exitcode) is not None and (status or not self._flags.draining):
-                return f"{process.name} {describe_exit(status)}"
-        return None
 
     def close(self, engine_is_stuck: bool = False) -> None:
         """Ends the front ends, and then the engine."""

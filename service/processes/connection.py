@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tailrace.engine.errors import EngineError, StartupError
 from tailrace.service.generation.reply_store import ReplyStore
 from tailrace.service.generation.request_log import RequestLog
-from tailrace.service.http.lifecycle import Stop, wait
+from tailrace.service.http.lifecycle import wait
 from tailrace.service.http.state import LOADING_SECONDS
 from tailrace.service.models import ServedModels
 from tailrace.service.processes import messages
@@ -25,14 +25,13 @@ T = TypeVar("T")
 _WATCH_SECONDS = 0.1
 
 
-class EngineConnection(Stop):
-    """Gives a front end its `state`, watches the engine, and stops together with the others.
+class EngineConnection:
+    """Gives a front end its `state`, and watches the engine. It is its request log's `Totals`.
 
     Closing the first front end's connection ends all the other processes.
     """
 
     def __init__(self, settings: Settings, front_end: FrontEnd) -> None:
-        super().__init__()
         self._front_end, self._flags = front_end, front_end.flags
         self._models: RemoteModels | None = None
         self._lost: EngineError | None = None  # The engine's process has ended.
@@ -61,6 +60,11 @@ class EngineConnection(Stop):
             raise self._lost
         return models
 
+    @property
+    def has_own_requests(self) -> bool:
+        """Whether the engine's process is working on a prefill for another worker."""
+        return bool(self._models and self._models.status.open_requests and not self._stuck)
+
     def ask(self, question: Callable[[ServedModels], T]) -> T:
         """A blocking `Models.ask`."""
         answer: T = self._answer(messages.Ask(question, False))
@@ -72,36 +76,6 @@ class EngineConnection(Stop):
         self._link.close()
         if children := self._front_end.children:
             children.close(engine_is_stuck=bool(self._stuck))
-
-    # As a `Stop`.
-
-    def take_late_signal(self, *_: object) -> None:
-        if self._front_end.children:
-            super().take_late_signal()
-
-    @property
-    def asked(self) -> bool:
-        return bool(self.signals or self.state.draining or self.lost_front_end)
-
-    @property
-    def hurried(self) -> bool:
-        # A child may get one signal from the terminal or a supervisor, and another from its parent.
-        if self._front_end.children and self.signals > 1:
-            self._flags.hurried = True
-        return bool(self._flags.hurried)
-
-    @property
-    def others_ended(self) -> bool:
-        if not (children := self._front_end.children):
-            return True
-        prefills = self._models and self._models.status.open_requests and not self._stuck
-        return not (prefills or any(each.is_alive() for each in children.front_ends))
-
-    @property
-    def lost_front_end(self) -> str | None:
-        return self._front_end.children.lost if self._front_end.children else None
-
-    # As the request log's `Totals`.
 
     def count(self, record: RequestRecord, figures: RequestFigures) -> None:
         # The metrics read none of these, and they may hold the request's text.
@@ -119,9 +93,9 @@ class EngineConnection(Stop):
         return answer.result()
 
     def _await_start(self, condition: Callable[[], object]) -> None:
-        wait(lambda: condition() or self.lost_front_end)
+        wait(lambda: condition() or self._front_end.lost_child)
         if not condition():
-            raise StartupError(f"{self.lost_front_end} while the server was starting")
+            raise StartupError(f"{self._front_end.lost_child} while the server was starting")
 
     def _handle(self, message: object) -> object:
         return self._models.handle(message) if self._models else None
@@ -135,16 +109,18 @@ class EngineConnection(Stop):
         return str(error)
 
     def _watch(self, models: RemoteModels) -> None:
-        tracing, reported = self.state.request_log.tracing, None
+        tracing, reported, suspected = self.state.request_log.tracing, None, False
         while not (self._closing.wait(_WATCH_SECONDS) or models.error):
             try:
                 models.check_live()
-                self._stuck = None
+                self._stuck, suspected = None, False
             except EngineError as error:
-                self._stuck = None if models.error else str(error)
+                # It takes two looks, since this process may itself just have been suspended.
+                self._stuck = str(error) if suspected and not models.error else None
+                suspected = True
             for client in models.clients:
                 client.stuck(self._stuck)
-            if silence := models.silence:
+            if self._stuck and (silence := models.silence):
                 self._link.fail_calls(silence)
             if (counts := tracing.counts) != reported:
                 self._link.tell(messages.SpanCounts(reported := counts))

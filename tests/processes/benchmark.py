@@ -27,7 +27,7 @@ STREAMS, TOKENS = 256, 512
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Files in the server's working folder. While the second exists, no step begins, so that all the
 # streams run together.
-PACE, HOLD = "step-seconds", "hold"
+PACE, HOLD, THREAD = "step-seconds", "hold", "engine-thread"
 CHAT = {"messages": [{"role": "user", "content": "Tell me a story."}]}
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 ROUTES = {
@@ -43,10 +43,12 @@ def serve():
     """`tailrace`, on a device that takes no time."""
     import itertools
     import sysconfig
+    import threading
 
     import tokenizers
 
     from tailrace.engine import devices
+    from tailrace.engine.core import EngineCore
     from tailrace.service.cli.main import main
     from tailrace.service.generation import model
     from tests.support.instant import InstantDevice, unchecked
@@ -75,6 +77,11 @@ def serve():
         runner.launch = paced
         return engine
 
+    def run(core, right=EngineCore._run):
+        Path(THREAD).write_text(str(threading.get_native_id()))
+        right(core)
+
+    EngineCore._run = run
     devices._open_gpu, model.load = lambda *_: InstantDevice(), load
     main(sys.argv[2:])
 
@@ -123,14 +130,17 @@ def count_events(clients):
 def measure(server, folder, route):
     """The seconds that opening the streams takes, and then their tokens.
 
-    Each is the CPU time of the front ends, that of the engine's process, and the time on the clock.
+    Each is the CPU time of the front ends, of the engine's process and of its thread that runs the
+    steps, and then the time on the clock.
     """
 
     def seconds():
-        used = (sum(sum(p.cpu_times()[:2]) for p in kind) for kind in processes)
-        return numpy.array([*used, time.perf_counter()])
+        used = [sum(sum(p.cpu_times()[:2]) for p in kind) for kind in (front_ends, [engine])]
+        [steps] = (sum(thread[1:]) for thread in engine.threads() if thread.id == stepping)
+        return numpy.array([*used, steps, time.perf_counter()])
 
-    processes = front_ends_of(server), [engine_of(server)]
+    front_ends, engine = front_ends_of(server), engine_of(server)
+    stepping = int((folder / THREAD).read_text())
     generated, started = server.runtime()["tokens"]["generated"], seconds()
     (folder / HOLD).touch()
     with contextlib.ExitStack() as stack:
@@ -143,13 +153,13 @@ def measure(server, folder, route):
 
 
 def report(name, turns):
-    opening, (front, back, wall) = numpy.median(turns, axis=0)
+    opening, (front, back, steps, wall) = numpy.median(turns, axis=0)
     tokens = STREAMS * TOKENS
     print(
         f"{name}: {tokens / front:,.0f} tokens for each CPU second of front end "
-        f"({1e6 * front / tokens:.1f} µs), {tokens / wall:,.0f} tokens/s, and "
-        f"{1e3 * back / TOKENS:.2f} ms of the engine's process for each step. Opening a stream "
-        f"takes them {1e3 * opening[0] / STREAMS:.1f} and {1e3 * opening[1] / STREAMS:.1f} ms.",
+        f"({1e6 * front / tokens:.1f} µs), and {tokens / wall:,.0f} tokens/s. A step takes the "
+        f"engine {1e3 * steps / TOKENS:.2f} ms, and its whole process {1e3 * back / TOKENS:.2f}. "
+        f"Opening a stream takes {1e3 * opening[0] / STREAMS:.1f} ms of front end.",
         flush=True,
     )
 
