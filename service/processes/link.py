@@ -131,7 +131,8 @@ class Link:
                 work.cancel()
         elif kind in (_TELL, _CALL):
             if isinstance(result := self._handle(pickle.loads(payload)), Future):
-                self._answering[number] = result
+                if number:
+                    self._answering[number] = result
                 result.add_done_callback(partial(self._answer, number))
             elif number:
                 self._send(_RESULT, number, _pickled(result))

@@ -104,7 +104,7 @@ def test_a_stuck_engine_fails_its_requests_and_its_health_until_it_goes_on(tiny)
             unhealthy("has been silent")
             assert server.http.get("/metrics").status_code == 503
         recovers()
-        server.assert_unharmed()
+        server.wait_until_idle()
         with stopped(engine):
             unhealthy("has been silent")
             server.process.terminate()
