@@ -8,7 +8,7 @@ import contextlib
 import socket
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -126,6 +126,15 @@ def _status_of(model: Local) -> ModelStatus:
     return status
 
 
+async def _cancelled_late(work: Awaitable[None]) -> None:
+    """A peer hangs up once it has the last part. The work must first learn that it was written."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    finally:
+        task.cancel()
+
+
 class _FrontEnd:
     """Handles one front end's messages. Each becomes a task, and the tasks begin in order."""
 
@@ -179,7 +188,7 @@ class _FrontEnd:
                     if blocks:
                         await server.publish()
             case messages.Relay(number, work):
-                await work(self._models, partial(self._write, number))
+                await _cancelled_late(work(self._models, partial(self._write, number)))
             case messages.Describe():
                 await asyncio.wrap_future(server.loaded)
                 self._feeds = [Feed(self.link, *each) for each in enumerate(self._models.all)]

@@ -18,7 +18,7 @@ from tests.support.servers import wait_for
 
 
 def test_they_give_one_servers_replies_and_a_killed_engines_stream_is_taken_over(tiny):
-    flags = "--api-workers=2", "--kv-transceiver=http", "--graphs=off"
+    flags = "--api-workers=2", "--kv-transceiver=nixl", "--graphs=off"
     roles = "prefill", "decode", "decode"
     launches = (worker(tiny(), role, *flags, program=FAULTY) for role in roles)
     with (
@@ -29,7 +29,9 @@ def test_they_give_one_servers_replies_and_a_killed_engines_stream_is_taken_over
         asked = bodies("apart")
         assert [answer(gateway, body) for body in asked] == [answer(thread, b) for b in asked]
         assert_no_leak(prefill, *decodes)
-        assert transfers(prefill)["finished"] == len(asked) + 2
+        assert transfers(prefill)["finished"] == len(asked) + 2, [
+            *map(transfers, (prefill, *decodes))
+        ]
         assert sum(transfers(each)["bytes"] for each in decodes) == transfers(prefill)["bytes"]
 
         body = {"prompt": "x", "seed": 3, "max_tokens": 30, "regex": "[a-z]{40}", "stream": True}
