@@ -162,6 +162,8 @@ $(ON_GPU): gpu-found
 GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 GPU_PYTEST = $(GPU_PYTHON) -m pytest -v -o filterwarnings= --continue-on-collection-errors \
 	-p tests.gpu.failures
+# On this signal pytest still prints its summary.
+interrupted_after = timeout --foreground --signal INT --kill-after 10 $(1)
 
 gpu-found:
 	$(GPU_PYTHON) -c 'from tailrace.kernels.gpu.cuda import CudaDevice; print(CudaDevice().name)'
@@ -171,10 +173,10 @@ gpu-found:
 # Without torch's caching allocator, the sanitizer knows where each tensor ends. Libraries probe the
 # driver with calls that may fail, which are not our errors.
 gpu-check:
-	$(GPU_PYTEST) tests/gpu -n $(WORKERS) --maxprocesses 12 --dist worksteal $(ARGS) 2>&1 \
-		| tee build/gpu/check.log
+	$(call interrupted_after,450) $(GPU_PYTEST) tests/gpu -n $(WORKERS) --maxprocesses 12 \
+		--dist worksteal $(ARGS) 2>&1 | tee build/gpu/check.log
 	if command -v compute-sanitizer; then PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		$(call interrupted_after,120) compute-sanitizer --error-exitcode 1 --report-api-errors no \
 		$(GPU_PYTEST) tests/gpu/test_{parity,cutoff,experts}.py \
 		-k 'floor or tall or (bfloat16 and (ragged or mixtures))' 2>&1 | tee build/gpu/sanitizer.log; fi
 
