@@ -159,8 +159,9 @@ class Reply:
     @property
     def weight_version(self) -> str:
         """Certain once a token has come: until then, an update may be holding the request back."""
-        if not self._version:
-            self._version = self.slowest.request.timeline.weight_version
+        if not self._version:  # A front end has not heard of a choice that is still in the queue.
+            versions = (choice.request.timeline.weight_version for choice in self.choices)
+            self._version = next(filter(None, versions), None)
         return self._version or self._engine_client.weight_version
 
     @property
