@@ -130,6 +130,10 @@ class EngineClient(ABC):
         if reason := self.error or self.refusal:
             raise EngineError(str(reason))
 
+    async def check_queue(self, bounded: bool) -> None:
+        """`check_capacity` for a request that has yet to be tokenized. It may ask the engine."""
+        self.check_capacity(bounded=bounded)
+
     def release(self, request_id: str) -> None:
         """Cancels whatever work the request has left."""
         if self._streams.pop(request_id, None):

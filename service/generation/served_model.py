@@ -143,7 +143,7 @@ class ServedModel(ABC):
         name = body.model or self.name
         is_adapter = name in self.adapter_names
         ctx.serve_with(name if is_adapter else self.name)
-        self.engine_client.check_capacity(bounded=bounded)
+        await self.engine_client.check_queue(bounded)
         with ctx.phases("tokenize"):
             prepared = await offload(begin)
         if isinstance(prepared, _AwaitsImages):

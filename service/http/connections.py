@@ -35,26 +35,32 @@ PRESSED_SEND_SECONDS = 5
 # Connections that are kept beyond the limit, until their requests show whether they are probes.
 SURPLUS = 128
 CHECK_SECONDS = 1.0
-_OWN_FILES = 128  # File descriptors left for the model's files, ranks and exporters.
+_SPARE_FILES = SURPLUS + 128  # Also for the model's files, ranks and exporters.
 # Closing a socket with unread input resets it, and the client might never see its refusal. So input
 # is discarded for this long first.
 _LINGER_SECONDS = 5
 _ALWAYS_SERVED = {path.encode() for path in (HEALTH, READY, INTERNAL)}
 
 
-def room_for_connections(wanted: int, files_each: int) -> int:
-    """Raises the soft limit on open files, and returns how many of `wanted` connections fit."""
+def raise_file_limit(sockets: int) -> int:
+    """Raises the soft limit on open files to fit so many, if it can, and returns that limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
-        return wanted
-    spare = SURPLUS + _OWN_FILES
+        return soft
     # Twice the need, since a worker also takes its cluster's calls, and makes calls of its own.
-    raised = 2 * wanted * files_each + spare
+    raised = 2 * sockets + _SPARE_FILES
     raised = max(soft, raised if hard == resource.RLIM_INFINITY else min(raised, hard))
     with contextlib.suppress(ValueError, OSError):  # A system's ceiling may be below `hard`.
         resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
         soft = raised
-    if (room := max(soft - spare, soft // 4) // files_each) < wanted:
+    return soft
+
+
+def room_for_connections(wanted: int, files_each: int) -> int:
+    """Raises the soft limit on open files, and returns how many of `wanted` connections fit."""
+    if (soft := raise_file_limit(wanted * files_each)) == resource.RLIM_INFINITY:
+        return wanted
+    if (room := max(soft - _SPARE_FILES, soft // 4) // files_each) < wanted:
         message = "only %d files may be open, so %d connections are served, not %d; raise ulimit -n"
         _log.warning(message, soft, room, wanted)
     return min(room, wanted)

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from tailrace.engine.errors import EngineError, RequestError, StartupError
+from tailrace.engine.errors import BusyError, EngineError, RequestError, StartupError
 from tailrace.engine.pooling.interface import Vectors
 from tailrace.service.generation.model import LocalModel
 from tailrace.service.generation.request_log import RequestLog
+from tailrace.service.http.connections import raise_file_limit
 from tailrace.service.http.lifecycle import process_lifetime, tune_interpreter, wait
 from tailrace.service.http.state import SHUTTING_DOWN
 from tailrace.service.models import Local, ServedModels
@@ -43,6 +44,7 @@ _ACK_SECONDS = 5  # A front end that is later than this still reads the status b
 
 def run(settings: Settings, sockets: Sequence[socket.socket], flags: Flags, phases: Phases) -> None:
     """Serves the front ends until the first of them has closed its socket."""
+    raise_file_limit(settings.max_connections)  # A decode worker has a socket for each prefill.
     vllm_names = settings.metrics_names == "vllm"
     with (
         process_lifetime(settings),
@@ -123,6 +125,10 @@ def _status_of(model: Local) -> ModelStatus:
     if isinstance(model, LocalModel):
         status.refusal, status.weight_version = model.engine_client.refusal, model.weight_version
         status.adapters = [*model.adapter_names]
+        try:
+            model.engine_client.check_capacity()
+        except EngineError as error:
+            status.queue_full = isinstance(error, BusyError)
     return status
 
 
@@ -167,6 +173,8 @@ class _FrontEnd:
         match message:
             case messages.Submit():
                 return await self._submit(message)
+            case messages.CheckQueue(model):
+                self._generator(model).engine_client.check_capacity()
             case messages.Ended(record, figures):
                 log.count(record, figures)
             case messages.Release(model, request_ids):

@@ -39,6 +39,7 @@ class ModelStatus(Struct):
     refusal: str | None = None
     weight_version: str = ""
     adapters: Sequence[str] = ()
+    queue_full: bool = False
 
 
 class Status(Struct):
@@ -73,6 +74,12 @@ class Description(Struct):
 
 class Describe(Struct):
     """Waits for the models to load. The answer is their `Description`s and a `Status`."""
+
+
+class CheckQueue(Struct):
+    """Fails with a BusyError if the queue is full."""
+
+    model: int
 
 
 class Submit(Struct):

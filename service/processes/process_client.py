@@ -46,6 +46,11 @@ class ProcessClient(EngineClient):
     def refusal(self) -> str | None:
         return self._stuck or self.status.refusal
 
+    async def check_queue(self, bounded: bool) -> None:
+        self.check_capacity()
+        if bounded and self.status.queue_full:  # It may have room by now.
+            await self._call(messages.CheckQueue(self._number))
+
     async def submit(
         self, submission: Submission, stream: Stream, phases: Phases, held: contextlib.ExitStack
     ) -> None:

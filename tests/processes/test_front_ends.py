@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 
+import psutil
 import pytest
 
 from tailrace.engine.models.adapters import MOST_ADAPTERS
@@ -20,10 +21,11 @@ from tests.support.servers import at_startup, wait_for
 TEXT, RESPONSES = "/v1/completions", "/v1/responses"
 LONG = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "seed": 1}
 FLAGS = "--api-server-count=2", "--max-num-seqs=1", "--max-queue=2", "--admin-key=admin"
-SOON_PAUSED = """
-import socket
+LOW_LIMITS = """
+import resource, socket
 from tailrace.service.generation import engine_client
 engine_client.MAX_UNREAD_OUTPUTS = 64
+resource.setrlimit(resource.RLIMIT_NOFILE, (512, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 def create_server(*given, right=socket.create_server, **named):
     (listener := right(*given, **named)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
     return listener
@@ -33,7 +35,7 @@ socket.create_server = create_server
 
 @pytest.fixture(scope="module")
 def running(tiny, tmp_path_factory):
-    env = at_startup(tmp_path_factory.mktemp("site"), SOON_PAUSED)
+    env = at_startup(tmp_path_factory.mktemp("site"), LOW_LIMITS)
     with serving_apart(tiny(), *FLAGS, "--metrics-names=vllm", program=FAULTY, env=env) as server:
         yield server
 
@@ -67,6 +69,12 @@ def test_metrics_and_the_runtime_count_the_requests_of_both(pair):
     assert (settings["engine_process"]["value"], settings["api_workers"]["value"]) == (True, 2)
 
 
+def test_the_engines_process_may_open_as_many_files_as_a_front_end(running):
+    every = *front_ends_of(running), engine_of(running)
+    [soft] = {process.rlimit(psutil.RLIMIT_NOFILE)[0] for process in every}
+    assert soft > 512
+
+
 def test_the_queues_limit_holds_for_both_together(running, pair):
     held = arm(running, "launch", "hold")
     with contextlib.ExitStack() as stack:
@@ -76,6 +84,8 @@ def test_the_queues_limit_holds_for_both_together(running, pair):
         for server in pair:
             refused = server.http.post(TEXT, json=LONG | {"stream": True})
             assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
+        # Tokenizing would find that this is too long.
+        wait_for(lambda: pair[1].http.post(TEXT, json={"prompt": "a" * 20_000}).status_code == 429)
 
 
 @pytest.mark.parametrize("stream", [False, True])
