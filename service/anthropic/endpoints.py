@@ -22,6 +22,7 @@ MESSAGES = Endpoint(
     error_body=replies.error_body,
     operation="chat",
     id_prefix="msg_",
+    too_long=replies.too_long,
     parse=parse,
     translate=translate,
     prompt_fields=_prompt_fields,

@@ -7,7 +7,6 @@ from msgspec import UNSET, Struct, UnsetType
 
 from tailrace.service.anthropic.requests import TextBlock, ThinkingBlock, ToolUseBlock
 from tailrace.service.error_bodies import shortened
-from tailrace.service.wire.refusals import overflow_of
 
 ReplyBlock = TextBlock | ThinkingBlock | ToolUseBlock
 StopReason = Literal[
@@ -63,8 +62,10 @@ class MessagesError(Struct, tag_field="type", tag="error"):
     error: MessagesErrorDetail
 
 
-def error_body(status: int, message: str, _: str | None, code: str | None) -> MessagesError:
-    if overflow := overflow_of(message, code):
-        message = f"prompt is too long: {overflow.tokens} tokens > {overflow.limit} maximum"
+def too_long(tokens: int, limit: int) -> str:
+    return f"prompt is too long: {tokens} tokens > {limit} maximum"
+
+
+def error_body(status: int, message: str, *_: str | None) -> MessagesError:
     kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
     return MessagesError(MessagesErrorDetail(kind, shortened(message)))

@@ -123,9 +123,12 @@ class Endpoint(Described, Generic[Body]):
 
     operation: str  # OpenTelemetry's `gen_ai.operation.name`.
     id_prefix: str  # With its separator.
-    # Takes a body, and returns it with any stored replies that it refers to written out. It runs
-    # off the event loop, in the process that the client called. Raises RequestError.
-    recall: Callable[[bytes, ReplyStore], bytes] | None = None
+    # Takes decoded JSON. If that refers to stored replies, returns a body with them written out.
+    # It runs off the event loop, in the process that the client called. Raises RequestError.
+    recall: Callable[[object, ReplyStore], bytes | None] | None = None
+    # Words the refusal of a long prompt, from its tokens and their limit. Agents shorten their
+    # history when they see the wording of the API's maker.
+    too_long: Callable[[int, int], str] | None = None
     parse: Callable[[object], Body]  # Validates decoded JSON. Raises RequestError.
     # Takes the parsed body, the model's sampling defaults and the value of --max-logprobs.
     translate: Callable[[Body, ModelDefaults, int], GenerationRequest]

@@ -17,6 +17,15 @@ MAX_TOKENIZED = 1 << 20
 _TRUNCATE = "truncate_prompt_tokens"
 
 
+class PromptTooLongError(RequestError):
+    """A prompt and its reply don't fit the context. A dialect may reword it from the numbers."""
+
+    def __init__(self, message: str, param: str = "", tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message, param, "context_length_exceeded")
+        self.tokens = tokens
+        self.limit = limit  # The most prompt tokens that leave room for any reply.
+
+
 def check_ids(tokens: Collection[int], vocab: int, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab:
@@ -157,12 +166,13 @@ class PromptBuilder:
     def _too_long(self, asked: GenerationRequest, count: int, qualifier: str) -> RequestError:
         reply, chat = _reply_tokens(asked), isinstance(asked.input, Conversation)
         has_images = isinstance(asked.input, Conversation) and bool(asked.input.images)
-        return RequestError(
+        return PromptTooLongError(
             f"this model's maximum context length is {self.context} tokens, but the request needs "
             f"{qualifier}{count + reply}: {qualifier}{count} in the prompt and {reply} in the "
             f"reply; {'send fewer images, ' * has_images}shorten the prompt or lower max_tokens",
             "messages" if chat else "prompt",
-            "context_length_exceeded",
+            count,
+            self.context - 1,
         )
 
 

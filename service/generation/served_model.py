@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
+from tailrace.engine.errors import RequestError
 from tailrace.engine.limits import Limits
 from tailrace.service.generation.dialect import Body, Endpoint
 from tailrace.service.generation.engine_client import EngineClient, Stream, TokenStream
 from tailrace.service.generation.image_input import ImageInput, ImageProcessing, unwanted
 from tailrace.service.generation.output import Reply
 from tailrace.service.generation.preprocess import Prepared, Preprocessor
-from tailrace.service.generation.prompts import ChatImages, PromptBuilder
+from tailrace.service.generation.prompts import ChatImages, PromptBuilder, PromptTooLongError
 from tailrace.service.generation.reply_size import check_stated_size
 from tailrace.service.generation.request import GenerationRequest, ModelDefaults
 from tailrace.service.generation.request_log import RequestContext, RequestLog
@@ -144,14 +145,20 @@ class ServedModel(ABC):
         is_adapter = name in self.adapter_names
         ctx.serve_with(name if is_adapter else self.name)
         await self.engine_client.check_queue(bounded)
-        with ctx.phases("tokenize"):
-            prepared = await offload(begin)
-        if isinstance(prepared, _AwaitsImages):
-            request, images, taker, text_tokens = prepared
-            check = partial(self.prompts.check_room, request, text_tokens)
-            loaded = await taker.load(images, offload, ctx.phases, ctx.held, check)
+        try:
             with ctx.phases("tokenize"):
-                prepared = await offload(partial(finish, request, loaded))
+                prepared = await offload(begin)
+            if isinstance(prepared, _AwaitsImages):
+                request, images, taker, text_tokens = prepared
+                check = partial(self.prompts.check_room, request, text_tokens)
+                loaded = await taker.load(images, offload, ctx.phases, ctx.held, check)
+                with ctx.phases("tokenize"):
+                    prepared = await offload(partial(finish, request, loaded))
+        except PromptTooLongError as error:
+            if not endpoint.too_long:
+                raise
+            message = endpoint.too_long(error.tokens, error.limit)
+            raise RequestError(message, error.param, error.code) from None
         # `submit` refuses a name that is no adapter's.
         return replace(prepared, adapter=name) if is_adapter or name != self.name else prepared
 

@@ -15,6 +15,7 @@ RESPONSES = Endpoint(
     operation="chat",
     id_prefix=replies.ID_PREFIX,
     recall=store.recall,
+    too_long=replies.too_long,
     parse=parse,
     translate=translate,
     # The input is hashed in one form, so a text and the chat that continues it share a prefix.

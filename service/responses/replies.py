@@ -9,7 +9,6 @@ from tailrace.service import error_bodies
 from tailrace.service.responses.items import Item, OutputItem
 from tailrace.service.responses.requests import ReasoningOptions, TextOptions
 from tailrace.service.responses.tool_schemas import AnyTool, ToolChoice
-from tailrace.service.wire.refusals import overflow_of
 
 ID_PREFIX = "resp_"
 
@@ -83,14 +82,16 @@ class ItemList(Struct):
     object: Literal["list"] = "list"
 
 
+def too_long(tokens: int, limit: int) -> str:
+    return (
+        f"the input exceeds the context window of this model: it has at least {tokens} tokens, "
+        f"and the limit is {limit}; shorten it"
+    )
+
+
 def error_body(
     status: int, message: str, param: str | None, code: str | None
 ) -> error_bodies.ErrorBody:
-    if overflow := overflow_of(message, code):
-        message = (
-            f"the input exceeds the context window of this model: it has at least "
-            f"{overflow.tokens} tokens, and the limit is {overflow.limit}; shorten it"
-        )
     params = {"messages": "input", "max_tokens": "max_output_tokens"}
     # A request that sent one of those names is told so.
     if param in params and not message.startswith(f"`{param}` is not supported"):

@@ -3,12 +3,10 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from tailrace.engine.errors import RequestError
 
 _UNKNOWN_TYPE = re.compile(r"Invalid value (.*) - at `\$\.((\w+).*)\.type`", re.DOTALL)
-_OVERFLOW = re.compile(r"context length is (\d+) tokens.* (\d+) in the prompt")
 
 
 @contextlib.contextmanager
@@ -22,19 +20,3 @@ def naming_unknown_types(advice: Mapping[str, str]) -> Iterator[None]:
         kind, place, param = found.groups()
         message = f"`{place}` has the type {kind}, which is not supported here; {advice[param]}"
         raise RequestError(message, param, "unsupported_parameter") from None
-
-
-class Overflow(NamedTuple):
-    """A prompt's tokens, and the most that leave room for a reply."""
-
-    tokens: int
-    limit: int
-
-
-def overflow_of(message: str, code: str | None) -> Overflow | None:
-    """Reads the error for a prompt that is too long, which reaches the router only as text.
-
-    Agents shorten their history when they see the wording of the API's maker.
-    """
-    found = _OVERFLOW.search(message) if code == "context_length_exceeded" else None
-    return Overflow(int(found[2]), int(found[1]) - 1) if found else None
