@@ -26,13 +26,13 @@ from tailrace.service.cluster.worker_pool import NO_WORKER, WorkerPool, ready
 from tailrace.service.generation.dialect import Endpoint
 from tailrace.service.generation.reply_store import ReplyStore
 from tailrace.service.generation.work_pool import WorkPool
-from tailrace.service.http.asgi import ModelRoute, answer_query, decode_body, json_response
+from tailrace.service.http.asgi import ModelRoute, answer_query, json_response
 from tailrace.service.http.body_budget import BodyBudget
 from tailrace.service.http.endpoints import COUNTING, ENDPOINTS
 from tailrace.service.http.lifecycle import listening, process_lifetime, wait
 from tailrace.service.http.middleware import with_middleware
 from tailrace.service.http.state import SHUTTING_DOWN, new_store
-from tailrace.service.http.stored import recalled, stored_routes
+from tailrace.service.http.stored import decode_with_history, stored_routes
 from tailrace.service.settings import RouterSettings
 from tailrace.telemetry.records import Outcome
 
@@ -108,9 +108,10 @@ class Router:
         self._loop, ctx = asyncio.get_running_loop(), scope["request_context"]
         prefixes, streamed = Prefixes([], 0), False  # An embedder has no cache and no prefill.
         if isinstance(endpoint := ENDPOINTS[path], Endpoint):
-            data = await recalled(self, endpoint, data)
-            offload = self.work.for_input(len(data))
-            prefixes, streamed, asked = await decode_body(data, partial(_read, endpoint), offload)
+            read = partial(_read, endpoint)
+            (prefixes, streamed, asked), data, _ = await decode_with_history(
+                self, endpoint, data, read
+            )
             ctx.take_request_id(endpoint, asked)
         call = new_call(path, data, ctx, self.request_log, self.settings.sse_keepalive)
         routed = RoutedRequest(

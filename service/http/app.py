@@ -13,13 +13,13 @@ from starlette.types import ASGIApp, Scope, Send, StatelessLifespan
 from tailrace.service.generation.dialect import Endpoint
 from tailrace.service.http import openapi
 from tailrace.service.http.admin import admin_routes
-from tailrace.service.http.asgi import ModelRoute, answer_query, decode_body, json_response
+from tailrace.service.http.asgi import ModelRoute, answer_query, json_response
 from tailrace.service.http.endpoints import ENDPOINTS
 from tailrace.service.http.middleware import with_middleware
 from tailrace.service.http.pooled import pooled_response
 from tailrace.service.http.routes import QUERIES, Operation
 from tailrace.service.http.state import ServerState
-from tailrace.service.http.stored import recalled, stored_routes
+from tailrace.service.http.stored import decode_with_history, stored_routes
 from tailrace.service.http.streaming import ReplyResponse, send_whole
 from tailrace.service.pooling.request import PoolingEndpoint
 
@@ -35,9 +35,8 @@ def create_app(
     """
 
     async def complete(endpoint: Endpoint[Any], data: bytes, scope: Scope, send: Send) -> None:
-        data = await recalled(state, endpoint, data)
-        ctx, offload = scope["request_context"], state.work.for_input(len(data))
-        body = await decode_body(data, endpoint.parse, offload)
+        ctx = scope["request_context"]
+        body, _, offload = await decode_with_history(state, endpoint, data, endpoint.parse)
         ctx.take_request_id(endpoint, body.request_id)
         model = (await state.loaded()).generator(body.model)
         prepared = await model.prepare(endpoint, body, ctx, offload=offload, whole=not body.stream)

@@ -12,7 +12,6 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tailrace.engine.errors import RequestError
-from tailrace.service.bounded_json import load_json
 from tailrace.service.generation.reply_store import ReplyStore
 from tailrace.service.responses import items
 from tailrace.service.responses.replies import ID_PREFIX, DeletedResponse, ItemList, Response
@@ -41,18 +40,18 @@ def record_of(body: ResponseRequest, response: Response) -> bytes:
     return msgspec.json.encode(fields)
 
 
-def recall(data: bytes, store: ReplyStore) -> bytes:
-    """Writes the earlier turns and the items referred to into `input`.
+def recall(fields: object, store: ReplyStore) -> bytes | None:
+    """Writes the earlier turns and the items referred to into `input`, if there are any.
 
     Any other fault of the body is left to its validation.
     """
-    if not isinstance(fields := load_json(data), dict):
-        return data
+    if not isinstance(fields, dict):
+        return None
     previous, given = fields.get("previous_response_id"), fields.get("input") or []
     references = [item for item in objects_in(fields, "input") if is_reference(item)]
     continues = isinstance(previous, str) and previous
     if not ((continues or references) and isinstance(given, str | list)):
-        return data
+        return None
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
     found = _referred(store, [str(item.get("id")) for item in references])

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import msgspec
 import openai
 import pytest
 from openai.types.responses import ResponseItemList
@@ -59,6 +60,18 @@ def test_a_chain_keeps_every_turn_but_no_instructions_and_outlives_its_start(age
     said = ["user\n1", "assistant\na", "user\n2", "assistant\nb", "user\n3"]
     assert turns(agent) == ["system\nNew", *said]
     assert third["previous_response_id"] == second["id"]
+
+
+def test_a_body_that_refers_to_nothing_is_decoded_once(say, monkeypatch):
+    decoded, decode = [], msgspec.json.decode
+
+    def noting(data, **options):
+        decoded.append(bytes(data))
+        return decode(data, **options)
+
+    monkeypatch.setattr(msgspec.json, "decode", noting)
+    say("Only once")
+    assert sum(b"Only once" in data for data in decoded) == 1
 
 
 def test_items_can_be_referred_to_with_or_without_a_type(agent, say):
