@@ -95,22 +95,10 @@ class Decoder:
         k, x, remaining_caches = self.kernels, buffers.first(len(batch.tokens)), iter(caches)
         if self.adapters:
             k = self.adapters.applied(k, batch.rows)
-        if self.parallel and self.spec.shard.by_tensor:
-            yield from self.parallel.embed(k, x.residual, self.embedding, batch.tokens)
-        else:
-            k.embed(x.residual, self.embedding, batch.tokens)
-        for first, rows in images[0] if images else ():
-            k.add(x.residual[first : first + len(rows)], rows, None)
+        yield from self._embed(k, x, batch, images[0] if images else [])
         for sublayer in self.prologue:
             yield from sublayer.run(k, x, remaining_caches, batch)
-        delta = None
-        if self.positions is not None:
-            k.embed(delta := x.delta, self.positions, batch.positions)
-        if self.merge:
-            delta = self.merge.run(k, x)
-        elif self.spec.streams:
-            self.spec.streams.start(k, x)
-
+        delta = self._first_delta(k, x, batch)
         last = None if states else next((b for b in reversed(self.blocks) if b.stateful), None)
         for depth, block in enumerate(self.blocks, 1):
             self._add_and_norm(x, delta, block.norm, block.connection)
@@ -125,6 +113,28 @@ class Decoder:
                 k.add(own := x.residual[first : first + len(rows)], own, rows)
             delta = x.delta
         self._add_and_norm(x, delta, self.final_norm, self.final_connection)
+
+    def _embed(
+        self, k: Kernels[Any, Any], x: Activations, batch: Batch, images: ImageRows
+    ) -> Iterator[Launch]:
+        """Writes the tokens' embeddings to the residual, and images' rows over their own."""
+        if self.parallel and self.spec.shard.by_tensor:
+            yield from self.parallel.embed(k, x.residual, self.embedding, batch.tokens)
+        else:
+            k.embed(x.residual, self.embedding, batch.tokens)
+        for first, rows in images:
+            k.add(x.residual[first : first + len(rows)], rows, None)
+
+    def _first_delta(self, k: Kernels[Any, Any], x: Activations, batch: Batch) -> Tensor | None:
+        """Starts any streams. Returns what to add to the residual before the first block."""
+        delta = None
+        if self.positions is not None:
+            k.embed(delta := x.delta, self.positions, batch.positions)
+        if self.merge:
+            return self.merge.run(k, x)
+        if self.spec.streams:
+            self.spec.streams.start(k, x)
+        return delta
 
     def _add_and_norm(
         self, x: Activations, delta: Tensor | None, norm: Norm, connection: Connection | None
