@@ -103,10 +103,6 @@ class Output(NamedTuple):
     drafted: bool = False  # The token is an accepted draft.
     rejected: int = 0  # Drafts rejected at this token.
 
-    @property
-    def last(self) -> bool:
-        return self.finish_reason is not None
-
 
 @dataclass(frozen=True, slots=True)
 class Failure:
@@ -115,4 +111,4 @@ class Failure:
     request_id: str
     message: str
     by_grammar: bool = False  # The request is at fault.
-    last: ClassVar[bool] = True
+    finish_reason: ClassVar[str] = "error"

@@ -100,6 +100,9 @@ class Sequence:
     held: bool = False  # Its last token is computed, and the sample after it waits for a mask.
     shares_until: int = 0  # Its other choices wait until this many of its blocks are cached.
     steps_in_flight: int = 0
+    # Its decode steps share one entry, since building each would take a tenth of the host's time.
+    # Only the position changes, which nothing reads once a step is launched.
+    decode: Entry = field(init=False)
     transfer: PendingTransfer | None = None  # While another worker computes its tokens.
 
     def __post_init__(self) -> None:
@@ -203,6 +206,7 @@ class Sequence:
         self.planned, self.held = table.known * pool.block_size, False
         self.granted, self.room = [], 0
         request, timeline = self.request, self.request.timeline
+        self.decode = Entry(row, None, True, top=request.logprobs)
         shared = (len(request.prompt) - 1) // pool.block_size
         if pool.prefix_cache and self.group.waiting and table.known < shared:
             self.group.computing[id(request.prompt)], self.shares_until = self, shared
@@ -273,8 +277,8 @@ class Sequence:
             return self._next_chunk(budget)
         if self.held:
             return Entry(0, None, True, start - 1, self.request.logprobs)
-        self.planned = start + 1
-        return Entry(self.row, None, True, start, self.request.logprobs)
+        self.decode.position, self.planned = start, start + 1
+        return self.decode
 
     def _next_chunk(self, budget: int) -> Entry:
         request, start = self.request, self.planned

@@ -6,6 +6,7 @@ equals the token sampled there. So the tokens are those of plain decoding.
 
 import time
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from tailrace.engine.draft_strategy import DraftStrategy
 from tailrace.engine.kv.blocks import BlockPool
@@ -53,8 +54,9 @@ class Speculator(DraftStrategy):
             return DraftRound(offers)
         drafts = self.drafter.draft(plan, depths)
         drafted = dict(zip(depths, drafts.tokens, strict=True))
-        for entry, sequence in zip(plan.entries, batch, strict=True):
+        for index, sequence in enumerate(batch):
             if tokens := drafted.get(sequence):
+                plan.entries[index] = entry = replace(plan.entries[index])  # Other steps share it.
                 plan.masks.extend(sequence.add_drafts(entry, tokens))
         end = time.time_ns()
         seconds = (end - start) / 1e9 if drafts.passes else 0

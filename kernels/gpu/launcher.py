@@ -56,7 +56,7 @@ class Launcher:
 
     def __call__(self, kernel: Any, grid: Grid, *arguments: object, **constants: object) -> None:
         if self._listed is not None:
-            types = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
+            types: tuple[object, ...] = tuple(getattr(a, "dtype", type(a)) for a in arguments)
             self._listed.append((kernel.fn.__name__, types, tuple(constants.items())))
             return
         # Triton's releases differ in their default for fusing multiplies and adds.

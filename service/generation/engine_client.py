@@ -144,8 +144,8 @@ class EngineClient(ABC):
         batches: dict[Hashable, tuple[list[Stream], list[Output | Failure]]]
         batches, known = defaultdict(lambda: ([], [])), self._streams
         for output in outputs:
-            request_id = output.request_id
-            if stream := known.pop(request_id, None) if output.last else known.get(request_id):
+            find = known.pop if output.finish_reason else known.get
+            if stream := find(output.request_id, None):
                 streams, batch = batches[stream.destination]
                 streams.append(stream)
                 batch.append(output)

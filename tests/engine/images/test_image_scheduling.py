@@ -69,7 +69,9 @@ class Simulation:
     def commit(self):
         plan = self.pending.pop(0)
         result = StepResult(plan.number, [0] * sum(entry.samples for entry in plan.entries))
-        self.finished += [out.request_id for out in self.scheduler.commit(result) if out.last]
+        self.finished += [
+            out.request_id for out in self.scheduler.commit(result) if out.finish_reason
+        ]
 
     def step(self):
         if plan := self.launch():
