@@ -89,8 +89,8 @@ class EngineCore:
         self.working_seconds = 0.0  # Time with a step unfinished, on the host or the device.
         self.weight_version = "0"
         self.refusal: str | None = None  # Why it takes no new request for now.
-        self._exclusive: Job | None = None  # It waits until no request is left.
-        self._held: list[tuple[Request, ...]] = []  # Requests that came after it.
+        self._exclusive: Job | None = None  # A job that waits for the open requests to end.
+        self._held: list[tuple[Request, ...]] = []  # Requests that wait for that job.
         self._scheduler = scheduler
         self._runner = runner
         self._listener = listener
@@ -98,7 +98,7 @@ class EngineCore:
         self._turns = turns or Turns()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._in_flight: deque[Pending] = deque()
-        self._sampler: Callable[[SamplerPlan], Pending] | None = None  # Of a deferred step.
+        self._sampler: Callable[[SamplerPlan], Pending] | None = None  # Ends a deferred step.
         self._step_began: float | None = None  # None while there is nothing to do.
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
 
@@ -198,7 +198,7 @@ class EngineCore:
                 self._commit(result, self._step_began)
             elif idle and not scheduler.owes_a_step:
                 self._step_began = None
-            if self._exclusive and self._settle(self._exclusive):
+            if self._exclusive and self._run_exclusive(self._exclusive):
                 idle = False
 
     @property
@@ -211,8 +211,8 @@ class EngineCore:
         if outputs := self._scheduler.commit(result):
             self._listener.on_step(outputs)
 
-    def _settle(self, job: Job) -> bool:
-        """Runs the job if its time has come. Returns whether the held requests have gone on."""
+    def _run_exclusive(self, job: Job) -> bool:
+        """Once no request is open, runs the job and queues the held requests. False until then."""
         scheduler = self._scheduler
         if not job.done.cancelled():
             if self._stepping or scheduler.running or scheduler.waiting or scheduler.paused:

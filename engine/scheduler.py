@@ -185,7 +185,7 @@ class Scheduler:
             if entry.tokens or entry.drafts:
                 outputs += sequence.take_all(entry, accepted, samples, scores)
                 self._cache(sequence, length + accepted)
-            else:
+            else:  # A plain decode, which skips the loop of `take_all` to save host time.
                 score = None if entry.top is None else next(scores)
                 if output := sequence.take(next(samples), score, False, 0):
                     outputs.append(output)

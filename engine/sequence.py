@@ -36,7 +36,7 @@ class PlacedImage:
     index: int
     runs: tuple[Run, ...]
     tokens: int
-    cost: int  # Encoding it takes as long as so many prompt tokens.
+    cost: int  # The number of prompt tokens that take as long as encoding it.
 
     @property
     def start(self) -> int:
@@ -84,8 +84,8 @@ class Sequence:
     admitted_before: bool = False
     likely_cached: int = 0  # While it waits, the tokens that were last seen in the prefix cache.
     images: tuple[PlacedImage, ...] = ()
-    # What the prefix cache knows its tokens by. An image's placeholders are known by its digest,
-    # and the first token by the request's adapter and salt too. It may be `tokens` itself.
+    # Its tokens as the prefix cache keys them: an image's digest replaces its placeholders, and the
+    # first key also holds the adapter and the salt. Without those, this is `tokens` itself.
     keys: list[int] = field(init=False)
     longest: int = field(init=False)  # The most tokens to compute. The last sample never is.
     masked: bool = field(init=False)  # It has a grammar or `min_tokens`.
@@ -98,7 +98,7 @@ class Sequence:
     granted: list[int] = field(default_factory=list)
     room: int = 0  # The tokens that those blocks hold.
     held: bool = False  # Its last token is computed, and the sample after it waits for a mask.
-    shares_until: int = 0  # Its other choices wait until this many of its blocks are cached.
+    shares_until: int = 0  # Its sibling choices wait until this many of its blocks are cached.
     steps_in_flight: int = 0
     # Its decode steps share one entry, since building each would take a tenth of the host's time.
     # Only the position changes, which nothing reads once a step is launched.
@@ -175,6 +175,7 @@ class Sequence:
 
     @property
     def admissible(self) -> bool:
+        """False while it waits for a mask, a busy source, or a sibling to cache their prompt."""
         if self.awaits_mask or (self.request.source and self.request.source.busy):
             return False
         first = self.group.computing.get(id(self.request.prompt))
@@ -342,7 +343,10 @@ class Sequence:
     def take(
         self, token: int, score: Score | None, drafted: bool, rejected: int
     ) -> Output | Failure | None:
-        """Appends one sample. It is dropped if the reply is over, or if the row did not sample."""
+        """Appends one sample. It is dropped if the reply is over, or if the row did not sample.
+
+        `drafted` says that it is an accepted draft, and `rejected` counts the drafts dropped here.
+        """
         if self.ended or self.complete or self.held:
             return None
         request, tokens, prompt_scores = self.request, self.tokens, None

@@ -210,9 +210,8 @@ class Runner:
         return self._scorer.logits(range(first, plan.tokens), batch, self._model)
 
     def _key(self, plan: StepPlan, phase: Phase) -> GraphKey | None:
-        """A graph can't hold the copies of images' tokens."""
         if self.images and (not plan.entries or any(entry.splices for entry in plan.entries)):
-            return None
+            return None  # A graph can't hold the copies of images' tokens.
         return self._buckets.key(plan, phase) if self.graphs else None
 
     def _stage_live(self, plan: StepPlan) -> _Step:
