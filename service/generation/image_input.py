@@ -61,7 +61,7 @@ class ImageProcessing:
         from tailrace.service.images.loader import ImageLoader
 
         kind, vision = FAMILIES[self.family], self.vision
-        loader = ImageLoader(kind(self.config, vision), settings.media_hosts)
+        loader = ImageLoader(kind(self.config, vision), settings.media_hosts, settings.api_workers)
         description = json.dumps([self.config, vision.run_tokens], sort_keys=True)
         return ImageInput(loader, kind.markup.marker, vision.placeholder, description)
 

@@ -29,9 +29,9 @@ _Offload = Callable[[Callable[[], list[EncodedImage]]], Awaitable[list[EncodedIm
 class ImageLoader:
     """Fetches, decodes and prepares the images of one model's requests."""
 
-    def __init__(self, family: Family, hosts: Sequence[str]) -> None:
+    def __init__(self, family: Family, hosts: Sequence[str], front_ends: int = 1) -> None:
         self.family, self.fetcher = family, Fetcher(hosts)
-        memory = min(max(available_memory() // 8, 1 << 30), 16 << 30)
+        memory = min(max(available_memory() // 8 // front_ends, 1 << 30), 16 << 30)
         self.prepared_bytes = Budget(memory, "other requests' images to leave memory")
         self.cache = ImageCache(memory // 2)
         self.decoding = Budget(MAX_PIXELS, "other images to be decoded")
