@@ -35,6 +35,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve jaeger check format bench bench-packages bench-ranks soak loadtest overhead speculation
 .PHONY: test test-all test-install test-clients test-fuzz test-jaeger test-page test-avx512 test-triton
 .PHONY: test-granite test-packages test-ranks test-cluster bench-cluster bench-growth chart
+.PHONY: bench-startup
 .PHONY: bench-long-context bench-qsrt
 .PHONY: test-oldest test-aarch64 test-llama-cpp test-embedders test-images test-agents
 .PHONY: test-processes bench-front-end
@@ -205,6 +206,9 @@ bench: .venv/installed
 
 chart: .venv/installed
 	$(BIN)/python -m loadtest.chart
+
+bench-startup: .venv/installed
+	$(BIN)/python -m loadtest.startup $(ARGS)
 
 bench-growth: .venv/installed
 	$(BIN)/python -m loadtest.growth --model "$(MODEL)" $(ARGS)
