@@ -13,7 +13,8 @@ and options. Each is answered by a line of JSON with the job's variants, or its 
 
 A job may name a layout of tests/support/quantized.py in place of a folder. Its options are then the
 operations to compile for a bf16 matrix: `embed`, or `linear` or `mix` and a number of rows, as in
-`linear 16`. With `shuffled`, the matrix's columns have an order, and with `w8a8` it takes FP8 inputs.
+`linear 16`. With `shuffled`, the matrix's columns have an order, and with `w8a8` it takes FP8
+inputs.
 
 A job may also name an entry of `ATTENDING`. Its options are then the activations' type, and
 `others` for the rest of an encoder's own kernels.
