@@ -116,9 +116,12 @@ class ImageScheduler:
             step.plan.encodings.append(encoding)
             step.encoders[sequence] = step.encoders.get(sequence, 0) + cost
         self._unsent.clear()
-        for entry, sequence in zip(step.plan.entries, step.sequences, strict=True):
+        entries = step.plan.entries
+        for index, sequence in enumerate(step.sequences):
+            if not (entry := entries[index]).tokens:  # Other steps share a decode's entry.
+                entries[index] = Entry(entry.row, None, True, sequence.planned - 1, entry.top)
             if sequence.images:
-                self._splice(entry, sequence)
+                self._splice(entries[index], sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Called when a sequence gives up its row."""

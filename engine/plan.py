@@ -115,7 +115,7 @@ class Entry:
     row: int  # 0 is padding, which computes nothing for any request.
     tokens: list[int] | None  # None is the row's latest sample, which stays on the device.
     samples: bool
-    position: int = 0  # Of its first token.
+    position: int = 0  # Of its first token. A decode has it only if the model takes images.
     top: int | None = None  # Asks for the sample's score, with this many alternatives.
     targets: Targets | None = None
     drafts: Sequence[int] = ()  # Drafts follow the entry's one token. The step samples after each.

@@ -101,7 +101,7 @@ class Sequence:
     shares_until: int = 0  # Its sibling choices wait until this many of its blocks are cached.
     steps_in_flight: int = 0
     # Its decode steps share one entry, since building each would take a tenth of the host's time.
-    # Only the position changes, which nothing reads once a step is launched.
+    # It never changes: drafts and images go into copies.
     decode: Entry = field(init=False)
     transfer: PendingTransfer | None = None  # While another worker computes its tokens.
 
@@ -277,8 +277,8 @@ class Sequence:
         if (start := self.planned) < self.prefill:
             return self._next_chunk(budget)
         if self.held:
-            return Entry(0, None, True, start - 1, self.request.logprobs)
-        self.decode.position, self.planned = start, start + 1
+            return Entry(0, None, True, top=self.request.logprobs)
+        self.planned = start + 1
         return self.decode
 
     def _next_chunk(self, budget: int) -> Entry:

@@ -92,14 +92,17 @@ def test_a_fault_in_only_one_variant_is_refused_and_named(
     [(4096, 256, [64, 128, 256, 512, 1024, 2048]), (300, 8, [75, 150, 300])],
 )
 def test_the_steps_double_up_to_the_largest_and_end_with_a_full_batch(tokens, context, prefills):
+    lengths = {}
+
     def launch(plan):
+        lengths.update((entry.row, entry.length) for entry in plan.entries)
         return lambda: StepResult(plan.number, [5] * len(plan.entries))
 
     runner = SimpleNamespace(vocab=9, paging=Paging(), launch=launch)
     *prompts, decode = LargeSteps(runner, Limits(context, 256, tokens, 999)).beyond(48, 3)
     assert [plan.tokens for plan in prompts] == prefills
     assert [entry.tokens for entry in decode.entries] == [None] * 256
-    assert max(entry.position for entry in decode.entries) < context
+    assert max(lengths[entry.row] for entry in decode.entries) < context
 
 
 @pytest.mark.parametrize("count", [129, 300, 2048])
