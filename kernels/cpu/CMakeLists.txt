@@ -40,12 +40,26 @@ endfunction()
 
 add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # RHEL 9 pairs a GCC that emits AVX-VNNI and AMX with binutils 2.35, which predates them.
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles([[
+    asm("{vex} vpdpbusd %ymm0, %ymm0, %ymm0");
+    asm("tilerelease");
+    int main() {}]] TAILRACE_NEW_ASSEMBLER)
+  if(NOT TAILRACE_NEW_ASSEMBLER)
+    message(WARNING "avxvnni, avx512bf16 and amx are left out: they need binutils 2.36 or later")
+    add_compile_definitions(TAILRACE_OLD_ASSEMBLER)
+  endif()
+
   set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   if(NOT TAILRACE_EMULATED)
     set(avxvnni -mavxvnni)
     set(avx512bw -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-    # Only intrinsics produce the last four's instructions, in the tiles of `avx512bf16` and `amx`.
-    set(avx512 ${avx512bw} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-int8 -mamx-bf16)
+    set(avx512 ${avx512bw} -mavx512vnni)
+    if(TAILRACE_NEW_ASSEMBLER)
+      # Only intrinsics produce these instructions, in the tiles of `avx512bf16` and `amx`.
+      list(APPEND avx512 -mavx512bf16 -mamx-tile -mamx-int8 -mamx-bf16)
+    endif()
   endif()
 
   # An editable install serves the host that builds it. With AVX-512, that host needs no `avxvnni`.
@@ -58,7 +72,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 
   add_kernel_set(avx2 ${avx2})
-  if(host MATCHES "avx_vnni")
+  if(host MATCHES "avx_vnni" AND TAILRACE_NEW_ASSEMBLER)
     add_kernel_set(avxvnni ${avx2} ${avxvnni} -DTAILRACE_AVX2)
   endif()
   if(host MATCHES "avx512bw")

@@ -13,7 +13,8 @@ enum class Format { float32, float16, bfloat16, int8, quantized };
 
 // What a matrix's products use beyond the module's own instructions. Only `avx512` has such tiles.
 enum class Extension { none, avx512bf16, amx };
-#if defined(TAILRACE_AVX512)
+#if defined(TAILRACE_AVX512) && !defined(TAILRACE_OLD_ASSEMBLER)
+#define TAILRACE_EXTENSIONS
 constexpr bool kHasExtensions = true;
 #else
 constexpr bool kHasExtensions = false;

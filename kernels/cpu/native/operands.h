@@ -6,7 +6,7 @@
 #include "quantized_matrix.h"
 #include "streamed.h"
 
-#if defined(TAILRACE_AVX512)
+#if defined(TAILRACE_EXTENSIONS)
 #include "amx_bf16.h"
 #include "amx_integers.h"
 #include "bf16_panel.h"
@@ -62,7 +62,7 @@ struct Staging {
   }
 };
 
-#if defined(TAILRACE_AVX512)
+#if defined(TAILRACE_EXTENSIONS)
 // Multiplies as many of the leading rows as suit the matrix's extension, and returns their number.
 inline int multiply_extended(Outputs out, Staging staged, int first, int rows, const Matrix& matrix,
                              int panel) {
@@ -89,7 +89,7 @@ inline int multiply_extended(Outputs out, Staging staged, int first, int rows, c
 // `staged` if the matrix is staged, and otherwise from `x`.
 inline void multiply_rows(Outputs out, const float* x, int64_t stride, Staging staged, int first,
                           int rows, const Matrix& matrix, int panel) {
-#if defined(TAILRACE_AVX512)
+#if defined(TAILRACE_EXTENSIONS)
   if (matrix.extension != Extension::none && matrix.staged()) {
     const int done = multiply_extended(out, staged, first, rows, matrix, panel);
     if (done == rows) return;
@@ -128,7 +128,7 @@ inline void multiply_gang(const GangOutputs& out, const float* x, int64_t stride
     stream_quantized(out, at, rows, matrix, gang);
   } else {
     with_rows<kGangRows>(rows, [&]<int R>() {
-#if defined(TAILRACE_AVX512)
+#if defined(TAILRACE_EXTENSIONS)
       if (matrix.paired()) return stream_bf16<R>(out, staged.flat_row(first, matrix), matrix, gang);
 #endif
       if (matrix.format == Format::int8)

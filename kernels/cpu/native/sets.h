@@ -26,9 +26,12 @@ inline std::vector<KernelSet> kernel_sets() {
                         __builtin_cpu_supports("avx512vl");
   const bool avx512 = avx512bw && __builtin_cpu_supports("avx512vnni");
   // Not every compiler's __builtin_cpu_supports knows the newer features.
-  unsigned tiles = 0, vectors = 0, other;
+  unsigned tiles = 0, vectors = 0;
+#if !defined(TAILRACE_OLD_ASSEMBLER)  // Such a build lacks the sets that use them.
+  unsigned other;
   __get_cpuid_count(7, 0, &other, &other, &other, &tiles);
   __get_cpuid_count(7, 1, &vectors, &other, &other, &other);
+#endif
   constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;  // bfloat16, tiles and int8.
   const bool bf16 = avx512 && (vectors & bit_AVX512BF16);
   // The bfloat16 dot product has twice the throughput of float32's on AMD, and half on Intel.
