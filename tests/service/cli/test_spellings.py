@@ -12,6 +12,12 @@ from tailrace.service.cli.spellings import NOTES
 from tailrace.service.settings import build_settings
 
 
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    """conftest.py sets this one on hosts whose best kernel set rounds to bfloat16."""
+    monkeypatch.delenv("TAILRACE_CPU_KERNELS", raising=False)
+
+
 def read(line):
     """The settings that a line gives, and the flags that it was told were not needed."""
     ctx = main.serve.make_context("serve", shlex.split(line))
