@@ -39,7 +39,8 @@ from tailrace.engine.packages.moments import Moments, Samples
 from tailrace.engine.packages.package import Package
 from tailrace.engine.packages.seal import looks_sealed
 from tailrace.engine.packages.writer import PackageWriter, file_entry
-from tailrace.kernels.cpu.backend import CpuKernels, runnable_sets
+from tailrace.kernels.cpu.backend import CpuKernels
+from tailrace.kernels.cpu.choice import sound_sets
 from tailrace.kernels.trellis import CodedWeights
 
 Progress = Callable[[float], None]
@@ -61,7 +62,7 @@ class _Recorder(Tensors):
         self.progress: Progress = lambda _: None
         self.samples: dict[str, Samples] = {}  # By MLP. The others are coded without feedback.
         self._files, self._bits, self._pool, self._coding = files, bits, pool, False
-        self._kernels = CpuKernels(runnable_sets()[0], threads)
+        self._kernels = CpuKernels(sound_sets()[0], threads)
         # The matrices that `Packer.pack` is told to keep exact.
         kinds = spec.kinds + (spec.predictor.kinds if spec.mtp else [])
         exact = {spec.names.positions, *(name for kind in kinds for name in kind.exact)}
