@@ -8,6 +8,7 @@ from tailrace.kernels.interface import ExpertShape
 from tests.support.batches import randn, same_bits
 from tests.support.quantized import LAYOUTS, quantized
 
+pytestmark = pytest.mark.extended_sets
 FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "our int8": torch.float16}
 formats = pytest.mark.parametrize("layout", [*FLOATS, *LAYOUTS])
 

@@ -2,9 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
+from tailrace.engine.loading import reader
+from tailrace.engine.models import temporaries
 from tailrace.engine.models.temporaries import reuse_on_this_thread, temporary
+from tailrace.kernels.cpu.memory import map_bytes
+from tests.support.engines import Driver, request
 
 
 def test_memory_is_reused_only_after_its_last_view_has_gone():
@@ -18,3 +23,16 @@ def test_memory_is_reused_only_after_its_last_view_has_gone():
 
     with ThreadPoolExecutor(1, initializer=reuse_on_this_thread) as pool:
         pool.submit(load).result()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "deepseek-v3"])
+def test_a_model_that_is_loaded_as_a_large_one_gives_the_same_bits(tiny, monkeypatch, kind):
+    def reply():
+        return Driver(tiny(kind), threads=2, graphs="off").run(request(1, 20, 4))
+
+    expected, mapped = reply(), []
+    monkeypatch.setattr(reader, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(temporaries, "_SMALLEST", 1)
+    monkeypatch.setattr(temporaries, "map_bytes", lambda n: mapped.append(n) or map_bytes(n))
+    assert reply() == expected
+    assert mapped
