@@ -37,7 +37,7 @@ def _let_other_ranks_run():
 
 def add_assembly(monkeypatch):
     """The collectives' instructions. A kernel that reads the clock again and again is waiting."""
-    other = InterpreterBuilder.create_inline_asm
+    other, _running.readings = InterpreterBuilder.create_inline_asm, 0
 
     def create_inline_asm(self, text, constraints, values, *rest):
         if text == collectives.CLOCK.value:

@@ -96,7 +96,7 @@ def test_it_times_a_layer_in_each_format(capsys, experts, launches):
 @pytest.fixture
 def instant_gpu(monkeypatch):
     """`--device cuda` opens a GPU that computes nothing."""
-    monkeypatch.setattr("tailrace.engine.devices._open_gpu", InstantDevice)
+    monkeypatch.setattr("tailrace.engine.devices._open_gpu", lambda *_: InstantDevice())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with unchecked():
         yield
