@@ -6,8 +6,13 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _DOCS = Path(__file__).parents[1] / "docs"
-_ENGINES = {"Tailrace": "#0b6e99", "llama.cpp": "#c98a2b", "OpenVINO": "#8d8d8d"}
-_BAR = 0.27
+_ENGINES = {
+    "Tailrace": "#0b6e99",
+    "ik_llama.cpp": "#9c4f2e",
+    "llama.cpp": "#c98a2b",
+    "OpenVINO": "#8d8d8d",
+}
+_BAR = 0.2
 
 
 def speed_rows(page: str) -> list[dict[str, str]]:
@@ -18,14 +23,14 @@ def speed_rows(page: str) -> list[dict[str, str]]:
 
 
 def draw(rows: list[dict[str, str]]) -> Figure:
-    figure = Figure((10, 4), layout="constrained")
+    figure = Figure((10, 3), layout="constrained")
     workloads = list(dict.fromkeys(row["Workload"] for row in rows))
     for index, workload in enumerate(workloads):
         axes = figure.add_subplot(1, len(workloads), index + 1, title=workload, xlabel="tokens/s")
         own = [row for row in rows if row["Workload"] == workload]
-        for place, (engine, colour) in enumerate(_ENGINES.items(), -1):
+        for place, (engine, colour) in enumerate(_ENGINES.items()):
             rates = [float(row[engine].replace(",", "")) for row in own]
-            heights = [line + place * _BAR for line in range(len(own))]
+            heights = [line + (place - (len(_ENGINES) - 1) / 2) * _BAR for line in range(len(own))]
             axes.barh(heights, rates, _BAR, color=colour, label=None if index else engine)
         names = ["" if index else f"{row['Model']} {row['Weights']}" for row in own]
         axes.set_yticks(range(len(own)), names)

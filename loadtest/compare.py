@@ -145,7 +145,7 @@ def main() -> int:
     given = _arguments()
     flags = ["--weights", given.weights, "--threads", given.threads, "--device", "cpu"]
     flags += ["--cpu-kernels", "avx2"] * given.avx2
-    print(f"machine: {(machine := Machine.measure(given.threads, given.avx2))}", flush=True)
+    before = Machine.measure(given.threads, given.avx2)
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(running(tailrace(given.model, *flags)))
         engines = {"tailrace": over_http(server.port)}
@@ -160,6 +160,7 @@ def main() -> int:
             peer = peers.openvino(given.openvino_python, given.gguf, given.threads, limited)
             engines["openvino"] = stack.enter_context(peer)
         rates = measure(engines, given.turns, [w for w in WORKLOADS if w.name in given.workloads])
+        print(f"machine: {(machine := before.best(Machine.measure(given.threads, given.avx2)))}")
         weights = get(server.port, "/v1/runtime")["weight_bytes"]
         targets = speed_targets(given.model, given.weights)
         if _is_gguf(given.model):

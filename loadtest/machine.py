@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Self
 
@@ -30,6 +30,10 @@ class Machine:
             return cls(
                 *map(float, subprocess.check_output([program, threads], timeout=300).split())
             )
+
+    def best(self, other: Self) -> Self:
+        """The higher of each rate. On a shared host, two measurements can differ by half."""
+        return type(self)(*map(max, astuple(self), astuple(other)))
 
     def __str__(self) -> str:
         return (
