@@ -22,7 +22,9 @@ def _targets(*ratios: float, **shares: float) -> Targets:
 _TABLE = [
     ("int8", ["smollm2-135m"], _targets(1.5, 2, 1.5)),
     ("int8", ["smollm2-1.7b"], _targets(1.3, 2, 1.5, single=0.85, prefill=0.65)),
-    ("int8", [], _targets(1.3, 2, 1.5)),
+    ("int8", ["granite-3.1-1b-a400m"], _targets(1.3, 2, 1.5)),
+    ("int8", ["qwen3.5-0.8b"], _targets(1.3, 2, 1.5)),
+    ("int8", [], _targets(1.4, 2, 1.5)),
     ("auto", [".gguf", "q4_k_m", "smollm2-1.7b"], _targets(1.3, 2, 1.5, single=0.75)),
     ("auto", [".gguf", "q4_k_m"], _targets(1.3, 2, 1.5)),
     ("auto", [".gguf"], _targets(1.1, 1.5, 1.2)),
