@@ -103,7 +103,7 @@ __attribute__((noinline)) void stream_int8(const GangOutputs& out, const Int8Chu
 
 // The factors of GGUF's K types: a byte for each group of `Size` inputs, times a float16 for the
 // chunk. Unsigned ones come with offsets of the same form. Converting them as they are used, where
-// ChunkFactors takes a pass of its own, saves a third of one row's time.
+// ChunkFactors takes a pass of its own, saves a quarter of one row's time.
 template <int Size, bool Signed>
 struct ByteFactors {
   static constexpr int kShift = Size / kGroup, kFineBytes = kChunk / Size * kInt8Panel;
