@@ -114,9 +114,15 @@ class _Server:
             for front_end in self.front_ends:
                 front_end.link.start()
             while not self._closing:
-                for front_end in self.front_ends:
-                    front_end.report()
+                self._report()
                 await asyncio.sleep(_STATUS_SECONDS)
+
+    def _report(self) -> None:
+        # None listens before the models have loaded, which `status` would wait for.
+        if listening := [each for each in self.front_ends if each.listening]:
+            status = self.status()
+            for front_end in listening:
+                front_end.report(status)
 
 
 def _status_of(model: Local) -> ModelStatus:
@@ -161,12 +167,15 @@ class _FrontEnd:
         """A front end asks nothing about them until it has had their descriptions."""
         return self._server.loaded.result(0)
 
-    def report(self) -> None:
-        if self._feeds and not self.gone:
-            self.link.tell(self._server.status())
-            for feed in self._feeds:
-                if feed.timelines:  # A long prompt takes many steps that have no output.
-                    feed.send([])
+    @property
+    def listening(self) -> bool:
+        return bool(self._feeds) and not self.gone
+
+    def report(self, status: Status) -> None:
+        self.link.tell(status)
+        for feed in self._feeds:
+            if feed.timelines:  # A long prompt takes many steps that have no output.
+                feed.send([])
 
     async def _handle(self, message: object) -> object:
         server, log = self._server, self._server.state.request_log
