@@ -21,7 +21,7 @@ from collections.abc import Callable
 from tailrace.engine.draft_strategy import DraftStrategy
 from tailrace.engine.fairness import FairQueue
 from tailrace.engine.image_scheduler import ImageScheduler
-from tailrace.engine.kv.blocks import BlockPool
+from tailrace.engine.kv.blocks import BlockPool, BlockTable
 from tailrace.engine.kv.transfers import Lease, PendingTransfer, TransferResult
 from tailrace.engine.plan import SamplerPlan, StepPlan, StepResult
 from tailrace.engine.request import Failure, Output, Request
@@ -93,10 +93,8 @@ class Scheduler:
         """Queues the choices of one client request, or raises ValueError for an unusable image."""
         group = SequenceGroup(choices[0].priority)
         sequences = [Sequence(each, [*each.prompt, *each.reply], group) for each in choices]
-        for sequence in (each for each in sequences if each.request.images):
-            if not self.images:
-                raise ValueError("the model takes no images")
-            self.images.place(sequence)
+        for sequence in sequences:  # This may raise, so it comes before any choice is queued.
+            self._place_images(sequence)
         for sequence in sequences:
             if not group.waiting:  # A chat's next turn is small if its history is cached.
                 sequence.likely_cached = self.blocks.cached(sequence.keys, sequence.reusable)
@@ -187,7 +185,7 @@ class Scheduler:
                 self._cache(sequence, length + accepted)
             else:  # A plain decode, which skips the loop of `take_all` to save host time.
                 score = None if entry.top is None else next(scores)
-                if output := sequence.take(next(samples), score, False, 0):
+                if output := sequence.take(next(samples), score):
                     outputs.append(output)
                 if length % size < 2:  # The pool acts only at the end of a block and after it.
                     self._cache(sequence, length)
@@ -214,29 +212,17 @@ class Scheduler:
             self.images.abort()
         return failures
 
+    def _place_images(self, sequence: Sequence) -> None:
+        if sequence.request.images:
+            if not self.images:
+                raise ValueError("the model takes no images")
+            self.images.place(sequence)
+
     def _allot_decodes(self, step: Step) -> None:
         decodes, step.prompts = self._queue.ready(step.budget)
         step.allot_decodes(decodes)
         for sequence in [s for s in decodes if s.planned >= s.room and not s.held]:
             self._make_room(step, sequence, 1)
-
-    def _allot_prompt(self, step: Step, sequence: Sequence, reserve: int = 0) -> None:
-        """Gives a prompt as much of the budget as it can use, apart from `reserve` tokens."""
-        start = sequence.planned
-        wanted = self.blocks.chunk_end(sequence.table, start, sequence.prefill) - start
-        share = min(wanted, step.shares.get(sequence, 0) + step.budget - reserve)
-        offered = share
-        if self.images and sequence.images:
-            share = self.images.allow(step, sequence, share, step.budget - reserve)
-        if self._make_room(step, sequence, share):
-            step.allot_prompt(sequence, share, sated=share == wanted or share != offered)
-
-    def _make_room(self, step: Step, sequence: Sequence, tokens: int) -> bool:
-        """Preempts until the sequence has blocks for more tokens. False if it had to go itself."""
-        while sequence.row and not self.blocks.grow(sequence.table, sequence.planned + tokens):
-            step.had_room = False
-            self._preempt(step, self._queue.victim())
-        return bool(sequence.row)
 
     def _allot_prompts(self, step: Step) -> None:
         overtaken = False
@@ -256,6 +242,17 @@ class Scheduler:
             if step.budget <= reserve or not (group.running or step.had_room):
                 return  # If this request found no room for a first choice, larger ones won't.
 
+    def _allot_prompt(self, step: Step, sequence: Sequence, reserve: int = 0) -> None:
+        """Gives a prompt as much of the budget as it can use, apart from `reserve` tokens."""
+        start = sequence.planned
+        wanted = self.blocks.chunk_end(sequence.table, start, sequence.prefill) - start
+        budget = step.budget - reserve
+        share = offered = min(wanted, step.shares.get(sequence, 0) + budget)
+        if self.images and sequence.images:
+            share = self.images.allow(step, sequence, offered, budget)
+        if self._make_room(step, sequence, share):
+            step.allot_prompt(sequence, share, sated=share == wanted or share != offered)
+
     def _next_prompt(self, step: Step, only: SequenceGroup | None = None) -> Sequence | None:
         """The oldest prompt that wants tokens, of any group or `only` of one.
 
@@ -269,28 +266,42 @@ class Scheduler:
         return sequence
 
     def _admit(self, step: Step, sequence: Sequence) -> bool:
-        """Returns False if rows or blocks ran out, and no other request has a surplus.
-
-        A prompt that could only start from a checkpoint also waits while a shared part is computed.
-        """
-        size, running = self.blocks.block_size, self._queue.running.values()
-        may_share = self.blocks.prefix_cache and self.blocks.has_checkpoints
-        if may_share and any(other.is_about_to_cache(sequence, size) for other in running):
+        """Gives a waiting sequence a row and blocks. False if it must go on waiting."""
+        if self._awaits_checkpoint(sequence) or not (table := self._open_table(step, sequence)):
             return False
+        self._queue.start(sequence)
+        if not sequence.admitted_before:
+            self.stats.tokens["cached"] += table.known * self.blocks.block_size
+        sequence.assign_row(self._free_rows.pop(), table, self.blocks)
+        if not sequence.transfer:
+            step.prompts.append(sequence)
+        return True
+
+    def _awaits_checkpoint(self, sequence: Sequence) -> bool:
+        """A prompt that can start only from a checkpoint waits while a shared part is computed."""
+        if not (self.blocks.prefix_cache and self.blocks.has_checkpoints):
+            return False
+        size, running = self.blocks.block_size, self._queue.running.values()
+        return any(other.is_about_to_cache(sequence, size) for other in running)
+
+    def _open_table(self, step: Step, sequence: Sequence) -> BlockTable | None:
+        """Preempts other requests' surplus until a row and blocks are free. None if that fails."""
         transfers = bool(sequence.request.lease or sequence.request.source)
         asked = sequence.keys, sequence.reusable, self._longest_chunk, transfers
         while not (self._free_rows and (table := self.blocks.open(*asked))):
             if not (victim := self._queue.surplus_for(sequence.group)):
                 step.had_room = False
-                return False
+                return None
             self._preempt(step, victim)
             self._queue.put_first(sequence.group)  # So that no other request takes the freed room.
-        self._queue.start(sequence)
-        self.stats.tokens["cached"] += 0 if sequence.admitted_before else table.known * size
-        sequence.assign_row(self._free_rows.pop(), table, self.blocks)
-        if not sequence.transfer:
-            step.prompts.append(sequence)
-        return True
+        return table
+
+    def _make_room(self, step: Step, sequence: Sequence, tokens: int) -> bool:
+        """Preempts until the sequence has blocks for more tokens. False if it had to go itself."""
+        while sequence.row and not self.blocks.grow(sequence.table, sequence.planned + tokens):
+            step.had_room = False
+            self._preempt(step, self._queue.victim())
+        return bool(sequence.row)
 
     def _preempt(self, step: Step, victim: Sequence) -> None:
         if self._in_flight:  # A commit may free room, and a victim's tokens must be on the host.
@@ -311,6 +322,7 @@ class Scheduler:
             self.blocks.advance(sequence.table, sequence.keys, verified, sends)
 
     def _finish(self, sequence: Sequence) -> None:
+        """Ends a complete sequence. Any lease takes over its blocks, for sending to a peer."""
         if lease := sequence.request.lease:
             lease.table, sequence.table = sequence.table, lease.table
             self._leases[sequence.request.id] = lease

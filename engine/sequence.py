@@ -72,7 +72,10 @@ class SequenceGroup:
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
-    """The scheduler's state for one request."""
+    """The scheduler's state for one request.
+
+    Its methods follow the request's life: waiting, admission, a step's plan, and the step's result.
+    """
 
     request: Request
     tokens: list[int]  # The prompt, then the committed samples.
@@ -157,21 +160,13 @@ class Sequence:
             return 0
         return len(self.prompt_scores) if self._scoring else len(self.tokens) - 1
 
-    def is_ready(self) -> bool:
-        """Whether a running sequence can join the next step."""
-        if self.paused or self.transfer:
-            return False
-        if not self.request.grammar:
-            return self.planned < self.longest
-        if self.held or self.planned < len(self.tokens):
-            return not self.awaits_mask
-        # Its last token is in flight. The forward pass can use that before the grammar sees it.
-        return self.planned == len(self.tokens) and self.planned < self.longest
+    @property
+    def awaits_mask(self) -> bool:
+        return self.request.grammar is not None and not self.request.grammar.ready
 
     @property
-    def defers(self) -> bool:
-        """Whether the entry just planned gets its mask only after the forward pass is launched."""
-        return self.held or (self.request.grammar is not None and self.planned > len(self.tokens))
+    def _scoring(self) -> bool:
+        return self.request.prompt_logprobs is not None and not self.generated
 
     @property
     def admissible(self) -> bool:
@@ -190,40 +185,41 @@ class Sequence:
             return False
         return self.keys[end - 1] == other.keys[end - 1] and self.keys[:end] == other.keys[:end]
 
-    @property
-    def awaits_mask(self) -> bool:
-        return self.request.grammar is not None and not self.request.grammar.ready
-
-    @property
-    def _scoring(self) -> bool:
-        return self.request.prompt_logprobs is not None and not self.generated
-
     def assign_row(self, row: int, table: BlockTable, pool: BlockPool) -> None:
-        """Admits the sequence.
-
-        If more than a block of its tokens is uncached, it asks any `source` for a remote prefill.
-        """
+        """Admits the sequence, which starts after the blocks that `table` found cached."""
         self.row, self.table, self.prefill = row, table, len(self.tokens)
         self.planned, self.held = table.known * pool.block_size, False
         self.granted, self.room = [], 0
-        request, timeline = self.request, self.request.timeline
-        self.decode = Entry(row, None, True, top=request.logprobs)
-        shared = (len(request.prompt) - 1) // pool.block_size
-        if pool.prefix_cache and self.group.waiting and table.known < shared:
-            self.group.computing[id(request.prompt)], self.shares_until = self, shared
+        self.decode = Entry(row, None, True, top=self.request.logprobs)
+        timeline = self.request.timeline
         if not self.admitted_before:
             self.admitted_before, timeline.cached_tokens = True, self.planned
-        if request.source and self.prefill - self.planned > pool.block_size:
-            top = request.prompt_logprobs if self._scoring else None
-            blocks = pool.expect_transfer(table, self.prefill)
-            transfer = PendingTransfer(
-                request.id, tuple(self.tokens), top, table.known, blocks, timeline
-            )
-            self.transfer = transfer if request.source.fetch(transfer) else None
-            if not self.transfer:
-                pool.abandon_transfer(table)
+        self._compute_for_siblings(pool)
+        self._request_transfer(pool)
         if self.fresh and not (self.transfer or self.images):  # An image may have to come first.
             timeline.enter("prefill")
+
+    def _compute_for_siblings(self, pool: BlockPool) -> None:
+        """Has the waiting choices of its prompt wait until they can find that in the cache."""
+        prompt = self.request.prompt
+        shared = (len(prompt) - 1) // pool.block_size
+        if pool.prefix_cache and self.group.waiting and self.table.known < shared:
+            self.group.computing[id(prompt)], self.shares_until = self, shared
+
+    def _request_transfer(self, pool: BlockPool) -> None:
+        """Asks any `source` for a remote prefill, if more than a block of tokens is uncached."""
+        request, table = self.request, self.table
+        if not request.source or self.prefill - self.planned <= pool.block_size:
+            return
+        top = request.prompt_logprobs if self._scoring else None
+        blocks = pool.expect_transfer(table, self.prefill)
+        transfer = PendingTransfer(
+            request.id, tuple(self.tokens), top, table.known, blocks, request.timeline
+        )
+        if request.source.fetch(transfer):
+            self.transfer = transfer
+        else:
+            pool.abandon_transfer(table)
 
     def finish_transfer(self, result: TransferResult | None, pool: BlockPool) -> None:
         """Resumes after a KV transfer.
@@ -247,12 +243,47 @@ class Sequence:
             self.transfer.close()
             self.transfer = None
 
+    def is_ready(self) -> bool:
+        """Whether a running sequence can join the next step."""
+        if self.paused or self.transfer:
+            return False
+        if not self.request.grammar:
+            return self.planned < self.longest
+        if self.held or self.planned < len(self.tokens):
+            return not self.awaits_mask
+        # Its last token is in flight. The forward pass can use that before the grammar sees it.
+        return self.planned == len(self.tokens) and self.planned < self.longest
+
     def admission(self) -> Admission:
+        """What the device needs to initialize its row, in its first step."""
         request, snapshot = self.request, tuple(self.table.snapshot)
         sampling = request.sampling
         prompt = request.prompt if sampling.penalized else ()
         reply = tuple(self.tokens[len(prompt) :]) if sampling.penalized else ()
         return Admission(self.row, self.planned, sampling, prompt, reply, snapshot, request.adapter)
+
+    def next_entry(self, budget: int) -> Entry:
+        """Plans its part of a step: up to `budget` tokens of its prefill, or else one decode."""
+        self.steps_in_flight += 1
+        if (start := self.planned) < self.prefill:
+            return self._next_chunk(budget)
+        if self.held:  # Its kept hidden state will take this padding token's place.
+            return Entry(0, None, True, top=self.request.logprobs)
+        self.planned = start + 1
+        return self.decode
+
+    def _next_chunk(self, budget: int) -> Entry:
+        request, start = self.request, self.planned
+        tokens = self.tokens[start : start + budget]
+        self.planned += len(tokens)
+        entry = Entry(self.row, tokens, self.planned >= self.prefill, start)
+        if entry.samples:
+            entry.top = request.logprobs
+        if request.prompt_logprobs is not None and self._scoring:
+            first = max(start, len(self.prompt_scores))
+            if targets := self.tokens[first + 1 : self.planned + 1]:
+                entry.targets = Targets(first - start, targets, request.prompt_logprobs)
+        return entry
 
     def grants(self, block_size: int) -> list[Grant]:
         """Returns the blocks that the sequence has gained since the last call, if any."""
@@ -272,27 +303,10 @@ class Sequence:
         blocks = pool.plan_snapshot(self.table, self.planned, self.planned >= self.prefill)
         return Save(self.row, tuple(blocks)) if blocks else None
 
-    def next_entry(self, budget: int) -> Entry:
-        self.steps_in_flight += 1
-        if (start := self.planned) < self.prefill:
-            return self._next_chunk(budget)
-        if self.held:
-            return Entry(0, None, True, top=self.request.logprobs)
-        self.planned = start + 1
-        return self.decode
-
-    def _next_chunk(self, budget: int) -> Entry:
-        request, start = self.request, self.planned
-        tokens = self.tokens[start : start + budget]
-        self.planned += len(tokens)
-        entry = Entry(self.row, tokens, self.planned >= self.prefill, start)
-        if entry.samples:
-            entry.top = request.logprobs
-        if request.prompt_logprobs is not None and self._scoring:
-            first = max(start, len(self.prompt_scores))
-            if targets := self.tokens[first + 1 : self.planned + 1]:
-                entry.targets = Targets(first - start, targets, request.prompt_logprobs)
-        return entry
+    @property
+    def defers(self) -> bool:
+        """Whether the entry just planned gets its mask only after the forward pass is launched."""
+        return self.held or (self.request.grammar is not None and self.planned > len(self.tokens))
 
     def mask(self) -> Mask | None:
         """The mask for the entry just planned. A `min_tokens` mask is sent once and expires."""
@@ -341,7 +355,7 @@ class Sequence:
         return outputs
 
     def take(
-        self, token: int, score: Score | None, drafted: bool, rejected: int
+        self, token: int, score: Score | None, drafted: bool = False, rejected: int = 0
     ) -> Output | Failure | None:
         """Appends one sample. It is dropped if the reply is over, or if the row did not sample.
 
@@ -350,6 +364,7 @@ class Sequence:
         if self.ended or self.complete or self.held:
             return None
         request, tokens, prompt_scores = self.request, self.tokens, None
+        # A plain decode skips these checks. A negative token stands for logits that are not finite.
         if token < 0 or request.grammar or len(tokens) == self.prefill:
             if failure := self._failure(token):
                 self.complete = True

@@ -72,7 +72,11 @@ class Step:
             self.prompts.remove(sequence)
 
     def write_plan(self, pool: BlockPool) -> None:
-        """Most sequences need only an entry, so the rest is written only where a field asks."""
+        """Turns the shares into the plan.
+
+        Most sequences need only an entry. To save host time, the others are picked out by their
+        fields, with no call for each sequence.
+        """
         plan, batch, size = self.plan, list(self.shares), pool.block_size
         plan.admissions = [s.admission() for s in batch if not s.granted]
         plan.entries = [s.next_entry(share) for s, share in self.shares.items()]
