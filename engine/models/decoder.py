@@ -99,20 +99,24 @@ class Decoder:
         for sublayer in self.prologue:
             yield from sublayer.run(k, x, remaining_caches, batch)
         delta = self._first_delta(k, x, batch)
-        last = None if states else next((b for b in reversed(self.blocks) if b.stateful), None)
+        stop_at = None if states else self._last_stateful_block()
         for depth, block in enumerate(self.blocks, 1):
             self._add_and_norm(x, delta, block.norm, block.connection)
             launches = block.sublayer.run(k, x, remaining_caches, batch)
-            if block is last:
+            if block is stop_at:
                 next(iter(launches), None)  # The last cache is written, and nothing reads the rest.
                 return
             yield from launches
             if block.post_norm:
                 k.norm(x.delta, x.delta, None, block.post_norm)
             for first, rows in images.get(depth, ()) if images else ():
-                k.add(own := x.residual[first : first + len(rows)], own, rows)
+                residual = x.residual[first : first + len(rows)]
+                k.add(residual, residual, rows)
             delta = x.delta
         self._add_and_norm(x, delta, self.final_norm, self.final_connection)
+
+    def _last_stateful_block(self) -> Block | None:
+        return next((block for block in reversed(self.blocks) if block.stateful), None)
 
     def _embed(
         self, k: Kernels[Any, Any], x: Activations, batch: Batch, images: ImageRows
