@@ -1,5 +1,6 @@
 """Runs the HTTP thread of a server or a router: listening, serving, then draining."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -52,6 +53,10 @@ def tune_interpreter() -> None:
     # Otherwise a full garbage collection would walk every object of torch and transformers, and
     # stall all streams.
     gc.freeze()
+    if "triton" in sys.modules:
+        # Its bindings list any object that is left at exit as a leak. Other processes are spared
+        # the time of that last collection.
+        atexit.register(gc.unfreeze)
     gc.set_threshold(10_000)  # By default, one step's outputs would set off a collection.
     # By default a thread may wait 5 ms for the GIL, and a step needs it several times.
     sys.setswitchinterval(1e-4)

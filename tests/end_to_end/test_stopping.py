@@ -77,3 +77,12 @@ main()
             list(start(server, 5))
         assert server.process.wait(60) == 1
         assert server.log.read_text().endswith("Error: the engine failed: the device fell off\n")
+
+
+def test_a_server_that_has_imported_triton_logs_nothing_after_it_drains(tiny):
+    """A GPU imports it, and so does a vision model on any device."""
+    code = "import triton; from tailrace.service.cli.main import main; main()"
+    with serving(tiny(), *FLAGS, program=(sys.executable, "-c", code)) as server:
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "draining" in server.log.read_text().splitlines()[-1]
