@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tailrace.engine.models.lazy_memory import lazy_zeros
 from tailrace.kernels.interface import Kernels
 
 
@@ -53,7 +54,7 @@ class Activations:
         cls, kernels: Kernels[Any, Any], hidden: int, buffers: Iterable[Buffer], tokens: int
     ) -> Self:
         def zeros(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
-            return torch.zeros(shape, dtype=dtype or kernels.dtype, device=kernels.device)
+            return lazy_zeros(shape, dtype or kernels.dtype, kernels.device)
 
         memory = {
             key: zeros(tokens * width, dtype=key[1]) for key, width in _widest(buffers).items()
