@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -35,6 +36,12 @@ _CUT_TOKENS = 256  # Cutting a text short adds fewer tokens than this at the cut
 _PIECE, _OVERLAP = 1 << 16, 512  # In characters.
 _WORD_ENDS = (re.compile(r"\w "), re.compile(r"\w\W"))  # The safer place for a cut comes first.
 _MATCHING = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class _Written(msgspec.Struct):
+    """The part of tokenizer.json that is read here. Its vocabulary and merges are skipped."""
+
+    added_tokens: list[dict[str, Any]] = []
 
 
 class TooManyTokensError(Exception):
@@ -198,7 +205,7 @@ def _load(folder: Path, config: Any) -> Any:
     backend = pretrained.backend_tokenizer
     # tokenizer_config.json may mark a token as special, but not change where it is matched.
     loaded = backend.get_added_tokens_decoder()
-    for written in json.loads(path.read_bytes()).get("added_tokens", ()):
+    for written in msgspec.json.decode(path.read_bytes(), type=_Written).added_tokens:
         token, rules = loaded.get(written["id"]), {rule: written[rule] for rule in _MATCHING}
         if token and any(getattr(token, rule) != value for rule, value in rules.items()):
             backend.add_tokens([AddedToken(token.content, special=token.special, **rules)])
