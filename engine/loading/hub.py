@@ -6,7 +6,9 @@ import logging
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -30,6 +32,29 @@ _ADDRESS = r"(?:https?://)?(?:hf|huggingface)\.co/([^/]+/[^/]+).*"  # As a brows
 # Other programs cache a model without these, since they have alternatives. If the alternative is
 # missing too, its reader says so.
 _SPARE = ("vocab.json", "merges.txt", "tokenizer.model", "model.safetensors.index.json")
+# By name and revision, the answers that `ask_early` has asked for and no listing has taken yet.
+_asked_early: dict[tuple[str, str | None], Future[Any]] = {}
+
+
+def ask_early(model: str, revision: str | None) -> None:
+    """If `model` is a plain hub name, starts the request for its first listing on a thread."""
+    if ":" in model or os.path.exists(os.path.expanduser(model)):
+        return
+    answer = _asked_early[model, revision or None] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(_describe(model, revision))
+        except Exception as error:  # The listing raises it again.
+            answer.set_exception(error)
+
+    # A daemon, or a silent hub would delay the exit after a signal.
+    threading.Thread(target=ask, name="tailrace-hub", daemon=True).start()
+
+
+def _describe(name: str, revision: str | None) -> Any:
+    at: dict[str, Any] = {"revision": revision} if revision else {}
+    return huggingface_hub.model_info(name, timeout=_HUB_SECONDS, **at)
 
 
 class DownloadError(StartupError):
@@ -54,9 +79,9 @@ class Repository:
         """The names of all files at the revision, or None if the hub does not give them."""
         if self._offline:
             return None
-        at: dict[str, Any] = {"revision": self._revision} if self._revision else {}
         try:
-            described = huggingface_hub.model_info(self._name, timeout=_HUB_SECONDS, **at)
+            early = _asked_early.pop((self._name, self._revision), None)
+            described = early.result() if early else _describe(self._name, self._revision)
         except Exception as error:  # The hub client's transports raise many kinds.
             self._offline = not _is_an_answer(error)
             self._refusal = None if self._offline else error

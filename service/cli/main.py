@@ -100,7 +100,12 @@ def serve(config: str | None, **flags: object) -> None:
 
         progress = StartupProgress(settings)
         with first_front_end(settings, progress, listener, serve_beside) as front_end:
-            with progress.importing():
+            # The hub's answer may come with a warning, for the log.
+            with progress.importing(), logging_to_stderr(settings.log_format, settings.log_level):
+                from tailrace.engine.loading.hub import ask_early
+
+                if not (front_end or settings.package_digest):
+                    ask_early(settings.model, settings.revision)
                 from tailrace.service.cli.serve import run, run_front_end
 
             if front_end:
