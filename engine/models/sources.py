@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.engine.errors import StartupError
+from tailrace.engine.models.temporaries import temporary
 from tailrace.kernels.interface import ExpertShape
 from tailrace.kernels.qsrt import QsrtWeights
 from tailrace.kernels.trellis import CodedWeights
@@ -96,7 +97,8 @@ class Linear:
 
     def __getitem__(self, outputs: Tensor | slice) -> Self:
         bias = None if self.bias is None else self.bias[outputs]
-        return type(self)(self.weight[outputs], bias, tuple(each[outputs] for each in self.origins))
+        origins = tuple(each[outputs] for each in self.origins)
+        return type(self)(_take_rows(self.weight, outputs), bias, origins)
 
     def columns(self, chosen: Tensor) -> Self:
         """Selects inputs, each at most once. An index of -1 gives a column of zeros."""
@@ -105,6 +107,14 @@ class Linear:
             for each in self.origins
         )
         return type(self)(take_columns(self.weight, chosen), self.bias, origins)
+
+
+def _take_rows(weight: Weight, rows: Tensor | slice) -> Weight:
+    """`weight[rows]`. A plain copy goes in a loading thread's own memory: malloc would keep it."""
+    if isinstance(rows, slice) or not (isinstance(weight, Tensor) and weight.is_cpu):
+        return weight[rows]
+    taken = temporary(weight.dtype, len(rows), weight.shape[1])
+    return torch.index_select(weight, 0, rows.where(rows >= 0, rows + len(weight)), out=taken)
 
 
 @dataclass(frozen=True, slots=True)
