@@ -1,12 +1,14 @@
 """Revisions, gated models and the cache, with the real hub client and a hub on loopback."""
 
 import contextlib
+import threading
 
 import pytest
 from huggingface_hub import constants, get_session, hf_api
 
 from tailrace import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.loading.hub import ask_early
 from tests.support.checkpoints import copy_of
 from tests.support.hubs import REVISION, files_of, hub_of
 
@@ -97,3 +99,26 @@ def test_a_newer_commit_without_its_weights_gives_way_to_the_one_served(hub, tmp
 def test_a_gated_model_says_to_accept_the_licence_and_set_the_token(hub):
     with hub(gated=True), pytest.raises(StartupError, match=r"accept its licence.*set HF_TOKEN"):
         served()
+
+
+def test_an_early_request_takes_the_place_of_the_first_listings(hub, monkeypatch):
+    asked, real = [], hf_api.model_info
+
+    def noted(name, **options):
+        asked.append((name, threading.current_thread() is threading.main_thread()))
+        return real(name, **options)
+
+    with hub():
+        commit = served("v1").commit
+        monkeypatch.setattr("huggingface_hub.model_info", noted)
+        for model in (".", "some/folder:Q4_K_M", NAME):
+            ask_early(model, "v1")
+        assert served("v1").commit == served("v1").commit == commit
+    assert asked == [(NAME, False), (NAME, True)]
+
+
+def test_an_early_refusal_is_explained_as_any_other(hub):
+    with hub():
+        ask_early(NAME, "v2")
+        with pytest.raises(StartupError, match="has no branch, tag or commit 'v2'"):
+            served("v2")
