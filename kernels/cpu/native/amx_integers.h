@@ -91,11 +91,11 @@ __attribute__((noinline)) inline void multiply_int8_on_tiles(Outputs out, const 
 
 // Adds the products of one chunk, whose codes are a byte each, to the totals of kAmxRows rows.
 __attribute__((noinline)) inline void add_chunk_on_tiles(f32v (*out)[2], const RoundedChunk* x,
-                                                         const char* bytes,
+                                                         int blocks, const char* bytes,
                                                          const ChunkFactors& chunk,
                                                          PanelAhead& ahead) {
   f32v totals[kAmxRows][2];
-  UNROLLED_FOR (int r = 0; r < kAmxRows; ++r) totals[r][0] = out[r][0], totals[r][1] = out[r][1];
+  begin_chunk<ChunkFactors>(totals, out);
   const auto add = [&](int block, const GroupSums& sums) __attribute__((always_inline)) {
     UNROLLED_FOR (int r = 0; r < kAmxRows; ++r) {
       const f32v scale = splat(x[r].scales[2 * block]);
@@ -104,10 +104,9 @@ __attribute__((noinline)) inline void add_chunk_on_tiles(f32v (*out)[2], const R
                            chunk.scale(2 * block, v), totals[r][v]);
     }
   };
-  for_each_group(chunk.blocks, reinterpret_cast<const char*>(x->quads), sizeof *x, bytes,
+  for_each_group(blocks, reinterpret_cast<const char*>(x->quads), sizeof *x, bytes,
                  kQuads * kPanelRowBytes, ahead, add);
-  chunk.subtract_offsets(totals, x);
-  UNROLLED_FOR (int r = 0; r < kAmxRows; ++r) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
+  end_chunk(out, totals, x, chunk);
 }
 
 // For a format that `sums_blocks`. `rows` is a multiple of kAmxRows, of `capacity` that were
@@ -127,7 +126,7 @@ inline void multiply_codes_on_tiles(Outputs out, const RoundedChunk* x, int capa
     const char* bytes = at.codes();
     with_integer_codes(bytes, format, [&]<class Codes>(Codes codes) {
       if constexpr (Codes::kBits < 8 && may_sum_blocks(Codes::kBits)) {
-        for (int block = 0; block < factors.blocks; ++block, codes.next_block()) {
+        for (int block = 0; block < at.blocks(); ++block, codes.next_block()) {
           UNROLLED_FOR (int i = 0; i < 2 * kQuads; ++i)
             unpacked[block][i / 2][i % 2] = codes.quad(i / 2, i % 2);
         }
@@ -135,7 +134,7 @@ inline void multiply_codes_on_tiles(Outputs out, const RoundedChunk* x, int capa
       }
     });
     for (int row = 0; row < rows; row += kAmxRows) {
-      add_chunk_on_tiles(totals.values + row, at.x + row, bytes, factors, ahead);
+      add_chunk_on_tiles(totals.values + row, at.x + row, at.blocks(), bytes, factors, ahead);
       if (at.last()) totals.write(row, row + kAmxRows);
     }
   }

@@ -59,13 +59,9 @@ ALWAYS_INLINE Pairs load_pairs(const int8_t* from) {
 #if defined(TAILRACE_AVXVNNI)
 
 constexpr bool kWideSums = true;
-using QuadScale = f32v;
 ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
   return (i32v)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)x);
 }
-ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) { return to_float(extend(from)); }
-ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) { return to_float(sum) * scale; }
-ALWAYS_INLINE f32v quad_sum(i32v sum) { return to_float(sum); }
 
 ALWAYS_INLINE PairSum pair_dot(PairSum sum, Pairs codes, const Multiplier* x) {
   const i32v both = splat(load<int32_t>(x));
@@ -86,6 +82,9 @@ ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
   const u32v both_halves = (u32v)lane_indices() * 0x02020202 + 0x01000100;
   return (i32v)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)),
                                    (__m256i)both_halves);
+}
+ALWAYS_INLINE QuadScale quad_scale(i32v scale) {
+  return (i32v)look_up((u8v)scale, (u8v)((lane_indices() & 3) * 0x04040404 + 0x01000100));
 }
 ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
   return to_float((i32v)_mm256_madd_epi16((__m256i)sum, (__m256i)scale));

@@ -60,15 +60,9 @@ ALWAYS_INLINE Pairs load_pairs(const int8_t* from) {
 #if defined(TAILRACE_AVX512)
 
 constexpr bool kWideSums = true;
-using QuadScale = f32v;
 ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
   return (i32v)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
 }
-ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
-  return to_float((i32v)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)));
-}
-ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) { return to_float(sum) * scale; }
-ALWAYS_INLINE f32v quad_sum(i32v sum) { return to_float(sum); }
 
 ALWAYS_INLINE PairSum pair_dot(PairSum sum, Pairs codes, const Multiplier* x) {
   return (i32v)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)codes, (__m512i)splat(load<int32_t>(x)));
@@ -84,10 +78,10 @@ ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
   asm("" : "+v"(sum));
   return sum;
 }
-ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
-  const i32v scale = (i32v)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
-  return scale | scale << 16;
+ALWAYS_INLINE QuadScale quad_scale(i32v scale) {
+  return (i32v)look_up((u8v)scale, (u8v)((lane_indices() & 3) * 0x04040404 + 0x01000100));
 }
+ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) { return quad_scale(extend(from)); }
 ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) {
   return to_float((i32v)_mm512_madd_epi16((__m512i)sum, (__m512i)scale));
 }

@@ -39,7 +39,6 @@ ALWAYS_INLINE void store_low_bytes(void* to, i32v v) {
 ALWAYS_INLINE u8v look_up(u8v table, u8v indices) { return vqtbl1q_u8(table, indices & 15); }
 
 constexpr bool kWideSums = true;
-using QuadScale = f32v;
 
 // These multiply by one lane of `x`. With intrinsics, GCC would first copy it to the other lanes,
 // which takes a slot of the pipes that multiply.
@@ -52,9 +51,6 @@ ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
 #endif
   return sum;
 }
-ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) { return to_float(extend(from)); }
-ALWAYS_INLINE f32v quad_sum(i32v sum) { return to_float(sum); }
-ALWAYS_INLINE f32v quad_total(i32v sum, QuadScale scale) { return to_float(sum) * scale; }
 
 // An instruction sums 16 products of bytes, but only 4 of 16-bit integers. So a multiplier is split
 // into two signed bytes, 256 * high + low, and a lane takes four codes at once. Four multipliers

@@ -135,9 +135,9 @@ __attribute__((noinline)) inline void int8_patches(Outputs out, void* staged, in
 // Adds the products of the chunk that lies `offset` after each row's first.
 template <int Size, class Codes>
 __attribute__((noinline)) void chunk_patches(f32v (*totals)[2], const RowPairs<RoundedChunk>& x,
-                                             int64_t offset, Codes codes, uint8_t zero,
+                                             int64_t offset, int blocks, Codes codes, uint8_t zero,
                                              const ChunkFactors& chunk) {
-  for (int block = 0; block < chunk.blocks; ++block, codes.next_block()) {
+  for (int block = 0; block < blocks; ++block, codes.next_block()) {
     prefetch_after<(Codes::kBits + 1) * Codes::kWordBytes>(codes.block);
     UNROLLED_FOR (int first = 0; first < kQuads; first += Size / 4) {
       const int subgroup = 2 * block + first / 4;
@@ -165,13 +165,13 @@ inline void quantized_patches(Totals<2>& totals, Chunks<RoundedChunk> at, int ro
     to_patches(totals.values, x.rows);
     with_summed_codes(at.format, [&]<int Size>(auto codes) {
       codes.block = at.codes();
-      chunk_patches<Size>(totals.values, x, at.x - x.starts[0], codes, at.format.zero, factors);
+      chunk_patches<Size>(totals.values, x, at.x - x.starts[0], at.blocks(), codes, at.format.zero,
+                          factors);
     });
     to_rows(totals.values, x.rows);
     for (int row = 0; factors.offset_groups && row < rows; ++row) {
-      f32v own[1][2] = {{totals.values[row][0], totals.values[row][1]}};
-      factors.subtract_offsets(own, at.x + row);
-      totals.values[row][0] = own[0][0], totals.values[row][1] = own[0][1];
+      const f32v own[1][2] = {{totals.values[row][0], totals.values[row][1]}};
+      end_chunk(totals.values + row, own, at.x + row, factors);
     }
   }
   totals.write(0, rows);

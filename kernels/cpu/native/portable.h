@@ -62,6 +62,7 @@ ALWAYS_INLINE i32v quad_dot(i32v sum, i32v weights, i32v x) {
   const u16v even = (u16v)((i16v)((u16v)x << 8) >> 8), odd = (u16v)((i16v)x >> 8);
   return (i32v)((u16v)sum + ((u16v)weights & 0xff) * even + ((u16v)weights >> 8) * odd);
 }
+ALWAYS_INLINE QuadScale quad_scale(i32v scale) { return scale; }
 ALWAYS_INLINE QuadScale quad_scale(const uint16_t* from) {
   return __builtin_convertvector(load<halves>(from), i32v);
 }

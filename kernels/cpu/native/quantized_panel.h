@@ -5,8 +5,8 @@
 // same arithmetic in the same order, so a row's result doesn't depend on the other rows.
 #pragma once
 
+#include "chunk_factors.h"
 #include "panel.h"
-#include "quantized_inputs.h"
 
 namespace TAILRACE_SET {
 
@@ -27,6 +27,14 @@ struct Chunks {
   void next() { weights += format.chunk_bytes(), x += x_stride, left -= kChunkBlocks; }
 };
 
+// Writes one row of a panel's results from its complete totals.
+template <int V>
+ALWAYS_INLINE void put_totals(Outputs out, int row, const f32v (&totals)[V], const float* bias,
+                              float unit) {
+  UNROLLED_FOR (int v = 0; v < V; ++v)
+    out.put(row, v * kLanes, fma(totals[v], splat(unit), load(bias + v * kLanes)));
+}
+
 // A panel's running totals for each row, and where they go once they are complete.
 template <int V>
 struct Totals {
@@ -41,10 +49,7 @@ struct Totals {
 
   ALWAYS_INLINE void write(int first, int end) const {
     const Outputs to = out;
-    for (int r = first; r < end; ++r) {
-      UNROLLED_FOR (int v = 0; v < V; ++v)
-        to.put(r, v * kLanes, fma(values[r][v], splat(unit), load(bias + v * kLanes)));
-    }
+    for (int r = first; r < end; ++r) put_totals(to, r, values[r], bias, unit);
   }
 };
 
@@ -58,37 +63,11 @@ struct ChunkAhead {
 
   void begin(const char* chunk) { next = chunk + distance; }
   ALWAYS_INLINE void step() {
-    for (int at = 0; at < stride; at += kCacheLine) __builtin_prefetch(next + at, 0, 2);
+    // Over many rows a step is one line, and a branch taken around it would cost 2%.
+    __builtin_prefetch(next, 0, 2);
+    for (int at = kCacheLine; __builtin_expect(at < stride, 0); at += kCacheLine)
+      __builtin_prefetch(next + at, 0, 2);
     next += stride;
-  }
-};
-
-// A chunk's scales and offsets.
-struct ChunkFactors {
-  Multipliers<kInt8Panel> scales, offsets;
-  int blocks, offset_groups;
-
-  ALWAYS_INLINE void read(const char* chunk, const Quantization& format, int count) {
-    blocks = count, offset_groups = 0;
-    scales.read(chunk, &format.factors[0]);
-    if (!format.has_offsets()) return;
-    offsets.read(chunk, &format.factors[2]);
-    offset_groups = ((2 * blocks - 1) >> offsets.shift) + 1;
-  }
-
-  ALWAYS_INLINE f32v scale(int subgroup, int v) const {
-    return load(scales.of_subgroup(subgroup) + v * kLanes);
-  }
-
-  template <int R>
-  ALWAYS_INLINE void subtract_offsets(f32v (&totals)[R][2], const RoundedChunk* x) const {
-    for (int g = 0; g < offset_groups; ++g) {
-      UNROLLED_FOR (int r = 0; r < R; ++r) {
-        UNROLLED_FOR (int v = 0; v < 2; ++v)
-          totals[r][v] =
-              fma(-load(offsets.values[g] + v * kLanes), splat(x[r].sums[g]), totals[r][v]);
-      }
-    }
   }
 };
 
@@ -99,7 +78,8 @@ ALWAYS_INLINE void add_code_block(f32v (&totals)[R][2], const RoundedChunk* x, i
   UNROLLED_FOR (int first = 0; first < kQuads; first += Size / 4) {
     const int subgroup = 2 * block + first / 4;
     i32v sums[R][2];
-    UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(x[r].biases[subgroup]);
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      sums[r][0] = sums[r][1] = Factors::kBiased ? splat(x[r].biases[subgroup]) : i32v{};
     UNROLLED_FOR (int q = first; q < first + Size / 4; ++q) {
       const i32v w[2] = {codes.quad(q, 0), codes.quad(q, 1)};
       UNROLLED_FOR (int r = 0; r < R; ++r) {
@@ -109,43 +89,47 @@ ALWAYS_INLINE void add_code_block(f32v (&totals)[R][2], const RoundedChunk* x, i
     }
     UNROLLED_FOR (int r = 0; r < R; ++r) {
       const f32v scale = splat(x[r].scales[subgroup]);
-      UNROLLED_FOR (int v = 0; v < 2; ++v)
-        totals[r][v] = fma(quad_sum(sums[r][v]) * scale, chunk.scale(subgroup, v), totals[r][v]);
+      UNROLLED_FOR (int v = 0; v < 2; ++v) {
+        if constexpr (Factors::kFolded)
+          totals[r][v] = fma(quad_total(sums[r][v], chunk.fine(subgroup, v)), scale, totals[r][v]);
+        else
+          totals[r][v] = fma(quad_sum(sums[r][v]) * scale, chunk.scale(subgroup, v), totals[r][v]);
+      }
     }
   }
 }
 
-// Adds a chunk's products to `out`.
-template <int R, int Size>
-__attribute__((noinline)) void integer_tile(f32v (*out)[2], const RoundedChunk* x,
-                                            IntegerCodes<8> codes, const ChunkFactors& chunk,
+// Adds the products of a chunk of `blocks` to `totals`.
+template <int R, int Size, class Factors>
+__attribute__((noinline)) void integer_tile(f32v (*totals)[2], const RoundedChunk* x, int blocks,
+                                            IntegerCodes<8> codes, const Factors& chunk,
                                             ChunkAhead& later) {
   ChunkAhead ahead = later;
-  f32v totals[R][2];
-  UNROLLED_FOR (int r = 0; r < R; ++r) totals[r][0] = out[r][0], totals[r][1] = out[r][1];
-  for (int block = 0; block < chunk.blocks; ++block, codes.next_block()) {
+  f32v sums[R][2];
+  begin_chunk<Factors>(sums, totals);
+  for (int block = 0; block < blocks; ++block, codes.next_block()) {
     ahead.step();
-    add_code_block<Size>(totals, x, block, codes, chunk);
+    add_code_block<Size>(sums, x, block, codes, chunk);
   }
-  chunk.subtract_offsets(totals, x);
-  UNROLLED_FOR (int r = 0; r < R; ++r) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
+  end_chunk(totals, sums, x, chunk);
   later.next = ahead.next;
 }
 
-template <int Size, class Codes>
+template <int Size, class Factors, class Codes>
 void integer_panel(Totals<2>& totals, Chunks<RoundedChunk> at, int rows, Codes codes) {
   const int passes = ceil_div(rows, kQuantizedRows);
   const int distance = passes == 1 && Codes::kBits == 8 ? kStreamAhead : at.format.chunk_bytes();
   ChunkAhead ahead(at.format, distance, passes * kChunkBlocks);
   i32v unpacked[kChunkBlocks][kQuads][2];
   IntegerCodes<8> bytes(nullptr, at.format);
-  ChunkFactors factors;
+  Factors factors;
   for (; at.left > 0; at.next()) {
-    factors.read(at.weights, at.format, at.blocks());
+    const int blocks = at.blocks();
+    factors.read(at.weights, at.format, blocks);
     ahead.begin(at.weights);
     bytes.block = codes.block = at.codes();
     if constexpr (Codes::kBits < 8) {
-      for (int block = 0; block < factors.blocks; ++block, codes.next_block()) {
+      for (int block = 0; block < blocks; ++block, codes.next_block()) {
         UNROLLED_FOR (int i = 0; i < 2 * kQuads; ++i)
           unpacked[block][i / 2][i % 2] = codes.quad(i / 2, i % 2);
       }
@@ -153,7 +137,7 @@ void integer_panel(Totals<2>& totals, Chunks<RoundedChunk> at, int rows, Codes c
     }
     for (int row = 0; row < rows; row += kQuantizedRows)
       with_rows<kQuantizedRows>(rows - row, [&]<int R>() {
-        integer_tile<R, Size>(totals.values + row, at.x + row, bytes, factors, ahead);
+        integer_tile<R, Size>(totals.values + row, at.x + row, blocks, bytes, factors, ahead);
         // These stores miss the cache, and the next tile hides the wait.
         if (at.last()) totals.write(row, row + R);
       });
@@ -172,8 +156,12 @@ ALWAYS_INLINE void with_summed_codes(const Quantization& format, const F& f) {
 }
 
 inline void multiply_codes(Totals<2>& totals, Chunks<RoundedChunk> at, int rows) {
-  with_summed_codes(at.format,
-                    [&]<int Size>(auto codes) { integer_panel<Size>(totals, at, rows, codes); });
+  with_summed_codes(at.format, [&]<int Size, class Codes>(Codes codes) {
+    with_factors<Size, Codes>(at.format, [&]<class Factors>() {
+      using Converted = std::conditional_t<Factors::kFolded, FoldedFactors<Factors>, ChunkFactors>;
+      integer_panel<Size, Converted>(totals, at, rows, codes);
+    });
+  });
 }
 
 constexpr int kPanelVectors = kPanel / kLanes;

@@ -101,79 +101,33 @@ __attribute__((noinline)) void stream_int8(const GangOutputs& out, const Int8Chu
     put_int8(out[member], totals[member], matrix, gang.panel(member));
 }
 
-// The factors of GGUF's K types: a byte for each group of `Size` inputs, times a float16 for the
-// chunk. Unsigned ones come with offsets of the same form. Converting them as they are used, where
-// ChunkFactors takes a pass of its own, saves a quarter of one row's time.
-template <int Size, bool Signed>
-struct ByteFactors {
-  static constexpr int kShift = Size / kGroup, kFineBytes = kChunk / Size * kInt8Panel;
-  static constexpr int kPairBytes = kFineBytes + sizeof(f16) * kInt8Panel;
-  f32v coarse[2];
-  const uint8_t* bytes;
-
-  static bool describe(const Quantization& format) {
-    const auto fits = [](const Factor* pair) {
-      return pair[0].type == (Signed ? Number::int8 : Number::uint8) && pair[0].shift == kShift &&
-             pair[1].type == Number::float16 && pair[1].groups() == 1 && !pair[1].divides;
-    };
-    return format.columns % kChunk == 0 && fits(&format.factors[0]) &&
-           (Signed ? !format.has_offsets() : fits(&format.factors[2]));
-  }
-
-  ALWAYS_INLINE void read(const char* chunk, const Quantization&, int) {
-    bytes = reinterpret_cast<const uint8_t*>(chunk);
-    UNROLLED_FOR (int v = 0; v < 2; ++v)
-      coarse[v] = widen(reinterpret_cast<const f16*>(chunk + kFineBytes) + v * kLanes);
-  }
-
-  ALWAYS_INLINE f32v scale(int subgroup, int v) const {
-    const i32v fine = extend(bytes + (subgroup >> kShift) * kInt8Panel + v * kLanes);
-    return to_float(Signed ? (fine ^ 128) - 128 : fine) * coarse[v];
-  }
-
-  template <int R>
-  ALWAYS_INLINE void subtract_offsets(f32v (&totals)[R][2], const RoundedChunk* x) const {
-    if constexpr (Signed) return;
-    ByteFactors offsets;
-    offsets.read(reinterpret_cast<const char*>(bytes) + kPairBytes, {}, 0);
-    f32v sums[R][2];
-    UNROLLED_FOR (int i = 0; i < 2 * R; ++i) sums[i / 2][i % 2] = totals[i / 2][i % 2];
-    UNROLLED_FOR (int g = 0; g < kChunk / Size; ++g) {
-      UNROLLED_FOR (int i = 0; i < 2 * R; ++i)
-        sums[i / 2][i % 2] =
-            fma(-offsets.scale(g << kShift, i % 2), splat(x[i / 2].sums[g]), sums[i / 2][i % 2]);
-    }
-    UNROLLED_FOR (int i = 0; i < 2 * R; ++i) totals[i / 2][i % 2] = sums[i / 2][i % 2];
-  }
-};
-
 template <int R, int Size, class Factors, class Codes>
 __attribute__((noinline)) void stream_codes(const GangOutputs& out, Chunks<RoundedChunk> at,
                                             Codes codes, const Matrix& matrix, Gang gang) {
   const int64_t step = gang.step * matrix.panel_bytes();
   const int ahead = ceil_div(at.format.chunk_bytes(), kChunkBlocks);
-  f32v totals[kGangSize][R][2] = {};
+  f32v totals[kGangSize][R][2] = {}, sums[kGangSize][R][2];
   Factors factors[kGangSize];
   for (; at.left > 0; at.next()) {
     const int blocks = at.blocks();
-    for (int member = 0; member < gang.size; ++member)
+    for (int member = 0; member < gang.size; ++member) {
       factors[member].read(at.weights + member * step, at.format, blocks);
+      begin_chunk<Factors>(sums[member], totals[member]);
+    }
     for (int block = 0; block < blocks; ++block)
       for (int member = 0; member < gang.size; ++member) {
         prefetch_after<(Codes::kBits + 1) * Codes::kWordBytes>(at.codes() + member * step +
                                                                block * ahead);
         codes.block = at.codes() + member * step + block * Codes::kBits * Codes::kWordBytes;
-        add_code_block<Size>(totals[member], at.x, block, codes, factors[member]);
+        add_code_block<Size>(sums[member], at.x, block, codes, factors[member]);
       }
     for (int member = 0; member < gang.size; ++member)
-      factors[member].subtract_offsets(totals[member], at.x);
+      end_chunk(totals[member], sums[member], at.x, factors[member]);
   }
   for (int member = 0; member < gang.size; ++member) {
     const float* bias = matrix.bias() + gang.panel(member) * kInt8Panel;
-    UNROLLED_FOR (int i = 0; i < 2 * R; ++i)
-      out[member].put(
-          i / 2, i % 2 * kLanes,
-          fma(totals[member][i / 2][i % 2], splat(at.format.unit), load(bias + i % 2 * kLanes)));
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      put_totals(out[member], r, totals[member][r], bias, at.format.unit);
   }
 }
 
@@ -181,13 +135,9 @@ inline void stream_quantized(const GangOutputs& out, Chunks<RoundedChunk> at, in
                              const Matrix& matrix, Gang gang) {
   with_summed_codes(at.format, [&]<int Size, class Codes>(Codes codes) {
     with_rows<kStreamedRows>(rows, [&]<int R>() {
-      // Q4_K, Q5_K and Q6_K, of which most files are made.
-      if constexpr (Codes::kBits == 6 || (Size == kGroup && Codes::kBits < 6 && !Codes::kTabled)) {
-        using Bytes = ByteFactors<Size, Codes::kBits == 6>;
-        if (Bytes::describe(at.format))
-          return stream_codes<R, Size, Bytes>(out, at, codes, matrix, gang);
-      }
-      stream_codes<R, Size, ChunkFactors>(out, at, codes, matrix, gang);
+      with_factors<Size, Codes>(at.format, [&]<class Factors>() {
+        stream_codes<R, Size, Factors>(out, at, codes, matrix, gang);
+      });
     });
   });
 }
