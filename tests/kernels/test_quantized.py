@@ -61,7 +61,7 @@ def test_every_fp8_code_and_byte_scale_is_exact(kernels):
 
 
 @layouts
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 7), (45, 96), (33, 1100)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 7), (45, 96), (17, 512), (33, 1100)])
 def test_products_match_the_decoded_weights(kernels, kernel_set, layout, outputs, inputs):
     weight, bias = quantized(layout, outputs, inputs), randn(outputs, seed=1)
     ours, theirs = (multiplier(k, weight, bias) for k in (kernels, ReferenceKernels()))
@@ -100,6 +100,19 @@ def test_sixteen_bit_sums_never_overflow(kernels, book):
     weight = Quantized(codes, book, (Factor(torch.ones(len(x), 1), 32),))
     error = multiplier(kernels, weight)(x) - x @ weight.decode().T
     assert (error.abs() / x.abs().sum(1, keepdim=True)).max() < book.largest / 32
+
+
+@pytest.mark.parametrize(
+    ("book", "group", "byte"),
+    [(Codebook(5), 32, 255), (Codebook(6, 32), 16, 127), (Codebook(6, 32), 16, -128)],
+)
+def test_the_largest_byte_scales_multiply_the_largest_sums(kernels, book, group, byte):
+    x = torch.cat([torch.ones(1, 256), -torch.ones(1, 256), randn(6, 256).sign()])
+    codes = torch.where(x > 0, book.values.argmax(), book.values.argmin()).byte()
+    fine = torch.full((8, 256 // group), byte, dtype=torch.int8 if book.depth else torch.uint8)
+    factors = Factor(fine, group), Factor(torch.full((8, 1), 2**-6).half(), 256)
+    weight = Quantized(codes, book, factors, () if book.depth else factors)
+    assert relative_error(multiplier(kernels, weight)(x), x @ weight.decode().T) < 0.01
 
 
 def test_zeros_stay_zero_and_nan_is_passed_on(kernels):
