@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import json
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,6 +31,17 @@ def get(port: int, path: str) -> Any:
         if response.status != 200:
             raise ConnectionError(f"{path} answered {response.status}")
         return json.load(response)
+
+
+def listen(port: int, body: object, times: list[float], done: threading.Event) -> None:
+    """Streams a completion until `done` is set, and notes when each token arrives."""
+    with sent(port, "/v1/completions", body) as connection, connection.getresponse() as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                times.append(time.perf_counter())
+            if done.is_set():
+                return
+    raise RuntimeError("a stream ended before the measurement did")
 
 
 def verdict(line: str, met: bool) -> bool:

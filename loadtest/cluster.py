@@ -15,7 +15,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from loadtest.client import get, sent, verdict
+from loadtest.client import get, listen, verdict
 from loadtest.compare import parse_with_turns
 from loadtest.servers import TAILRACE, running, tailrace
 from loadtest.workloads import SAMPLING, random_prompt, stream
@@ -24,22 +24,17 @@ _STREAMS, _PROMPTS, _PROMPT_TOKENS, _REPLY_TOKENS = 4, 4, 2000, 16
 _MAX_GAP_RATIO = 0.5  # The limit on the p99 gap, as a fraction of the combined server's.
 
 
-def _listen(port: int, prompt: list[int], times: list[float], done: threading.Event) -> None:
-    body = SAMPLING | {"prompt": prompt, "max_tokens": 4000}
-    with sent(port, "/v1/completions", body) as connection, connection.getresponse() as response:
-        for line in response:
-            if line.startswith(b"data: {"):
-                times.append(time.perf_counter())
-            if done.is_set():
-                return
-    raise RuntimeError("a stream ended before the prompts did")
-
-
 def _turn(port: int, rng: random.Random, interval: float) -> dict[str, float]:
     """Measures one turn. Prompts arrive on a fixed schedule, so every set-up gets the same load."""
     done, streams = threading.Event(), [list[float]() for _ in range(_STREAMS)]
     with ThreadPoolExecutor(_STREAMS + _PROMPTS) as pool:
-        listeners = [pool.submit(_listen, port, random_prompt(rng, 64), t, done) for t in streams]
+        bodies = [
+            SAMPLING | {"prompt": random_prompt(rng, 64), "max_tokens": 4000} for _ in streams
+        ]
+        listeners = [
+            pool.submit(listen, port, body, times, done)
+            for body, times in zip(bodies, streams, strict=True)
+        ]
         try:
             while not (all(streams) or any(listener.done() for listener in listeners)):
                 time.sleep(0.1)

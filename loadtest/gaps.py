@@ -10,11 +10,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from loadtest.client import sent, verdict
+from loadtest.client import listen, sent, verdict
 from loadtest.servers import running, tailrace
 
 _LIMIT_SECONDS = 0.25
 _STREAMS = 4
+_STREAMED = {"prompt": [500], "max_tokens": 1000, "ignore_eos": True, "stream": True}
 _BYTES = 5_000_000
 
 
@@ -48,23 +49,12 @@ def _heavy_requests() -> dict[str, tuple[str, dict[str, Any], int]]:
     }
 
 
-def _listen(port: int, times: list[float], done: threading.Event) -> None:
-    body = {"prompt": [500], "max_tokens": 1000, "ignore_eos": True, "stream": True}
-    with sent(port, "/v1/completions", body) as connection, connection.getresponse() as response:
-        for line in response:
-            if line.startswith(b"data: {"):
-                times.append(time.perf_counter())
-            if done.is_set():
-                return
-    raise RuntimeError("a stream ended before the heavy request did")
-
-
 def _longest_gap(port: int, path: str, body: bytes, status: int) -> tuple[float, float]:
     """Returns the longest gap and the duration of the heavy request, in seconds."""
     done = threading.Event()
     streams: list[list[float]] = [[] for _ in range(_STREAMS)]
     with ThreadPoolExecutor(_STREAMS) as pool:
-        listeners = [pool.submit(_listen, port, times, done) for times in streams]
+        listeners = [pool.submit(listen, port, _STREAMED, times, done) for times in streams]
         try:
             time.sleep(1)
             started = time.perf_counter()
