@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +24,7 @@ Rates = dict[tuple[str, str], list[float]]  # Tokens/s in each turn, by (workloa
 
 _MB = 10**6
 _REST_SECONDS = 0.5  # Lets the previous engine finish any work that follows its reply.
+_FAR_BEHIND = 0.85  # Of the fastest peer's speed.
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GGUF_RESIDENT, _GGUF_READY_SECONDS = 1.15, 10  # Of the file's size, and for each GB.
 _READY_SECONDS = 20  # For the default model. Reading a larger one takes longer.
@@ -52,6 +53,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--gguf", type=Path, help="the same model at the same weight width")
     names = [workload.name for workload in WORKLOADS]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--screen", action="store_true", help="only one turn for a peer that is far behind another"
+    )
     parser.add_argument("--threads", default="2")
     parser.add_argument("--avx2", action="store_true", help="no more; build llama.cpp to match")
     arguments = parse_with_turns(parser, 5)
@@ -69,14 +73,24 @@ def _peak_resident(status: str) -> int:
 
 
 def measure(
-    engines: Mapping[str, Engine], turns: int, workloads: Sequence[Workload] = WORKLOADS
+    engines: Mapping[str, Engine],
+    turns: int,
+    workloads: Sequence[Workload] = WORKLOADS,
+    screened: Collection[str] = (),
 ) -> Rates:
-    """Runs each workload on each engine in turns, after a warm-up with short replies."""
+    """Runs each workload on each engine in turns, after a warm-up with short prompts and replies.
+
+    One of the `screened` engines gets only one turn of a workload, if it is far behind another of
+    them in that turn.
+    """
     rates: Rates = {}
     for engine, workload in itertools.product(engines.values(), workloads):
-        replace(workload, output=min(workload.output, 8)).run(engine, random.Random(workload.name))
+        short = replace(workload, prompt=min(workload.prompt, 32), output=min(workload.output, 8))
+        short.run(engine, random.Random(workload.name))
     for turn, workload in itertools.product(range(turns), workloads):
-        for name in sorted(engines, reverse=bool(turn % 2)):
+        first = {name: rates[workload.name, name][0] for name in screened if turn}
+        behind = {name for name, rate in first.items() if rate < _FAR_BEHIND * max(first.values())}
+        for name in sorted(engines.keys() - behind, reverse=bool(turn % 2)):
             time.sleep(_REST_SECONDS)
             rate = workload.run(engines[name], random.Random(f"{workload.name} {turn}"))
             print(f"turn {turn} {workload.name:8} {name:10} {rate:8.1f}", file=sys.stderr)
@@ -86,7 +100,7 @@ def measure(
 
 def report_rates(rates: Rates) -> None:
     for (workload, name), values in sorted(rates.items()):
-        spread = f"{min(values):.1f} to {max(values):.1f}"
+        spread = f"{min(values):.1f} to {max(values):.1f}" if values[1:] else "one turn"
         print(f"{workload:8} {name:10} {statistics.median(values):8.1f} tokens/s ({spread})")
 
 
@@ -159,7 +173,9 @@ def main() -> int:
             limited = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if given.avx2 else {}
             peer = peers.openvino(given.openvino_python, given.gguf, given.threads, limited)
             engines["openvino"] = stack.enter_context(peer)
-        rates = measure(engines, given.turns, [w for w in WORKLOADS if w.name in given.workloads])
+        workloads = [workload for workload in WORKLOADS if workload.name in given.workloads]
+        screened = engines.keys() - {"tailrace"} if given.screen else ()
+        rates = measure(engines, given.turns, workloads, screened)
         print(f"machine: {(machine := before.best(Machine.measure(given.threads, given.avx2)))}")
         weights = get(server.port, "/v1/runtime")["weight_bytes"]
         targets = speed_targets(given.model, given.weights)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from loadtest import workloads
+from loadtest import compare, workloads
 from loadtest.workloads import WORKLOADS, Timing
 
 
@@ -11,6 +11,18 @@ def test_each_workload_reports_its_own_figure():
     assert single.rate([Timing(0, 1, 3)]) == 127 / 2
     assert batch.rate([Timing(1, 2, 3), Timing(2, 3, 5)]) == 16 * 128 / 4
     assert prefill.rate([Timing(1, 3, 9)]) == 1024 / 2
+
+
+def test_only_a_peer_far_behind_another_sits_out_the_later_turns(monkeypatch):
+    def taking(seconds):
+        return lambda prompts, output: [Timing(0, seconds, seconds)]
+
+    monkeypatch.setattr(compare, "_REST_SECONDS", 0)
+    seconds = {"tailrace": 3, "fastest": 1, "close": 1.1, "far": 1.5}
+    engines = {name: taking(each) for name, each in seconds.items()}
+    rates = compare.measure(engines, 3, WORKLOADS[2:], screened=["fastest", "close", "far"])
+    turns = {name: len(values) for (_, name), values in rates.items()}
+    assert turns == {"tailrace": 3, "fastest": 3, "close": 3, "far": 1}
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
