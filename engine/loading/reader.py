@@ -15,6 +15,7 @@ from tailrace.engine.models.adapters import Adapters
 from tailrace.engine.models.coded import ActivationPaths
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.parallelism import Parallelism
+from tailrace.engine.models.rope import RopeTables
 from tailrace.engine.models.shard import Shard
 from tailrace.engine.models.sources import Tensors
 from tailrace.engine.packages.package import Package
@@ -106,13 +107,14 @@ class ModelReader:
         spec = source.spec.sharded(self._shard) if parallel else source.spec
         spec = replace(spec, cache_dtype=self._settings.kv_cache_dtype)
         # By the setting, not by `context`, which may follow from the free memory.
-        longest = self._settings.max_model_len
+        longest = self._settings.max_model_len or spec.context
+        ropes = RopeTables(context, longest, self._kernels.device, lazy=True)
         adapters = None
         if source is self._checkpoint and (source.adapter or self._settings.takes_adapters):
             narrow = weights != "auto" or bool(package or self.quantized.get(source))
             adapters = Adapters(self._kernels, narrow)
         given = tensors, spec, self._kernels, weights, context
-        loader = WeightLoader(*given, coder, self._paths, parallel, longest, adapters)
+        loader = WeightLoader(*given, coder, self._paths, parallel, adapters=adapters, ropes=ropes)
         if predicts and not (loader.has_predictor or self._random):
             raise StartupError(f"the checkpoint in {source.location} {NO_PREDICTOR}")
         # Reading, unpacking codes and packing don't hold the GIL. A small model is mostly Python.

@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tailrace.engine.errors import StartupError
 
-_ROWS = 8192  # A table is computed in parts, since its float64 form would be gigabytes.
+_ROWS = 1024  # A table is computed in parts, since its float64 form would be gigabytes.
 _TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 
 
@@ -55,11 +55,14 @@ class Rope:
 
     def table(self, positions: int, dim: int) -> Tensor:
         """[positions, dim]: cosines, then sines, for dimensions permuted by `order`."""
-        table = torch.empty(positions, dim)
-        for first in range(0, positions, _ROWS):
-            part = table[first : first + _ROWS]
-            part[:] = self.rows(torch.arange(first, first + len(part))[:, None], dim)
+        self.fill(table := torch.empty(positions, dim), 0, positions)
         return table
+
+    def fill(self, table: Tensor, start: int, end: int) -> None:
+        """Writes a table's rows from `start` to `end`."""
+        for first in range(start, end, _ROWS):
+            part = table[first : min(first + _ROWS, end)]
+            part[:] = self.rows(torch.arange(first, first + len(part))[:, None], table.shape[1])
 
     def rows(self, positions: Tensor, dim: int) -> Tensor:
         """Rows like those of `table`, for `positions` [rows, 1] or [rows, frequencies]."""
@@ -75,9 +78,15 @@ class Rope:
 class RopeTables:
     """Makes the tables by position for one model. Layers with the same rope share them."""
 
-    def __init__(self, positions: int, longest: int, device: torch.device) -> None:
-        """`longest` chooses between LongRoPE's sets of frequencies."""
+    def __init__(
+        self, positions: int, longest: int, device: torch.device, lazy: bool = False
+    ) -> None:
+        """`longest` chooses between LongRoPE's sets of frequencies.
+
+        If `lazy`, a CPU's later rows of angles take no memory, and are invalid, until `reach`.
+        """
         self._positions, self._longest, self._device = positions, longest, device
+        self._filled = min(positions, _ROWS) if lazy and device.type == "cpu" else positions
         self.tables: list[Tensor] = []  # All that it has made.
         self._angles: dict[tuple[Rope, int], Tensor] = {}
         self._query_gains = functools.cache(self._new_gains)
@@ -89,6 +98,15 @@ class RopeTables:
                 self._angles[rope, dim] = self._new_angles(rope, dim)
             return self._angles[rope, dim]
 
+    def reach(self, positions: int) -> None:
+        """Makes the angles of at least this many positions valid."""
+        end = min(positions + -positions % _ROWS, self._positions)
+        if end > self._filled:
+            with self._lock:
+                for (rope, _), table in self._angles.items():
+                    rope.for_context(self._longest).fill(table, self._filled, end)
+                self._filled = end
+
     def only_table(self) -> Tensor:
         """The angles of a model whose layers all have the same rope."""
         [table] = self._angles.values()
@@ -99,7 +117,8 @@ class RopeTables:
             return self._query_gains(rope, dtype)
 
     def _new_angles(self, rope: Rope, dim: int) -> Tensor:
-        table = rope.for_context(self._longest).table(self._positions, dim)
+        table = torch.empty(self._positions, dim)
+        rope.for_context(self._longest).fill(table, 0, self._filled)
         self.tables.append(table.to(self._device))
         return self.tables[-1]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.caches import Caches, StateLayout
 from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.lazy_memory import lazy_zeros
 from tailrace.engine.models.streams import StreamMerge
 from tailrace.engine.models.sublayer import Collective
 from tailrace.engine.plan import DraftPlan, Drafts, Feed
@@ -50,7 +51,7 @@ class DraftRunner:
             self.handover = PagedStates(kernels.allocate_slots(limits.blocks + 1, spec.hidden))
         self.memory = self.caches.paged + (self.handover.paged if self.handover else [])
         self.busy_seconds = 0.0
-        self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
+        self.logits = lazy_zeros((limits.picks, spec.vocab), torch.float32, device)
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
         self._activations = model.allocate_buffers(limits.picks)
         self._first = replace(inputs.state, lengths=torch.zeros_like(inputs.state.lengths))

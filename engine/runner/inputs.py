@@ -1,5 +1,6 @@
 """The static buffers through which a step plan reaches the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace.engine.models.rope import RopeTables
 from tailrace.engine.plan import Admission, Feed, Mask, StepPlan
 from tailrace.engine.runner.block_tables import BlockTables
 from tailrace.kernels import expanded
 from tailrace.kernels.interface import (
     BIASED,
+    BLOCK_SIZE,
     LAST_TOKEN,
     PADDING_ROW,
     PENALIZED,
@@ -66,8 +69,12 @@ class Inputs:
         vocab: int,
         drafts: int = 0,
         tables: int = 1,
+        ropes: Sequence[RopeTables] = (),
     ) -> None:
-        """Room for `rows` requests with `tables` of `blocks` each, and steps of up to `tokens`."""
+        """Room for `rows` requests with `tables` of `blocks` each, and steps of up to `tokens`.
+
+        The `ropes` are kept valid for every position that a row has been granted a block for.
+        """
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=kernels.device)
@@ -94,7 +101,7 @@ class Inputs:
             empty(count, vocab, dtype=torch.float32),
             empty((1 + drafts) * count, -(-vocab // 32)),
         )
-        self._vocab, self._drafts = vocab, drafts
+        self._vocab, self._drafts, self._ropes = vocab, drafts, ropes
         self._kernels = kernels
         # A batch's host-filled fields, end to end, so that one copy brings a whole step.
         self._staged = zeros(max(tokens + 3 * count, 5 * tokens + 1))
@@ -217,6 +224,9 @@ class Inputs:
         self.upload_masks(plan.masks)
         if plan.grants:
             self._block_tables.update(plan.grants)
+            blocks = max(grant.first + len(grant.blocks) for grant in plan.grants)
+            for ropes in self._ropes:
+                ropes.reach(blocks * BLOCK_SIZE)
 
     def upload_masks(self, masks: list[Mask]) -> None:
         for mask in masks:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tailrace.engine.limits import Limits
 from tailrace.engine.models.caches import Caches, StateLayout
 from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.lazy_memory import lazy_zeros
 from tailrace.engine.models.sublayer import Collective
 from tailrace.engine.models.vision.tower import Tower
 from tailrace.engine.plan import Cost, Entry, SamplerPlan, Score, Splice, StepPlan, StepResult
@@ -74,15 +75,16 @@ class Runner:
         layout = StateLayout(spec, kernels, drafted=draft is not None, handed=handed)
         self.paging = layout.paging
         tables, table_width = len(self.paging.windows), -(-limits.context // BLOCK_SIZE)
+        ropes = [each.ropes for each in (model, draft) if each and each.ropes]
         self.inputs = Inputs(
-            kernels, limits.rows, tokens, table_width, vocab, limits.drafts, tables
+            kernels, limits.rows, tokens, table_width, vocab, limits.drafts, tables, ropes
         )
         if model.adapters:
             model.adapters.reserve(limits.rows + 1)
         self.caches = Caches(layout, kernels, limits.blocks + 1, limits.rows + 1, verified)
 
         # A step's buffers.
-        self.logits = torch.zeros(limits.picks, spec.vocab, dtype=torch.float32, device=device)
+        self.logits = lazy_zeros((limits.picks, spec.vocab), torch.float32, device)
         self._samples = torch.zeros(limits.picks, dtype=torch.int32, device=device)
         self._activations = model.allocate_buffers(tokens)
         self._scorer = Scorer(limits, vocab, self.logits, self._samples, self._activations)

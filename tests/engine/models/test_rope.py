@@ -1,4 +1,4 @@
-"""Rope types whose frequencies depend, in transformers, on the length of the sequence."""
+"""Rope types whose frequencies depend on the length of the sequence, and tables that grow."""
 
 import pytest
 import torch
@@ -6,6 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from tailrace import StartupError
 from tailrace.engine.loading.checkpoint import Checkpoint
+from tailrace.engine.models import rope
+from tailrace.kernels.interface import BLOCK_SIZE
 from tests.support.checkpoints import copy_of
 from tests.support.engines import Driver, request
 
@@ -60,3 +62,27 @@ def test_a_null_head_size_is_taken_from_the_other_sizes(tiny, tmp_path):
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     folder = copy_of(tiny("mixtral"), tmp_path, rope_parameters=scaling | {"rope_theta": 500.0})
     assert len(Checkpoint(str(folder)).spec.rope.frequencies) == 72 // 6 // 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3.5", "deepseek-v4"])
+def test_tables_that_are_filled_as_requests_grow_give_the_same_bits(tiny, monkeypatch, kind):
+    def served():
+        driver = Driver(tiny(kind), max_num_batched_tokens=32)
+        for table in driver.loaded.weights.model.ropes.tables:
+            table[rope._ROWS :] = torch.nan  # Memory that is reused might hold the right angles.
+        return driver.run(request(1, prompt=50, max_tokens=50))
+
+    whole = served()
+    monkeypatch.setattr(rope, "_ROWS", BLOCK_SIZE)
+    assert served() == whole
+
+
+def test_a_draft_models_tables_are_filled_too(tiny, monkeypatch):
+    monkeypatch.setattr(rope, "_ROWS", BLOCK_SIZE)
+    driver = Driver(tiny(), speculate="draft", draft_model=str(tiny()))
+    loaded = driver.loaded.weights
+    [own], [drafts] = loaded.model.ropes.tables, loaded._draft.ropes.tables
+    drafts[BLOCK_SIZE:] = torch.nan
+    driver.run(request(1, prompt=50, max_tokens=14))
+    assert torch.equal(drafts[:63], own[:63])
+    assert drafts[128:].isnan().all()
