@@ -24,6 +24,7 @@ from huggingface_hub.errors import (
 from tqdm import tqdm
 
 from tailrace.engine.errors import StartupError, one_line
+from tailrace.engine.loading.gguf.names import has_extension
 from tailrace.telemetry.records import Phases
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _asked_early: dict[tuple[str, str | None], Future[Any]] = {}
 
 def ask_early(model: str, revision: str | None) -> None:
     """If `model` is a plain hub name, starts the request for its first listing on a thread."""
-    if ":" in model or os.path.exists(os.path.expanduser(model)):
+    if ":" in model or has_extension(model) or os.path.exists(os.path.expanduser(model)):
         return
     answer = _asked_early[model, revision or None] = Future()
 

@@ -99,9 +99,13 @@ def serve(config: str | None, **flags: object) -> None:
             run_front_end(settings, listener, front_end)
 
         progress = StartupProgress(settings)
-        with first_front_end(settings, progress, listener, serve_beside) as front_end:
-            # The hub's answer may come with a warning, for the log.
-            with progress.importing(), logging_to_stderr(settings.log_format, settings.log_level):
+        with (
+            first_front_end(settings, progress, listener, serve_beside) as front_end,
+            contextlib.ExitStack() as stack,
+        ):
+            with progress.importing():
+                # The hub's answer may come with a warning, before the server sets up its own log.
+                stack.enter_context(logging_to_stderr(settings.log_format, settings.log_level))
                 from tailrace.engine.loading.hub import ask_early
 
                 if not (front_end or settings.package_digest):

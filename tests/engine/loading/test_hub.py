@@ -111,7 +111,7 @@ def test_an_early_request_takes_the_place_of_the_first_listings(hub, monkeypatch
     with hub():
         commit = served("v1").commit
         monkeypatch.setattr("huggingface_hub.model_info", noted)
-        for model in (".", "some/folder:Q4_K_M", NAME):
+        for model in (".", "some/folder:Q4_K_M", "mistyped/model.gguf", NAME):
             ask_early(model, "v1")
         assert served("v1").commit == served("v1").commit == commit
     assert asked == [(NAME, False), (NAME, True)]
