@@ -109,6 +109,10 @@ __attribute__((noinline)) void integer_tile(f32v (*totals)[2], const RoundedChun
   begin_chunk<Factors>(sums, totals);
   for (int block = 0; block < blocks; ++block, codes.next_block()) {
     ahead.step();
+    // The next tile's inputs. A block of rows has more of them than the core's own caches hold.
+    constexpr int kShare = R * sizeof *x / kChunkBlocks;
+    UNROLLED_FOR (int at = 0; at < kShare; at += kCacheLine)
+      __builtin_prefetch(reinterpret_cast<const char*>(x + R) + block * kShare + at);
     add_code_block<Size>(sums, x, block, codes, chunk);
   }
   end_chunk(totals, sums, x, chunk);
